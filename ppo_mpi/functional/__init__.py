@@ -1,0 +1,1 @@
+"""Pure maths. Nothing here communicates, keeps state or touches a file."""
