@@ -1,0 +1,88 @@
+"""A buffer's counts of what came, went and was sampled."""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from ppo_mpi.metrics.kinds import Interval, Lifetime, Mean, Metric
+
+_COUNTERS = (
+    "num_env_steps_added",
+    "num_env_steps_evicted",
+    "num_episodes_added",
+    "num_episodes_evicted",
+    "num_env_steps_sampled",
+    "num_env_steps_per_sample",
+    "num_env_steps_reused",
+)
+_MEANS = ("env_step_utilization", "sample_age_env_steps", "sample_age_adds")
+
+
+class Ledger:
+    """Everything is an integer, so no figure depends on the order of adding."""
+
+    def __init__(self, window: int) -> None:
+        self._lifetime = dict.fromkeys(_COUNTERS, 0)
+        self._unread = dict.fromkeys(_COUNTERS, 0)
+        # An entry a sample: its steps, then the total over those steps for each of _MEANS.
+        self._recent: deque[list[int]] = deque(maxlen=window)
+
+    @property
+    def window(self) -> int:
+        return self._recent.maxlen or 0
+
+    @window.setter
+    def window(self, samples: int) -> None:
+        self._recent = deque(self._recent, maxlen=samples)
+
+    def count(self, **amounts: int) -> None:
+        for name, amount in amounts.items():
+            self._lifetime[name] += amount
+            self._unread[name] += amount
+
+    def count_sample(
+        self, *, steps: int, distinct: int, reused: int, age_steps: int, age_adds: int
+    ) -> None:
+        self.count(
+            num_env_steps_sampled=steps,
+            num_env_steps_per_sample=distinct,
+            num_env_steps_reused=reused,
+        )
+        self._recent.append([steps, distinct, age_steps, age_adds])
+
+    def report(self) -> dict[str, Metric]:
+        """Every counter and mean. Starts a new interval."""
+        report: dict[str, Metric] = {}
+        for name in _COUNTERS:
+            report[name] = Interval(self._unread[name])
+            report[f"{name}_lifetime"] = Lifetime(self._lifetime[name])
+        steps = sum(sample[0] for sample in self._recent)
+        for place, name in enumerate(_MEANS, start=1):
+            report[name] = Mean(sum(sample[place] for sample in self._recent), steps)
+        report["env_step_utilization_lifetime"] = Mean(
+            self._lifetime["num_env_steps_per_sample"], self._lifetime["num_env_steps_sampled"]
+        )
+        self._unread = dict.fromkeys(_COUNTERS, 0)
+        return report
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "window": self.window,
+            "lifetime": dict(self._lifetime),
+            "unread": dict(self._unread),
+            "recent": [list(sample) for sample in self._recent],
+        }
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "Ledger":
+        ledger = cls(saved["window"])
+        ledger._lifetime = {name: int(saved["lifetime"][name]) for name in _COUNTERS}
+        ledger._unread = {name: int(saved["unread"][name]) for name in _COUNTERS}
+        ledger._recent.extend(list(sample) for sample in saved["recent"])
+        return ledger
+
+    def absorb(self, other: "Ledger") -> None:
+        for name in _COUNTERS:
+            self._lifetime[name] += other._lifetime[name]
+            self._unread[name] += other._unread[name]
+        self._recent.extend(other._recent)
