@@ -1,0 +1,1 @@
+"""Programs that the harness starts, one process a run. Each times itself with a `Stopwatch`."""

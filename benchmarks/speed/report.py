@@ -1,0 +1,126 @@
+"""Turn the results into Markdown tables and raw JSON."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+
+from benchmarks.speed.comparisons import BARE, Comparison, Run, Startup
+from benchmarks.speed.measurement import (
+    PHASES,
+    BenchError,
+    Measurement,
+    Spread,
+    require_equal_work,
+    speed_ratio,
+)
+from benchmarks.speed.rounds import Results
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A comparison's figure and whether it meets the target, or why there is no figure."""
+
+    figure: Spread | None
+    outcome: str
+
+
+def judge(comparison: Comparison, results: Results) -> Verdict:
+    for run in comparison.runs:
+        if run in results.failed:
+            return Verdict(None, f"no figure: {run.label} failed")
+    ours = results.measured[comparison.run]
+    if isinstance(comparison, Startup):
+        figure = Spread.of([m.startup_seconds for m in ours])
+        return Verdict(figure, "met" if figure.median < comparison.target else "missed")
+    theirs = results.measured[comparison.baseline]
+    try:
+        require_equal_work(ours if comparison.baseline.label == BARE else ours + theirs)
+    except BenchError as error:
+        return Verdict(None, f"refused: {error}")
+    figure = speed_ratio(ours, theirs)
+    if comparison.target is None:
+        return Verdict(figure, "")
+    return Verdict(figure, "met" if figure.median >= comparison.target else "missed")
+
+
+def markdown(results: Results) -> str:
+    measured = [(run, results.measured[run]) for run in results.runs if run in results.measured]
+    timed = [(run, ms) for run, ms in measured if ms[0].phase_seconds]
+    tables = [
+        _table(
+            ["Workload", "Comparison", "Median", "Range", "Target", "Result"],
+            [_comparison_row(c, judge(c, results)) for c in results.comparisons],
+        ),
+        _table(
+            [
+                *("Workload", "Run", "Setting", "Env steps/s", "Range"),
+                *("Gradient steps an iteration", "Start-up (s)"),
+            ],
+            [_run_row(run, ms) for run, ms in measured],
+        ),
+        _table(
+            ["Workload", "Run", "Environment", "Acting", "Learning", "Waiting", "Other"],
+            [_time_row(run, ms) for run, ms in timed],
+        ),
+    ]
+    return "\n\n".join(table for table in tables if table)
+
+
+def raw_figures(results: Results) -> dict[str, object]:
+    return {
+        "runs": [
+            {
+                "workload": asdict(run.workload),
+                "run": run.label,
+                "rounds": [asdict(m) | {"rate": m.rate} for m in results.measured.get(run, [])],
+                "error": results.failed.get(run),
+            }
+            for run in results.runs
+        ],
+        "comparisons": [
+            {"workload": c.run.workload.name, "comparison": c.label, "target": c.target}
+            | asdict(judge(c, results))
+            for c in results.comparisons
+        ],
+    }
+
+
+def _comparison_row(comparison: Comparison, verdict: Verdict) -> list[str]:
+    unit, sign = (" s", "<") if isinstance(comparison, Startup) else ("×", "≥")
+    figure = verdict.figure
+    return [
+        comparison.run.workload.name,
+        comparison.label,
+        f"{figure.median:.2f}{unit}" if figure else "",
+        f"{figure.low:.2f}–{figure.high:.2f}" if figure else "",
+        "" if comparison.target is None else f"{sign} {comparison.target:g}{unit}",
+        verdict.outcome,
+    ]
+
+
+def _run_row(run: Run, ms: Sequence[Measurement]) -> list[str]:
+    rate = Spread.of([m.rate for m in ms])
+    grad_steps = ms[0].grad_steps * run.workload.iteration_steps / ms[0].env_steps
+    return [
+        run.workload.name,
+        run.label,
+        ", ".join(f"{key} {value}" for key, value in ms[0].setting.items()),
+        f"{rate.median:,.0f}",
+        f"{rate.low:,.0f}–{rate.high:,.0f}",
+        f"{grad_steps:g}",
+        f"{Spread.of([m.startup_seconds for m in ms]).median:.1f}",
+    ]
+
+
+def _time_row(run: Run, ms: Sequence[Measurement]) -> list[str]:
+    total = sum(m.seconds for m in ms)
+    shares = [sum(m.phase_seconds[phase] for m in ms) / total for phase in PHASES]
+    return [run.workload.name, run.label, *(f"{s:z.0%}" for s in [*shares, 1 - sum(shares)])]
+
+
+def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+    body = list(rows)
+    if not body:
+        return ""
+    widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
+    lines = [header, ["-" * width for width in widths], *body]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

@@ -1,0 +1,87 @@
+"""Measure the runs in turn, round after round, so that a drifting machine hits all alike."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from benchmarks.speed.comparisons import Comparison, Ours, Peer, Run, sync_twin
+from benchmarks.speed.launch import measure_ours, measure_peer
+from benchmarks.speed.measurement import BenchError, Measurement
+from benchmarks.speed.probe import best_setting
+from benchmarks.speed.workloads import WORKLOADS
+
+
+@dataclass
+class Results:
+    """A run is in `measured`, with one figure a round, or in `failed`, with the reason."""
+
+    comparisons: list[Comparison]
+    measured: dict[Run, list[Measurement]] = field(default_factory=dict)
+    failed: dict[Run, str] = field(default_factory=dict)
+
+    @property
+    def runs(self) -> list[Run]:
+        """Each run once, with those of one workload next to each other."""
+        runs = dict.fromkeys(run for comparison in self.comparisons for run in comparison.runs)
+        return sorted(runs, key=lambda run: list(WORKLOADS).index(run.workload.name))
+
+    def fail(self, run: Run, error: BenchError) -> None:
+        self.measured.pop(run, None)
+        self.failed[run] = str(error)
+        _say(f"{run.workload.name}: {run.label} failed: {error}")
+
+
+def run_rounds(
+    comparisons: Sequence[Comparison], rounds: int, machine: str, *, reprobe: bool
+) -> Results:
+    results = Results(list(comparisons))
+    settings = {}
+    for peer in (run for run in results.runs if isinstance(run, Peer)):
+        try:
+            settings[peer] = best_setting(peer, machine, reprobe=reprobe)
+        except BenchError as error:
+            results.fail(peer, error)
+    _warm_compile_cache(results.runs)
+
+    def complete_round(number: int) -> None:
+        # Alternate the direction, so that no run always follows the same neighbour.
+        for run in results.runs[:: 1 if number % 2 else -1]:
+            if run in results.failed or len(results.measured.get(run, ())) >= number:
+                continue
+            try:
+                m = measure_ours(run) if isinstance(run, Ours) else measure_peer(run, settings[run])
+            except BenchError as error:
+                results.fail(run, error)
+                continue
+            results.measured.setdefault(run, []).append(m)
+            _say(f"round {number}/{rounds} {run.workload.name}: {run.label}: {m.rate:,.0f}/s")
+
+    # Only a run tells whether it takes a native vector form, and so needs a twin without it.
+    complete_round(1)
+    _add_sync_twins(results)
+    for number in range(1, rounds + 1):
+        complete_round(number)
+    return results
+
+
+def _warm_compile_cache(runs: Sequence[Run]) -> None:
+    ours = (run for run in runs if isinstance(run, Ours) and not run.workload.atari)
+    for workload in {run.workload.env: run.workload for run in ours}.values():
+        try:
+            measure_ours(Ours(workload, ranks=2, iterations=2))
+        except BenchError as error:
+            _say(f"warm-up on {workload.env} failed: {error}")
+
+
+def _add_sync_twins(results: Results) -> None:
+    comparisons = []
+    for comparison in results.comparisons:
+        comparisons.append(comparison)
+        twin, measured = sync_twin(comparison), results.measured.get(comparison.run)
+        if twin and measured and measured[0].setting["vector"] != "sync":
+            comparisons.append(twin)
+    results.comparisons = comparisons
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
