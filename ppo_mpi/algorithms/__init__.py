@@ -1,0 +1,1 @@
+"""What to optimise, on which data, in which phases."""

@@ -1,0 +1,59 @@
+"""Phasic policy gradient: PPO iterations, then an auxiliary phase over all of their rollouts."""
+
+from collections.abc import Iterator
+from typing import Any, cast
+
+import numpy as np
+
+from ppo_mpi.algorithms.parts import Parts, Work
+from ppo_mpi.algorithms.ppo import Ppo, training_rows
+from ppo_mpi.backends.autograd import TorchBackend
+from ppo_mpi.functional.trees import Tree, tree_map
+from ppo_mpi.rollout import Rollout
+
+_STORED = ("obs", "target", "first", "memory", "valid")
+
+
+class Ppg(Ppo):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        # Each shard's rollouts since the last auxiliary phase.
+        self._phase: list[list[Tree]] = [[] for _ in parts.shards]
+
+    def epochs(self, rollouts: list[Rollout]) -> Iterator[Work]:
+        yield from super().epochs(rollouts)
+        for stored, rollout in zip(self._phase, rollouts, strict=True):
+            stored.append(_kept_rows(rollout))
+        if len(self._phase[0]) >= self.parts.state.plan.phase_iterations:
+            yield from self._auxiliary_epochs()
+
+    def shard_state(self, position: int) -> Any:
+        return self._phase[position]
+
+    def load_shard_state(self, position: int, state: Any) -> None:
+        self._phase[position] = state
+
+    def _auxiliary_epochs(self) -> Iterator[Work]:
+        backend = cast(TorchBackend, self.parts.backend)
+        data = []
+        for stored in self._phase:
+            rows = tree_map(lambda *arrays: np.concatenate(arrays), *stored)
+            stored.clear()
+            rows["old_params"] = backend.infer(rows, "params")["params"]
+            data.append(backend.place(rows))
+        counts = self.parts.world.allgather_shards([len(rows["target"]) for rows in data])
+        for _ in range(self.parts.config.aux_epochs):
+            yield Work(data, [None] * len(data), counts, "auxiliary")
+        # The average would otherwise mix networks whose features no longer agree.
+        self.parts.state.ewma_weight = 0.0
+
+
+def _kept_rows(rollout: Rollout) -> Tree:
+    rows = {name: part for name, part in training_rows(rollout).items() if name in _STORED}
+    valid = rollout.steps.get("valid")
+    if rollout.row_steps:
+        rows.setdefault("valid", np.ones(rows["target"].shape, bool))
+    if valid is None:
+        return rows
+    real = valid.reshape(len(rows["target"]), -1).any(1)
+    return tree_map(lambda array: array[real], rows)

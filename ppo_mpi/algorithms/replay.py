@@ -1,0 +1,82 @@
+"""PPO on the last K rollouts, under the decoupled objective, with V-trace advantages."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ppo_mpi.algorithms.parts import Parts, Work
+from ppo_mpi.algorithms.ppo import Ppo, reassess
+from ppo_mpi.buffers import ReplayBuffer
+from ppo_mpi.functional.streams import derived_seed
+from ppo_mpi.functional.trees import tree_map
+from ppo_mpi.rollout import Rollout
+
+_STORED = ("obs", "action", "logp", "reward", "terminated", "done", "cut")
+# Keeps a step whose advantage is 0 within reach of a prioritised draw.
+_LEAST_PRIORITY = 1e-3
+
+
+class ReplayPpo(Ppo):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        config, generation = parts.config, parts.state.generation
+        seeds = [derived_seed(config.seed, "replay", generation, shard) for shard in parts.shards]
+        self._buffers = [ReplayBuffer(1, prioritized=config.prioritized, seed=s) for s in seeds]
+        # The rows of each rollout in each buffer; live resizes make them differ.
+        self._lengths: list[list[int]] = [[] for _ in seeds]
+
+    def epochs(self, rollouts: list[Rollout]) -> Iterator[Work]:
+        return super().epochs([self._pooled(*pair) for pair in enumerate(rollouts)])
+
+    def report(self) -> list[Any]:
+        return [buffer.report() for buffer in self._buffers]
+
+    def shard_state(self, position: int) -> Any:
+        return {"buffer": self._buffers[position].state_dict(), "lengths": self._lengths[position]}
+
+    def load_shard_state(self, position: int, state: Any) -> None:
+        self._buffers[position].load_state_dict(state["buffer"])
+        self._lengths[position] = state["lengths"]
+
+    def _values_are_old(self, rollouts: list[Rollout]) -> bool:
+        return False  # `_pooled` has just computed them
+
+    def _pooled(self, position: int, rollout: Rollout) -> Rollout:
+        """Store the rollout, and return all that the shard's buffer now holds."""
+        buffer, window = self._buffers[position], self.parts.config.replay_iterations
+        assert rollout.tails
+        steps = {name: rollout.steps[name] for name in _STORED}
+        steps["next_obs"] = {name: np.zeros_like(steps["obs"][name]) for name in rollout.tails[1]}
+        for name, obs in rollout.tails[1].items():
+            steps["next_obs"][name][rollout.tails[0]] = obs
+        if "valid" in rollout.steps:
+            steps = tree_map(lambda array: array[rollout.steps["valid"]], steps)
+        lengths = self._lengths[position] = [*self._lengths[position], len(steps["cut"])][-window:]
+        buffer.resize(max(1, sum(lengths) + (window - len(lengths)) * lengths[-1]))
+        buffer.add(steps)
+
+        steps = buffer.contents()
+        rows = (steps["cut"] & ~steps["terminated"]).nonzero()[0]
+        tails = rows, {name: obs[rows] for name, obs in steps.pop("next_obs").items()}
+        pool = Rollout(steps | {"ratio": None}, rollout.report, tails=tails)
+        logp = reassess(pool, self.parts.backend)
+        if not self.parts.config.algo.endswith("ewma"):
+            pool.steps["logp_proximal"] = logp
+        return pool
+
+    def _drawn(self, work: Work, rollouts: list[Rollout]) -> Work:
+        if not self.parts.config.prioritized:
+            for buffer in self._buffers:
+                buffer.count_sampled(buffer.ids())
+            return work
+        drawn = Work([], [], work.counts)
+        for buffer, pool, data in zip(self._buffers, rollouts, work.data, strict=True):
+            ids = buffer.ids()
+            buffer.update_priorities(ids, np.abs(pool.steps["advantage"]) + _LEAST_PRIORITY)
+            picked, weights = buffer.draw(len(ids))
+            importance = np.zeros(len(ids), np.float32)
+            importance[picked - ids[0]] = weights
+            drawn.data.append(data | self.parts.backend.place({"importance": importance}))
+            drawn.rows.append(picked - ids[0])
+        return drawn

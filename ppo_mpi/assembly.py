@@ -1,0 +1,216 @@
+"""Put a run together from its parts, and take it apart again however it ends."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+
+from ppo_mpi.algorithms.parts import Parts
+from ppo_mpi.algorithms.ppo import Ppo
+from ppo_mpi.algorithms.replay import ReplayPpo
+from ppo_mpi.algorithms.staleness import PolicyHistory
+from ppo_mpi.batch.steering import Request, Steering
+from ppo_mpi.checkpointing import Checkpointer
+from ppo_mpi.config import LIVE_OPTIONS, Config
+from ppo_mpi.coordination import Chair, Coordinator
+from ppo_mpi.errors import UsageError
+from ppo_mpi.failures import debugging_advice
+from ppo_mpi.learner import TRAILER, Learner
+from ppo_mpi.metrics.console import Console
+from ppo_mpi.metrics.recorder import Recorder
+from ppo_mpi.metrics.sinks import Sinks
+from ppo_mpi.metrics.tensorboard import TensorBoardSink
+from ppo_mpi.metrics.timing import Stopwatch
+from ppo_mpi.parallel.signals import STOP_SIGNALS
+from ppo_mpi.parallel.sums import ShardSum, shard_sum
+from ppo_mpi.parallel.threads import available_cores, compute_threads
+from ppo_mpi.parallel.watchdog import DEFAULT_TIMEOUT, Failure, Watchdog
+from ppo_mpi.parallel.world import World
+from ppo_mpi.run import Run
+from ppo_mpi.state import RunState
+from ppo_mpi.storage import checkpoints
+from ppo_mpi.storage.folder import RunFolder, new_folder
+from ppo_mpi.storage.names import CHANGES
+from ppo_mpi.storage.opening import Opening
+from ppo_mpi.storage.requests import Inbox
+from ppo_mpi.tasks.interface import Task
+from ppo_mpi.wishes import Wishes
+
+# Imports, downloads and the first compile make no measurable progress, so they get longer.
+_START_UP_TIMEOUT = 300.0
+
+
+class Assembly:
+    def __init__(
+        self, opening: Opening, state: RunState, wishes: Wishes, world: World, console: Console
+    ) -> None:
+        self._opening, self._state, self._wishes = opening, state, wishes
+        self._world, self._console = world, console
+        self._run: Run | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[Run]:
+        """Collective. All that can be refused is checked before the run folder is touched."""
+        world, watchdog = self._world, Watchdog(self._world, self._report_failure)
+        timeout = self._opening.config.timeout or (DEFAULT_TIMEOUT if world.size > 1 else None)
+        with (
+            STOP_SIGNALS,
+            world.sharing_memory(),
+            watchdog.watching(timeout and max(timeout, _START_UP_TIMEOUT)),
+            # Guarded twice: a failure must end the job before clean-up, and so must a failed clean-up.
+            watchdog.guarding(),
+            ExitStack() as resources,
+            watchdog.guarding(),
+        ):
+            run = self._run = self._build(resources)
+            STOP_SIGNALS.reclaim()
+            watchdog.timeout = timeout
+            yield run
+            self._say_goodbye(run.recorder.summary)
+
+    def _build(self, resources: ExitStack) -> Run:
+        opening, state, world, console = self._opening, self._state, self._world, self._console
+        resources.callback(console.end_progress)
+        resources.enter_context(compute_threads(opening.config.threads))
+        sinks = world.on_root(lambda: Sinks(opening.config, console.warn))
+        task = world.together(lambda: resources.enter_context(closing(self._task())))
+        resources.enter_context(compute_threads(opening.config.threads))  # for what the task loaded
+        parts = Parts(task.config, state, task.backend, world)
+        algorithm, history = _algorithm(parts), PolicyHistory(parts)
+        learner = Learner(parts, _gradient_sum(parts, resources))
+        checkpointer = Checkpointer(parts, task, algorithm, history, learner, console)
+        if opening.checkpoint:
+            checkpointer.restore(opening)
+        else:
+            task.begin()
+            if task.config.model:  # a factory may draw from generators that we do not seed
+                weights = world.broadcast(task.backend.vectors()["weights"])
+                task.backend.load_vectors({"weights": weights})
+        saved_iteration, opening.checkpoint = state.iteration if opening.checkpoint else None, None
+
+        folder = world.on_root(lambda: self._folder(task.config, resources))
+        opening.out, started_at = world.broadcast((opening.out, time.time()))
+        self._say_hello(task)
+        if folder and sinks:
+            resources.callback(sinks.close)
+            events = (
+                [TensorBoardSink(folder.path, state.env_steps)] if task.config.tensorboard else []
+            )
+            sinks.open(folder.path, [*events])
+        chair = self._chair(task, folder) if folder else None
+        resume = {"iteration": state.iteration, "env_steps": state.env_steps, "ranks": world.size}
+        facts = {name: getattr(task.config, name) for name in ("shards", "backend", "vector")}
+        facts |= {"ranks": world.size, "out": str(opening.out), "started_at": started_at}
+        facts["resumes"] = [*opening.resumes, resume] if opening.source else []
+        return Run(
+            *(parts, task, algorithm, history, learner),
+            Coordinator(world, state, self._wishes, console, chair),
+            checkpointer,
+            Recorder(task.config, state, console, folder, sinks, facts),
+            *(self._wishes, folder, opening.given),
+            Stopwatch(world.pulse, state.metrics.get("seconds", 0.0)),
+            saved_iteration,
+        )
+
+    def _task(self) -> Task:
+        arguments = self._opening.config, self._state, self._world, self._console.warn
+        if self._opening.config.lm:
+            from ppo_mpi.text.task import TextTask
+
+            return TextTask(*arguments)
+        from ppo_mpi.tasks.environments import EnvTask
+
+        return EnvTask(*arguments)
+
+    def _folder(self, config: Config, resources: ExitStack) -> RunFolder:
+        opening = self._opening
+        opening.out = opening.out or new_folder(config)
+        folder = resources.enter_context(closing(RunFolder(opening.out, self._console.warn)))
+        if opening.source is None:
+            folder.create(config, opening.given)
+        elif opening.source != opening.out:
+            folder.copy_run(opening.source, opening.checkpoint_path)
+        elif checkpoints.list_checkpoints(opening.source) != opening.checkpoints_seen:
+            raise UsageError(f"Another job wrote to {opening.source} meanwhile. Resume it again.")
+        elif opening.checkpoint_path:
+            checkpoints.set_aside_later(opening.source, opening.checkpoint_path)
+        folder.rewind(self._state.iteration, opening.held_changes + opening.lost_changes)
+        return folder
+
+    def _chair(self, task: Task, folder: RunFolder) -> Chair:
+        opening, console = self._opening, self._console
+        steering = Steering(
+            task.config,
+            opening.steering,
+            opening.lost_changes,
+            check_memory=task.check_memory,
+            record=partial(folder.append, CHANGES),
+            say=console.say,
+            warn=console.warn,
+        )
+        if live := {k: v for k, v in opening.overrides.items() if k in LIVE_OPTIONS}:
+            steering.ask(Request(live, "resume"))
+        chair = Chair(steering, Inbox(folder.path), task.config, self._state)
+        chair.wants_checkpoint = bool(opening.overrides or opening.resharded)
+        return chair
+
+    def _say_hello(self, task: Task) -> None:
+        config, state, world, say = task.config, self._state, self._world, self._console.say
+        plan, source = state.plan, self._opening.source
+        say(
+            f"{config.algo} on {task.title}, preset {config.preset or 'none'}, in {self._opening.out}"
+        )
+        say(f"backend {config.backend}: {task.why_this_backend}")
+        say(
+            f"ranks {world.size}, shards {config.shards}, num_envs {plan.num_envs}, rollout_steps "
+            f"{plan.rollout_steps}, batch_size {plan.batch_size}, epochs {plan.epochs}, lr {plan.lr:g}"
+        )
+        if source:
+            say(
+                f"Resuming {source} after iteration {state.iteration}, at {state.env_steps:,} steps."
+            )
+        # A launcher that binds each rank to a core hides the others from it.
+        cores = available_cores() if world.size == 1 else os.cpu_count() or 1
+        if world.host_size * config.threads < cores:
+            ranks = max(cores // config.threads, 1)
+            say(f"This host has {cores} cores, and some lie idle. Use them with: mpirun -n {ranks}")
+
+    def _say_goodbye(self, summary: dict[str, object]) -> None:
+        how = "Finished at" if summary["status"] == "finished" else "Stopped by"
+        self._console.say(
+            f"{how} {summary['reason']}, after {self._state.env_steps:,} steps. "
+            f"The run is in {summary['out']}"
+        )
+
+    def _report_failure(self, failure: Failure) -> None:
+        run = self._run
+        if run and run.folder:
+            with suppress(OSError):
+                if failure.status == 130:
+                    return run.recorder.end_run("stopped", "a second SIGINT")
+                cause = failure.text.strip().splitlines()
+                run.recorder.end_run("failed", f"rank {failure.rank}: " + "\n".join(cause[-20:]))
+                if not run.parts.config.scratch:
+                    advice = debugging_advice(run.folder.path, run.parts.config, failure.evidence)
+                    print(advice, file=sys.stderr, flush=True)
+
+
+def _algorithm(parts: Parts) -> Ppo:
+    if parts.config.algo.startswith("ppg"):
+        from ppo_mpi.algorithms.ppg import Ppg
+
+        return Ppg(parts)
+    return (ReplayPpo if parts.config.replay_iterations > 1 else Ppo)(parts)
+
+
+def _gradient_sum(parts: Parts, resources: ExitStack) -> ShardSum:
+    config, world, length = parts.config, parts.world, parts.backend.size + TRAILER
+    if config.device == "cuda" and config.reduce == "native" and world.size > 1:
+        from ppo_mpi.parallel import nccl
+
+        world.together(lambda: nccl.check_one_gpu_a_rank(world))
+        resources.enter_context(nccl.process_group(world))
+        return nccl.DeviceSum(world, config.shards, length, "cuda")
+    return shard_sum(world, config.shards, length, config.reduce == "ordered")

@@ -1,0 +1,1 @@
+"""Two ways to act and to compute gradients, behind one interface."""

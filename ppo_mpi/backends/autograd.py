@@ -1,0 +1,219 @@
+"""The torch backend: autograd on any model and device. It is the reference."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppo_mpi.backends.interface import ADAM_BETAS, Acted, Objective, Update
+from ppo_mpi.backends.objective import auxiliary_phase_loss, checked_extra_terms, policy_phase_loss
+from ppo_mpi.config import Config
+from ppo_mpi.errors import UsageError
+from ppo_mpi.functional.streams import derived_seed
+from ppo_mpi.functional.trees import Tree, tree_map
+from ppo_mpi.models.actor_critic import ActorCritic
+from ppo_mpi.models.mlp import MlpLayout
+from ppo_mpi.models.spec import ModelSpec
+from ppo_mpi.naming import load_named
+from ppo_mpi.spaces.observations import Observations
+
+# Bounds the activations of a pass that needs no gradient.
+_ROWS_AT_ONCE = 256
+
+
+def actor_critic_backend(spec: ModelSpec, host_rank: int = 0) -> "TorchBackend":
+    device = pick_device(spec.config.device, host_rank)
+    with seeded(derived_seed(spec.config.seed, "weights")):
+        backend = TorchBackend(ActorCritic(spec), spec.config, device)
+    if spec.is_two_mlps:
+        backend.load_vectors({"weights": MlpLayout(spec).initial_weights()})
+    return backend
+
+
+def pick_device(name: str, host_rank: int) -> torch.device:
+    if name == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        cause = "finds no GPU" if torch.version.cuda else "is a build without CUDA"
+        raise UsageError(
+            f"device=cuda, but torch {torch.__version__} {cause}. "
+            "Use --device cpu, or a GPU machine with a CUDA build of torch."
+        )
+    device = torch.device("cuda", host_rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+@contextmanager
+def seeded(key: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed torch's generator, and afterwards give the process its own stream back."""
+    generator = torch.default_generator
+    if device is not None and device.type == "cuda":
+        generator = torch.cuda.default_generators[device.index]
+    before = generator.get_state()
+    generator.manual_seed(key)
+    try:
+        yield
+    finally:
+        generator.set_state(before)
+
+
+class TorchBackend:
+    """Training needs `assess`, `as_user_sees` and `constrain` of the module; see ActorCritic."""
+
+    name = "torch"
+
+    def __init__(self, module: Any, config: Config, device: torch.device) -> None:
+        self.module, self.device = module.to(device), device
+        self._bf16 = config.precision == "bf16"
+        self._draws = bool(config.model or config.extra_loss)
+        self._extra_loss = config.extra_loss and load_named(config.extra_loss, "extra_loss")
+        self._trained = [p for p in module.parameters() if p.requires_grad]
+        if any(p.dtype != torch.float32 for p in self._trained):
+            raise UsageError("The model's trained parameters must be float32. Call .float() on it.")
+        weights = torch.cat([p.detach().reshape(-1) for p in self._trained])
+        self.size = len(weights)
+        self._vectors, self._gradient = {"weights": weights}, torch.zeros_like(weights)
+        self._views = {"weights": self._split(weights), "gradient": self._split(self._gradient)}
+        self._view("weights")
+
+    def initial_memory(self, count: int) -> np.ndarray | None:
+        size = self.module.memory_size
+        return np.zeros((count, size), np.float32) if size else None
+
+    def act(
+        self, obs: Observations, noise: np.ndarray | None, memory: np.ndarray | None, key: int
+    ) -> Acted:
+        with torch.no_grad(), self._seeded(key):
+            with self.autocast():
+                outputs = self.module(tree_map(self._copy, obs), tree_map(self._copy, memory))
+            distribution = self.module.distribution
+            action = distribution.sample(outputs.params, tree_map(self._copy, noise))
+            logp = distribution.log_prob(outputs.params, action)
+        found = Acted(action, logp, outputs.value, outputs.memory)
+        return tree_map(lambda tensor: tensor.cpu().numpy(), found)
+
+    def score(self, obs: Observations, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows = {"obs": obs, "action": action, "target": action[:, 0]}
+        found = self.infer(rows, "logp", "value")
+        return found["logp"], found["value"]
+
+    def infer(self, rows: Tree, *names: str) -> dict[str, np.ndarray]:
+        """Entries of the module's `assess`, for any number of rows."""
+        parts, step = [], max(1, _ROWS_AT_ONCE // rows["target"][0].size)
+        for start in range(0, len(rows["target"]), step):
+            batch = tree_map(lambda array: self._copy(array[start : start + step]), rows)  # noqa: B023
+            with torch.no_grad(), self._seeded(start), self.autocast():
+                outputs = self.module.assess(batch)
+            parts.append([outputs[name].cpu().numpy() for name in names])
+        return dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=True))
+
+    def place(self, rows: Tree) -> Tree:
+        return tree_map(lambda array: torch.from_numpy(array).to(self.device), rows)
+
+    def gradient(
+        self, rows: Tree, objective: Objective, out: Any, key: int
+    ) -> tuple[float, dict[str, float]]:
+        self._gradient.zero_()
+        weight, sums = 0.0, {}
+        for part in self._micro_batches(rows):
+            part_weight, part_sums = self._add_gradient(part, objective, key)
+            weight += part_weight
+            sums = {name: sums.get(name, 0.0) + value for name, value in part_sums.items()}
+        torch.as_tensor(out).copy_(self._gradient)
+        return weight, sums
+
+    def apply(self, total: Any, count: float, update: Update) -> float:
+        gradient = self._gradient.copy_(torch.as_tensor(total))
+        norm = float(torch.linalg.vector_norm(gradient)) / count
+        if not math.isfinite(norm):
+            return norm
+        gradient.mul_(min(1.0, update.max_norm / (norm + 1e-6)) / count)
+        mean, square = (self._vector(f"{update.phase}_{name}") for name in ("mean", "square"))
+        mean.lerp_(gradient, 1 - ADAM_BETAS[0])
+        square.mul_(ADAM_BETAS[1]).addcmul_(gradient, gradient, value=1 - ADAM_BETAS[1])
+        spread = torch.sqrt(square, out=gradient).add_(update.epsilon)
+        self._vectors["weights"].addcdiv_(mean, spread, value=-update.step_size)
+        self.module.constrain()
+        if update.ewma_share:
+            self._vector("proximal").lerp_(self._vectors["weights"], update.ewma_share)
+        return norm
+
+    def set_normalizer(self, mean: np.ndarray, scale: np.ndarray) -> None:
+        self.module.obs_mean.copy_(torch.as_tensor(mean))
+        self.module.obs_scale.copy_(torch.as_tensor(scale))
+
+    def vectors(self) -> dict[str, np.ndarray]:
+        return {name: vector.cpu().numpy() for name, vector in self._vectors.items()}
+
+    def load_vectors(self, vectors: dict[str, np.ndarray]) -> None:
+        for name, vector in vectors.items():
+            self._vector(name).copy_(torch.as_tensor(vector))
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        return {name: t.cpu().numpy() for name, t in self.module.state_dict().items()}
+
+    def load_tensors(self, tensors: dict[str, np.ndarray]) -> None:
+        self.module.load_state_dict({name: torch.tensor(a) for name, a in tensors.items()})
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16) if self._bf16 else nullcontext()
+
+    def _micro_batches(self, rows: Tree) -> list[Tree]:
+        """The parts of a share that go through the network at once."""
+        return [rows]
+
+    def _add_gradient(
+        self, batch: Tree, objective: Objective, key: int
+    ) -> tuple[float, dict[str, float]]:
+        if objective.ewma:
+            self._view("proximal")
+            try:
+                with torch.no_grad(), self._seeded(key), self.autocast():
+                    batch = batch | {"logp_proximal": self.module.assess(batch)["logp"]}
+            finally:
+                self._view("weights")
+        with torch.enable_grad(), self._seeded(key):
+            with self.autocast():
+                outputs = self.module.assess(batch)
+            is_policy_phase = objective.clone_coef is None
+            phase_loss = policy_phase_loss if is_policy_phase else auxiliary_phase_loss
+            loss, figures = phase_loss(batch, outputs, objective)
+            if self._extra_loss and is_policy_phase:
+                terms = self._extra_loss(self.module.as_user_sees(batch), outputs)
+                terms = checked_extra_terms(terms, loss)
+                loss, figures = sum(terms.values(), loss), figures | terms
+            loss = loss * batch["importance"] if "importance" in batch else loss
+            logged = torch.stack([figure.detach() for figure in figures.values()]).flatten(1)
+            if "valid" in batch:
+                loss, logged = loss[batch["valid"]], logged[:, batch["valid"].flatten()]
+            gradients = torch.autograd.grad(loss.sum(), self._trained, allow_unused=True)
+        for view, gradient in zip(self._views["gradient"], gradients, strict=True):
+            if gradient is not None:
+                view.add_(gradient)
+        return loss.numel(), dict(zip(figures, logged.sum(1).tolist(), strict=True))
+
+    def _seeded(self, key: int) -> AbstractContextManager[None]:
+        return seeded(key, self.device) if self._draws else nullcontext()
+
+    def _copy(self, array: np.ndarray) -> Tensor:
+        # Always into torch's own memory: its results change with the alignment of their inputs.
+        return torch.from_numpy(array).to(self.device, copy=True)
+
+    def _vector(self, name: str) -> Tensor:
+        if name not in self._vectors:
+            self._vectors[name] = torch.zeros_like(self._gradient)
+            self._views[name] = self._split(self._vectors[name])
+        return self._vectors[name]
+
+    def _split(self, vector: Tensor) -> list[Tensor]:
+        pieces = vector.split([p.numel() for p in self._trained])
+        return [piece.view(p.shape) for piece, p in zip(pieces, self._trained, strict=True)]
+
+    def _view(self, name: str) -> None:
+        for parameter, view in zip(self._trained, self._views[name], strict=True):
+            parameter.data = view

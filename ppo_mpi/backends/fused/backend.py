@@ -1,0 +1,149 @@
+"""The fused backend: hands arrays to the kernels."""
+
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from ppo_mpi.backends.fused.cache import load_kernels
+from ppo_mpi.backends.interface import LOSS_NAMES, Acted, Objective, Update
+from ppo_mpi.functional.trees import Tree
+from ppo_mpi.models.mlp import MlpLayout
+from ppo_mpi.models.spec import OBSERVATION_CLIP, ModelSpec
+from ppo_mpi.spaces.observations import Observations
+
+_NO_MASK, _NO_NOISE = np.zeros((0, 0), bool), np.zeros((0, 0), np.float32)
+_NONE = np.zeros(0, np.float32)
+
+
+class FusedBackend:
+    name = "fused"
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec, self._layout, self._kernels = spec, MlpLayout(spec), load_kernels()
+        layout, config, action = self._layout, spec.config, spec.codecs.action
+        self.size, self._width = layout.size, action.width
+        nets = [layout.policy, layout.value]
+        self._nets = np.array(
+            [[(x.inputs, x.outputs, x.start, x.bias_start) for x in net] for net in nets], np.int64
+        )
+        self._stack = _aligned_rows(len(self._kernels.VECTORS), self.size)
+        self._vectors = dict(zip(self._kernels.VECTORS, self._stack[:, : self.size], strict=True))
+        block = self._kernels.BLOCK * int(self._nets[..., :2].max())
+        work = _aligned_rows(len(layout.policy) + 5, block)
+        work[-1] = 1
+        features = spec.codecs.observation.features
+        self._normalizer = np.array([[0] * features, [1] * features], np.float32)
+        limit = OBSERVATION_CLIP if config.normalize_obs else np.inf
+        self._settings = np.array(
+            [self.size, action.continuous, config.activation == "relu", limit]
+        )
+        sizes = np.array(action.sizes, np.int64)
+        self._model = self._nets, sizes, self._stack, work, self._normalizer, self._settings
+        self._saved = ["weights", "policy_mean", "policy_square"]
+        self._saved += ["proximal"] if config.algo.endswith("ewma") else []
+        self._module_is_out = False
+        self.load_vectors({"weights": layout.initial_weights()})
+
+    @cached_property
+    def module(self) -> Any:
+        import torch
+
+        from ppo_mpi.backends.autograd import seeded
+        from ppo_mpi.models.actor_critic import ActorCritic
+
+        with seeded(0):
+            module = ActorCritic(self._spec)
+        shared = {name: torch.from_numpy(array) for name, array in self.tensors().items()}
+        module.load_state_dict(shared, assign=True)
+        self._module_is_out = True
+        return module
+
+    def initial_memory(self, count: int) -> None:
+        return None
+
+    def act(
+        self, obs: Observations, noise: np.ndarray | None, memory: np.ndarray | None, key: int
+    ) -> Acted:
+        vector = obs["vector"]
+        count = len(vector)
+        action = np.empty((count, self._width), np.float32)
+        logp, value = np.empty(count, np.float32), np.empty(count, np.float32)
+        mask, noise = obs.get("mask", _NO_MASK), _NO_NOISE if noise is None else noise
+        self._kernels.act(*self._current(), vector, mask, noise, True, action, logp, value)
+        return Acted(action, logp, value, None)
+
+    def score(self, obs: Observations, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        logp, value = np.empty((2, len(action)), np.float32)
+        vector, mask = obs["vector"], obs.get("mask", _NO_MASK)
+        self._kernels.act(*self._current(), vector, mask, _NO_NOISE, False, action, logp, value)
+        return logp, value
+
+    def place(self, rows: Tree) -> Tree:
+        return rows
+
+    def gradient(
+        self, rows: Tree, objective: Objective, out: Any, key: int
+    ) -> tuple[float, dict[str, float]]:
+        obs, proximal = rows["obs"], rows.get("logp_proximal", _NONE)
+        sums = self._kernels.gradient(
+            *self._current(),
+            obs["vector"],
+            obs.get("mask", _NO_MASK),
+            rows["action"],
+            rows["logp"],
+            rows["value"],
+            rows["advantage"],
+            rows["target"],
+            proximal,
+            rows.get("importance", _NONE),
+            _objective_array(objective, proximal is not _NONE),
+            out,
+        )
+        return len(rows["logp"]), dict(zip(LOSS_NAMES, sums, strict=False))
+
+    def apply(self, total: Any, count: float, update: Update) -> float:
+        return self._kernels.apply(
+            self._nets, self._stack, self._settings, total, count, *update[:4]
+        )
+
+    def set_normalizer(self, mean: np.ndarray, scale: np.ndarray) -> None:
+        self._normalizer[0], self._normalizer[1] = mean, scale
+
+    def vectors(self) -> dict[str, np.ndarray]:
+        return {name: self._vectors[name] for name in self._saved}
+
+    def load_vectors(self, vectors: dict[str, np.ndarray]) -> None:
+        for name, vector in vectors.items():
+            self._vectors[name][:] = vector
+        self._kernels.refresh(self._nets, self._stack, True)
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        normalizer = {"obs_mean": self._normalizer[0], "obs_scale": self._normalizer[1]}
+        return normalizer | self._layout.views(self._vectors["weights"])
+
+    def load_tensors(self, tensors: dict[str, np.ndarray]) -> None:
+        for name, view in self.tensors().items():
+            view[...] = tensors[name]
+        self.load_vectors({})
+
+    def _current(self) -> tuple[np.ndarray, ...]:
+        if self._module_is_out:  # whoever holds it may have written to the weights
+            self._kernels.refresh(self._nets, self._stack, False)
+        return self._model
+
+
+@lru_cache(maxsize=4)
+def _objective_array(objective: Objective, has_stored_proximal: bool) -> np.ndarray:
+    clip, value_clip, vf_coef, ent_coef, kl_coef, ewma, _ = objective
+    proximal = 2 if ewma else has_stored_proximal
+    return np.array([clip, value_clip or 0, vf_coef, ent_coef, kl_coef, proximal], np.float64)
+
+
+def _aligned_rows(rows: int, length: int) -> np.ndarray:
+    """Zeros whose rows start on cache lines, an odd number of lines apart so that they do not
+    compete for the same cache sets."""
+    width = (-(-length // 16) | 1) * 16
+    memory = np.zeros(rows * width + 16, np.float32)
+    start = -memory.ctypes.data % 64 // 4
+    return memory[start : start + rows * width].reshape(rows, width)

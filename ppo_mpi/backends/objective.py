@@ -1,0 +1,71 @@
+"""The loss of a minibatch, in torch. Change it here, and run with --backend torch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ppo_mpi.backends.interface import Objective
+from ppo_mpi.errors import UsageError
+from ppo_mpi.functional import losses
+from ppo_mpi.functional.trees import Tree
+from ppo_mpi.metrics.columns import EPOCH_COLUMNS
+
+# The per-sample loss, and the per-sample figures that are logged.
+Terms = tuple[Tensor, dict[str, Tensor]]
+
+
+def policy_phase_loss(batch: Tree, outputs: Tree, objective: Objective) -> Terms:
+    logp, advantage, clip = outputs["logp"], batch["advantage"], objective.clip
+    log_ratio = logp - batch.get("logp_proximal", batch["logp"])
+    if "logp_proximal" in batch:
+        proximal = batch["logp_proximal"]
+        policy = losses.decoupled_surrogate(logp, proximal, batch["logp"], advantage, clip)
+    else:
+        policy = losses.clipped_surrogate(log_ratio, advantage, clip)
+    if objective.kl_coef:
+        policy = policy + 0.5 * objective.kl_coef * log_ratio.square()
+    value = losses.value_error(
+        outputs["value"], batch["target"], batch["value"], objective.value_clip
+    )
+    loss = policy + objective.vf_coef * value
+    if objective.ent_coef:
+        loss = loss - objective.ent_coef * outputs["entropy"]
+    log_ratio = log_ratio.detach()
+    return loss, {
+        "loss_policy": policy,
+        "loss_value": value,
+        "entropy": outputs["entropy"],
+        "approx_kl": losses.approximate_kl(log_ratio),
+        "clip_fraction": (log_ratio.expm1().abs() > clip).float(),
+    }
+
+
+def auxiliary_phase_loss(batch: Tree, outputs: Tree, objective: Objective) -> Terms:
+    """Teach the policy's features the value, while the clone loss holds the policy still."""
+    value = (outputs["value"] - batch["target"]).square()
+    auxiliary = (outputs["auxiliary_value"] - batch["target"]).square()
+    loss = objective.vf_coef * (value + auxiliary) + objective.clone_coef * outputs["clone_kl"]
+    return loss, {
+        "loss_value": value,
+        "loss_auxiliary": auxiliary,
+        "loss_clone": outputs["clone_kl"],
+    }
+
+
+def checked_extra_terms(terms: Any, like: Tensor) -> dict[str, Tensor]:
+    if not isinstance(terms, Mapping):
+        raise UsageError(
+            f"extra_loss returned a {type(terms).__name__}. Return a dict of named per-sample terms."
+        )
+    for name, term in terms.items():
+        if name in EPOCH_COLUMNS or not isinstance(name, str):
+            raise UsageError(f"extra_loss cannot name a term {name!r}. Choose another name.")
+        if not torch.is_tensor(term) or term.shape != like.shape:
+            found = list(term.shape) if torch.is_tensor(term) else type(term).__name__
+            raise UsageError(
+                f"extra_loss term {name!r} is {found}, but it must be a tensor with one value a "
+                f"sample, {list(like.shape)}. Leave the mean to the trainer."
+            )
+    return {name: term.float() for name, term in terms.items()}

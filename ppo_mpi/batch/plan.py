@@ -1,0 +1,94 @@
+"""The plan: the only source of sizes and rates in a running job."""
+
+from dataclasses import dataclass
+
+from ppo_mpi.config import Config
+from ppo_mpi.errors import UsageError
+
+MAX_ROLLOUT = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Replaced only at an epoch boundary, by rank 0's broadcast. Values are after scaling."""
+
+    batch_size: int
+    num_envs: int
+    rollout_steps: int
+    epochs: int
+    lr: float
+    lr_schedule: str
+    clip: float
+    value_clip: float | None
+    vf_coef: float
+    ent_coef: float
+    kl_coef: float
+    max_grad_norm: float | None
+    target_kl: float | None
+    ewma_decay: float
+    advantage_decay: float
+    phase_iterations: int
+    total_steps: int | None
+    max_grad_steps: int | None
+    max_minutes: float | None
+    target_return: float | None
+
+    def step_size(self, env_steps: int) -> float:
+        """The step size of an iteration that starts after `env_steps` global steps."""
+        if self.lr_schedule == "linear" and self.total_steps:
+            return self.lr * max(0.0, 1 - env_steps / self.total_steps)
+        return self.lr
+
+    def steps_to_collect(self, env_steps: int) -> int:
+        """The next rollout's length, cut short so that the run never passes `total_steps`."""
+        if self.total_steps is None:
+            return self.rollout_steps
+        return max(0, min(self.rollout_steps, (self.total_steps - env_steps) // self.num_envs))
+
+
+def row_samples(config: Config) -> int:
+    """Samples in one row of a rollout tensordict: a recurrent policy trains on whole chunks."""
+    return config.chunk_steps if config.recurrent else 1
+
+
+def batch_rows(batch_size: int, config: Config) -> int:
+    return max(1, round(batch_size / row_samples(config)))
+
+
+def rounding_notice(batch_size: int, config: Config) -> str | None:
+    rounded = batch_rows(batch_size, config) * row_samples(config)
+    if rounded == batch_size:
+        return None
+    return (
+        f"batch_size={batch_size} is rounded to {rounded}, "
+        f"a whole number of chunks of {config.chunk_steps} steps."
+    )
+
+
+def check_plan(plan: Plan, config: Config) -> None:
+    rollout = plan.num_envs * plan.rollout_steps
+    sizes = f"num_envs={plan.num_envs} × rollout_steps={plan.rollout_steps} = {rollout}"
+    remedy = "--num-envs or --rollout-steps"
+    if config.lm:
+        sizes, remedy = f"num_envs={plan.num_envs} completions", "--num-envs"
+        if plan.rollout_steps != 1:
+            raise UsageError("With lm, a rollout is num_envs completions. Leave out rollout_steps.")
+    if plan.batch_size > rollout:
+        raise UsageError(
+            f"batch_size={plan.batch_size} is larger than the rollout ({sizes}). "
+            f"Lower --batch-size, or raise {remedy}."
+        )
+    if rollout > MAX_ROLLOUT:
+        raise UsageError(
+            f"The rollout ({sizes}) is above the limit of {MAX_ROLLOUT:,} steps. Lower {remedy}."
+        )
+    if plan.num_envs < config.shards:
+        raise UsageError(
+            f"num_envs={plan.num_envs} is fewer than the {config.shards} shards, and each shard "
+            f"needs an environment. Keep it at {config.shards} or more."
+        )
+    if plan.lr_schedule == "linear" and plan.total_steps is None:
+        raise UsageError(
+            "lr_schedule=linear decays over total_steps, which is none. "
+            "Set total_steps, or lr_schedule=constant."
+        )

@@ -1,0 +1,131 @@
+"""Gather a run's whole state to rank 0 and save it; and deal a saved one out again."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ppo_mpi.algorithms.parts import Parts
+from ppo_mpi.algorithms.ppo import Ppo
+from ppo_mpi.algorithms.staleness import PolicyHistory
+from ppo_mpi.coordination import Chair
+from ppo_mpi.errors import TrainingError, UsageError
+from ppo_mpi.learner import Learner
+from ppo_mpi.metrics.console import Console
+from ppo_mpi.options.files import storable
+from ppo_mpi.storage.checkpoints import write_checkpoint
+from ppo_mpi.storage.encoding import Unstorable, storable_copy
+from ppo_mpi.storage.folder import RunFolder
+from ppo_mpi.storage.opening import Opening
+from ppo_mpi.tasks.interface import Task
+
+
+class Checkpointer:
+    """Its methods are collective."""
+
+    def __init__(
+        self,
+        parts: Parts,
+        task: Task,
+        algorithm: Ppo,
+        history: PolicyHistory,
+        learner: Learner,
+        console: Console,
+    ) -> None:
+        self._parts, self._task, self._algorithm = parts, task, algorithm
+        self._history, self._learner, self._console = history, learner, console
+
+    def save(
+        self, folder: RunFolder | None, chair: Chair | None, given: dict[str, Any], last: bool
+    ) -> None:
+        """A failed write ends the run only if it is the `last`; otherwise the next may succeed."""
+        self.check_replicas()
+        ranks = self._parts.world.gather([self._shard(p) for p in range(len(self._parts.shards))])
+        if not (folder and chair):
+            return
+        state = self._parts.state
+        record = {
+            "config": storable(chair.steering.config),
+            "given": given,
+            "steering": vars(chair.steering.state),
+            "run": state.to_dict() | {"user_state": self._storable_user_state()},
+            "vectors": self._parts.backend.vectors(),
+            "history": self._history.entries,
+            "task": self._task.state_dict(),
+            "shards": [shard for shards in ranks for shard in shards],
+        }
+        try:
+            folder.sync_logs()
+            self._task.save_policy(folder.path)
+            path = write_checkpoint(folder.path, record, self._parts.config.keep_checkpoints)
+        except OSError as error:
+            problem = f"A checkpoint could not be written ({error}). The one before it stands."
+            chair.checkpointed({"refused": problem})
+            if last:
+                raise TrainingError(f"{problem} Free some space, then resume.") from error
+            self._console.warn(problem)
+        else:
+            chair.checkpointed({"path": str(path), "epoch": state.epoch})
+
+    def save_policy(self, folder: Path | None) -> None:
+        self.check_replicas()
+        if folder:
+            self._task.save_policy(folder)
+
+    def restore(self, opening: Opening) -> None:
+        saved, world, config = opening.checkpoint, self._parts.world, self._parts.config
+        assert saved
+        world.together(lambda: self._check_size(saved["vectors"]["weights"].size))
+        self._parts.backend.load_vectors(saved["vectors"])
+        self._history.entries = saved["history"]
+        self._task.load_state_dict(saved["task"])
+        if opening.resharded:
+            for collector in self._task.collectors:
+                for call in self._parts.state.calls:
+                    collector.call(call)
+            return
+        owned = (world.shards_of(config.shards, rank) for rank in range(world.size))
+        dealt = [saved["shards"][r.start : r.stop] for r in owned] if world.is_root else None
+        for position, shard in enumerate(world.scatter(dealt)):
+            self._task.collectors[position].load_state_dict(shard["collector"])
+            self._learner.shuffles[position].bit_generator.state = shard["shuffle"]
+            self._algorithm.load_shard_state(position, shard["algorithm"])
+
+    def check_replicas(self) -> None:
+        vectors, digest = self._parts.backend.vectors(), hashlib.sha256()
+        for name in sorted(vectors):
+            digest.update(vectors[name].data)
+        digest.update(np.asarray(self._parts.state.observations.mean).tobytes())
+        digests = self._parts.world.allgather(digest.digest())
+        if differing := [rank for rank, other in enumerate(digests) if other != digests[0]]:
+            raise TrainingError(
+                f"The replicas have diverged: the weights of ranks {differing} differ from rank "
+                "0's. Change the model alike on every rank or on none, and use one CPU type and "
+                "one set of library versions. Nothing was saved."
+            )
+        if not np.isfinite(vectors["weights"]).all():
+            raise TrainingError("The weights are no longer finite, and were not saved. Lower --lr.")
+
+    def _shard(self, position: int) -> dict[str, Any]:
+        return {
+            "collector": self._task.collectors[position].state_dict(),
+            "shuffle": self._learner.shuffles[position].bit_generator.state,
+            "algorithm": self._algorithm.shard_state(position),
+        }
+
+    def _check_size(self, size: int) -> None:
+        if size != self._parts.backend.size:
+            raise UsageError(
+                f"The checkpoint has {size:,} weights, but the network now has "
+                f"{self._parts.backend.size:,}. Resume with the run's own model and environment."
+            )
+
+    def _storable_user_state(self) -> dict[str, Any]:
+        kept = {}
+        for key, value in self._parts.state.user_state.items():
+            try:
+                kept[key] = storable_copy(value)
+            except Unstorable as error:
+                self._console.warn(f"user_state[{key!r}] holds {error}, so it is not checkpointed.")
+        return kept

@@ -1,0 +1,148 @@
+"""Every option. One name serves as flag, TOML key and Python keyword."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+Change = Literal["epoch", "iteration", "resume", "never"]
+Named = str | Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Option:
+    """How an option is read and documented, and when it may change in a run."""
+
+    group: str
+    kind: str
+    help: str
+    change: Change = "never"
+    low: float | None = None
+    high: float | None = None
+    above: float | None = None
+    choices: tuple[str, ...] = ()
+    optional: bool = False
+
+
+def _group(name: str) -> Callable[..., Any]:
+    def option(default: Any, kind: str, help: str, **rules: Any) -> Any:
+        rules.setdefault("optional", default is None)
+        metadata = {"option": Option(name, kind, help, **rules)}
+        if isinstance(default, dict):
+            return field(default_factory=dict, metadata=metadata)
+        return field(default=default, metadata=metadata)
+
+    return option
+
+
+_run, _sizes, _limits, _learning, _model, _text, _resizing, _reuse, _output, _machine = map(
+    _group,
+    "Run Sizes Limits Learning Model Text Resizing Reuse Output Machine".split(),  # noqa: SIM905
+)
+
+
+# fmt: off
+@dataclass(frozen=True)
+class Config:
+    """A run's resolved options. Every size is global: it counts over all ranks."""
+
+    env: Named = _run("CartPole-v1", "callable", "Gymnasium id, module:Id or module:factory")
+    env_kwargs: dict[str, Any] = _run({}, "table", "keyword arguments for the environment, as JSON or key=value pairs")
+    wrappers: tuple[Named, ...] = _run((), "callables", "module:wrapper, applied to each environment in order")
+    atari_preprocessing: bool = _run(False, "bool", "for ALE games: random no-op starts, 4 frames a step, 84 × 84 grey")
+    frame_stack: int = _run(1, "int", "observations stacked into one", low=1, high=64)
+    episodic_life: bool = _run(False, "bool", "learn as if a drop in info['lives'] ended the episode")
+    info_keys: tuple[str, ...] = _run((), "words", "info values logged as means over episode ends", change="resume")
+    seed: int = _run(0, "int", "root of every random stream", low=0, high=2**63 - 1)
+    out: str | None = _run(None, "path", "run folder; by default a new one under runs/")
+    config: str | None = _run(None, "path", "TOML file of options; flags beat it")
+    preset: str | None = _run("auto", "text", "tuned options: auto picks by environment, none turns them off", optional=True)
+    resume: str | None = _run(None, "path", "run folder to continue; with a different out, a copy of it continues there")
+    scratch: bool = _run(False, "bool", "resume in a temporary copy and leave the run folder untouched")
+    warm_start: str | None = _run(None, "path", "run folder or policy file whose weights and normaliser start this run")
+    checkpoint_every: int | None = _run(None, "int", "env steps between checkpoints", change="resume", low=1)
+    checkpoint_minutes: float | None = _run(5.0, "float", "longest time between checkpoints", change="resume", above=0, optional=True)
+    keep_checkpoints: int = _run(3, "int", "how many checkpoints stay on disk", change="resume", low=2)
+
+    num_envs: int = _sizes(8, "int", "environments", change="iteration", low=1, high=2**20)
+    rollout_steps: int = _sizes(128, "int", "steps of each environment in one iteration", change="iteration", low=1, high=2**24)
+    batch_size: int = _sizes(256, "int", "samples in one gradient step", change="epoch", low=1, high=2**24)
+    epochs: int = _sizes(4, "int", "passes over each rollout", change="iteration", low=1, high=10_000)
+    shards: int = _sizes(0, "int", "groups of environments that define the result; 0 takes the rank count", change="resume", low=0, high=2**16)
+
+    total_steps: int | None = _limits(1_000_000, "int", "env steps in the run", change="epoch", low=1, high=10**15, optional=True)
+    max_grad_steps: int | None = _limits(None, "int", "gradient steps in the run", change="epoch", low=1, high=10**15)
+    max_minutes: float | None = _limits(None, "float", "wall time since this start or resume", change="epoch", above=0)
+    target_return: float | None = _limits(None, "float", "finish when episode_return reaches this, over at least 10 episodes", change="epoch")
+
+    algo: str = _learning("ppo", "choice", "what to optimise", choices=("ppo", "ppo-ewma", "ppg", "ppg-ewma"))
+    lr: float = _learning(3e-4, "float", "Adam step size", change="epoch", low=0)
+    lr_schedule: str = _learning("constant", "choice", "linear decays the step size to 0 over total_steps", change="epoch", choices=("constant", "linear"))
+    adam_epsilon: float = _learning(1e-5, "float", "added to Adam's denominator", above=0)
+    gamma: float = _learning(0.99, "float", "discount", low=0, high=1)
+    gae_lambda: float = _learning(0.95, "float", "λ of generalised advantage estimation", low=0, high=1)
+    clip: float = _learning(0.2, "float", "clip range of the probability ratio", change="epoch", above=0)
+    value_clip: float | None = _learning(None, "float", "clip range of the value's change", change="epoch", above=0)
+    vf_coef: float = _learning(0.5, "float", "weight of the squared value error", change="epoch", low=0)
+    ent_coef: float = _learning(0.0, "float", "weight of the entropy bonus", change="epoch", low=0)
+    kl_coef: float = _learning(0.0, "float", "weight of the penalty ½(log ratio)²", change="epoch", low=0)
+    max_grad_norm: float | None = _learning(0.5, "float", "largest norm of the gradient", change="epoch", above=0, optional=True)
+    target_kl: float | None = _learning(None, "float", "end an iteration's updates at a minibatch whose KL exceeds this", change="epoch", above=0)
+    normalize_obs: bool = _learning(False, "bool", "standardise vector observations with running moments")
+    normalize_reward: bool = _learning(False, "bool", "divide rewards by the running deviation of the discounted return")
+    normalize_advantage: bool = _learning(True, "bool", "standardise advantages over the whole rollout")
+    clip_reward: float | None = _learning(None, "float", "learn from rewards clipped to ± this; reported returns stay raw", above=0)
+    recompute_advantages: bool = _learning(False, "bool", "recompute values and advantages before each epoch")
+    ewma_decay: float = _learning(8 / 9, "float", "decay of the proximal policy per gradient step (ppo-ewma, ppg-ewma)", low=0, high=0.999999)
+    advantage_decay: float = _learning(0.0, "float", "decay of the advantage statistics per iteration", low=0, high=0.999999)
+    phase_iterations: int = _learning(32, "int", "policy iterations before each auxiliary phase (ppg)", low=1, high=2**20)
+    aux_epochs: int = _learning(6, "int", "epochs of each auxiliary phase (ppg)", low=1, high=10_000)
+    clone_coef: float = _learning(1.0, "float", "weight of the clone loss (ppg)", low=0)
+    extra_loss: Named | None = _learning(None, "callable", "module:function(batch, outputs) that returns named per-sample loss terms")
+
+    model: Named | None = _model(None, "callable", "module:factory(observation_space, action_space) of your own network")
+    hidden: tuple[int, ...] = _model((64, 64), "ints", "widths of the layers that read vector observations", low=1, high=2**14)
+    activation: str = _model("tanh", "choice", "nonlinearity of those layers", choices=("tanh", "relu"))
+    encoder: str = _model("auto", "choice", "image encoder; auto takes nature above 64 pixels a side", choices=("auto", "nature", "impala"))
+    networks: str = _model("auto", "choice", "how policy and value share layers; auto is dual for vector observations", choices=("auto", "shared", "detached", "dual"))
+    recurrent: str | None = _model(None, "choice", "memory cell", choices=("lstm", "gru"))
+    memory_size: int = _model(64, "int", "width of the memory cell", low=1, high=2**14)
+    chunk_steps: int = _model(16, "int", "length of the sequences that a recurrent policy trains on", low=1, high=2**16)
+    log_std: float = _model(0.0, "float", "starting log deviation of Gaussian actions, whose bounds count as ±1", low=-10, high=1)
+
+    lm: str | None = _text(None, "text", "causal language model to fine-tune: a name or a folder")
+
+    batch_schedule: str | None = _resizing(None, "schedule", "batch sizes by env step, such as 0:256,50000:1024", change="resume")
+    batch_auto: bool = _resizing(False, "bool", "follow the gradient noise scale; implies invariant scaling")
+    batch_min: int = _resizing(64, "int", "smallest size that batch_auto picks", change="resume", low=1, high=2**24)
+    batch_max: int = _resizing(8192, "int", "largest size that batch_auto picks", change="resume", low=1, high=2**24)
+    batch_overhead: float = _resizing(512.0, "float", "r in batch_auto's target √(r × noise scale): a step's fixed cost, in samples", change="resume", above=0)
+    batch_scaling: str = _resizing("none", "choice", "invariant also scales the rollout, step size and decays with the batch", choices=("none", "invariant"))
+    reference_batch_size: int | None = _resizing(None, "int", "size for which the other values are given; by default the starting size", low=1, high=2**24)
+    replay_changes: str | None = _resizing(None, "path", "run folder or changes.jsonl whose live changes this run repeats")
+
+    replay_iterations: int = _reuse(1, "int", "train on this many latest rollouts", low=1, high=1024)
+    prioritized: bool = _reuse(False, "bool", "draw replayed steps by the size of their advantage")
+    staleness: int = _reuse(0, "int", "collect with the policy of this many iterations ago", low=0, high=1024)
+    prefetch: int = _reuse(0, "int", "minibatches gathered ahead on a thread", change="resume", low=0, high=64)
+
+    eval_every: int | None = _output(None, "int", "env steps between evaluations, which pick the best policy", change="resume", low=1)
+    eval_episodes: int = _output(10, "int", "episodes in each evaluation", change="resume", low=1, high=10**6)
+    tensorboard: bool = _output(True, "bool", "write TensorBoard events into the run folder", change="resume")
+    sinks: tuple[Named, ...] = _output((), "callables", "module:factory(folder, options) of other trackers", change="resume")
+    verbose: bool = _output(False, "bool", "print each epoch's mean losses as a table", change="resume")
+    quiet: bool = _output(False, "bool", "print warnings and errors only", change="resume")
+
+    backend: str = _machine("auto", "choice", "auto takes fused where it applies", change="resume", choices=("auto", "fused", "torch"))
+    reduce: str = _machine("ordered", "choice", "native uses the library's Allreduce and gives up equal bits", change="resume", choices=("ordered", "native"))
+    vector: str = _machine("auto", "choice", "how a shard steps its environments", choices=("auto", "sync", "native", "envpool"))
+    device: str = _machine("cpu", "choice", "cuda gives each rank a GPU by its local rank", change="resume", choices=("cpu", "cuda"))
+    threads: int = _machine(1, "int", "compute threads of each rank; it changes the bits", change="resume", low=1, high=1024)
+    precision: str = _machine("fp32", "choice", "arithmetic of the network", change="resume", choices=("fp32", "bf16"))
+    timeout: float | None = _machine(None, "float", "seconds a rank may be stuck; by default 1800 with several ranks, no limit with one", change="resume", above=0)
+# fmt: on
+
+
+OPTIONS: dict[str, Option] = {item.name: item.metadata["option"] for item in fields(Config)}
+LIVE_OPTIONS = tuple(name for name, o in OPTIONS.items() if o.change in ("epoch", "iteration"))
+# These say where a run is read from and written to, so they are no part of what it stores.
+LOCATION_OPTIONS = ("out", "config", "resume", "scratch")

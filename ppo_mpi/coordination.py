@@ -1,0 +1,166 @@
+"""One decision, everywhere: the exchange that all ranks make at each boundary."""
+
+import time
+from typing import Any, NamedTuple
+
+from ppo_mpi.batch.plan import Plan
+from ppo_mpi.batch.steering import Boundary, Request, Steering, read_live_values
+from ppo_mpi.config import LIVE_OPTIONS, Config
+from ppo_mpi.envs.group import Call
+from ppo_mpi.errors import UsageError
+from ppo_mpi.metrics.console import Console
+from ppo_mpi.parallel.signals import STOP_SIGNALS
+from ppo_mpi.parallel.world import World
+from ppo_mpi.state import RunState
+from ppo_mpi.storage.requests import Inbox, Reply
+from ppo_mpi.wishes import Wishes
+
+# A mean over fewer episodes than this says too little to finish a run or to name a best policy.
+MIN_EPISODES = 10
+
+
+class Order(NamedTuple):
+    """Rank 0's broadcast. `plan` and `asked` are None while they stay as they were."""
+
+    plan: Plan | None = None
+    asked: dict[str, Any] | None = None
+    calls: tuple[Call, ...] = ()
+    checkpoint: bool = False
+    # The limit that the run has reached.
+    limit: str | None = None
+
+
+class Chair:
+    """Rank 0's part: it hears every source of change, and issues the order."""
+
+    def __init__(self, steering: Steering, inbox: Inbox, config: Config, state: RunState) -> None:
+        self.steering, self._inbox, self._config, self._state = steering, inbox, config, state
+        self.stop: str | None = None
+        self.wants_checkpoint = False
+        self._started = self._checkpointed = time.monotonic()
+        self._first_iteration = state.iteration
+        self._awaiting_checkpoint: list[Reply] = []
+        self._awaiting_stop: list[Reply] = []
+        self._asked_of: Any = None
+
+    def order(self, wishes: Wishes, before_rollout: bool) -> Order:
+        state, steering = self._state, self.steering
+        for values in wishes.requests:
+            steering.ask(Request(values, "python"))
+        for request, reply in self._inbox.take():
+            self._hear(request, reply)
+        at = Boundary(
+            state.epoch + 1, state.iteration + before_rollout, state.env_steps, before_rollout
+        )
+        plan = steering.decide(at, state.noise.scale, state.noise.measurements)
+        asked, asked_of = None, (steering.config, steering.waiting_values())
+        if asked_of != self._asked_of:
+            self._asked_of = asked_of
+            asked = {name: getattr(steering.config, name) for name in LIVE_OPTIONS} | asked_of[1]
+        order = Order(None if plan is state.plan else plan, asked)
+        if not before_rollout:
+            return order
+        due, limit = self._checkpoint_is_due(plan), self._limit_reached(plan)
+        return order._replace(calls=tuple(wishes.calls), checkpoint=due, limit=limit)
+
+    def checkpointed(self, answer: dict[str, Any]) -> None:
+        self._checkpointed, self.wants_checkpoint = time.monotonic(), False
+        while self._awaiting_checkpoint:
+            self._awaiting_checkpoint.pop()(answer)
+
+    def ended(self, status: str) -> None:
+        self.steering.refuse_waiting("The run ended before the change could take hold.")
+        for reply in self._awaiting_stop:
+            reply({"status": status, "epoch": self._state.epoch})
+
+    def _hear(self, request: dict[str, Any], reply: Reply) -> None:
+        command, values = request.get("command"), request.get("values")
+        if command == "stop":
+            self.stop = "the control command"
+            self._awaiting_stop.append(reply)
+        elif command == "checkpoint":
+            self.wants_checkpoint = True
+            self._awaiting_checkpoint.append(reply)
+        elif command == "set" and isinstance(values, dict):
+            try:
+                self.steering.ask(Request(read_live_values(values), "control", reply))
+            except UsageError as error:
+                reply({"refused": str(error)})
+        else:
+            reply({"refused": "The request could not be read. Use the control command."})
+
+    def _checkpoint_is_due(self, plan: Plan) -> bool:
+        config, state = self._config, self._state
+        if self.wants_checkpoint or state.iteration == self._first_iteration:
+            return self.wants_checkpoint
+        minutes = (time.monotonic() - self._checkpointed) / 60
+        # A run that ends inside an iteration resumes from its start, so that start is saved.
+        rows = plan.num_envs * plan.rollout_steps * config.replay_iterations
+        steps_ahead = plan.epochs * -(-rows // plan.batch_size)
+        return (
+            state.passed_multiple_of(config.checkpoint_every)
+            or minutes >= (config.checkpoint_minutes or float("inf"))
+            or state.grad_steps + steps_ahead > (plan.max_grad_steps or float("inf"))
+        )
+
+    def _limit_reached(self, plan: Plan) -> str | None:
+        state = self._state
+        mean = state.metrics.get("episode_return") if state.episodes.count >= MIN_EPISODES else None
+        if plan.steps_to_collect(state.env_steps) == 0:
+            return "total_steps"
+        if plan.max_grad_steps is not None and state.grad_steps >= plan.max_grad_steps:
+            return "max_grad_steps"
+        if plan.target_return is not None and mean is not None and mean >= plan.target_return:
+            return "target_return"
+        if (
+            plan.max_minutes is not None
+            and time.monotonic() - self._started >= 60 * plan.max_minutes
+        ):
+            return "max_minutes"
+        return None
+
+
+class Coordinator:
+    def __init__(
+        self, world: World, state: RunState, wishes: Wishes, console: Console, chair: Chair | None
+    ) -> None:
+        self._world, self._state, self._wishes = world, state, wishes
+        self._console, self.chair = console, chair
+        self._agreed = wishes.asked
+        self._has_warned = False
+        # Why the run is to stop at the end of this iteration. The same on every rank.
+        self.stop: str | None = None
+
+    def agree(self, before_rollout: bool) -> Order:
+        """Collective. Rank 0 broadcasts the plan; any rank can add a wish to stop."""
+        wishes, chair = self._wishes, self.chair
+        order = chair.order(wishes, before_rollout) if chair else None
+        stop = STOP_SIGNALS.received or (chair and chair.stop) or (wishes.stop and "stop()")
+        own = tuple(order or ()), stop, wishes.left, wishes.requests, self._console.take_warnings()
+        orders, stops, leavers, requests, warnings = zip(*self._world.allgather(own), strict=True)
+
+        order = Order(*orders[0])
+        self._state.plan = order.plan or self._state.plan
+        wishes.asked = self._agreed = order.asked or self._agreed
+        wishes.requests, wishes.left = [], any(leavers)
+        if before_rollout:
+            wishes.calls = []
+        self.stop = (
+            self.stop or next(filter(None, stops), wishes.left and "leaving fitter()") or None
+        )
+        if chair and (any(warnings) or any(requests[1:])):
+            self._pass_on(requests, warnings)
+        return order
+
+    def _pass_on(self, requests: Any, warnings: Any) -> None:
+        for warning in (text for texts in warnings for text in texts):
+            self._console.warn(warning)
+        merged = [{k: v for values in asked for k, v in values.items()} for asked in requests]
+        for rank, values in enumerate(merged):
+            for name, value in values.items():
+                if value != merged[0].get(name, self._agreed[name]) and not self._has_warned:
+                    self._has_warned = True
+                    self._console.warn(
+                        f"Rank {rank} asked for {name}={value}, and rank 0 did not. Only rank 0's "
+                        "requests count: make the same one on every rank, or on rank 0 alone."
+                    )

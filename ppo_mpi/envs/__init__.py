@@ -1,0 +1,1 @@
+"""Environments: how they are made, stepped in groups, and restored."""

@@ -1,0 +1,169 @@
+"""Any Gymnasium vector environment, under each of its autoreset modes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+from ppo_mpi.envs.group import Call, Codecs, Ending, Seeds, Step, env_error
+from ppo_mpi.errors import UsageError
+from ppo_mpi.spaces.actions import flat_mask
+from ppo_mpi.spaces.observations import MASK_KEY, Observations
+from ppo_mpi.storage.encoding import Unstorable, storable_copy
+
+
+class VectorEnvs:
+    def __init__(
+        self,
+        make: Callable[[int], Any],
+        codecs: Codecs,
+        indices: Sequence[int],
+        seeds: Seeds,
+        episodic_life: bool = False,
+    ) -> None:
+        self._make, self._codecs, self._seeds = make, codecs, seeds
+        self._episodic_life = episodic_life
+        self._env: Any = None
+        self._calls: list[Call] = []
+        self._clock = 0
+        self._start(indices)
+
+    def step(self, actions: np.ndarray) -> Step:
+        self._clock += 1
+        batch, reward, terminated, truncated, info = self._env.step(
+            self._codecs.action.decode_batch(actions)
+        )
+        idle, done = self._resetting, np.logical_or(terminated, truncated)
+        self._resetting = None
+        if idle is not None:
+            reward, done = np.where(idle, 0.0, reward), done & ~idle
+        self.obs = self._observe(batch, info)
+        endings = self._lost_lives(info, done, idle) if self._episodic_life else []
+        if ended := done.nonzero()[0].tolist():
+            endings += [self._ending(position, terminated[position], info) for position in ended]
+            self._reset(done)
+        if fault := self._codecs.fault_in(self.obs, np.asarray(reward)):
+            raise env_error(fault, self._indices, self._clock)
+        return Step(reward, endings, idle)
+
+    def resize(self, indices: Sequence[int]) -> int:
+        self._start(indices)
+        return 0
+
+    def call(self, call: Call) -> None:
+        self._calls.append(call)
+        self._send(call)
+
+    def render(self) -> np.ndarray | None:
+        frames = self._env.render()
+        return None if frames is None else frames[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"clock": self._clock, "calls": self._calls, "obs": self.obs, "env": self._saved()}
+        return state | {"resetting": self._resetting, "lives": self._lives}
+
+    def load_state_dict(self, state: dict[str, Any]) -> dict[int, str]:
+        self._clock, self._calls = state["clock"], state["calls"]
+        self._start(self._indices)
+        if state["env"] is None:
+            reason = "its vector environment has no state_dict of arrays and plain values"
+            return dict.fromkeys(range(len(self._indices)), reason)
+        self._load(state["env"])
+        self.obs, self._resetting, self._lives = state["obs"], state["resetting"], state["lives"]
+        return {}
+
+    def close(self) -> None:
+        if self._env is not None:
+            self._env.close()
+            self._env = None
+
+    def _start(self, indices: Sequence[int]) -> None:
+        self.close()
+        self._indices = list(indices)
+        self._resetting: np.ndarray | None = None
+        self._lives = np.zeros(len(indices), np.int64)
+        self.obs = self._observe(*self._open())
+        if fault := self._codecs.fault_in(self.obs):
+            raise env_error(fault, self._indices, self._clock)
+
+    def _open(self) -> tuple[Any, Mapping[str, Any]]:
+        """Make `_env`, set `_mode`, and return what its first reset does."""
+        env = self._env = self._make(len(self._indices))
+        # Gymnasium's own vector classes share one metadata dict, so the attribute comes first.
+        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        if self._mode == AutoresetMode.NEXT_STEP and isinstance(
+            env, (SyncVectorEnv, AsyncVectorEnv)
+        ):
+            self._mode = AutoresetMode.DISABLED  # these two can be reset by hand in any mode
+        for call in self._calls:
+            self._send(call)
+        return env.reset(seed=self._seeds.of(self._indices[0], self._clock))
+
+    def _reset(self, done: np.ndarray) -> None:
+        if self._mode == AutoresetMode.DISABLED:
+            fresh = self._observe(*self._env.reset(options={"reset_mask": done.copy()}))
+            for key, array in fresh.items():
+                self.obs[key][done] = array[done]
+        elif self._mode == AutoresetMode.NEXT_STEP:
+            self._resetting = done
+            if "mask" in self.obs:
+                self.obs["mask"][done] = True  # the next action is ignored, but one is drawn
+
+    def _ending(self, position: int, terminated: bool, info: Mapping[str, Any]) -> Ending:
+        same_step = self._mode == AutoresetMode.SAME_STEP
+        final = None
+        if not terminated:
+            final = {key: array[position : position + 1].copy() for key, array in self.obs.items()}
+            if same_step:
+                final = self._codecs.observation.encode_each([info["final_obs"][position]])
+            final.pop("mask", None)
+            if fault := self._codecs.fault_in(final):
+                raise env_error((position, fault[1]), self._indices, self._clock)
+        info = info.get("final_info", info) if same_step else info
+        own = {
+            key: values[position]
+            for key, values in info.items()
+            if isinstance(values, np.ndarray) and info.get(f"_{key}", self._lives >= 0)[position]
+        }
+        return Ending(position, bool(terminated), final, own)
+
+    def _lost_lives(
+        self, info: Mapping[str, Any], done: np.ndarray, idle: np.ndarray | None
+    ) -> list[Ending]:
+        before, self._lives = self._lives, np.array(info.get("lives", self._lives), np.int64)
+        lost = (self._lives > 0) & (self._lives < before) & ~done
+        self._lives[done] = 0
+        lost = lost if idle is None else lost & ~idle
+        return [Ending(int(position), True, None, {}, False) for position in lost.nonzero()[0]]
+
+    def _observe(self, batch: Any, info: Mapping[str, Any]) -> Observations:
+        obs = self._codecs.observation.encode_batch(batch, len(self._indices))
+        if self._codecs.action.logits and (MASK_KEY in info or hasattr(self._env, "action_masks")):
+            masks = info[MASK_KEY] if MASK_KEY in info else self._env.action_masks()
+            # After a partial reset, Gymnasium leaves None for the environments that went on.
+            absent = np.ones(self._codecs.action.logits, bool)
+            obs["mask"] = np.array([absent if m is None else flat_mask(m) for m in masks])
+        return obs
+
+    def _send(self, call: Call) -> None:
+        name, arguments = call[0], storable_copy(call[1])
+        if hasattr(self._env, name):
+            getattr(self._env, name)(*arguments)
+        elif hasattr(self._env.unwrapped, "call"):
+            self._env.unwrapped.call(name, *arguments)
+        else:
+            raise UsageError(
+                f"call_envs: the vector environment has no method {name!r}. Try --vector sync."
+            )
+
+    def _saved(self) -> Any:
+        if hasattr(self._env, "load_state_dict"):
+            with suppress(Unstorable):
+                return storable_copy(self._env.state_dict())
+        return None
+
+    def _load(self, state: Any) -> None:
+        self._env.load_state_dict(state)

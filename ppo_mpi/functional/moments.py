@@ -1,0 +1,48 @@
+"""Counts, means and variances that merge exactly, however unevenly the data is spread."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+EPSILON = 1e-8
+
+
+class Moments(NamedTuple):
+    weight: float = 0.0
+    mean: Any = 0.0
+    variance: Any = 1.0
+
+    @property
+    def deviation(self) -> Any:
+        return np.sqrt(self.variance + EPSILON)
+
+
+def moments_of(samples: np.ndarray) -> Moments:
+    """Over the first axis, in float64. `samples` is [n] or [n, features]."""
+    count = len(samples)
+    if count == 0:
+        return Moments()
+    # NumPy sums along a contiguous axis many times faster than across short rows.
+    columns = np.array(samples.T, dtype=np.float64, order="C")
+    mean = columns.sum(-1) / count
+    columns -= mean[..., None]
+    return Moments(count, mean, np.square(columns, out=columns).sum(-1) / count)
+
+
+def merge_moments(parts: Iterable[Moments]) -> Moments:
+    """The moments of all parts' data together (Chan's update), added in the order given."""
+    weight, mean, variance = Moments()
+    for part in parts:
+        if part.weight == 0:
+            continue
+        weight += part.weight
+        share, shift = part.weight / weight, part.mean - mean
+        mean = mean + share * shift
+        variance = (1 - share) * (variance + share * shift**2) + share * part.variance
+    return Moments(weight, mean, variance)
+
+
+def decayed_moments(old: Moments, new: Moments, decay: float) -> Moments:
+    """A bias-corrected moving average: the old data's weight is multiplied by `decay`."""
+    return merge_moments([old._replace(weight=old.weight * decay), new])

@@ -1,0 +1,169 @@
+"""Gradient steps: each shard's sum, the sum over shards, one division, and Adam."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ppo_mpi.algorithms.parts import Parts, Work
+from ppo_mpi.backends.interface import ADAM_BETAS, Objective, Update
+from ppo_mpi.batch.plan import batch_rows, row_samples
+from ppo_mpi.errors import TrainingError
+from ppo_mpi.functional.noise import updated_noise, variance_from_halves
+from ppo_mpi.functional.streams import derived_seed, stream
+from ppo_mpi.functional.trees import Tree, tree_map
+from ppo_mpi.minibatch import Source, StepResult, exact_splits, run_epoch
+from ppo_mpi.parallel.sums import ShardSum
+
+# After its gradient, a shard's vector carries the figures that decide what the step does: its
+# weight, its KL sum, and its estimate of the gradient variance with a 1 if it has one.
+TRAILER = 4
+MAX_SKIPS_IN_A_ROW = 5
+# The extra pass that measures the noise takes at most this many of a shard's samples, and comes
+# seldom enough to add this share of samples to an epoch.
+_NOISE_SAMPLES, _NOISE_SHARE = 64, 1 / 62
+
+
+class Learner:
+    def __init__(self, parts: Parts, summed: ShardSum) -> None:
+        self._parts, self._summed = parts, summed
+        config, generation = parts.config, parts.state.generation
+        self.shuffles = [stream(config.seed, "shuffle", generation, s) for s in parts.shards]
+        self._keys = [derived_seed(config.seed, "model", generation, s) << 31 for s in parts.shards]
+        self._ewma = config.algo.endswith("ewma")
+        self._scratch: Any = None
+        # Whether max_grad_steps ended an epoch before its last minibatch.
+        self.cut_short = False
+
+    def train(self, work: Work, after_step: Callable[[], object] | None) -> dict[str, Any]:
+        """Run one epoch under the present plan. Returns its row of epochs.jsonl."""
+        config, state, backend = self._parts.config, self._parts.state, self._parts.backend
+        plan, size = state.plan, batch_rows(state.plan.batch_size, config)
+        state.epoch += 1
+        if self._ewma and not state.ewma_weight:
+            backend.load_vectors({"proximal": backend.vectors()["weights"]})
+            state.ewma_weight = 1.0
+        in_policy_phase = work.phase == "policy"
+        objective = Objective(
+            *(plan.clip, plan.value_clip, plan.vf_coef, plan.ent_coef, plan.kl_coef),
+            ewma=self._ewma and in_policy_phase,
+            clone_coef=None if in_policy_phase else config.clone_coef,
+        )
+        noise_interval = self._noise_interval(size) if in_policy_phase else 0
+        norms: list[float] = []
+
+        def step(shares: list[Tree]) -> StepResult:
+            measuring = noise_interval and state.grad_steps % noise_interval == 0
+            losses, total = self._add_gradients(shares, objective, bool(measuring))
+            count, kl, variances, measured = total[-TRAILER:].tolist()
+            if plan.target_kl is not None and plan.target_kl * count < kl < math.inf:
+                work.kl_stop = True
+                return StepResult(losses, halt=True)
+            norm = self._apply(total[:-TRAILER], count, work.phase, objective.ewma)
+            if not math.isfinite(norm):
+                self._count_skip(losses)
+                return StepResult([(weight, {}) for weight, _ in losses])
+            norms.append(norm)
+            if measured and math.isfinite(variances):
+                state.noise = updated_noise(state.noise, variances / measured, norm**2, count)
+            if after_step:
+                after_step()
+            return StepResult(losses, state.out_of_grad_steps)
+
+        sources = list(map(Source, work.data, self.shuffles, work.rows))
+        splits = exact_splits(work.counts, self._parts.shards, size)
+        result = run_epoch(step, sources, splits, self._parts.world, prefetch=config.prefetch)
+        self.cut_short = not work.kl_stop and sum(result.sizes) < sum(work.counts)
+        return {
+            "epoch": state.epoch,
+            "iteration": state.iteration,
+            **({"phase": work.phase} if config.algo.startswith("ppg") else {}),
+            "batch_size": result.sizes[0] * row_samples(config) if result.sizes else None,
+            "minibatches": len(result.sizes),
+            "samples": sum(result.sizes) if config.lm else int(result.weight),
+            "lr": state.lr,
+            **result.means,
+            "grad_norm": sum(norms) / len(norms) if norms else None,
+            **({} if plan.target_kl is None else {"kl_stop": work.kl_stop}),
+        }
+
+    def _add_gradients(
+        self, shares: list[Tree], objective: Objective, measuring: bool
+    ) -> tuple[list[tuple[float, dict[str, float]]], Any]:
+        gradient, step = self._parts.backend.gradient, self._parts.state.grad_steps
+        losses: list[tuple[float, dict[str, float]]] = []
+        for share, vector, key in zip(shares, self._summed.rows(), self._keys, strict=True):
+            if len(share["target"]) == 0:
+                vector[:] = 0
+                losses.append((0, {}))
+                continue
+            out = vector[:-TRAILER]
+            weight, sums = gradient(share, objective, out, key + step)
+            variance = (
+                self._variance(share, objective, out, weight, key + step) if measuring else None
+            )
+            vector[-4], vector[-3] = weight, sums.get("approx_kl", 0.0)
+            vector[-2], vector[-1] = variance or 0.0, variance is not None
+            losses.append((weight, sums))
+        return losses, self._summed.total()
+
+    def _apply(self, total: Any, count: float, phase: str, ewma: bool) -> float:
+        state, plan = self._parts.state, self._parts.state.plan
+        steps = state.adam_steps.get(phase, 0) + 1
+        spread = math.sqrt(1 - ADAM_BETAS[1] ** steps)
+        ewma_weight = 1 + plan.ewma_decay * state.ewma_weight
+        update = Update(
+            state.lr * spread / (1 - ADAM_BETAS[0] ** steps),
+            self._parts.config.adam_epsilon * spread,
+            plan.max_grad_norm or math.inf,
+            1 / ewma_weight if ewma else 0.0,
+            phase,
+        )
+        norm = self._parts.backend.apply(total, count, update)
+        if math.isfinite(norm):
+            state.adam_steps[phase], state.skipped_in_a_row = steps, 0
+            state.grad_steps += 1
+            if ewma:
+                state.ewma_weight = ewma_weight
+        return norm
+
+    def _count_skip(self, losses: list[tuple[float, dict[str, float]]]) -> None:
+        state = self._parts.state
+        state.skipped_steps += 1
+        state.skipped_in_a_row += 1
+        if state.skipped_in_a_row < MAX_SKIPS_IN_A_ROW:
+            return
+        own = [[name for name, v in sums.items() if not math.isfinite(v)] for _, sums in losses]
+        shards = self._parts.world.allgather_shards(own)
+        found = [f"{', '.join(names)} in shard {s}" for s, names in enumerate(shards) if names]
+        where = "; ".join(found[:8]) or "the gradient alone, with every loss finite"
+        raise TrainingError(
+            f"{MAX_SKIPS_IN_A_ROW} gradient steps in a row were not finite, and were skipped, at "
+            f"epoch {state.epoch}. Not finite: {where}. Lower --lr; if rewards or observations are "
+            "large, pass --normalize-reward and --normalize-obs; check any model or loss of your own."
+        )
+
+    def _noise_interval(self, size: int) -> int:
+        config = self._parts.config
+        share = max(2, size // config.shards)
+        # The controller steers by the estimate, so it pays for more of it.
+        budget = _NOISE_SHARE * (4 if config.batch_auto else 1)
+        return math.ceil(self._first_half(share) / share / budget - 1e-9)
+
+    def _first_half(self, rows: int) -> int:
+        return min(rows // 2, max(1, _NOISE_SAMPLES // row_samples(self._parts.config)))
+
+    def _variance(
+        self, share: Tree, objective: Objective, whole: Any, weight: float, key: int
+    ) -> float | None:
+        """The per-sample gradient variance. A share is shuffled, so its first rows are random."""
+        rows = self._first_half(len(share["target"]))
+        if rows == 0:
+            return None
+        if self._scratch is None:
+            self._scratch = whole + 0  # a copy, whether it is an array or a tensor
+        first = tree_map(lambda tensor: tensor[:rows], share)
+        first_weight, _ = self._parts.backend.gradient(first, objective, self._scratch, key)
+        with np.errstate(all="ignore"):
+            return variance_from_halves(self._scratch, first_weight, whole, weight)

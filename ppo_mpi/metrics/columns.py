@@ -1,0 +1,11 @@
+"""The names that the trainer logs, which a user's own figures may not take."""
+
+EPOCH_COLUMNS = frozenset(
+    "epoch iteration phase batch_size minibatches samples lr grad_norm kl_stop loss_policy "  # noqa: SIM905
+    "loss_value entropy approx_kl clip_fraction loss_auxiliary loss_clone".split()
+)
+METRIC_COLUMNS = frozenset(
+    "iteration epoch env_steps grad_steps skipped_steps episodes episode_return episode_length "  # noqa: SIM905
+    "eval_return batch_size num_envs rollout_steps lr noise_scale seconds steps_per_second "
+    "time_env time_act time_learn time_wait".split()
+)

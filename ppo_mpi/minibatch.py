@@ -1,0 +1,328 @@
+"""Minibatches and the epoch loop. The trainer and `minibatch_optimize` both run on this code."""
+
+import operator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ppo_mpi.batch.shares import even_sizes, minibatch_sizes, shard_shares
+from ppo_mpi.errors import UsageError
+from ppo_mpi.functional.trees import Tree, row_count, tree_items, tree_map
+from ppo_mpi.metrics.table import LossTable
+from ppo_mpi.metrics.tally import Tally, global_means
+from ppo_mpi.parallel.sums import shard_sum
+from ppo_mpi.parallel.watchdog import Watchdog
+from ppo_mpi.parallel.world import World
+from ppo_mpi.prefetch import prefetched
+
+# Below this size, handing a minibatch to a thread costs more than gathering it.
+_PREFETCH_MIN_BYTES = 1 << 16
+
+
+def minibatch_gen(
+    data: Mapping[str, Any],
+    *,
+    batch_size: int | None = None,
+    nminibatch: int | None = None,
+    forever: bool = False,
+    sizes: Sequence[int] | None = None,
+    rows: np.ndarray | None = None,
+    rng: np.random.Generator | int | None = None,
+    device: Any = None,
+    prefetch: int = 0,
+) -> Iterator[Tree]:
+    """Yield shuffled minibatches of a tensordict's rows, each row once an epoch.
+
+    Give exactly one of:
+      nminibatch: that many minibatches. If it exceeds the rows it must be a multiple of them,
+        and each row is cut along axis 1 (time).
+      batch_size: `max(rows // batch_size, 1)` minibatches, so the size is approximate.
+      sizes: the exact number of rows in each minibatch.
+
+    `rows` restricts the epoch to those indices. `rng` is a seed or generator; by default torch's
+    global generator seeds the shuffle. float64 becomes float32, and tensors move to `device`, by
+    default torch's default device if that is not the CPU. `prefetch` gathers that many large
+    minibatches ahead on a thread.
+    """
+    _exactly_one(batch_size=batch_size, nminibatch=nminibatch, sizes=sizes)
+    count = row_count(data) if rows is None else len(rows)
+    pieces = 1
+    if sizes is None:
+        if count == 0:
+            raise UsageError("The tensordict has no rows. Give it at least one.")
+        if nminibatch is None:
+            nminibatch = max(count // _positive("batch_size", batch_size), 1)
+        pieces = _pieces_per_row(data, count, _positive("nminibatch", nminibatch))
+        sizes = even_sizes(count, nminibatch // pieces)
+    elif sum(sizes) != count:
+        raise UsageError(f"sizes add up to {sum(sizes)}, but there are {count} rows.")
+    generator, gather = _generator(rng), _gatherer(data, device)
+
+    def minibatches() -> Iterator[Tree]:
+        while True:
+            order = generator.permutation(count if rows is None else rows)
+            end = 0
+            for size in sizes:
+                start, end = end, end + size
+                minibatch = gather(order[start:end])
+                yield from [minibatch] if pieces == 1 else _cut_in_time(minibatch, pieces)
+            if not forever:
+                return
+
+    if prefetch and _row_bytes(data) * max(sizes, default=0) >= _PREFETCH_MIN_BYTES:
+        return prefetched(minibatches(), prefetch)
+    return minibatches()
+
+
+@dataclass
+class Source:
+    """One shard's part of an epoch."""
+
+    data: Mapping[str, Any]
+    rng: np.random.Generator
+    rows: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return row_count(self.data) if self.rows is None else len(self.rows)
+
+
+class StepResult(NamedTuple):
+    # For each of this rank's shards: the weight of its share, and sums over the share by name.
+    losses: Sequence[tuple[float, Mapping[str, float]]]
+    halt: bool = False
+
+
+@dataclass
+class EpochResult:
+    """The same on every rank."""
+
+    means: dict[str, float]
+    weight: float
+    # Rows of each minibatch that reached the loss, measured from the tensors, over all shards.
+    sizes: list[int]
+
+
+def run_epoch(
+    step: Callable[[list[Tree]], StepResult],
+    sources: Sequence[Source],
+    splits: Sequence[Mapping[str, Any]],
+    world: World,
+    **gathering: Any,
+) -> EpochResult:
+    """Call `step` on each minibatch: a list with the share of each of this rank's shards.
+
+    `splits` has each source's size argument for `minibatch_gen`. Every shard must yield equally
+    many shares, and `step` must halt on all ranks or none.
+    """
+    tallies = [Tally() for _ in sources]
+    with ExitStack() as stack:
+        generators: list[Any] = [
+            minibatch_gen(source.data, rows=source.rows, rng=source.rng, **split, **gathering)
+            for source, split in zip(sources, splits, strict=True)
+        ]
+        for generator in generators:
+            stack.enter_context(closing(generator))
+        for shares in zip(*generators, strict=True):
+            losses, halted = step(list(shares))
+            for tally, share, (weight, sums) in zip(tallies, shares, losses, strict=True):
+                tally.add(_rows_in(share), weight, sums)
+            if halted:
+                break
+    everyone = world.allgather_shards([tally.totals() for tally in tallies])
+    sizes = [sum(rows) for rows in zip(*(totals.rows for totals in everyone), strict=True)]
+    return EpochResult(global_means(everyone), sum(t.weight for t in everyone), sizes)
+
+
+def exact_splits(counts: Sequence[int], mine: range, batch_size: int) -> list[dict[str, Any]]:
+    """Splits for `run_epoch` that make global minibatches of exactly `batch_size` rows."""
+    shares = shard_shares(tuple(counts), tuple(minibatch_sizes(sum(counts), batch_size)))
+    return [{"sizes": shares[shard].tolist()} for shard in mine]
+
+
+def minibatch_optimize(
+    train_fn: Callable[..., Mapping[str, Any]],
+    tensordict: Mapping[str, Any],
+    *,
+    nepoch: int,
+    nminibatch: int | None = None,
+    comm: Any = None,
+    verbose: bool = False,
+    epoch_fn: Callable[[], Iterable[Mapping[str, Any]]] | None = None,
+    batch_size: int | None = None,
+    resize: Callable[[int, dict[str, float]], int | None] | None = None,
+    rng: np.random.Generator | int | None = None,
+    device: Any = None,
+    prefetch: int = 0,
+) -> list[dict[str, float]]:
+    """Call `train_fn(**minibatch)` over `nepoch` epochs, equally often on every rank.
+
+    `train_fn` returns a dict of means over its rows. The result has one dict an epoch of those
+    means over all ranks, weighted by rows. A rank's share can be empty; it then has weight zero.
+
+    Give exactly one of `nminibatch` and `batch_size`, which is global and exact.
+    `resize(epoch, means)` runs on rank 0 after each epoch, counted from 1, and returns a new
+    global size or None. `epoch_fn()` returns dicts whose mean joins each epoch's result.
+    With several ranks, an exception on one of them ends the job.
+    """
+    world = World(comm)
+    table = LossTable() if verbose and world.is_root else None
+
+    def step(shares: list[Tree]) -> StepResult:
+        rows, means = _rows_in(shares[0]), train_fn(**shares[0]) or {}
+        return StepResult([(rows, {k: _mean(v) * rows for k, v in means.items()} if rows else {})])
+
+    def check() -> int:
+        _exactly_one(batch_size=batch_size, nminibatch=nminibatch)
+        if batch_size is None:
+            _positive("nminibatch", nminibatch)
+        else:
+            _positive("batch_size", batch_size)
+        return row_count(tensordict)
+
+    def next_size(epoch: int, means: dict[str, float]) -> int | None:
+        size = resize(epoch, dict(means)) if resize else None
+        return batch_size if size is None else _positive("The size that resize returned", size)
+
+    history = []
+    with Watchdog(world).guarding():
+        counts = world.allgather(world.together(check))
+        world.together(lambda: _positive("The number of rows over all ranks", sum(counts)))
+        source = Source(tensordict, _generator(rng))
+        for epoch in range(1, nepoch + 1):
+            if batch_size := world.broadcast(batch_size):
+                splits = exact_splits(counts, world.shards_of(world.size), batch_size)
+            else:
+                splits = [world.together(lambda: _local_split(source, counts, nminibatch or 1))]
+            means = run_epoch(step, [source], splits, world, device=device, prefetch=prefetch).means
+            if epoch_fn:
+                tally = Tally()
+                for extra in epoch_fn() or ():
+                    tally.add(1, 1, {name: _mean(value) for name, value in extra.items()})
+                means |= global_means(world.allgather(tally.totals()))
+            history.append(means)
+            if table:
+                table.print_row({"epoch": epoch} | means)
+            batch_size = world.on_root(lambda: next_size(epoch, means))  # noqa: B023
+    return history
+
+
+def reduce_gradients(parameters: Iterable[Any], count: float, comm: Any = None) -> None:
+    """Replace each rank's gradients, means over its `count` samples, with the global mean.
+
+    A rank with a count of 0 adds nothing, even if its gradients are NaN or missing. Ranks are
+    added in order, in float32. A parameter with no gradient on any rank keeps none.
+    """
+    import torch
+
+    world = World(comm)
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    lengths = [parameter.numel() for parameter in trained]
+    present = [count > 0 and parameter.grad is not None for parameter in trained]
+    ranks = world.allgather((float(count), lengths, present))
+    if any(other != lengths for _, other, _ in ranks):
+        raise UsageError("The ranks' parameters differ in size. Build the same model on each.")
+    total_count = sum(other for other, _, _ in ranks)
+    if world.size == 1 and count > 0:
+        return
+    summed = shard_sum(world, world.size, sum(lengths))
+    pieces = torch.from_numpy(summed.rows()[0]).split(lengths)
+    for piece, parameter, has_gradient in zip(pieces, trained, present, strict=True):
+        if has_gradient:
+            piece.copy_(parameter.grad.to_dense().reshape(-1)).mul_(count / total_count)
+    totals = torch.from_numpy(summed.total()).split(lengths)
+    for index, (total, parameter) in enumerate(zip(totals, trained, strict=True)):
+        if any(other[index] for _, _, other in ranks):
+            parameter.grad = torch.empty_like(parameter).copy_(total.view(parameter.shape))
+        else:
+            parameter.grad = None
+
+
+def _local_split(source: Source, counts: list[int], nminibatch: int) -> dict[str, Any]:
+    if min(counts) > 0 and max(counts) < nminibatch:
+        _pieces_per_row(source.data, len(source), nminibatch)
+        return {"nminibatch": nminibatch}
+    return {"sizes": even_sizes(len(source), nminibatch)}
+
+
+def _gatherer(data: Mapping[str, Any], device: Any) -> Callable[[np.ndarray], Tree]:
+    """A function from row indices to those rows. The tree is walked once, not on every call."""
+    if isinstance(data, np.ndarray):
+        if data.dtype == np.float64:
+            return lambda index: data.take(index, 0).astype(np.float32)
+        return lambda index: data.take(index, 0)
+    if isinstance(data, (dict, Mapping)):
+        parts = [(key, _gatherer(child, device)) for key, child in data.items()]
+        return lambda index: {key: gather(index) for key, gather in parts}
+    if isinstance(data, (list, tuple)) or data is None:
+        return lambda index: tree_map(lambda leaf: _gatherer(leaf, device)(index), data)
+    torch = sys.modules["torch"]
+    if device is None and torch.get_default_device().type != "cpu":
+        device = torch.get_default_device()
+    dtype = torch.float32 if data.dtype == torch.float64 else data.dtype
+    return lambda index: data.index_select(0, torch.from_numpy(index).to(data.device)).to(
+        device=device, dtype=dtype
+    )
+
+
+def _rows_in(share: Any) -> int:
+    while isinstance(share, dict) and share:
+        leaf = next(iter(share.values()))
+        if hasattr(leaf, "shape"):
+            return len(leaf)
+        if not isinstance(leaf, dict) or not leaf:
+            break
+        share = leaf
+    return row_count(share)
+
+
+def _row_bytes(data: Mapping[str, Any]) -> float:
+    return sum(leaf.nbytes / max(len(leaf), 1) for _, leaf in tree_items(data))
+
+
+def _pieces_per_row(data: Mapping[str, Any], count: int, nminibatch: int) -> int:
+    pieces, remainder = divmod(nminibatch, count)
+    if nminibatch <= count:
+        return 1
+    steps = {leaf.shape[1] for _, leaf in tree_items(data) if leaf.ndim > 1}
+    if remainder or max(steps, default=0) < pieces:
+        raise UsageError(
+            f"nminibatch={nminibatch} is more than the {count} rows, so it must be a multiple of "
+            "them, with enough steps along axis 1 to cut each row. Lower nminibatch."
+        )
+    return pieces
+
+
+def _cut_in_time(minibatch: Tree, pieces: int) -> Iterator[Tree]:
+    def piece(leaf: Any, k: int) -> Any:
+        if leaf.ndim < 2:
+            return leaf
+        return leaf[:, leaf.shape[1] * k // pieces : leaf.shape[1] * (k + 1) // pieces]
+
+    return (tree_map(lambda leaf: piece(leaf, k), minibatch) for k in range(pieces))  # noqa: B023
+
+
+def _generator(rng: np.random.Generator | int | None) -> np.random.Generator:
+    if rng is None and (torch := sys.modules.get("torch")):
+        rng = int(torch.randint(2**62, (), device="cpu"))
+    return np.random.default_rng(rng)
+
+
+def _mean(value: Any) -> float:
+    if hasattr(value, "detach"):
+        value = value.detach().double().cpu()
+    return float(np.asarray(value, dtype=np.float64).mean())
+
+
+def _exactly_one(**choices: Any) -> None:
+    if sum(value is not None for value in choices.values()) != 1:
+        raise UsageError(f"Give exactly one of {', '.join(choices)}.")
+
+
+def _positive(name: str, value: Any) -> int:
+    if not hasattr(value, "__index__") or operator.index(value) < 1:
+        raise UsageError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    return operator.index(value)

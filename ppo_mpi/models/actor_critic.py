@@ -1,0 +1,165 @@
+"""The policy and value networks, with the observation normaliser that is saved with them."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ppo_mpi.errors import UsageError
+from ppo_mpi.functional.trees import Tree
+from ppo_mpi.models.custom import UserEncoder, nested_inputs
+from ppo_mpi.models.distribution import Distribution
+from ppo_mpi.models.encoders import Encoder, orthogonal
+from ppo_mpi.models.memory import Memory
+from ppo_mpi.models.mlp import POLICY_GAIN, VALUE_GAIN
+from ppo_mpi.models.spec import OBSERVATION_CLIP, ModelSpec
+
+
+class Outputs(NamedTuple):
+    """One entry a step, but `memory` has one a row."""
+
+    params: Tensor
+    value: Tensor
+    # The value as read from the policy's own features, for PPG's auxiliary phase.
+    auxiliary_value: Tensor | None
+    features: Tensor | None
+    memory: Tensor | None
+
+
+class Trunk(nn.Module):
+    def __init__(self, spec: ModelSpec, example: dict[str, Tensor]) -> None:
+        super().__init__()
+        config = spec.config
+        self.encoder = (UserEncoder if config.model else Encoder)(spec).eval()
+        with torch.no_grad():
+            output = self.encoder(example)
+        self.has_own_heads = isinstance(output, (tuple, list))
+        _check_output(output, spec)
+        self.width = 0 if self.has_own_heads else output.shape[1]
+        self.memory = None
+        if config.recurrent:
+            self.memory = Memory(config.recurrent, self.width, config.memory_size)
+            self.width = config.memory_size
+
+    def forward(
+        self, inputs: dict[str, Tensor], state: Tensor | None, first: Tensor | None
+    ) -> tuple[Any, Tensor | None]:
+        features = self.encoder(inputs)
+        return self.memory(features, state, first) if self.memory else (features, None)
+
+
+class ActorCritic(nn.Module):
+    obs_mean: Tensor
+    obs_scale: Tensor
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.spec, self._networks = spec, spec.networks
+        codec, action = spec.codecs.observation, spec.codecs.action
+        self._images = [(image.key, image.scale) for image in codec.images]
+        self.register_buffer("obs_mean", torch.zeros(codec.features))
+        self.register_buffer("obs_scale", torch.ones(codec.features))
+
+        example = {image.key: torch.zeros(2, *image.shape) for image in codec.images}
+        example |= {"vector": torch.zeros(2, codec.features)} if codec.features else {}
+        example |= {"mask": torch.ones(2, action.logits, dtype=torch.bool)} if spec.masked else {}
+        self.trunk = Trunk(spec, self.inputs(example))
+        self.value_trunk = Trunk(spec, self.inputs(example)) if self._networks == "dual" else None
+        self.auxiliary_head = None
+        if not self.trunk.has_own_heads:
+            self.policy_head = orthogonal(nn.Linear(self.trunk.width, action.outputs), POLICY_GAIN)
+            self.value_head = orthogonal(nn.Linear(self.trunk.width, 1), VALUE_GAIN)
+            if spec.has_auxiliary_phase and self.value_trunk:
+                self.auxiliary_head = orthogonal(nn.Linear(self.trunk.width, 1), VALUE_GAIN)
+        self.distribution = Distribution(action, spec.config.log_std)
+        trunks = filter(None, [self.trunk, self.value_trunk])
+        self.memory_size = sum(trunk.memory.state_size for trunk in trunks if trunk.memory)
+        # Dropout or batch statistics would score a step differently from how it was collected.
+        self.eval()
+
+    def inputs(self, obs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Stored observations as the encoders take them."""
+        inputs = dict(obs)
+        if self.spec.config.normalize_obs and "vector" in obs:
+            vector = (obs["vector"] - self.obs_mean) * self.obs_scale
+            inputs["vector"] = vector.clamp(-OBSERVATION_CLIP, OBSERVATION_CLIP)
+        for key, scale in self._images:
+            inputs[key] = obs[key].to(torch.float32, copy=True).mul_(scale).permute(0, 3, 1, 2)
+        return inputs
+
+    def forward(
+        self, obs: dict[str, Tensor], memory: Tensor | None = None, first: Tensor | None = None
+    ) -> Outputs:
+        """`obs` is flat, [rows × steps, ...]. For sequences, `first` is [rows, steps]."""
+        inputs = self.inputs(obs)
+        state = value_state = memory
+        if memory is not None and self.value_trunk:
+            state, value_state = memory.chunk(2, -1)
+        features, memory = self.trunk(inputs, state, first)
+        value_features = features
+        if self.value_trunk:
+            value_features, value_state = self.value_trunk(inputs, value_state, first)
+            memory = None if memory is None else torch.cat([memory, value_state], -1)
+        if self.trunk.has_own_heads:
+            params = self.distribution(features[0].float(), obs.get("mask"))
+            value = value_features[1].float().reshape(-1)
+            return Outputs(params, value, features[1].float().reshape(-1), None, None)
+        # The heads stay in float32: a probability ratio cannot bear bfloat16's three digits.
+        with torch.autocast(features.device.type, enabled=False):
+            features, value_features = features.float(), value_features.float()
+            params = self.distribution(self.policy_head(features), obs.get("mask"))
+            auxiliary = None
+            if self.spec.has_auxiliary_phase:
+                auxiliary = (self.auxiliary_head or self.value_head)(features)[:, 0]
+            if self._networks == "detached":
+                value_features = value_features.detach()
+            value = self.value_head(value_features)[:, 0]
+        return Outputs(params, value, auxiliary, features, memory)
+
+    def assess(self, batch: Tree) -> Tree:
+        """What the losses need to know of a minibatch, each shaped like its `target`."""
+        shape = batch["target"].shape
+        obs = {key: tensor.flatten(0, len(shape) - 1) for key, tensor in batch["obs"].items()}
+        outputs = self(obs, batch.get("memory"), batch.get("first"))._asdict()
+        del outputs["memory"]
+        found = {k: t.unflatten(0, shape) for k, t in outputs.items() if t is not None}
+        if "action" in batch:
+            found["logp"] = self.distribution.log_prob(found["params"], batch["action"])
+            found["entropy"] = self.distribution.entropy(found["params"])
+        if "old_params" in batch:
+            found["clone_kl"] = self.distribution.kl(batch["old_params"], found["params"])
+        return found
+
+    def as_user_sees(self, batch: Tree) -> Tree:
+        """The minibatch for `extra_loss`, with observations as a user's network gets them."""
+        shape = batch["target"].shape
+        obs = {key: tensor.flatten(0, len(shape) - 1) for key, tensor in batch["obs"].items()}
+        inputs = {key: tensor.unflatten(0, shape) for key, tensor in self.inputs(obs).items()}
+        return batch | {"obs": nested_inputs(self.spec.codecs.observation, inputs)}
+
+    def constrain(self) -> None:
+        """Called after each optimiser step."""
+        if self.distribution.continuous:
+            self.distribution.constrain()
+
+
+def _check_output(output: Any, spec: ModelSpec) -> None:
+    wanted = spec.codecs.action.outputs
+    parts = output if isinstance(output, (tuple, list)) else [output]
+    shapes = [tuple(part.shape) if isinstance(part, Tensor) else type(part) for part in parts]
+    is_features = isinstance(output, Tensor) and output.ndim == 2 and len(output) == 2
+    if not is_features and shapes not in ([(2, wanted), (2,)], [(2, wanted), (2, 1)]):
+        raise UsageError(
+            f"For a batch of 2, the model returned {shapes}. It must return features [batch, any], "
+            f"or a pair of policy outputs [batch, {wanted}] and values [batch]."
+        )
+    for name, needs in (
+        ("recurrent", spec.config.recurrent),
+        ("networks", spec.networks == "detached"),
+    ):
+        if needs and not is_features:
+            value = spec.config.recurrent if name == "recurrent" else spec.networks
+            raise UsageError(
+                f"{name}={value} cannot be combined with a model that has its own heads. "
+                "Return features from the model, or choose another value."
+            )

@@ -1,0 +1,46 @@
+"""A user's own network, from `factory(observation_space, action_space)`."""
+
+from typing import Any
+
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from ppo_mpi.errors import UsageError
+from ppo_mpi.models.spec import ModelSpec
+from ppo_mpi.naming import load_named, name_of
+from ppo_mpi.spaces.nesting import nest
+from ppo_mpi.spaces.observations import ObservationCodec
+
+
+class UserEncoder(nn.Module):
+    """Hands the user's module observations in the nesting of their space."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        assert spec.config.model
+        self._codec = spec.codecs.observation
+        factory = load_named(spec.config.model, "model")
+        if isinstance(factory, nn.Module):
+            raise UsageError(
+                "model is a module, but it must be a factory, so that it is built from the seed. "
+                "Pass a function of (observation_space, action_space) that returns the module."
+            )
+        self.network = factory(self._codec.space, spec.codecs.action.space)
+        if not isinstance(self.network, nn.Module):
+            raise UsageError(
+                f"model={name_of(spec.config.model)} returned a {type(self.network).__name__}. "
+                "It must return a torch.nn.Module."
+            )
+
+    def forward(self, inputs: dict[str, Tensor]) -> Any:
+        return self.network(nested_inputs(self._codec, inputs))
+
+
+def nested_inputs(codec: ObservationCodec, inputs: dict[str, Tensor]) -> Any:
+    """Each leaf as float32: images channels-first in [0, 1], categories one-hot, others as is."""
+    found = {image.path: inputs[image.key] for image in codec.images}
+    for leaf in codec.vectors:
+        columns = inputs["vector"][..., leaf.columns]
+        keeps_shape = isinstance(leaf.space, (spaces.Box, spaces.MultiBinary)) and leaf.space.shape
+        found[leaf.path] = columns.unflatten(-1, leaf.space.shape) if keeps_shape else columns
+    return nest(codec.space, lambda path: found.get(path, inputs.get("mask")))

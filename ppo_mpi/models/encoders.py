@@ -1,0 +1,91 @@
+"""From observations to features: an MLP for vectors, a Nature or IMPALA network for each image."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ppo_mpi.errors import UsageError
+from ppo_mpi.models.mlp import HIDDEN_GAIN
+from ppo_mpi.models.spec import ModelSpec
+from ppo_mpi.spaces.observations import ImageLeaf
+
+_NATURE_MIN_SIDE = 36
+
+
+class Encoder(nn.Module):
+    """Takes `vector` [n, features] and each image as [n, channels, height, width]."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        config, codec = spec.config, spec.codecs.observation
+        self.keys = ["vector"] * bool(codec.features) + [image.key for image in codec.images]
+        if codec.features:
+            self.vector = mlp([codec.features, *config.hidden], config.activation)
+        for image in codec.images:
+            self.add_module(image.key, _image_encoder(image, config.encoder))
+
+    def forward(self, inputs: dict[str, Tensor]) -> Tensor:
+        features = [getattr(self, key)(inputs[key]) for key in self.keys]
+        return features[0] if len(features) == 1 else torch.cat(features, -1)
+
+
+def orthogonal(layer: Any, gain: float = HIDDEN_GAIN) -> Any:
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def mlp(widths: list[int], activation: str) -> nn.Sequential:
+    layers = nn.Sequential()
+    for inputs, outputs in zip(widths, widths[1:], strict=False):
+        layers.append(orthogonal(nn.Linear(inputs, outputs)))
+        layers.append(nn.Tanh() if activation == "tanh" else nn.ReLU())
+    return layers
+
+
+def nature(height: int, width: int, channels: int) -> nn.Sequential:
+    layers = nn.Sequential()
+    for outputs, kernel, stride in (32, 8, 4), (64, 4, 2), (64, 3, 1):
+        layers.append(orthogonal(nn.Conv2d(channels, outputs, kernel, stride)))
+        layers.append(nn.ReLU(inplace=True))
+        height, width = ((side - kernel) // stride + 1 for side in (height, width))
+        channels = outputs
+    return layers.append(_Flatten()).extend(mlp([height * width * channels, 512], "relu"))
+
+
+def impala(height: int, width: int, channels: int) -> nn.Sequential:
+    layers = nn.Sequential()
+    for outputs in 16, 32, 32:
+        layers.append(orthogonal(nn.Conv2d(channels, outputs, 3, padding=1), 1.0))
+        layers.extend([nn.MaxPool2d(3, 2, 1), _Residual(outputs), _Residual(outputs)])
+        height, width, channels = (height + 1) // 2, (width + 1) // 2, outputs
+    layers.extend([nn.ReLU(), _Flatten()])
+    return layers.extend(mlp([height * width * channels, 256], "relu"))
+
+
+class _Residual(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        # A small gain keeps the sum of six blocks near the size of their input.
+        self.first = orthogonal(nn.Conv2d(channels, channels, 3, padding=1), 0.6)
+        self.second = orthogonal(nn.Conv2d(channels, channels, 3, padding=1), 0.6)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.second(self.first(x.relu()).relu_())
+
+
+class _Flatten(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        # In the order of channels-last memory, so that nothing is copied.
+        return x.permute(0, 2, 3, 1).flatten(1)
+
+
+def _image_encoder(image: ImageLeaf, name: str) -> nn.Module:
+    side = min(image.shape[:2])
+    if name == "nature" and side < _NATURE_MIN_SIDE:
+        raise UsageError(
+            f"encoder=nature needs images of at least {_NATURE_MIN_SIDE} pixels a side, and the "
+            f"space is {image.space}. Use --encoder impala."
+        )
+    return (nature if name == "nature" or (name == "auto" and side > 64) else impala)(*image.shape)

@@ -1,0 +1,65 @@
+"""Users' callables by name: "module:attribute" and back."""
+
+import importlib
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+from ppo_mpi.config import Named
+from ppo_mpi.errors import UsageError, did_you_mean
+
+_UNNAMED = "<python "
+
+
+def name_of(thing: Any) -> str:
+    """The name that imports `thing`, or a placeholder if there is none."""
+    if isinstance(thing, str):
+        return thing
+    module, path = getattr(thing, "__module__", None), getattr(thing, "__qualname__", None)
+    if module and path and module != "__main__":
+        try:
+            if load_named(f"{module}:{path}", "") is thing:
+                return f"{module}:{path}"
+        except UsageError:
+            pass
+    return f"{_UNNAMED}{path or type(thing).__name__}>"
+
+
+def is_placeholder(name: Any) -> bool:
+    return isinstance(name, str) and name.startswith(_UNNAMED)
+
+
+def import_named_module(name: str, option: str) -> Any:
+    """The module part of "module:attribute"."""
+    module = name.partition(":")[0]
+    if not all(part.isidentifier() for part in module.split(".")):
+        raise UsageError(f"{option}={name!r} must look like module:name, with no file path.")
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"{option}={name!r} cannot be imported: {error}. "
+            "Run from the folder that holds the module, install it, or set PYTHONPATH."
+        ) from None
+
+
+def load_named(name: Named, option: str) -> Callable[..., Any]:
+    """The callable that an option names."""
+    if not isinstance(name, str):
+        return name
+    if is_placeholder(name):
+        raise UsageError(
+            f"This run's {option} is {name}, which cannot be imported by name. "
+            f"Pass it again from Python, as {option}=..."
+        )
+    if ":" not in name:
+        raise UsageError(f"{option}={name!r} must look like module:name.")
+    module, path = import_named_module(name, option), name.partition(":")[2]
+    try:
+        found = reduce(getattr, path.split("."), module)
+    except AttributeError:
+        hint = did_you_mean(path, dir(module)) or " Check the name."
+        raise UsageError(f"{option}={name!r}: the module has no {path!r}.{hint}") from None
+    if not callable(found):
+        raise UsageError(f"{option}={name!r} is not callable. Name a function or a class.")
+    return found

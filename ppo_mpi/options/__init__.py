@@ -1,0 +1,1 @@
+"""From flags, files, presets and keywords to one checked Config."""

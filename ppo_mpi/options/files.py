@@ -1,0 +1,88 @@
+"""Options as TOML: users' files, and the config that a run stores."""
+
+import json
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from ppo_mpi.config import LOCATION_OPTIONS, OPTIONS, Config
+from ppo_mpi.errors import UsageError
+from ppo_mpi.naming import name_of
+from ppo_mpi.options.values import read_options
+from ppo_mpi.textfiles import read_text
+
+_GROUPS = {option.group.lower() for option in OPTIONS.values()}
+
+
+def read_config(path: str | Path) -> dict[str, Any]:
+    """The options in a TOML file. They may stand under their groups' headings."""
+    text = read_text(path)
+    try:
+        table = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.{_advice(text, error)}") from None
+    try:
+        options = read_options(_ungrouped(table))
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    if "config" in options:
+        raise UsageError(f"{path}: a config file cannot name another. Remove its config line.")
+    return options
+
+
+def storable(options: Config | Mapping[str, Any]) -> dict[str, Any]:
+    """Options as plain values, with callables by name and without the run's location."""
+    items = vars(options) if isinstance(options, Config) else options
+    return {key: _plain(value) for key, value in items.items() if key not in LOCATION_OPTIONS}
+
+
+def config_text(config: Config) -> str:
+    # TOML has no null. Spelling it out keeps a preset from filling the gap when this is read.
+    options = {key: "none" if v is None else v for key, v in storable(config).items()}
+    try:
+        return tomli_w.dumps(options)
+    except TypeError:
+        return tomli_w.dumps(options | {"env_kwargs": json.dumps(options["env_kwargs"])})
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        items = [_plain(item) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    if getattr(value, "shape", None) == () and hasattr(value, "item"):
+        return value.item()
+    if value is None or isinstance(value, (str, bool, int, float)):
+        return value
+    return name_of(value)
+
+
+def _ungrouped(table: dict[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        is_heading = isinstance(value, dict) and key.lower() in _GROUPS
+        for name, item in value.items() if is_heading else [(key, value)]:
+            if name in flat:
+                raise UsageError(f"{name} is given twice. Keep one.")
+            flat[name] = item
+    return flat
+
+
+def _advice(text: str, error: Exception) -> str:
+    place = re.search(r"line (\d+)", str(error))
+    lines = text.rstrip("\n").split("\n")
+    line = lines[min(int(place[1]), len(lines)) - 1] if place else lines[-1]
+    if re.search("[“”\u2018\u2019]", line):
+        remedy = "Use straight quotes."
+    elif "\\" in line:
+        remedy = "Put a path with backslashes in 'single quotes'."
+    elif re.search("[\u00a0\u200b\u202f\ufeff]", line):
+        remedy = "Replace its invisible or non-breaking space with a plain one."
+    else:
+        remedy = 'Write each key once, as key = 0.5, key = "text", key = true or key = [64, 64].'
+    return f" The line is {line.strip()[:80]!r}. {remedy}"

@@ -1,0 +1,110 @@
+"""Lay the given options over the preset and the defaults, and refuse what cannot work."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ppo_mpi.batch.plan import check_plan
+from ppo_mpi.batch.scaling import plan_for
+from ppo_mpi.config import Config
+from ppo_mpi.errors import UsageError
+from ppo_mpi.metrics.columns import EPOCH_COLUMNS, METRIC_COLUMNS
+from ppo_mpi.options.presets import find_preset
+from ppo_mpi.options.values import schedule_points
+
+Say = Callable[[str], None]
+
+
+def resolve(given: dict[str, Any], ranks: int, say: Say) -> Config:
+    """The config of a new run."""
+    task = "lm" if given.get("lm") else given.get("env", Config.env)
+    name, preset = find_preset(given.get("preset", "auto"), task if isinstance(task, str) else "")
+    config = Config(**(preset | given | {"preset": name}))
+    if config.lm:
+        config = replace(config, rollout_steps=given.get("rollout_steps", 1))
+    config = fit_shards(replace(config, shards=config.shards or ranks), given, ranks, say)
+
+    if config.batch_schedule and schedule_points(config.batch_schedule)[0][0] == 0:
+        config = replace(config, batch_size=schedule_points(config.batch_schedule)[0][1])
+    elif "batch_size" not in given and config.batch_size > config.num_envs * config.rollout_steps:
+        config = replace(config, batch_size=config.num_envs * config.rollout_steps)
+        say(f"batch_size is lowered to {config.batch_size}, the size of the rollout.")
+    if config.batch_auto:
+        if given.get("batch_scaling") == "none":
+            raise UsageError("batch_auto needs invariant scaling. Leave out --batch-scaling none.")
+        config = replace(config, batch_scaling="invariant")
+    if config.batch_scaling == "invariant":
+        config = replace(
+            config, reference_batch_size=config.reference_batch_size or config.batch_size
+        )
+    elif config.reference_batch_size:
+        raise UsageError("reference_batch_size has no effect without --batch-scaling invariant.")
+    if config.total_steps is None and "lr_schedule" not in given:
+        config = replace(config, lr_schedule="constant")
+
+    check_config(config)
+    first_size = plan_for(config).num_envs
+    if config.total_steps is not None and config.total_steps < first_size:
+        raise UsageError(
+            f"total_steps={config.total_steps} is less than one step of each environment "
+            f"(num_envs={first_size}). Raise --total-steps or lower --num-envs."
+        )
+    return config
+
+
+def fit_shards(config: Config, given: dict[str, Any], ranks: int, say: Say) -> Config:
+    """Hold to ranks ≤ shards ≤ num_envs."""
+    if config.shards < ranks:
+        raise UsageError(
+            f"shards={config.shards} is fewer than the {ranks} ranks, and each rank needs a shard. "
+            "Raise --shards or start fewer ranks."
+        )
+    if config.num_envs >= config.shards:
+        return config
+    if "num_envs" in given:
+        raise UsageError(
+            f"num_envs={config.num_envs} is fewer than the {config.shards} shards, and each shard "
+            "needs an environment. Raise --num-envs, or use fewer shards and ranks."
+        )
+    say(f"num_envs rises from {config.num_envs} to {config.shards}, one for each shard.")
+    return replace(config, num_envs=config.shards)
+
+
+def check_config(config: Config) -> None:
+    check_plan(plan_for(config), config)
+    for step, size in schedule_points(config.batch_schedule) if config.batch_schedule else []:
+        try:
+            check_plan(plan_for(replace(config, batch_size=size)), config)
+        except UsageError as error:
+            raise UsageError(f"batch_schedule at step {step}: {error}") from None
+    if config.batch_min > config.batch_max:
+        raise UsageError(
+            f"batch_min={config.batch_min} is above batch_max={config.batch_max}. Change either."
+        )
+    for key in sorted(set(config.info_keys) & (METRIC_COLUMNS | EPOCH_COLUMNS)):
+        raise UsageError(f"info_keys: the trainer logs {key} itself. Rename it in the environment.")
+    if config.prioritized and config.replay_iterations == 1:
+        raise UsageError("prioritized has no effect without replay. Raise --replay-iterations.")
+    for (first, has_first), (second, has_second) in _exclusive_pairs(config):
+        if has_first and has_second:
+            raise UsageError(f"{first} cannot be combined with {second}. Leave out one of them.")
+
+
+def _exclusive_pairs(config: Config) -> list[tuple[tuple[str, Any], tuple[str, Any]]]:
+    def used(name: str) -> tuple[str, Any]:
+        value = getattr(config, name)
+        return name, value != getattr(Config, name)
+
+    ppg = (f"algo={config.algo}", config.algo.startswith("ppg"))
+    not_for_text = (
+        "env wrappers frame_stack episodic_life info_keys model recurrent networks normalize_obs "
+        "recompute_advantages replay_iterations eval_every warm_start"
+    )
+    return [
+        (used("batch_auto"), used("batch_schedule")),
+        (used("replay_iterations"), used("recurrent")),
+        (used("replay_iterations"), ppg),
+        (used("recompute_advantages"), used("recurrent")),
+        (used("lm"), ppg),
+        *((used("lm"), used(name)) for name in not_for_text.split()),
+    ]

@@ -1,0 +1,200 @@
+"""Read one option's value, however it was typed."""
+
+import json
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from decimal import Decimal
+from typing import Any
+
+from ppo_mpi.config import OPTIONS, Option
+from ppo_mpi.errors import UsageError, did_you_mean
+
+_NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
+_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+
+
+class _Unreadable(Exception):
+    """Says what the value must be."""
+
+
+def option_name(typed: str) -> str:
+    """The option that a key means, whatever its letter case and hyphens."""
+    name = re.sub(r"[-\s]", "_", typed.strip().lstrip("-").lower())
+    if name not in OPTIONS:
+        hint = did_you_mean(name, OPTIONS) or " --help lists the options."
+        raise UsageError(f"Unknown option {typed!r}.{hint}")
+    return name
+
+
+def read_options(typed: Mapping[str, Any]) -> dict[str, Any]:
+    """Canonical names and checked values."""
+    options: dict[str, Any] = {}
+    for key, value in typed.items():
+        name = option_name(key)
+        if name in options:
+            raise UsageError(f"{name} is given twice, once as {key!r}. Keep one.")
+        options[name] = read_value(name, value)
+    return options
+
+
+def read_value(name: str, value: Any) -> Any:
+    option = OPTIONS[name]
+    if value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null")):
+        if option.optional:
+            return None
+        if "none" not in option.choices:
+            raise UsageError(f"{name} cannot be none. Give a value, or leave the option out.")
+        value = "none"
+    try:
+        return _READERS[option.kind](value, option)
+    except _Unreadable as problem:
+        raise UsageError(f"{name}={value!r} {problem}") from None
+
+
+def schedule_points(schedule: str) -> list[tuple[int, int]]:
+    """The (env step, batch size) points of a batch schedule, in order."""
+    points = []
+    for part in re.split(r"[,;]", schedule.strip().rstrip(",;")):
+        step, colon, size = part.partition(":")
+        if not colon:
+            raise _Unreadable("must be step:size pairs, such as 0:256,50000:1024.")
+        points.append((_whole(step), _whole(size)))
+    steps = [step for step, _ in points]
+    if steps != sorted(set(steps)) or steps[0] < 0:
+        raise _Unreadable("must list env steps from 0 up, in rising order.")
+    if min(size for _, size in points) < 1:
+        raise _Unreadable("must have sizes of at least 1.")
+    return points
+
+
+def _number(value: Any) -> Decimal:
+    if hasattr(value, "item") and getattr(value, "shape", None) == ():
+        value = value.item()
+    if isinstance(value, str):
+        text = value.strip().replace("−", "-")
+        if _NUMBER.fullmatch(text):
+            return Decimal(text)
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+        number = Decimal(value if isinstance(value, int) else float(value))
+        if number.is_finite():
+            return number
+    raise _Unreadable("is not a finite number. Write it like 64, 0.5, 3e-4 or 1_000_000.")
+
+
+def _whole(value: Any) -> int:
+    number = _number(value)
+    if number != number.to_integral_value():
+        raise _Unreadable("is not a whole number. Round it.")
+    return int(number)
+
+
+def _bounded(number: Any, option: Option) -> Any:
+    if option.low is not None and number < option.low:
+        raise _Unreadable(f"is too small. It must be at least {option.low:,}.")
+    if option.above is not None and number <= option.above:
+        raise _Unreadable(f"is too small. It must be above {option.above:,}.")
+    if option.high is not None and number > option.high:
+        raise _Unreadable(f"is too large. It must be at most {option.high:,}.")
+    return number
+
+
+def _int(value: Any, option: Option) -> int:
+    return int(_bounded(_whole(value), option))
+
+
+def _float(value: Any, option: Option) -> float:
+    number = float(_number(value))
+    if math.isinf(number):
+        raise _Unreadable("is too large. It must be at most 1e308.")
+    return float(_bounded(number, option))
+
+
+def _bool(value: Any, option: Option) -> bool:
+    word = str(value).strip().lower()
+    if word not in _TRUTH:
+        raise _Unreadable("must be true or false.")
+    return _TRUTH[word]
+
+
+def _text(value: Any, option: Option) -> str:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(value, str) or not value.strip():
+        raise _Unreadable("must be text, and not empty.")
+    return value
+
+
+def _choice(value: Any, option: Option) -> str:
+    word = str(value).strip().lower().replace("_", "-")
+    if word not in option.choices:
+        raise _Unreadable(f"must be one of: {', '.join(option.choices)}.")
+    return word
+
+
+def _callable(value: Any, option: Option) -> Any:
+    if callable(value):
+        return value
+    if not isinstance(value, str):
+        raise _Unreadable("must be a name, or a function that makes a new one on each call.")
+    return _text(value, option).strip()
+
+
+def _schedule(value: Any, option: Option) -> str:
+    if isinstance(value, Mapping):
+        value = ",".join(f"{step}:{size}" for step, size in value.items())
+    return ",".join(f"{step}:{size}" for step, size in schedule_points(_text(value, option)))
+
+
+def _table(value: Any, option: Option) -> dict[str, Any]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    words = [value] if isinstance(value, str) else value
+    advice = """must be JSON such as '{"g": 9.8}', or pairs such as g=9.8."""
+    if not isinstance(words, (list, tuple)) or not all(isinstance(w, str) for w in words):
+        raise _Unreadable(advice)
+    if words and words[0].lstrip().startswith("{"):
+        try:
+            return dict(json.loads(" ".join(words)))
+        except ValueError:
+            raise _Unreadable(advice) from None
+    if not all("=" in word for word in words):
+        raise _Unreadable(advice)
+    return {key: _literal(text) for key, text in (word.split("=", 1) for word in words)}
+
+
+def _literal(text: str) -> Any:
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        return text
+
+
+def _several(read: Callable[[Any, Option], Any]) -> Callable[[Any, Option], tuple[Any, ...]]:
+    def read_all(value: Any, option: Option) -> tuple[Any, ...]:
+        if isinstance(value, str) or not isinstance(value, Iterable):
+            value = [value]
+        items: list[Any] = []
+        for item in value:
+            items += item.replace(",", " ").split() if isinstance(item, str) else [item]
+        return tuple(read(item, option) for item in items)
+
+    return read_all
+
+
+_READERS: dict[str, Callable[[Any, Option], Any]] = {
+    "int": _int,
+    "float": _float,
+    "bool": _bool,
+    "text": _text,
+    "path": lambda value, option: os.path.expanduser(_text(value, option)),
+    "choice": _choice,
+    "callable": _callable,
+    "schedule": _schedule,
+    "table": _table,
+    "ints": _several(_int),
+    "words": _several(_text),
+    "callables": _several(_callable),
+}

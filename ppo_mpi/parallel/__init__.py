@@ -1,0 +1,1 @@
+"""Communication. The only importer of mpi4py; it knows nothing of learning."""

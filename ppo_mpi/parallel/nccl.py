@@ -1,0 +1,52 @@
+"""Sum shards' vectors on their GPUs, through torch.distributed."""
+
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+
+from ppo_mpi.errors import UsageError
+from ppo_mpi.parallel.world import World
+
+
+class DeviceSum:
+    def __init__(self, world: World, shards: int, length: int, device: str) -> None:
+        self._pulse = world.pulse
+        self._rows = torch.zeros(len(world.shards_of(shards)), length, device=device)
+
+    def rows(self) -> Sequence[torch.Tensor]:
+        return list(self._rows)
+
+    def total(self) -> torch.Tensor:
+        total = self._rows.sum(0)
+        with self._pulse:
+            dist.all_reduce(total)
+        return total
+
+
+@contextmanager
+def process_group(world: World, backend: str = "nccl") -> Iterator[None]:
+    """Join torch's process group. Rank 0 picks a free port, and MPI tells the others."""
+    host = "127.0.0.1" if world.host_size == world.size else socket.gethostname()
+    store = None
+    if world.is_root:
+        store = dist.TCPStore(host, 0, world.size, is_master=True, wait_for_workers=False)
+    host, port = world.broadcast((host, store.port if store else 0))
+    store = store or dist.TCPStore(host, port, world.size)
+    dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def check_one_gpu_a_rank(world: World) -> None:
+    # Where Slurm binds a GPU to each task, every rank sees one device, and they are all different.
+    gpus = world.allgather(str(torch.cuda.get_device_properties().uuid))
+    if len(set(gpus)) < world.size:
+        raise UsageError(
+            f"NCCL needs a GPU for each rank, but {world.size} ranks share {len(set(gpus))}. "
+            "Start fewer ranks, or use --reduce ordered."
+        )

@@ -1,0 +1,180 @@
+"""End the whole job, with one report, when any rank fails, is stuck, or falls silent.
+
+Each rank has a thread with a communicator of its own. Failures go to rank 0's thread, which
+reports the first and aborts. The threads also form a ring and tell their neighbour that they are
+alive, which catches a rank that is frozen or cut off and so cannot report itself.
+"""
+
+import faulthandler
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, NoReturn
+
+from ppo_mpi.errors import UsageError
+from ppo_mpi.parallel.world import AgreedUsageError, World
+
+DEFAULT_TIMEOUT = 1800.0
+_TICK = 0.2
+_GRACE = 4.0
+_FAILURE, _ALIVE = 1, 2
+_STDERR = 2
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    text: str
+    status: int = 1
+    # Whatever the exception carried for the run folder, as its `evidence` attribute.
+    evidence: Any = None
+
+
+class Watchdog:
+    def __init__(self, world: World, report: Callable[[Failure], None] = lambda f: None) -> None:
+        """`report` runs on rank 0, once, after the failure is printed."""
+        self.timeout: float | None = None
+        self._world, self._report = world, report
+        self._comm: Any = None
+        self._sent: list[Any] = []
+        self._neighbour_left = False
+        self._closing, self._ending = threading.Event(), threading.Lock()
+        self._watched = threading.get_ident()
+
+    @contextmanager
+    def watching(self, timeout: float | None) -> Iterator[None]:
+        """Collective."""
+        self.timeout, self._watched = timeout, threading.get_ident()
+        if self._world.size > 1:
+            from mpi4py import MPI
+
+            if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+                self._comm = self._world.comm.Dup()
+        thread = threading.Thread(target=self._watch, name="ppo_mpi watchdog", daemon=True)
+        if timeout:
+            thread.start()
+        had_handler = faulthandler.is_enabled()
+        if not had_handler:
+            faulthandler.enable(_STDERR)
+        try:
+            yield
+            self._world.allgather(None)  # keep listening until no rank can fail any more
+        finally:
+            self._closing.set()
+            if timeout:
+                thread.join()
+                faulthandler.cancel_dump_traceback_later()
+            if not had_handler:
+                faulthandler.disable()
+            if self._comm:
+                self._leave_ring()
+
+    @contextmanager
+    def guarding(self) -> Iterator[None]:
+        """With several ranks, an exception ends the job. With one, it goes on to the caller."""
+        try:
+            yield
+        except (AgreedUsageError, GeneratorExit):
+            raise
+        except BaseException as error:
+            rank, evidence = self._world.rank, getattr(error, "evidence", None)
+            if self._world.size == 1:
+                report, self._report = self._report, lambda failure: None
+                status = 130 if isinstance(error, KeyboardInterrupt) else 1
+                report(Failure(rank, f"{type(error).__name__}: {error}", status, evidence))
+                raise
+            if isinstance(error, UsageError):
+                self.fail(Failure(rank, f"failed: {error}", 2, evidence))
+            if isinstance(error, KeyboardInterrupt):
+                self.fail(Failure(rank, "was interrupted again, and stops at once.", 130))
+            text = "failed:\n" + "".join(traceback.format_exception(error))
+            self.fail(Failure(rank, text, 1, evidence))
+
+    def fail(self, failure: Failure) -> NoReturn:
+        if not self._world.is_root:
+            sending = self._comm.isend(failure, 0, _FAILURE) if self._comm else None
+            # Rank 0 normally ends the job during this wait. Otherwise the lowest rank speaks first.
+            deadline = time.monotonic() + _GRACE * bool(self._comm) + min(self._world.rank, 8) / 4
+            while time.monotonic() < deadline:
+                if sending:
+                    sending.Test()
+                time.sleep(0.02)
+        self._ending.acquire()  # never released: one thread reports, any other waits for the end
+        try:
+            text = f"error: rank {failure.rank} {failure.text.rstrip()}\n"
+            os.write(_STDERR, text.encode(errors="backslashreplace"))
+            if self._world.is_root:
+                self._report(failure)
+        finally:
+            self._world.abort(failure.status)
+
+    def _watch(self) -> None:
+        world, pulse, parent = self._world, self._world.pulse, os.getppid()
+        beats = pulse.beats
+        # Time is counted in ticks, so that a job that was suspended as a whole is not blamed.
+        stuck = silent = ticks = 0
+        while not self._closing.wait(_TICK) and self.timeout:
+            excused = pulse.waiting or pulse.beats != beats or self._in_debugger()
+            beats, stuck = pulse.beats, 0 if excused else stuck + 1
+            if stuck * _TICK > self.timeout:
+                stack = "".join(traceback.format_stack(self._frame()))
+                cause = f"is stuck: no progress for {self.timeout:g} s (--timeout). Its stack:"
+                self.fail(Failure(world.rank, f"{cause}\n{stack}"))
+            if world.size > 1 and os.getppid() != parent:
+                os._exit(1)  # the launcher is gone, and nothing else would end this rank
+            if ticks % 5 == 0:
+                # Native code that holds the interpreter lock stops this thread too, but not this.
+                faulthandler.dump_traceback_later(
+                    self.timeout + _GRACE / 2, exit=not self._comm, file=_STDERR
+                )
+                self._tell_neighbour(True)
+            ticks += 1
+            silent = 0 if self._listen() else silent + 1
+            if silent * _TICK > self.timeout + _GRACE:
+                cause = f"is stuck or cut off: silent for over {self.timeout:g} s (--timeout)."
+                self.fail(Failure((world.rank - 1) % world.size, cause))
+
+    def _listen(self) -> bool:
+        """Act on any failure. True if the neighbour was heard, or need not be."""
+        if not self._comm:
+            return True
+        # Probed twice: a first probe may only move a message in from the network.
+        self._comm.Iprobe()
+        if self._world.is_root and self._comm.Iprobe(tag=_FAILURE):
+            self.fail(self._comm.recv(tag=_FAILURE))
+        heard = self._neighbour_left
+        while self._comm.Iprobe(tag=_ALIVE):
+            heard, self._neighbour_left = True, not self._comm.recv(tag=_ALIVE)
+        return heard
+
+    def _tell_neighbour(self, staying: bool) -> None:
+        if self._comm:
+            self._drop_delivered()
+            neighbour = (self._world.rank + 1) % self._world.size
+            self._sent.append(self._comm.isend(staying, neighbour, _ALIVE))
+
+    def _drop_delivered(self) -> None:
+        self._sent = [request for request in self._sent if not request.Test()]
+
+    def _leave_ring(self) -> None:
+        self._tell_neighbour(False)
+        while not self._neighbour_left or self._sent:
+            self._listen()
+            self._drop_delivered()
+            time.sleep(1e-3)
+        self._comm.Free()
+        self._comm = None
+
+    def _frame(self) -> FrameType | None:
+        return sys._current_frames().get(self._watched)
+
+    def _in_debugger(self) -> bool:
+        frame = self._frame()
+        frames = traceback.walk_stack(frame) if frame else ()
+        return any(f.f_globals.get("__name__") == "cmd" for f, _ in frames)

@@ -1,0 +1,164 @@
+"""The ranks of a job, and the few collectives that everything else is built on."""
+
+import os
+import pickle
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from ppo_mpi.errors import UsageError
+from ppo_mpi.parallel.board import Board
+from ppo_mpi.parallel.launcher import launcher_size, maybe_several_ranks
+
+T = TypeVar("T")
+
+
+class Pulse:
+    """Whether this rank makes progress. As a context, it marks a wait on other ranks."""
+
+    def __init__(self) -> None:
+        self.beats = 0
+        self.waiting = False
+        self.seconds_waited = 0.0
+        self._since = 0.0
+
+    def __enter__(self) -> None:
+        self.waiting = True
+        self._since = time.perf_counter()
+
+    def __exit__(self, *error: object) -> None:
+        self.seconds_waited += time.perf_counter() - self._since
+        self.beats += 1
+        self.waiting = False
+
+
+class World:
+    """With one rank, no method touches MPI, so a plain process needs no MPI library."""
+
+    def __init__(self, comm: Any = None) -> None:
+        self.comm = _default_comm() if comm is None else comm
+        self.rank: int = self.comm.Get_rank() if self.comm else 0
+        self.size: int = self.comm.Get_size() if self.comm else 1
+        self.is_root = self.rank == 0
+        self.pulse = Pulse()
+        self.board: Board | None = None
+        self.host_rank, self.host_size = 0, 1
+
+    @contextmanager
+    def sharing_memory(self) -> Iterator[None]:
+        """Use a board for small collectives, if all ranks are on one host. Collective."""
+        if self.size > 1:
+            from mpi4py import MPI
+
+            host = self.comm.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank)
+            self.host_rank, self.host_size = host.rank, host.size
+            host.Free()
+            self.board = Board(self.comm) if self.host_size == self.size else None
+        try:
+            yield
+        finally:
+            if self.board:
+                self.board.close()
+                self.board = None
+
+    def shards_of(self, shards: int, rank: int | None = None) -> range:
+        """A rank's shards. They are consecutive, so rank order is shard order."""
+        rank = self.rank if rank is None else rank
+        return range(rank * shards // self.size, (rank + 1) * shards // self.size)
+
+    def allgather(self, item: T) -> list[T]:
+        if self.size == 1:
+            self.pulse.beats += 1
+            return [item]
+        with self.pulse:
+            notes = self.board and self.board.exchange(pickle.dumps(item, protocol=5))
+            return [pickle.loads(note) for note in notes] if notes else self.comm.allgather(item)
+
+    def allgather_shards(self, items: list[T]) -> list[T]:
+        """One item from each of this rank's shards in; one from every shard out, in order."""
+        return [item for part in self.allgather(items) for item in part]
+
+    def broadcast(self, item: T) -> T:
+        """Rank 0's item, of any size."""
+        return self._large("bcast", item) if self.size > 1 else item
+
+    def gather(self, item: T) -> list[T]:
+        """Every rank's item, of any size, on rank 0; an empty list elsewhere."""
+        return (self._large("gather", item) or []) if self.size > 1 else [item]
+
+    def scatter(self, items: list[T] | None) -> T:
+        """This rank's entry, of any size, from rank 0's list."""
+        return self._large("scatter", items) if self.size > 1 else (items or [])[0]
+
+    def add_native(self, vector: np.ndarray) -> None:
+        """Sum in place, in whatever order the library likes."""
+        if self.size > 1:
+            from mpi4py import MPI
+
+            with self.pulse:
+                self.comm.Allreduce(MPI.IN_PLACE, vector)
+
+    def together(self, action: Callable[[], T]) -> T:
+        """Run `action` on every rank. If it raises UsageError on any, all raise the first one."""
+        if self.size == 1:
+            return action()
+        problem = None
+        try:
+            result = action()
+        except UsageError as error:
+            problem = str(error)
+        for message in filter(None, self.allgather(problem)):
+            raise AgreedUsageError(message)
+        return result
+
+    def on_root(self, action: Callable[[], T]) -> T | None:
+        """Run `action` on rank 0 alone. If it raises UsageError, all ranks do."""
+        return self.together(action if self.is_root else lambda: None)
+
+    def abort(self, status: int) -> NoReturn:
+        """End every rank now."""
+        for stream in sys.stdout, sys.stderr:
+            stream.flush()
+        if self.size > 1:
+            # The launcher drops output that is still in its pipes when the abort arrives.
+            time.sleep(0.2)
+            self.comm.Abort(status)
+        os._exit(status)
+
+    def _large(self, collective: str, item: Any) -> Any:
+        # Plain pickled messages stop at 2 GiB; these do not.
+        from mpi4py.util import pkl5
+
+        self.allgather(None)  # wait for slow ranks on the board, not in MPI's spin
+        with self.pulse:
+            return getattr(pkl5.Intracomm(self.comm), collective)(item)
+
+
+class AgreedUsageError(UsageError):
+    """A UsageError that every rank raises at the same point, so that none is left waiting."""
+
+
+def _default_comm() -> Any:
+    if not maybe_several_ranks() and "mpi4py.MPI" not in sys.modules:
+        return None
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise UsageError(
+            "A launcher started several processes, but mpi4py finds no MPI library "
+            f"({str(error).splitlines()[0]}). Load your cluster's MPI module, or install the "
+            'mpich extra (`pip install ".[mpich]"`) and use its mpirun.'
+        ) from None
+    launched = launcher_size()
+    if launched and launched[1] > 1 and MPI.COMM_WORLD.size == 1:
+        library = " ".join(MPI.Get_library_version().splitlines()[0].strip("\0").split())
+        raise UsageError(
+            f"The launcher started {launched[1]} processes ({launched[0]}), but each finds a world "
+            f"of 1: it belongs to another MPI library than the one mpi4py loaded ({library}). "
+            "Use that library's mpirun, or set MPI4PY_LIBMPI to the launcher's library."
+        )
+    return MPI.COMM_WORLD

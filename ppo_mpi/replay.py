@@ -1,0 +1,38 @@
+"""Replay the episode that an environment failed in: one environment, no MPI, no run folder."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from ppo_mpi.command import Parser, run_command
+
+
+def main(words: Sequence[str]) -> int:
+    parser = Parser("replay", __doc__)
+    parser.add_argument("file", type=Path, help="a run's failed_episode.safetensors")
+    parser.add_argument("--env", help="module:factory, if the run's cannot be imported by name")
+    flags = parser.parse_args(words)
+
+    from ppo_mpi.config import Config
+    from ppo_mpi.envs.replayer import replay_failure
+    from ppo_mpi.envs.source import EnvSource
+    from ppo_mpi.storage.bundles import read_bundle
+    from ppo_mpi.storage.encoding import decode
+    from ppo_mpi.storage.names import FAILED_EPISODE
+
+    path = flags.file / FAILED_EPISODE if flags.file.is_dir() else flags.file
+    arrays, saved = read_bundle(path, "episode")
+    options = decode(saved["options"], arrays) | ({"env": flags.env} if flags.env else {})
+    episode = decode(saved["episode"], arrays)
+    print(
+        f"Replaying {len(episode['actions'])} steps of environment {episode['index']}.", flush=True
+    )
+    with closing(EnvSource(Config(**options, vector="sync"))) as source:
+        replay_failure(source, episode)
+    print("The episode ran with no failure: its cause lies outside the episode's own steps.")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(main))

@@ -1,0 +1,141 @@
+"""A live run: the steps of an iteration that the trainer's loop names."""
+
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+from ppo_mpi.algorithms.parts import Parts
+from ppo_mpi.algorithms.ppo import Ppo
+from ppo_mpi.algorithms.staleness import PolicyHistory
+from ppo_mpi.buffers import merge_reports
+from ppo_mpi.checkpointing import Checkpointer
+from ppo_mpi.coordination import MIN_EPISODES, Coordinator
+from ppo_mpi.functional.moments import merge_moments
+from ppo_mpi.learner import Learner
+from ppo_mpi.metrics import episodes, timing
+from ppo_mpi.metrics.recorder import Recorder
+from ppo_mpi.rollout import Report, Rollout, envs_of_shard
+from ppo_mpi.storage.folder import RunFolder
+from ppo_mpi.tasks.interface import Task
+from ppo_mpi.wishes import Wishes
+
+
+@dataclass
+class Run:
+    """Every method is collective."""
+
+    parts: Parts
+    task: Task
+    algorithm: Ppo
+    history: PolicyHistory
+    learner: Learner
+    coordinator: Coordinator
+    checkpointer: Checkpointer
+    recorder: Recorder
+    wishes: Wishes
+    folder: RunFolder | None
+    given: dict[str, Any]
+    stopwatch: timing.Stopwatch
+    # The iteration whose end the newest checkpoint holds.
+    saved_iteration: int | None
+    _reports: list[Report] = field(default_factory=list)
+    _steps: int = 0
+    _cut_short: bool = False
+
+    def begin_iteration(self) -> bool:
+        """Agree on the plan, and save a checkpoint if one is due. False if the run has ended."""
+        state, coordinator = self.parts.state, self.coordinator
+        if self._cut_short or self.learner.cut_short:
+            # The weights are saved, but the checkpoint stays that of an earlier boundary.
+            self.checkpointer.save_policy(self.folder.path if self.folder else None)
+            self._end("finished", "max_grad_steps")
+            return False
+        order = coordinator.agree(before_rollout=True)
+        state.calls += order.calls
+        for collector in self.task.collectors:
+            for call in order.calls:
+                collector.call(call)
+        ends = bool(order.limit or coordinator.stop)
+        if order.checkpoint or (ends and (order.calls or self.saved_iteration != state.iteration)):
+            self.checkpointer.save(self.folder, coordinator.chair, self.given, last=ends)
+            self.saved_iteration = state.iteration
+        if ends:
+            self._end("finished" if order.limit else "stopped", order.limit or coordinator.stop)
+        return not ends
+
+    def collect(self) -> list[Rollout]:
+        """A rollout for each of this rank's shards; counters and reward moments over all."""
+        config, state, plan = self.parts.config, self.parts.state, self.parts.state.plan
+        state.iteration += 1
+        self._steps, start = plan.steps_to_collect(state.env_steps), perf_counter()
+        with self.history.behaviour_policy():
+            rollouts = [
+                collector.collect(
+                    self.parts.backend, envs_of_shard(s, config.shards, plan.num_envs), self._steps
+                )
+                for s, collector in zip(self.parts.shards, self.task.collectors, strict=True)
+            ]
+        self.stopwatch.collected(perf_counter() - start, sum(r.seconds_in_env for r in rollouts))
+
+        latest = [
+            r.report._replace(episodes=r.report.episodes[-episodes.WINDOW :]) for r in rollouts
+        ]
+        own = list(zip(latest, (len(r.report.episodes) for r in rollouts), strict=True))
+        reports, finished = zip(*self.parts.world.allgather_shards(own), strict=True)
+        self._reports = list(reports)
+        state.env_steps_before_rollout = state.env_steps
+        state.env_steps += sum(report.env_steps for report in reports)
+        state.returns = merge_moments([state.returns, *(report.returns for report in reports)])
+        state.episodes.add((report.episodes for report in reports), sum(finished))
+        return rollouts
+
+    def begin_epoch(self) -> bool:
+        """Agree on the plan. False if no gradient step is left for another epoch."""
+        self.coordinator.agree(before_rollout=False)
+        self._cut_short = self.parts.state.out_of_grad_steps or self.learner.cut_short
+        return not self._cut_short
+
+    def end_iteration(self) -> None:
+        config, state, world = self.parts.config, self.parts.state, self.parts.world
+        of_task = self.task.end_iteration(self._reports)
+        own = self.stopwatch.lap(), self.wishes.logged, self.algorithm.report()
+        laps, logged, buffers = zip(*world.allgather(own), strict=True)
+        self.wishes.logged = {}
+        seconds, lap, _ = laps[0]
+        times = zip(timing.NAMES, zip(*(parts for _, _, parts in laps), strict=True), strict=True)
+        row = {
+            "iteration": state.iteration,
+            "epoch": state.epoch,
+            "env_steps": state.env_steps,
+            "grad_steps": state.grad_steps,
+            "skipped_steps": state.skipped_steps,
+            **state.episodes.figures(config.info_keys),
+            **of_task,
+            "batch_size": state.plan.batch_size,
+            "num_envs": state.plan.num_envs,
+            "rollout_steps": self._steps,
+            "lr": state.lr,
+            "noise_scale": state.noise.scale,
+            **(merge_reports([r for reports in buffers for r in reports]) if buffers[0] else {}),
+            "seconds": round(seconds, 6),
+            "steps_per_second": round((state.env_steps - state.env_steps_before_rollout) / lap, 3),
+            **{name: round(sum(parts) / world.size, 6) for name, parts in times},
+        }
+        for values in logged:  # the lowest rank that logs a name gives its value
+            row |= {name: value for name, value in values.items() if name not in row}
+        self.recorder.end_iteration(row, self.task.log_rows() if world.is_root else [])
+        self._note_best(row)
+
+    def _note_best(self, row: dict[str, Any]) -> None:
+        state = self.parts.state
+        trained = row["episode_return"] if state.episodes.count >= MIN_EPISODES else None
+        score = row.get("eval_return", trained)
+        if score is not None and (state.best_return is None or score > state.best_return):
+            state.best_return = score
+            if self.folder:
+                self.task.remember_as_best()
+
+    def _end(self, status: str, reason: str | None) -> None:
+        self.recorder.end_run(status, reason or "")
+        if self.coordinator.chair:
+            self.coordinator.chair.ended(status)

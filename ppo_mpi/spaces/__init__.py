@@ -1,0 +1,1 @@
+"""Between Gymnasium spaces and the flat arrays that rollouts and models use."""

@@ -1,0 +1,135 @@
+"""Actions as float32 rows: one index for each categorical choice, then the Gaussian values.
+
+A Gaussian value of ±1 means the bound of its Box. Rows keep the unclipped sample, whose
+log-probability is the right one; only the environment sees it clipped.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from ppo_mpi.errors import UsageError
+from ppo_mpi.spaces.nesting import Path, leaves, nest, path_name
+
+LOG_STD_BOUNDS = (-10.0, 1.0)
+_MAX_CHOICES = 2**20
+# Wider bounds stand for "unbounded", and scaling to them would make every action huge.
+_MAX_SCALED_WIDTH = 1e6
+
+
+@dataclass(frozen=True)
+class ActionLeaf:
+    """The environment's action is `offset + scale × row[columns]`, clipped if it is Gaussian."""
+
+    space: Any
+    columns: slice
+    offset: np.ndarray
+    scale: np.ndarray | None = None
+
+    def decode(self, rows: np.ndarray) -> np.ndarray:
+        space, values = self.space, rows[:, self.columns]
+        if self.scale is None:
+            values = (values.astype(np.int64) + self.offset).astype(space.dtype, copy=False)
+            return values.reshape(len(rows), *space.shape)
+        values = (self.offset + self.scale * values).astype(space.dtype, copy=False)
+        return np.minimum(
+            np.maximum(values.reshape(len(rows), *space.shape), space.low), space.high
+        )
+
+
+class ActionCodec:
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        self.sizes: list[int] = []
+        self.leaves: dict[Path, ActionLeaf] = {}
+        found = list(leaves(space, "action"))
+        gaussian = [(p, s) for p, s in found if isinstance(s, spaces.Box) and s.dtype.kind == "f"]
+        for path, leaf in found:
+            if all(path != other for other, _ in gaussian):
+                sizes, start = _choices(path, leaf)
+                columns = slice(len(self.sizes), len(self.sizes) + len(sizes))
+                self.leaves[path] = ActionLeaf(leaf, columns, start)
+                self.sizes += sizes
+        self.width = len(self.sizes)
+        for path, leaf in gaussian:
+            columns = slice(self.width, self.width + leaf.low.size)
+            self.leaves[path] = ActionLeaf(leaf, columns, *_centre_and_radius(leaf))
+            self.width = columns.stop
+        self.logits, self.continuous = sum(self.sizes), self.width - len(self.sizes)
+        self.outputs = self.logits + self.continuous
+        if self.width == 0:
+            raise UsageError(f"The action space {space} is empty. Give it at least one action.")
+        self._only = self.leaves.get(())
+        self._plain = isinstance(space, spaces.Discrete) and space.start == 0
+
+    def decode_batch(self, rows: np.ndarray) -> Any:
+        """For a vector environment."""
+        if self._plain:
+            return rows[:, 0].astype(self.space.dtype)
+        return nest(self.space, lambda path: self.leaves[path].decode(rows))
+
+    def decode_each(self, rows: np.ndarray) -> Any:
+        """A sequence with one action for each row."""
+        if self._plain:
+            return self.decode_batch(rows)
+        if self._only and self._only.space.shape:
+            return self._only.decode(rows)
+        batches = {path: leaf.decode(rows) for path, leaf in self.leaves.items()}
+
+        def action(path: Path, row: int) -> Any:
+            is_scalar = isinstance(self.leaves[path].space, spaces.Discrete)
+            return batches[path][row] if is_scalar else batches[path][row, ...]
+
+        return [nest(self.space, lambda p: action(p, row)) for row in range(len(rows))]  # noqa: B023
+
+    def noise(self, rng: np.random.Generator, steps: int, envs: int) -> np.ndarray:
+        """[steps, envs, width]: uniform for each choice, and normal for each Gaussian value."""
+        uniform = rng.random((steps, envs, len(self.sizes)), dtype=np.float32)
+        normal = rng.standard_normal((steps, envs, self.continuous), dtype=np.float32)
+        # Kept off 1, where rounding could pass the last legal choice.
+        return np.concatenate([uniform * np.float32(0.999999), normal], axis=2)
+
+    def without_legal_action(self, mask: np.ndarray) -> np.ndarray:
+        """bool [n]: the rows in which some choice has no legal value."""
+        if mask.shape[1] != self.logits or not self.logits:
+            raise UsageError(
+                f"The action mask has {mask.shape[1]} entries, but the action space {self.space} "
+                f"has {self.logits} discrete values. Give one entry for each value of each choice."
+            )
+        starts = np.cumsum([0, *self.sizes[:-1]])
+        return ~np.logical_or.reduceat(mask, starts, axis=1).all(axis=1)
+
+
+def flat_mask(mask: Any) -> np.ndarray:
+    """One environment's mask, given as an array or as a nesting of one array for each choice."""
+    if isinstance(mask, dict):
+        mask = list(mask.values())
+    if isinstance(mask, (tuple, list)) and mask and not np.isscalar(mask[0]):
+        return np.concatenate([flat_mask(part) for part in mask if part is not None])
+    return np.ravel(mask) != 0
+
+
+def _choices(path: Path, leaf: Any) -> tuple[list[int], np.ndarray]:
+    if isinstance(leaf, spaces.MultiBinary):
+        sizes, start = np.full(leaf.shape, 2), np.zeros(leaf.shape)
+    elif isinstance(leaf, spaces.Box):
+        sizes, start = leaf.high.astype(np.float64) - leaf.low + 1, leaf.low
+    else:
+        sizes, start = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec, leaf.start
+    if np.sum(sizes, dtype=np.float64) > _MAX_CHOICES:
+        raise UsageError(
+            f"The {path_name('action', path)} space {leaf} has more than {_MAX_CHOICES:,} discrete "
+            "values. Make it a float Box, or split it into smaller choices."
+        )
+    return [int(size) for size in np.ravel(sizes)], np.ravel(start).astype(np.int64)
+
+
+def _centre_and_radius(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+    low, high = (np.ravel(bound).astype(np.float64) / 2 for bound in (box.low, box.high))
+    bounded = high - low < _MAX_SCALED_WIDTH / 2
+    nearest_to_zero = 2 * np.clip(0, low, high)
+    low, high = np.where(bounded, low, 0), np.where(bounded, high, 0)
+    centre = np.where(bounded, low + high, nearest_to_zero)
+    return centre.astype(np.float32), np.where(bounded, high - low, 1).astype(np.float32)

@@ -1,0 +1,169 @@
+"""Observations as a flat dict of arrays.
+
+vector    float32 [n, features]   every leaf that is not an image; categories are one-hot
+image0…   [n, height, width, channels], still uint8 if the space is
+mask      bool [n, logits]        legal actions, if the environment gives them
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from ppo_mpi.errors import UsageError
+from ppo_mpi.spaces.nesting import Path, leaves, path_name, pick
+
+Observations = dict[str, np.ndarray]
+MASK_KEY = "action_mask"
+_MIN_IMAGE_SIDE, _MAX_IMAGE_CHANNELS = 8, 32
+_MAX_FEATURES = 2**24
+
+
+@dataclass(frozen=True)
+class VectorLeaf:
+    path: Path
+    space: Any
+    columns: slice
+    # For Discrete and MultiDiscrete: add to each value to get its one-hot column in the leaf.
+    shift: np.ndarray | None
+
+
+@dataclass(frozen=True)
+class ImageLeaf:
+    path: Path
+    space: Any
+    key: str
+    # From a batch in the space's own layout to [n, height, width, (stack,) channels].
+    axes: tuple[int, ...]
+    shape: tuple[int, int, int]
+
+    @property
+    def scale(self) -> float:
+        """Maps stored pixels to [0, 1], where the space has a bound."""
+        high = float(self.space.high.max())
+        return 1 / high if 0 < high < 2**16 else 1.0
+
+
+class ObservationCodec:
+    def __init__(self, space: Space, frame_stack: int = 1) -> None:
+        self.space, self._frame_stack = space, frame_stack
+        self.vectors: list[VectorLeaf] = []
+        self.images: list[ImageLeaf] = []
+        self.features = 0
+        self.has_mask = isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
+        found = list(leaves(space, "observation"))
+        inputs = [item for item in found if not (self.has_mask and item[0][0] == MASK_KEY)]
+        for path, leaf in inputs or found:
+            self._add(path, leaf)
+        if not self.images and not 0 < self.features <= _MAX_FEATURES:
+            raise UsageError(
+                f"The observation space {space} has {self.features:,} features, and a policy "
+                f"takes from 1 to {_MAX_FEATURES:,}. Wrap the environment to change it."
+            )
+        self._plain = isinstance(space, spaces.Box) and not self.images
+
+    def encode_each(self, observations: Sequence[Any]) -> Observations:
+        """From a list with one observation for each environment."""
+        count = len(observations)
+        if self._plain:
+            return {"vector": np.array(observations, np.float32).reshape(count, self.features)}
+        return self._encode(lambda path: np.array([pick(o, path) for o in observations]), count)
+
+    def encode_batch(self, batch: Any, count: int) -> Observations:
+        """From a vector environment's observation, whose leaves have a leading axis."""
+        if self._plain:
+            return {"vector": np.array(batch, np.float32, order="C").reshape(count, self.features)}
+        return self._encode(lambda path: np.asarray(pick(batch, path)), count)
+
+    def field_at(self, key: str, column: int) -> str:
+        """The name of the leaf behind a column of an encoded array, for error messages."""
+        for leaf in self.vectors if key == "vector" else []:
+            if leaf.columns.start <= column < leaf.columns.stop:
+                return f"{path_name('observation', leaf.path)}[{column - leaf.columns.start}]"
+        return path_name("observation", next(i.path for i in self.images if i.key == key))
+
+    @property
+    def row_bytes(self) -> int:
+        images = (np.prod(i.shape) * (1 if i.space.dtype == np.uint8 else 4) for i in self.images)
+        return 4 * self.features + int(sum(images))
+
+    def _add(self, path: Path, leaf: Any) -> None:
+        if axes := _image_axes(leaf, self._frame_stack):
+            sides = [leaf.shape[axis - 1] for axis in axes[1:]]
+            shape = (sides[0], sides[1], int(np.prod(sides[2:])))
+            self.images.append(ImageLeaf(path, leaf, f"image{len(self.images)}", axes, shape))
+            return
+        width, shift = int(np.prod(leaf.shape)), None
+        if isinstance(leaf, (spaces.Discrete, spaces.MultiDiscrete)):
+            sizes = np.ravel(leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec)
+            ends = np.cumsum(sizes, dtype=np.int64)
+            width, shift = int(sizes.sum()), ends - sizes.astype(np.int64) - np.ravel(leaf.start)
+        self.vectors.append(
+            VectorLeaf(path, leaf, slice(self.features, self.features + width), shift)
+        )
+        self.features += width
+
+    def _encode(self, values_at: Callable[[Path], np.ndarray], count: int) -> Observations:
+        encoded = {}
+        if self.features:
+            vector = encoded["vector"] = np.zeros((count, self.features), np.float32)
+            for leaf in self.vectors:
+                values = values_at(leaf.path).reshape(count, int(np.prod(leaf.space.shape)))
+                if leaf.shift is None:
+                    vector[:, leaf.columns] = values
+                else:
+                    _set_one_hot(vector[:, leaf.columns], values, leaf)
+        for image in self.images:
+            pixels = values_at(image.path).reshape(count, *image.space.shape).transpose(image.axes)
+            dtype = np.uint8 if image.space.dtype == np.uint8 else np.float32
+            encoded[image.key] = _interleaved(pixels, dtype).reshape(count, *image.shape)
+        if self.has_mask:
+            found = leaves(pick(self.space, (MASK_KEY,)), "observation", (MASK_KEY,))
+            parts = [values_at(path).reshape(count, self._frame_stack, -1) for path, _ in found]
+            encoded["mask"] = np.concatenate([part[:, -1] for part in parts], axis=1) != 0
+        return encoded
+
+
+def _set_one_hot(columns: np.ndarray, values: np.ndarray, leaf: VectorLeaf) -> None:
+    space = leaf.space
+    start = np.ravel(space.start).astype(np.int64)
+    sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+    if not ((values >= start) & (values < start + sizes)).all():
+        name = path_name("observation", leaf.path)
+        raise ValueError(f"{name} holds a value outside its space {space}: {values.tolist()}")
+    columns[np.arange(len(values))[:, None], (values + leaf.shift).astype(np.int64)] = 1
+
+
+def _interleaved(pixels: np.ndarray, dtype: type) -> np.ndarray:
+    copy = np.empty(pixels.shape, dtype)
+    if pixels.flags.c_contiguous or pixels.ndim == 3:
+        copy[...] = pixels
+    else:
+        # One plane at a time is several times faster than NumPy's copy along a short last axis.
+        for plane in range(pixels.shape[3]):
+            copy[:, :, :, plane] = pixels[:, :, :, plane]
+    return copy
+
+
+def _image_axes(leaf: Any, frame_stack: int) -> tuple[int, ...] | None:
+    """None unless the leaf is an image: a uint8 Box of 2 to 4 axes, or any Box of 3 or 4, with
+    sides of at least 8. Of the two ends, the shorter one holds the channels."""
+    if not isinstance(leaf, spaces.Box):
+        return None
+    shape = leaf.shape
+    frame_axes = len(shape) - (frame_stack > 1)
+    if len(shape) > 4 or frame_axes < (2 if leaf.dtype == np.uint8 else 3):
+        return None
+    axes: tuple[int, ...]
+    if len(shape) == 2:
+        axes = (0, 1, 2)
+    elif len(shape) == 3:
+        axes = (0, 2, 3, 1) if frame_stack > 1 or shape[0] < shape[2] else (0, 1, 2, 3)
+    else:
+        axes = (0, 3, 4, 1, 2) if shape[1] < shape[3] else (0, 2, 3, 1, 4)
+    channels = shape[axes[-1] - 1] if len(shape) > 2 else 1
+    smallest_side = min(shape[axes[1] - 1], shape[axes[2] - 1])
+    fits = smallest_side >= _MIN_IMAGE_SIDE and channels <= max(_MAX_IMAGE_CHANNELS, frame_stack)
+    return axes if fits else None

@@ -1,0 +1,1 @@
+"""The run folder. Only rank 0 touches it."""

@@ -1,0 +1,19 @@
+"""What the files of a run folder are called."""
+
+from pathlib import Path
+
+CONFIG, GIVEN, SUMMARY = "config.toml", "given.json", "summary.json"
+EPOCHS, METRICS, CHANGES, SAMPLES = (
+    "epochs.jsonl",
+    "metrics.jsonl",
+    "changes.jsonl",
+    "samples.jsonl",
+)
+POLICY, BEST_POLICY = "policy.safetensors", "best_policy.safetensors"
+FAILED_EPISODE = "failed_episode.safetensors"
+CHECKPOINTS, CONTROL = "checkpoints", "control"
+
+
+def holds_run(path: Path) -> bool:
+    # A config.toml alone may be the user's own file.
+    return (path / CONFIG).is_file() and ((path / GIVEN).is_file() or (path / SUMMARY).is_file())

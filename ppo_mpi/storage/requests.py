@@ -1,0 +1,97 @@
+"""Requests to a live run and its replies, as files in a folder that only its owner can open."""
+
+import json
+import os
+import shutil
+import stat
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ppo_mpi.errors import UsageError
+from ppo_mpi.storage.files import read_json, write_json
+from ppo_mpi.storage.lock import is_alive
+from ppo_mpi.storage.names import CONTROL, SUMMARY
+
+_MAX_BYTES = 1 << 16
+_POLL_SECONDS = 0.05
+
+Reply = Callable[[dict[str, Any]], None]
+
+
+class Inbox:
+    """The run's side."""
+
+    def __init__(self, run: Path) -> None:
+        self._folder, self._next_look = run / CONTROL, 0.0
+        # Requests left for an earlier job are not meant for this one.
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+
+    def take(self) -> Iterator[tuple[dict[str, Any], Reply]]:
+        """New requests, oldest first. One that cannot be read comes as an empty dict."""
+        if time.monotonic() < self._next_look:
+            return
+        self._next_look = time.monotonic() + _POLL_SECONDS
+        names = []
+        with suppress(OSError):
+            names = sorted(name for name in os.listdir(self._folder) if name.endswith(".request"))
+        for path in (self._folder / name for name in names):
+            request = None
+            with suppress(OSError, ValueError, RecursionError):
+                facts = path.lstat()
+                if stat.S_ISREG(facts.st_mode) and facts.st_size <= _MAX_BYTES:
+                    request = json.loads(path.read_bytes())
+            try:
+                path.unlink()
+            except OSError:  # withdrawn in the meantime, or not a file
+                continue
+            yield request if isinstance(request, dict) else {}, partial(_reply, path)
+
+
+def _reply(request: Path, answer: dict[str, Any]) -> None:
+    with suppress(OSError):
+        write_json(request.with_suffix(".reply"), answer, sync=False)
+
+
+def send(run: Path, request: dict[str, Any], wait: float | None) -> dict[str, Any]:
+    """The run's reply; or {"gone": True} or {"late": whether the request was withdrawn}."""
+    path = run / CONTROL / f"{time.time_ns()}-{os.getpid()}.request"
+    answer = path.with_suffix(".reply")
+    deadline = time.monotonic() + (float("inf") if wait is None else wait)
+    sent = False
+    try:
+        while True:
+            alive = is_running(run)
+            if answer.exists():
+                return read_json(answer)
+            if not alive:
+                return {"gone": True}
+            if not sent:
+                with suppress(FileNotFoundError):  # the job has the lock but no inbox yet
+                    write_json(path, request, sync=False)
+                    sent = True
+            if time.monotonic() > deadline:
+                return {"late": not sent or _withdraw(path)}
+            time.sleep(_POLL_SECONDS)
+    except PermissionError:
+        raise UsageError(f"Only the owner of {run} can control it.") from None
+    finally:
+        _withdraw(path)
+        _withdraw(answer)
+
+
+def is_running(run: Path) -> bool:
+    alive = is_alive(run)
+    return read_json(run / SUMMARY).get("status") == "running" if alive is None else alive
+
+
+def _withdraw(path: Path) -> bool:
+    try:
+        path.unlink()
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,46 @@
+"""What a run asks of its task."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from ppo_mpi.backends.interface import Backend
+from ppo_mpi.batch.plan import Plan
+from ppo_mpi.config import Config
+from ppo_mpi.rollout import Collector, Report
+
+
+class Task(Protocol):
+    # With the choices that "auto" left open, such as backend and vector, now made.
+    config: Config
+    backend: Backend
+    # One for each of this rank's shards.
+    collectors: Sequence[Collector]
+    # For the first lines of output.
+    title: str
+    why_this_backend: str
+
+    def check_memory(self, plan: Plan) -> None:
+        """Raise UsageError if the plan's rollout cannot fit."""
+
+    def begin(self) -> None:
+        """Collective. Called when a run starts with no checkpoint."""
+
+    def end_iteration(self, reports: Sequence[Report]) -> dict[str, Any]:
+        """Collective. Takes every shard's report; returns columns for the metrics row."""
+
+    def log_rows(self) -> list[tuple[str, dict[str, Any]]]:
+        """On rank 0, after `end_iteration`: rows for logs of the task's own, by file name."""
+
+    def remember_as_best(self) -> None:
+        """On rank 0: the present policy is the best so far."""
+
+    def save_policy(self, folder: Path) -> None:
+        """On rank 0."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """State that all ranks hold alike, beyond the backend's vectors."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,134 @@
+"""The training loop, and the handle that callbacks steer it by."""
+
+import atexit
+from collections.abc import Callable, Generator
+from pathlib import Path
+from typing import Any
+
+from ppo_mpi.assembly import Assembly
+from ppo_mpi.config import LIVE_OPTIONS, OPTIONS, Named
+from ppo_mpi.errors import UsageError
+from ppo_mpi.metrics.console import Console
+from ppo_mpi.parallel.watchdog import Watchdog
+from ppo_mpi.parallel.world import World
+from ppo_mpi.storage.opening import open_run
+from ppo_mpi.wishes import Wishes
+
+Row = dict[str, Any]
+Callback = Callable[["Trainer", int, int], object]
+
+
+class Trainer:
+    """Trains once. Make it, and call `fit` or `fitter`, on every rank of `comm`.
+
+    Every option is a keyword, and reads as an attribute. Live ones can also be assigned.
+    """
+
+    def __init__(self, env: Named | None = None, *, comm: Any = None, **options: Any) -> None:
+        self._world = world = World(comm)
+        self._console = Console(world.is_root, world.size)
+        with Watchdog(world).guarding():
+            options |= {} if env is None else {"env": env}
+            self._opening = open_run(options, world, self._console)
+        self._config, self._state = self._opening.config, self._opening.run_state()
+        self._wishes = Wishes({name: getattr(self._config, name) for name in LIVE_OPTIONS})
+        self._backend: Any = None
+        self._summary: Row | None = None
+
+    def fit(self, callback: Callback | None = None) -> Row:
+        """Train to the end, and return the summary.
+
+        `callback(trainer, epoch, total_step)` runs on every rank after each gradient step.
+        """
+        for _ in self.fitter(callback):
+            pass
+        return self._summary or {}
+
+    def fitter(self, callback: Callback | None = None) -> Generator[tuple[int, Row], None, None]:
+        """Train, and yield each epoch with its row. Leaving the loop on any rank stops the run."""
+        if self._summary is not None:
+            raise UsageError("This Trainer has run. Continue with Trainer(resume=trainer.out).")
+        self._summary = {}
+        return _closed_at_exit(self._train(callback))
+
+    def _train(self, callback: Callback | None) -> Generator[tuple[int, Row], None, None]:
+        state, wishes = self._state, self._wishes
+        after_step = callback and (lambda: callback(self, state.epoch, state.grad_steps))
+        with Assembly(self._opening, state, wishes, self._world, self._console).running() as run:
+            self._config, self._backend = run.parts.config, run.parts.backend
+            while run.begin_iteration():
+                for work in run.algorithm.epochs(run.collect()):
+                    if not run.begin_epoch():
+                        break
+                    row = run.recorder.end_epoch(run.learner.train(work, after_step))
+                    try:
+                        if not wishes.left:
+                            yield state.epoch, row
+                    except GeneratorExit:  # the iteration is finished unseen, so all ranks stop
+                        wishes.left = True
+                work = None  # or its rollout would stay in memory through the next one
+                run.end_iteration()
+        self._summary = run.recorder.summary
+
+    def set_params(self, **values: Any) -> None:
+        """Ask for new values of live options, from the next boundary. Rank 0's request counts."""
+        self._wishes.set_params(values)
+
+    def stop(self) -> None:
+        """On any rank: stop all ranks, with a checkpoint, when this iteration ends."""
+        self._wishes.stop = True
+
+    def call_envs(self, name: str, *arguments: Any) -> None:
+        """Call a method of every environment before the next rollout. Rank 0's calls count."""
+        self._wishes.call_envs(name, arguments)
+
+    def log(self, **values: Any) -> None:
+        """Add columns to this iteration's row of metrics.jsonl."""
+        self._wishes.log(values)
+
+    @property
+    def model(self) -> Any:
+        """The torch.nn.Module, once training has begun."""
+        if self._backend is None:
+            raise UsageError("The model is built when training begins. Read it in a callback.")
+        return self._backend.module
+
+    @property
+    def rank(self) -> int:
+        return self._world.rank
+
+    @property
+    def out(self) -> Path | None:
+        """The run folder; without the `out` option, None until training begins."""
+        return self._opening.out
+
+    metrics: Row  # the latest row of metrics.jsonl
+    env_steps: int
+    grad_steps: int
+    user_state: Row  # rank 0's is checkpointed
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("metrics", "env_steps", "grad_steps", "user_state"):
+            return getattr(self._state, name)
+        if name in OPTIONS:
+            return self._wishes.asked.get(name, getattr(self._config, name))
+        raise AttributeError(f"'Trainer' object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in OPTIONS:
+            self.set_params(**{name: value})
+        elif name == "user_state":
+            self._state.user_state = dict(value)
+        elif name in ("metrics", "env_steps", "grad_steps"):
+            raise AttributeError(f"Trainer.{name} cannot be set.")
+        else:
+            super().__setattr__(name, value)
+
+
+def _closed_at_exit(epochs: Generator[Any, None, None]) -> Generator[Any, None, None]:
+    # A rank that exits with the loop suspended must still finish it, before MPI shuts down.
+    atexit.register(epochs.close)
+    try:
+        yield from epochs
+    finally:
+        atexit.unregister(epochs.close)
