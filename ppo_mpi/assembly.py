@@ -59,7 +59,7 @@ class Assembly:
             STOP_SIGNALS,
             world.sharing_memory(),
             watchdog.watching(timeout and max(timeout, _START_UP_TIMEOUT)),
-            # Guarded twice: a failure must end the job before clean-up, and so must a failed clean-up.
+            # Twice: a failure must end the job before the clean-up, which can also fail.
             watchdog.guarding(),
             ExitStack() as resources,
             watchdog.guarding(),
@@ -160,17 +160,17 @@ class Assembly:
         config, state, world, say = task.config, self._state, self._world, self._console.say
         plan, source = state.plan, self._opening.source
         say(
-            f"{config.algo} on {task.title}, preset {config.preset or 'none'}, in {self._opening.out}"
+            f"{config.algo} on {task.title}, preset {config.preset or 'none'}, "
+            f"in {self._opening.out}"
         )
         say(f"backend {config.backend}: {task.why_this_backend}")
         say(
             f"ranks {world.size}, shards {config.shards}, num_envs {plan.num_envs}, rollout_steps "
-            f"{plan.rollout_steps}, batch_size {plan.batch_size}, epochs {plan.epochs}, lr {plan.lr:g}"
+            f"{plan.rollout_steps}, batch_size {plan.batch_size}, epochs {plan.epochs}, "
+            f"lr {plan.lr:g}"
         )
         if source:
-            say(
-                f"Resuming {source} after iteration {state.iteration}, at {state.env_steps:,} steps."
-            )
+            say(f"Resuming {source} after iteration {state.iteration}, step {state.env_steps:,}.")
         # A launcher that binds each rank to a core hides the others from it.
         cores = available_cores() if world.size == 1 else os.cpu_count() or 1
         if world.host_size * config.threads < cores:

@@ -141,7 +141,7 @@ class Learner:
         raise TrainingError(
             f"{MAX_SKIPS_IN_A_ROW} gradient steps in a row were not finite, and were skipped, at "
             f"epoch {state.epoch}. Not finite: {where}. Lower --lr; if rewards or observations are "
-            "large, pass --normalize-reward and --normalize-obs; check any model or loss of your own."
+            "large, pass --normalize-reward and --normalize-obs; check your own model or loss."
         )
 
     def _noise_interval(self, size: int) -> int:

@@ -248,7 +248,7 @@ def _local_split(source: Source, counts: list[int], nminibatch: int) -> dict[str
     return {"sizes": even_sizes(len(source), nminibatch)}
 
 
-def _gatherer(data: Mapping[str, Any], device: Any) -> Callable[[np.ndarray], Tree]:
+def _gatherer(data: Any, device: Any) -> Callable[[np.ndarray], Any]:
     """A function from row indices to those rows. The tree is walked once, not on every call."""
     if isinstance(data, np.ndarray):
         if data.dtype == np.float64:

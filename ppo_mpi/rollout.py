@@ -164,7 +164,7 @@ class EnvCollector:
                 memory[[e.env for e in ended]] = 0
                 memory[idle[t]] = 0
 
-        steps = {"action": action, "logp": logp, "value": value, "reward": reward}
+        steps: Tree = {"action": action, "logp": logp, "value": value, "reward": reward}
         steps = {name: array.swapaxes(0, 1).copy() for name, array in steps.items()}
         valid = ~idle.T
         valid[:, length:] = False

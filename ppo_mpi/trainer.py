@@ -53,7 +53,7 @@ class Trainer:
 
     def _train(self, callback: Callback | None) -> Generator[tuple[int, Row], None, None]:
         state, wishes = self._state, self._wishes
-        after_step = callback and (lambda: callback(self, state.epoch, state.grad_steps))
+        after_step = (lambda: callback(self, state.epoch, state.grad_steps)) if callback else None
         with Assembly(self._opening, state, wishes, self._world, self._console).running() as run:
             self._config, self._backend = run.parts.config, run.parts.backend
             while run.begin_iteration():
@@ -66,7 +66,7 @@ class Trainer:
                             yield state.epoch, row
                     except GeneratorExit:  # the iteration is finished unseen, so all ranks stop
                         wishes.left = True
-                work = None  # or its rollout would stay in memory through the next one
+                del work  # or its rollout would stay in memory through the next one
                 run.end_iteration()
         self._summary = run.recorder.summary
 

@@ -119,7 +119,8 @@ class TorchBackend:
         self, rows: Tree, objective: Objective, out: Any, key: int
     ) -> tuple[float, dict[str, float]]:
         self._gradient.zero_()
-        weight, sums = 0.0, {}
+        weight = 0.0
+        sums: dict[str, float] = {}
         for part in self._micro_batches(rows):
             part_weight, part_sums = self._add_gradient(part, objective, key)
             weight += part_weight

@@ -57,7 +57,7 @@ def auxiliary_phase_loss(batch: Tree, outputs: Tree, objective: Objective) -> Te
 def checked_extra_terms(terms: Any, like: Tensor) -> dict[str, Tensor]:
     if not isinstance(terms, Mapping):
         raise UsageError(
-            f"extra_loss returned a {type(terms).__name__}. Return a dict of named per-sample terms."
+            f"extra_loss returned a {type(terms).__name__}. Return a dict of per-sample terms."
         )
     for name, term in terms.items():
         if name in EPOCH_COLUMNS or not isinstance(name, str):

@@ -28,6 +28,7 @@ class VectorEnvs:
         self._env: Any = None
         self._calls: list[Call] = []
         self._clock = 0
+        self._resetting: np.ndarray | None = None
         self._start(indices)
 
     def step(self, actions: np.ndarray) -> Step:
@@ -82,7 +83,7 @@ class VectorEnvs:
     def _start(self, indices: Sequence[int]) -> None:
         self.close()
         self._indices = list(indices)
-        self._resetting: np.ndarray | None = None
+        self._resetting = None
         self._lives = np.zeros(len(indices), np.int64)
         self.obs = self._observe(*self._open())
         if fault := self._codecs.fault_in(self.obs):

@@ -1,5 +1,6 @@
 """From observations to features: an MLP for vectors, a Nature or IMPALA network for each image."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ def orthogonal(layer: Any, gain: float = HIDDEN_GAIN) -> Any:
 
 def mlp(widths: list[int], activation: str) -> nn.Sequential:
     layers = nn.Sequential()
-    for inputs, outputs in zip(widths, widths[1:], strict=False):
+    for inputs, outputs in pairwise(widths):
         layers.append(orthogonal(nn.Linear(inputs, outputs)))
         layers.append(nn.Tanh() if activation == "tanh" else nn.ReLU())
     return layers

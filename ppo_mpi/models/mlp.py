@@ -4,6 +4,7 @@ Names and order are those of `ActorCritic`, so either backend reads the other's 
 """
 
 import math
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +34,7 @@ class MlpLayout:
         self.policy, self.value = (
             [
                 self._layer(f"{trunk}.encoder.vector.{2 * depth}", inputs, outputs, HIDDEN_GAIN)
-                for depth, (inputs, outputs) in enumerate(zip(widths, widths[1:], strict=False))
+                for depth, (inputs, outputs) in enumerate(pairwise(widths))
             ]
             for trunk in ("trunk", "value_trunk")
         )

@@ -19,7 +19,7 @@ def resolve(given: dict[str, Any], ranks: int, say: Say) -> Config:
     """The config of a new run."""
     task = "lm" if given.get("lm") else given.get("env", Config.env)
     name, preset = find_preset(given.get("preset", "auto"), task if isinstance(task, str) else "")
-    config = Config(**(preset | given | {"preset": name}))
+    config = replace(Config(**(preset | given)), preset=name)
     if config.lm:
         config = replace(config, rollout_steps=given.get("rollout_steps", 1))
     config = fit_shards(replace(config, shards=config.shards or ranks), given, ranks, say)

@@ -35,7 +35,8 @@ class Board:
         window = MPI.Win.Allocate_shared(size + _LINE if self._rank == 0 else 0, 1, comm=self._comm)
         window.Lock_all(MPI.MODE_NOCHECK)
         self._windows.append(window)
-        memory = np.frombuffer(window.Shared_query(0)[0], dtype=np.uint8)
+        buffer: Any = window.Shared_query(0)[0]
+        memory = np.frombuffer(buffer, dtype=np.uint8)
         start = self._comm.bcast(-memory.ctypes.data % _LINE)
         if self._rank == 0:
             memory[:] = 0

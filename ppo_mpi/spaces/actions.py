@@ -99,7 +99,7 @@ class ActionCodec:
                 f"has {self.logits} discrete values. Give one entry for each value of each choice."
             )
         starts = np.cumsum([0, *self.sizes[:-1]])
-        return ~np.logical_or.reduceat(mask, starts, axis=1).all(axis=1)
+        return np.logical_not(np.logical_or.reduceat(mask, starts, axis=1).all(axis=1))
 
 
 def flat_mask(mask: Any) -> np.ndarray:

@@ -106,7 +106,7 @@ class ObservationCodec:
         self.features += width
 
     def _encode(self, values_at: Callable[[Path], np.ndarray], count: int) -> Observations:
-        encoded = {}
+        encoded: Observations = {}
         if self.features:
             vector = encoded["vector"] = np.zeros((count, self.features), np.float32)
             for leaf in self.vectors:
@@ -137,7 +137,7 @@ def _set_one_hot(columns: np.ndarray, values: np.ndarray, leaf: VectorLeaf) -> N
 
 
 def _interleaved(pixels: np.ndarray, dtype: type) -> np.ndarray:
-    copy = np.empty(pixels.shape, dtype)
+    copy: np.ndarray = np.empty(pixels.shape, dtype)
     if pixels.flags.c_contiguous or pixels.ndim == 3:
         copy[...] = pixels
     else:

@@ -14,11 +14,13 @@ class Task(Protocol):
     # With the choices that "auto" left open, such as backend and vector, now made.
     config: Config
     backend: Backend
-    # One for each of this rank's shards.
-    collectors: Sequence[Collector]
     # For the first lines of output.
     title: str
     why_this_backend: str
+
+    @property
+    def collectors(self) -> Sequence[Collector]:
+        """One for each of this rank's shards."""
 
     def check_memory(self, plan: Plan) -> None:
         """Raise UsageError if the plan's rollout cannot fit."""

@@ -16,6 +16,7 @@ from ppo_mpi.backends.fused.network import (
     f32,
     flip_weights,
     forward,
+    i64,
     inner,
     load_inputs,
     output_gradient,
@@ -77,7 +78,7 @@ def act(
         end = min(start + BLOCK, len(obs))
         rows, chosen = end - start, action[start:end]
         load_inputs(obs[start:end], normalizer, settings[3], work[0])
-        outputs, p = _policy(nets, sizes, vectors, np.int64(0), work, relu, mask[start:end], rows)
+        outputs, p = _policy(nets, sizes, vectors, i64(0), work, relu, mask[start:end], rows)
         if choose:
             heads.sample(outputs, p, sizes, log_std, noise[start:end], chosen)
         heads.log_prob(outputs, sizes, log_std, chosen, logp[start:end])
@@ -151,9 +152,9 @@ def gradient(
         proximal = stored_proximal[start:end] if objective[5] == 1 else old_logp[start:end]
         if objective[5] == 2:
             proximal = scratch[3][:rows]
-            outputs, _ = _policy(nets, sizes, vectors, np.int64(_PROXIMAL), work, relu, legal, rows)
+            outputs, _ = _policy(nets, sizes, vectors, i64(_PROXIMAL), work, relu, legal, rows)
             heads.log_prob(outputs, sizes, _log_std(vectors[_PROXIMAL], settings), chosen, proximal)
-        outputs, d_outputs = _policy(nets, sizes, vectors, np.int64(0), work, relu, legal, rows)
+        outputs, d_outputs = _policy(nets, sizes, vectors, i64(0), work, relu, legal, rows)
         heads.log_prob(outputs, sizes, log_std, chosen, logp)
         for row in range(rows):
             i = start + row

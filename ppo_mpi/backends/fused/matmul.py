@@ -14,7 +14,8 @@ from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
 LANES = 16
-_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_ASKED_FEATURES = getattr(config, "CPU_FEATURES", None)
+_FEATURES = get_host_cpu_features() if _ASKED_FEATURES is None else _ASKED_FEATURES
 # Rows × vectors of results held in registers, for whole vectors and for a last, partial one.
 _WIDE, _NARROW = ((4, 4), (8, 1)) if "+avx512f" in _FEATURES else ((6, 1), (4, 1))
 _WIDE_ROWS, _WIDE_COLUMNS, _NARROW_ROWS = _WIDE[0], _WIDE[1] * LANES, _NARROW[0]
@@ -24,7 +25,7 @@ _VECTOR, _MASK = ir.VectorType(_F32, LANES), ir.VectorType(ir.IntType(1), LANES)
 
 
 class _Emitter:
-    """Vector instructions on float32 addresses. With `columns`, only that many lanes are touched."""
+    """Vector instructions on float32 addresses. `columns` limits the lanes touched."""
 
     def __init__(self, builder: Any, columns: Any) -> None:
         self.builder, self.mask = builder, None
@@ -177,4 +178,4 @@ def transpose(source: Any, target: Any, rows: int, columns: int) -> None:
         for tile_column in range(0, columns, LANES):
             row, column = min(tile_row, rows - LANES), min(tile_column, columns - LANES)
             origin = source[row * columns + column :].ctypes.data
-            _transpose_tile(origin, columns, target[column * rows + row :].ctypes.data, rows)
+            _transpose_tile(origin, columns, target[column * rows + row :].ctypes.data, rows)  # type: ignore[call-arg]

@@ -13,12 +13,13 @@ from numba import njit
 from ppo_mpi.backends.fused.matmul import matmul, transpose
 
 inner = njit(nogil=True, error_model="numpy", fastmath={"contract"})
-f32 = np.float32
+f32: Any = np.float32
+i64: Any = np.int64
 
 
 @inner
 def address(array: Any, index: int = 0) -> int:
-    return np.int64(array.ctypes.data) + 4 * index  # type: ignore[return-value]
+    return i64(array.ctypes.data) + 4 * index
 
 
 @inner
