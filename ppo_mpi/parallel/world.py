@@ -13,6 +13,7 @@ import numpy as np
 from ppo_mpi.errors import UsageError
 from ppo_mpi.parallel.board import Board
 from ppo_mpi.parallel.launcher import launcher_size, maybe_several_ranks
+from ppo_mpi.parallel.threads import available_cores
 
 T = TypeVar("T")
 
@@ -145,6 +146,9 @@ class AgreedUsageError(UsageError):
 def _default_comm() -> Any:
     if not maybe_several_ranks() and "mpi4py.MPI" not in sys.modules:
         return None
+    if int(os.environ.get("MPI_LOCALNRANKS", 0)) > available_cores():
+        # MPICH then sleeps in its waits, and leaves the cores to the ranks that it waits for.
+        os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:

@@ -11,10 +11,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-_HERE = Path(__file__).parent
-# Numba notices a change only in a kernel's own file, and they read constants from these too.
-_SOURCES = [*sorted(_HERE.glob("*.py")), _HERE.parent / "interface.py"]
-_SOURCES += [_HERE.parent.parent / "spaces" / "actions.py"]
+from ppo_mpi.backends.interface import ADAM_BETAS
+from ppo_mpi.spaces.actions import LOG_STD_BOUNDS
+
+# Numba notices a change only in a kernel's own file, so the folder's name covers all they use.
+_SOURCES = [
+    Path(__file__).with_name(f"{name}.py") for name in ("matmul", "network", "heads", "kernels")
+]
+_CONSTANTS = ADAM_BETAS, LOG_STD_BOUNDS
 
 
 @cache
@@ -63,4 +67,4 @@ def _fingerprint() -> str:
     cpu = [binding.get_host_cpu_name(), get_host_cpu_features(), os.environ.get("NUMBA_CPU_NAME")]
     sources = [(str(path), path.stat().st_mtime, path.read_bytes()) for path in _SOURCES]
     facts = [numba.__version__, sys.version, cpu, os.environ.get("NUMBA_CPU_FEATURES"), sources]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr([facts, _CONSTANTS]).encode()).hexdigest()[:16]

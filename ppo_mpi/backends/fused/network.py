@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from ppo_mpi.backends.fused.matmul import matmul, transpose
+from ppo_mpi.backends.fused.matmul import LANES, matmul, transpose
 
 inner = njit(nogil=True, error_model="numpy", fastmath={"contract"})
 f32: Any = np.float32
 i64: Any = np.int64
+u64: Any = np.uint64  # an unsigned index needs no test for a negative value
 
 
 @inner
@@ -74,6 +75,13 @@ def output_gradient(layers: Any, work: Any, rows: int) -> Any:
 
 
 @inner
+def _add_transposed(source: Any, target: Any, rows: int, columns: int) -> None:
+    for row in range(u64(rows)):
+        for column in range(u64(columns)):
+            target[column * u64(rows) + row] += source[row * u64(columns) + column]
+
+
+@inner
 def backward(layers: Any, weights: Any, relu: bool, work: Any, rows: int, gradient: Any) -> None:
     """Tensor.backward through the last `forward`, added to the flat `gradient`."""
     above, below, zeros, ones = work[-4], work[-3], address(work[-2]), address(work[-1])
@@ -81,7 +89,12 @@ def backward(layers: Any, weights: Any, relu: bool, work: Any, rows: int, gradie
         inputs, outputs, x = layers[depth, 0], layers[depth, 1], work[depth]
         d_weight, d_bias = address(gradient, layers[depth, 2]), address(gradient, layers[depth, 3])
         d_out = address(above)
-        matmul(d_out, 1, outputs, address(x), d_weight, inputs, d_weight, outputs, rows, inputs)
+        if depth == 0 and inputs < 2 * LANES <= outputs:
+            # A few inputs would leave most lanes empty, so this product is made transposed.
+            matmul(address(x), 1, inputs, d_out, zeros, 0, address(below), inputs, rows, outputs)
+            _add_transposed(below, gradient[layers[0, 2] :], inputs, outputs)
+        else:
+            matmul(d_out, 1, outputs, address(x), d_weight, inputs, d_weight, outputs, rows, inputs)
         matmul(ones, 0, 1, d_out, d_bias, 0, d_bias, 1, rows, outputs)
         if depth == 0:
             break
