@@ -26,14 +26,14 @@ from ppo_mpi.metrics.timing import Stopwatch
 from ppo_mpi.parallel.signals import STOP_SIGNALS
 from ppo_mpi.parallel.sums import ShardSum, shard_sum
 from ppo_mpi.parallel.threads import available_cores, compute_threads
-from ppo_mpi.parallel.watchdog import DEFAULT_TIMEOUT, Failure, Watchdog
+from ppo_mpi.parallel.watchdog import DEFAULT_TIMEOUT, INTERRUPTED, Failure, Watchdog
 from ppo_mpi.parallel.world import World
 from ppo_mpi.run import Run
 from ppo_mpi.state import RunState
 from ppo_mpi.storage import checkpoints
 from ppo_mpi.storage.folder import RunFolder, new_folder
 from ppo_mpi.storage.names import CHANGES
-from ppo_mpi.storage.opening import Opening
+from ppo_mpi.storage.opening import Opening, progress_of
 from ppo_mpi.storage.requests import Inbox
 from ppo_mpi.tasks.interface import Task
 from ppo_mpi.wishes import Wishes
@@ -66,7 +66,7 @@ class Assembly:
         ):
             run = self._run = self._build(resources)
             STOP_SIGNALS.reclaim()
-            watchdog.timeout = timeout
+            watchdog.set_timeout(timeout)
             yield run
             self._say_goodbye(run.recorder.summary)
 
@@ -132,7 +132,7 @@ class Assembly:
             folder.create(config, opening.given)
         elif opening.source != opening.out:
             folder.copy_run(opening.source, opening.checkpoint_path)
-        elif checkpoints.list_checkpoints(opening.source) != opening.checkpoints_seen:
+        elif progress_of(opening.source) != opening.progress:
             raise UsageError(f"Another job wrote to {opening.source} meanwhile. Resume it again.")
         elif opening.checkpoint_path:
             checkpoints.set_aside_later(opening.source, opening.checkpoint_path)
@@ -186,15 +186,18 @@ class Assembly:
 
     def _report_failure(self, failure: Failure) -> None:
         run = self._run
-        if run and run.folder:
+        if not (run and run.folder):
+            return
+        interrupted = failure.status == INTERRUPTED
+        cause = f"rank {failure.rank}: " + "\n".join(failure.text.strip().splitlines()[-20:])
+        with suppress(OSError):  # a full disk may be what failed
+            run.recorder.end_run(
+                *("stopped", "a second SIGINT") if interrupted else ("failed", cause)
+            )
+        if not (interrupted or run.parts.config.scratch):
+            advice = debugging_advice(run.folder.path, run.parts.config, failure.evidence)
             with suppress(OSError):
-                if failure.status == 130:
-                    return run.recorder.end_run("stopped", "a second SIGINT")
-                cause = failure.text.strip().splitlines()
-                run.recorder.end_run("failed", f"rank {failure.rank}: " + "\n".join(cause[-20:]))
-                if not run.parts.config.scratch:
-                    advice = debugging_advice(run.folder.path, run.parts.config, failure.evidence)
-                    print(advice, file=sys.stderr, flush=True)
+                print(advice, file=sys.stderr, flush=True)
 
 
 def _algorithm(parts: Parts) -> Ppo:

@@ -2,10 +2,12 @@
 
 import shlex
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ppo_mpi.config import Config
+from ppo_mpi.naming import is_placeholder
 from ppo_mpi.options.files import storable
 from ppo_mpi.storage.bundles import write_bundle
 from ppo_mpi.storage.encoding import Arrays, encode
@@ -21,14 +23,21 @@ def debugging_advice(folder: Path, config: Config, episode: dict[str, Any] | Non
         "temporary copy of the run:",
         f"  {_debug_command(folder)}",
     ]
-    if episode is not None and episode["actions"] is not None:
-        arrays: Arrays = {}
-        options = storable({name: getattr(config, name) for name in _ENV_OPTIONS})
-        content = {"episode": encode(episode, arrays), "options": encode(options, arrays)}
-        write_bundle(folder / FAILED_EPISODE, arrays, content)
-        command = shlex.join([sys.executable, "-m", "ppo_mpi.replay", str(folder / FAILED_EPISODE)])
-        lines += [f"To replay environment {episode['index']}'s episode alone:", f"  {command}"]
+    if isinstance(episode, dict) and episode.get("actions") is not None:
+        with suppress(OSError):
+            command = _save_episode(folder / FAILED_EPISODE, config, episode)
+            lines += [f"To replay environment {episode['index']}'s episode alone:", f"  {command}"]
     return "\n".join(lines)
+
+
+def _save_episode(path: Path, config: Config, episode: dict[str, Any]) -> str:
+    """Returns the command that replays it."""
+    arrays: Arrays = {}
+    options = storable({name: getattr(config, name) for name in _ENV_OPTIONS})
+    content = {"episode": encode(episode, arrays), "options": encode(options, arrays)}
+    write_bundle(path, arrays, content)
+    env = ["--env", "MODULE:FACTORY"] if is_placeholder(options["env"]) else []
+    return shlex.join([sys.executable, "-m", "ppo_mpi.replay", str(path), *env])
 
 
 def _debug_command(folder: Path) -> str:

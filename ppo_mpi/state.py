@@ -39,9 +39,10 @@ class RunState:
         return vars(self) | {"plan": vars(self.plan), "episodes": vars(self.episodes)}
 
     @classmethod
-    def from_dict(cls, saved: dict[str, Any]) -> "RunState":
+    def from_dict(cls, saved: dict[str, Any], plan: Plan) -> "RunState":
+        """The plan follows from the config. A field that `saved` lacks takes its default."""
         rebuilt: dict[str, Any] = {
-            "plan": Plan(**saved["plan"]),
+            "plan": plan,
             "episodes": EpisodeWindow(**saved["episodes"]),
             "noise": NoiseEstimate(*saved["noise"]),
             **{name: Moments(*saved[name]) for name in ("observations", "returns", "advantages")},

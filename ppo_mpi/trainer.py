@@ -9,7 +9,8 @@ from ppo_mpi.assembly import Assembly
 from ppo_mpi.config import LIVE_OPTIONS, OPTIONS, Named
 from ppo_mpi.errors import UsageError
 from ppo_mpi.metrics.console import Console
-from ppo_mpi.parallel.watchdog import Watchdog
+from ppo_mpi.parallel.signals import STOP_SIGNALS
+from ppo_mpi.parallel.watchdog import Watchdog, end_job_if_script_fails
 from ppo_mpi.parallel.world import World
 from ppo_mpi.storage.opening import open_run
 from ppo_mpi.wishes import Wishes
@@ -26,6 +27,7 @@ class Trainer:
 
     def __init__(self, env: Named | None = None, *, comm: Any = None, **options: Any) -> None:
         self._world = world = World(comm)
+        end_job_if_script_fails(world)
         self._console = Console(world.is_root, world.size)
         with Watchdog(world).guarding():
             options |= {} if env is None else {"env": env}
@@ -65,6 +67,8 @@ class Trainer:
                         if not wishes.left:
                             yield state.epoch, row
                     except GeneratorExit:  # the iteration is finished unseen, so all ranks stop
+                        if STOP_SIGNALS.insisted:
+                            raise
                         wishes.left = True
                 del work  # or its rollout would stay in memory through the next one
                 run.end_iteration()

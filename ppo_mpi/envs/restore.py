@@ -1,18 +1,19 @@
 """Bring one environment back to the middle of an episode: from its state, or by replay."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from ppo_mpi.envs.group import Call, Codecs
+from ppo_mpi.envs.layers import has_state_dict, layers_of, load_into, state_of
 from ppo_mpi.errors import UsageError
 from ppo_mpi.spaces.observations import Observations
 from ppo_mpi.storage.encoding import Unstorable, storable_copy
 
 REPLAY_LIMIT = 30_000
-_NO_STATE_OF_THEIR_OWN = (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
 
 
 def call_env(env: Any, call: Call) -> None:
@@ -29,16 +30,13 @@ def generator_state(env: Any) -> Any:
 
 
 def saved_layers(env: Any) -> dict[str, Any]:
-    """The `state_dict` of each wrapper and of the environment, outermost first, or None."""
-    states: list[Any] = []
+    """The state of each wrapper and of the environment, outermost first."""
     try:
-        for layer in _layers(env):
-            if isinstance(layer, gym.wrappers.TimeLimit):
-                states.append({"elapsed": layer._elapsed_steps})
-            else:
-                states.append(storable_copy(layer.state_dict()) if _has_state(layer) else None)
+        states = [state_of(layer) for layer in layers_of(env)]
     except Unstorable as error:
         return {"states": None, "problem": f"its state_dict holds {error}"}
+    except Exception as error:  # the weights must be saved all the same
+        return {"states": None, "problem": f"its state_dict raised {error!r}"}
     return {"states": states, "generator": generator_state(env)}
 
 
@@ -50,41 +48,63 @@ def restore(
     expected: Observations,
 ) -> str | None:
     """Restore a freshly reset `env`. Returns the reason if that fails. All calls get made."""
-    layers, saved = list(_layers(env)), episode["layers"]
-    states = saved["states"] if len(saved["states"] or ()) == len(layers) else None
-    own_state = states is not None and any(map(_has_state, layers[-1:] + layers[:1]))
-    covered = own_state and (
-        _has_state(layers[0])
-        or all(
-            state is not None or isinstance(layer, _NO_STATE_OF_THEIR_OWN)
-            for layer, state in zip(layers, states or (), strict=True)
-        )
-    )
+    layers, saved = list(layers_of(env)), episode["layers"]
+    states = saved["states"] if len(saved["states"] or ()) == len(layers) else [None] * len(layers)
+    pairs = list(zip(layers, states, strict=True))
     reason, waiting = None, list(calls)
-    if episode["actions"] is None and not covered:
-        reason = f"its episode is longer than the {REPLAY_LIMIT:,} steps that are replayed"
-    elif not covered:
-        obs, ended = None, False
-        for obs, _, ended in replay(env, episode, waiting, codecs.action.decode_each):  # noqa: B007
+    if any(state is None for state in states):
+        with _normalizers_held(pairs):
+            reason = _replay_to_the_end(env, episode, waiting, codecs, expected)
+        # A state_dict answers for all that it wraps, even where a replay goes astray.
+        if any(state is not None and has_state_dict(layer) for layer, state in pairs):
+            reason = None
+    for _, call in waiting:
+        call_env(env, call)
+    try:
+        unloaded = [key for layer, state in reversed(pairs) for key in load_into(layer, state)]
+    except Exception as error:
+        return f"its load_state_dict raised {error!r}"
+    _set_generator(env, saved.get("generator"))
+    if unloaded:
+        return f"its load_state_dict does not restore {unloaded[0]!r}, which its state_dict saves"
+    return reason and saved.get("problem", reason)
+
+
+def _replay_to_the_end(
+    env: Any,
+    episode: dict[str, Any],
+    calls: list[tuple[int, Call]],
+    codecs: Codecs,
+    expected: Observations,
+) -> str | None:
+    remedy = "give it state_dict and load_state_dict"
+    if episode["actions"] is None:
+        return f"its episode is longer than the {REPLAY_LIMIT:,} steps that are replayed; {remedy}"
+    astray = f"{remedy}, or draw its randomness from self.np_random"
+    try:
+        for obs, _, ended in replay(env, episode, calls, codecs.action.decode_each):  # noqa: B007
             if ended:
                 break
         seen = codecs.observation.encode_each([obs])
-        if ended or any(not np.array_equal(array, expected[key]) for key, array in seen.items()):
-            reason = saved.get("problem") or (
-                "replaying its episode gave another observation; give it state_dict and "
-                "load_state_dict, or draw its randomness from self.np_random"
-            )
-    for _, call in waiting:
-        call_env(env, call)
-    if states is not None and (own_state or not reason):
-        for layer, state in reversed(list(zip(layers, states, strict=True))):
-            if isinstance(layer, gym.wrappers.TimeLimit):
-                layer._elapsed_steps = state["elapsed"]
-            elif state is not None and _has_state(layer):
-                layer.load_state_dict(state)
-        _set_generator(env, saved["generator"])
-    # The environment's own state holds even where a replay through its wrappers went astray.
-    return None if own_state else reason
+    except Exception as error:  # such as a recorded action that is not legal on another course
+        return f"replaying its episode raised {type(error).__name__}; {astray}"
+    if ended or any(not np.array_equal(array, expected[key]) for key, array in seen.items()):
+        return f"replaying its episode gave another observation; {astray}"
+    return None
+
+
+@contextmanager
+def _normalizers_held(pairs: list[tuple[Any, Any]]) -> Iterator[None]:
+    """The saved statistics are those that the expected observation was scaled by."""
+    held = []
+    for layer, state in pairs:
+        if type(layer) is gym.wrappers.NormalizeObservation and layer.update_running_mean:
+            load_into(layer, state)
+            layer.update_running_mean = False
+            held.append(layer)
+    yield
+    for layer in held:
+        layer.update_running_mean = True
 
 
 def replay(
@@ -115,14 +135,3 @@ def replay(
 def _set_generator(env: Any, state: Any) -> None:
     if state:
         env.unwrapped.np_random.bit_generator.state = state
-
-
-def _has_state(layer: Any) -> bool:
-    return hasattr(layer, "state_dict") and hasattr(layer, "load_state_dict")
-
-
-def _layers(env: Any) -> Iterator[Any]:
-    yield env
-    while isinstance(env, gym.Wrapper):
-        env = env.env
-        yield env

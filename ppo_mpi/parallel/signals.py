@@ -15,6 +15,8 @@ class StopSignals:
 
     def __init__(self) -> None:
         self.received: str | None = None
+        # Whether a second INT has come.
+        self.insisted = False
         self._interrupted_at: float | None = None
         self._before: dict[int, Any] = {}
         self._depth = 0
@@ -33,11 +35,13 @@ class StopSignals:
                 for number, handler in self._before.items():
                     signal.signal(number, signal.SIG_DFL if handler is None else handler)
             self.received, self._interrupted_at, self._before = None, None, {}
+            self.insisted = False
 
     def reclaim(self) -> None:
         """Take the signals back from libraries that set their own handlers as they load."""
-        for number in self._before:
-            signal.signal(number, self._handle)
+        if threading.current_thread() is threading.main_thread():
+            for number in self._before:
+                signal.signal(number, self._handle)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self.received = signal.Signals(number).name
@@ -45,6 +49,7 @@ class StopSignals:
             if self._interrupted_at is None:
                 self._interrupted_at = time.monotonic()
             elif time.monotonic() - self._interrupted_at > _SAME_PRESS_SECONDS:
+                self.insisted = True
                 raise KeyboardInterrupt
 
 

@@ -5,6 +5,7 @@ reports the first and aborts. The threads also form a ring and tell their neighb
 alive, which catches a rank that is frozen or cut off and so cannot report itself.
 """
 
+import atexit
 import faulthandler
 import os
 import sys
@@ -21,8 +22,10 @@ from ppo_mpi.errors import UsageError
 from ppo_mpi.parallel.world import AgreedUsageError, World
 
 DEFAULT_TIMEOUT = 1800.0
+INTERRUPTED = 130
 _TICK = 0.2
 _GRACE = 4.0
+_LONGEST_TIMER = 1e9
 _FAILURE, _ALIVE = 1, 2
 _STDERR = 2
 
@@ -34,6 +37,22 @@ class Failure:
     status: int = 1
     # Whatever the exception carried for the run folder, as its `evidence` attribute.
     evidence: Any = None
+
+
+def end_job_if_script_fails(world: World) -> None:
+    """Outside a run too, an uncaught exception on one rank would leave the others waiting."""
+    if world.size > 1:
+        atexit.unregister(_abort_after_exception)
+        atexit.register(_abort_after_exception)
+
+
+def _abort_after_exception() -> None:
+    # The interpreter sets this as it prints an uncaught exception; so does an interactive session.
+    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+        from mpi4py.run import set_abort_status
+
+        time.sleep(_TICK)  # the launcher drops output that is still in its pipes
+        set_abort_status(1)
 
 
 class Watchdog:
@@ -75,24 +94,30 @@ class Watchdog:
             if self._comm:
                 self._leave_ring()
 
+    def set_timeout(self, timeout: float | None) -> None:
+        self.timeout = timeout
+        self._arm_stack_dump()
+
     @contextmanager
     def guarding(self) -> Iterator[None]:
         """With several ranks, an exception ends the job. With one, it goes on to the caller."""
         try:
             yield
-        except (AgreedUsageError, GeneratorExit):
+        except AgreedUsageError:
             raise
         except BaseException as error:
             rank, evidence = self._world.rank, getattr(error, "evidence", None)
+            # A loop over epochs lets GeneratorExit through only after a second INT.
+            interrupted = isinstance(error, (KeyboardInterrupt, GeneratorExit))
             if self._world.size == 1:
                 report, self._report = self._report, lambda failure: None
-                status = 130 if isinstance(error, KeyboardInterrupt) else 1
+                status = INTERRUPTED if interrupted else 1
                 report(Failure(rank, f"{type(error).__name__}: {error}", status, evidence))
                 raise
             if isinstance(error, UsageError):
                 self.fail(Failure(rank, f"failed: {error}", 2, evidence))
-            if isinstance(error, KeyboardInterrupt):
-                self.fail(Failure(rank, "was interrupted again, and stops at once.", 130))
+            if interrupted:
+                self.fail(Failure(rank, "was interrupted again, and stops at once.", INTERRUPTED))
             text = "failed:\n" + "".join(traceback.format_exception(error))
             self.fail(Failure(rank, text, 1, evidence))
 
@@ -129,16 +154,19 @@ class Watchdog:
             if world.size > 1 and os.getppid() != parent:
                 os._exit(1)  # the launcher is gone, and nothing else would end this rank
             if ticks % 5 == 0:
-                # Native code that holds the interpreter lock stops this thread too, but not this.
-                faulthandler.dump_traceback_later(
-                    self.timeout + _GRACE / 2, exit=not self._comm, file=_STDERR
-                )
+                self._arm_stack_dump()
                 self._tell_neighbour(True)
             ticks += 1
             silent = 0 if self._listen() else silent + 1
             if silent * _TICK > self.timeout + _GRACE:
                 cause = f"is stuck or cut off: silent for over {self.timeout:g} s (--timeout)."
                 self.fail(Failure((world.rank - 1) % world.size, cause))
+
+    def _arm_stack_dump(self) -> None:
+        # Native code that holds the interpreter lock stops our thread, but not faulthandler's.
+        if self.timeout:
+            seconds = min(self.timeout + _GRACE / 2, _LONGEST_TIMER)
+            faulthandler.dump_traceback_later(seconds, exit=not self._comm, file=_STDERR)
 
     def _listen(self) -> bool:
         """Act on any failure. True if the neighbour was heard, or need not be."""

@@ -61,10 +61,11 @@ def read_latest(run: Path, warn: Callable[[str], None]) -> tuple[Path, dict[str,
         content = read_json(path / _STATE)
         check_format(content.get("format"), path)
         try:
-            if content["format"] == FORMAT and content["sha256"] == _checksum(
-                content["state"], path / _ARRAYS
-            ):
+            whole = content["sha256"] == _checksum(content["state"], path / _ARRAYS)
+            if whole and content["format"] in range(1, FORMAT + 1):
                 return path, decode(content["state"], load_file(path / _ARRAYS))
+        except PermissionError as error:
+            raise UsageError(f"Cannot read {path}: {error.strerror}. Check its owner.") from None
         except (OSError, KeyError):
             pass
         warn(f"The checkpoint {path} is damaged: it fails its checksum. Trying the one before it.")

@@ -7,11 +7,12 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from ppo_mpi.config import Config
-from ppo_mpi.errors import UsageError
+from ppo_mpi.errors import TrainingError, UsageError
 from ppo_mpi.naming import name_of
 from ppo_mpi.options.files import config_text
 from ppo_mpi.storage.files import json_line, read_rows, write_json, write_whole
@@ -88,29 +89,33 @@ class RunFolder:
         write_whole(self.path / CHANGES, b"".join(map(json_line, changes)))
         for name in EPOCHS, METRICS, SAMPLES:
             if (self.path / name).exists():
-                ends = (
-                    end for row, end in read_rows(self.path / name) if row["iteration"] <= iteration
-                )
+                rows = read_rows(self.path / name)
+                ends = (end for row, end in rows if row.get("iteration", 0) <= iteration)
                 os.truncate(self.path / name, max(ends, default=0))
 
     def append(self, name: str, row: dict[str, Any]) -> None:
-        if name not in self._logs:
-            self._logs[name] = (self.path / name).open("ab")
-        self._logs[name].write(json_line(row))
-        self._logs[name].flush()
-        if name == CHANGES:  # unlike the other rows, a resumed run could not work this one out
-            os.fsync(self._logs[name].fileno())
+        try:
+            if name not in self._logs:
+                self._logs[name] = (self.path / name).open("ab")
+            self._logs[name].write(json_line(row))
+            self._logs[name].flush()
+            if name == CHANGES:  # unlike the other rows, a resumed run could not work this one out
+                os.fsync(self._logs[name].fileno())
+        except OSError as error:
+            raise TrainingError(
+                f"Cannot write {self.path / name}: {error.strerror}. The last checkpoint stands. "
+                "Free some space, then resume."
+            ) from None
 
     def sync_logs(self) -> None:
         for log in self._logs.values():
             os.fsync(log.fileno())
 
     def close(self) -> None:
-        try:
-            while self._logs:
+        while self._logs:
+            with suppress(OSError):  # every row is flushed, so `append` has reported this already
                 self._logs.popitem()[1].close()
-        finally:
-            unlock(self._lock)
+        unlock(self._lock)
 
 
 def _make_folder(path: Path) -> bool:

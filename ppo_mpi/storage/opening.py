@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +22,11 @@ from ppo_mpi.storage.changes import script_for, split_record
 from ppo_mpi.storage.encoding import encode
 from ppo_mpi.storage.files import check_format, read_json
 from ppo_mpi.storage.folder import check_free
-from ppo_mpi.storage.names import CONFIG, GIVEN, SUMMARY, holds_run
+from ppo_mpi.storage.names import CHANGES, CONFIG, GIVEN, SUMMARY, holds_run
 
 # Set to a run folder, it makes a script's Trainer resume that run in a temporary copy.
 DEBUG_VARIABLE = "PPO_MPI_DEBUG"
+_NOT_THE_RUN = ("Output", "Machine")
 _PYTHON_OBJECTS = ("env", "env_kwargs", "wrappers", "model", "extra_loss", "sinks", "reward")
 
 
@@ -41,7 +42,8 @@ class Opening:
     source: Path | None = None
     checkpoint_path: Path | None = None
     checkpoint: dict[str, Any] | None = None
-    checkpoints_seen: list[Path] = field(default_factory=list)
+    # What `progress_of` said as the run was read, which was before its lock was taken.
+    progress: Any = None
     held_changes: list[dict[str, Any]] = field(default_factory=list)
     lost_changes: list[dict[str, Any]] = field(default_factory=list)
     # Options that this job changes. Live ones are not yet in `config`: they go through the plan.
@@ -52,8 +54,7 @@ class Opening:
     def run_state(self) -> RunState:
         if self.checkpoint is None:
             return RunState(plan_for(self.config))
-        state = RunState.from_dict(self.checkpoint["run"])
-        state.plan = plan_for(self.config)
+        state = RunState.from_dict(self.checkpoint["run"], plan_for(self.config))
         state.generation += self.resharded
         return state
 
@@ -73,6 +74,12 @@ def open_run(typed: dict[str, Any], world: World, console: Console) -> Opening:
     return shared
 
 
+def progress_of(run: Path) -> tuple[list[Path], int]:
+    """It differs once a job has stored anything that a resume starts from."""
+    size = (run / CHANGES).stat().st_size if (run / CHANGES).exists() else 0
+    return checkpoints.list_checkpoints(run), size
+
+
 def _open(keywords: dict[str, Any], ranks: int, console: Console) -> Opening:
     given = (read_config(keywords["config"]) if keywords.get("config") else {}) | keywords
     if debugged := os.environ.get(DEBUG_VARIABLE):
@@ -87,7 +94,8 @@ def _open(keywords: dict[str, Any], ranks: int, console: Console) -> Opening:
             if out and not in_place:
                 check_free(out)
             return _continue(source, out, given, ranks, console)
-        if not (in_place and storable(given)):
+        describes_a_run = any(OPTIONS[n].group not in _NOT_THE_RUN for n in storable(given))
+        if not (in_place and describes_a_run):
             raise UsageError(
                 f"There is no run in {source}. Check the path; to start one there, "
                 "also give the run's options."
@@ -107,30 +115,26 @@ def _continue(
 ) -> Opening:
     summary = read_json(source / SUMMARY)
     check_format(summary.get("format"), source)
-    seen = checkpoints.list_checkpoints(source)
+    progress = progress_of(source)
     path, checkpoint = checkpoints.read_latest(source, console.warn) or (None, None)
     if checkpoint:
+        _check_known(checkpoint, path)
         stored, last_given = Config(**checkpoint["config"]), checkpoint["given"]
         steering = SteeringState(**checkpoint["steering"])
     else:
         stored, last_given = Config(**read_config(source / CONFIG)), read_json(source / GIVEN)
         steering = SteeringState(script=script_for(stored))
+    console.quiet = given.get("quiet", stored.quiet)
     held, lost = split_record(source, checkpoint["run"]["epoch"] if checkpoint else 0)
 
     asked = _newly_given(given, last_given, stored)
-    # A job that died before its first checkpoint has already recorded the same override.
-    recorded = [row["values"] for row in lost if row["source"] == "resume"]
-    for name, value in asked.items():
-        if not any(values.get(name, ...) == value for values in recorded):
-            lost = [
-                r | {"values": {k: v for k, v in r["values"].items() if k != name}} for r in lost
-            ]
-    lost = [row for row in lost if row["values"]]
-    overrides = {name: value for name, value in asked.items() if value != getattr(stored, name)}
+    # A job after this checkpoint may have been given the same value; it then keeps its moment.
+    recorded = {k: v for row in lost if row["source"] == "resume" for k, v in row["values"].items()}
+    new = {name: value for name, value in asked.items() if value != recorded.get(name, ...)}
+    lost = _not_overruled(lost, new)
+    overrides = {name: value for name, value in new.items() if value != getattr(stored, name)}
     live = {name: value for name, value in overrides.items() if name in LIVE_OPTIONS}
     config = replace(stored, **{k: v for k, v in overrides.items() if k not in live})
-    for name in overrides.keys() - live.keys():
-        console.say(f"{name} changes from {getattr(stored, name)} to {overrides[name]}.")
     if "batch_schedule" in overrides:
         steering.schedule_points_passed = 0
 
@@ -140,6 +144,8 @@ def _continue(
         config = replace(config, num_envs=live["num_envs"])
     config = fit_shards(config, given, ranks, console.say)
     check_config(replace(config, **live))
+    for name in sorted(overrides.keys() - live.keys()):
+        console.say(f"{name} changes from {getattr(stored, name)} to {overrides[name]}.")
     if resharded := config.shards != stored.shards:
         console.warn(
             f"Re-sharding from {stored.shards} to {config.shards} shards: the random streams "
@@ -154,13 +160,32 @@ def _continue(
         source=source,
         checkpoint_path=path,
         checkpoint=checkpoint,
-        checkpoints_seen=seen,
+        progress=progress,
         held_changes=held,
         lost_changes=lost,
         overrides=overrides,
         resharded=resharded,
         resumes=summary.get("resumes", []),
     )
+
+
+def _check_known(checkpoint: dict[str, Any], path: Path | None) -> None:
+    """Options and state fields are added without a new format, but cannot be ignored."""
+    for part, record in ("config", Config), ("run", RunState), ("steering", SteeringState):
+        if unknown := sorted(checkpoint[part].keys() - {item.name for item in fields(record)}):
+            raise UsageError(
+                f"{path} comes from a newer version of ppo_mpi: this one does not know "
+                f"{', '.join(unknown)}. Upgrade ppo_mpi."
+            )
+
+
+def _not_overruled(changes: list[dict[str, Any]], new: dict[str, Any]) -> list[dict[str, Any]]:
+    """Recorded changes, less those that would undo a value that this job was given."""
+    rows = (
+        row | {"values": {k: v for k, v in row["values"].items() if new.get(k, v) == v}}
+        for row in changes
+    )
+    return [row for row in rows if row["values"]]
 
 
 def _newly_given(given: dict[str, Any], last: dict[str, Any], stored: Config) -> dict[str, Any]:
