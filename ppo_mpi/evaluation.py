@@ -1,7 +1,9 @@
-"""Play whole episodes with the most likely action."""
+"""Play whole episodes with a policy that does not learn."""
 
-from collections.abc import Callable
-from contextlib import closing
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +11,19 @@ import numpy as np
 from ppo_mpi.backends.interface import Backend
 from ppo_mpi.envs.group import Seeds
 from ppo_mpi.envs.source import EnvSource
+from ppo_mpi.functional.streams import stream
 from ppo_mpi.parallel.world import World
 
 # A deterministic policy can go round in circles forever where there is no time limit.
 MAX_EPISODE_STEPS = 108_000
+
+
+class Rules(NamedTuple):
+    stochastic: bool = False
+    max_steps: int = MAX_EPISODE_STEPS
+
+
+_USUAL = Rules()
 
 
 class Played(NamedTuple):
@@ -22,14 +33,19 @@ class Played(NamedTuple):
 
 
 def play_episodes(
-    source: EnvSource, backend: Backend, seeds: Seeds, count: int, world: World
+    source: EnvSource,
+    backend: Backend,
+    seeds: Seeds,
+    count: int,
+    world: World,
+    rules: Rules = _USUAL,
 ) -> list[Played]:
     """Collective. Episode i has seed i and is played to its end, on whichever rank.
 
     So the result is the same on any rank count, and short episodes are no likelier to be counted.
     """
     # `shards_of` deals any count out in order, so the ranks' lists join in episode order.
-    own = [play_episode(source, backend, seeds, i, world) for i in world.shards_of(count)]
+    own = [play_episode(source, backend, seeds, i, world, rules) for i in world.shards_of(count)]
     return world.allgather_shards(own)
 
 
@@ -39,15 +55,18 @@ def play_episode(
     seeds: Seeds,
     index: int,
     world: World,
+    rules: Rules = _USUAL,
     watch: Callable[[np.ndarray | None], None] | None = None,
 ) -> Played:
     """`watch` gets a picture before each step."""
     total, memory, key = 0.0, backend.initial_memory(1), seeds.of(index)
-    with closing(source.group([index], seeds)) as envs:
-        for length in range(1, MAX_EPISODE_STEPS + 1):
+    rng = stream(key, "played actions") if rules.stochastic else None
+    with _borrowed_global_generators(key), closing(source.group([index], seeds)) as envs:
+        for length in range(1, rules.max_steps + 1):
             if watch:
                 watch(envs.render())
-            action, _, _, memory = backend.act(envs.obs, None, memory, key + length)
+            noise = source.codecs.action.noise(rng, 1, 1)[0] if rng else None
+            action, _, _, memory = backend.act(envs.obs, noise, memory, key + length)
             reward, endings, _ = envs.step(action)
             total += float(reward[0])
             world.pulse.beats += 1
@@ -55,4 +74,18 @@ def play_episode(
                 return Played(total, length, True)
             if endings:
                 memory = backend.initial_memory(1)
-    return Played(total, MAX_EPISODE_STEPS, False)
+    return Played(total, rules.max_steps, False)
+
+
+@contextmanager
+def _borrowed_global_generators(seed: int) -> Iterator[None]:
+    """An environment that draws from these must neither disturb training nor depend on its rank."""
+    with ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state(legacy=False))
+        random.seed(seed)
+        np.random.seed(seed)
+        if torch := sys.modules.get("torch"):
+            undo.callback(torch.set_rng_state, torch.get_rng_state())
+            torch.default_generator.manual_seed(seed)
+        yield

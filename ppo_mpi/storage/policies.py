@@ -1,16 +1,22 @@
 """Policy files: the weights and the normaliser, with what is needed to build the network."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ppo_mpi.backends.interface import Backend
+from ppo_mpi.config import Named
 from ppo_mpi.errors import UsageError
 from ppo_mpi.functional.moments import Moments
+from ppo_mpi.models.spec import ModelSpec
+from ppo_mpi.naming import is_placeholder
+from ppo_mpi.options.files import read_config
 from ppo_mpi.storage.bundles import read_bundle, write_bundle
 from ppo_mpi.storage.encoding import Arrays
-from ppo_mpi.storage.names import BEST_POLICY, POLICY
+from ppo_mpi.storage.names import BEST_POLICY, CONFIG, POLICY, holds_run
 
 
 @dataclass(frozen=True)
@@ -31,14 +37,61 @@ class StoredPolicy:
     @classmethod
     def read(cls, path: Path, best: bool = False) -> "StoredPolicy":
         """`path` is a policy file or a run folder."""
-        if path.is_dir():
-            folder, path = path, path / (BEST_POLICY if best else POLICY)
-            if not path.exists():
-                raise UsageError(
-                    f"{folder} holds no {path.name}. Name a run folder that has reached its first "
-                    "checkpoint; the control command can ask a live run for one."
-                )
-        tensors, found = read_bundle(path, "policy")
+        tensors, found = read_bundle(_policy_file(path, best), "policy")
         weight, mean, variance = found["observations"]
         observations = Moments(weight, np.array(mean), np.array(variance))
         return cls(tensors, found["policy"], observations, Moments(*found["returns"]))
+
+    def model_spec(self, **given: Named | None) -> ModelSpec:
+        """Options that are given, and not None, replace the stored ones."""
+        spec = ModelSpec.from_json(self.spec, **{k: v for k, v in given.items() if v is not None})
+        if is_placeholder(spec.config.model):
+            raise UsageError(
+                f"This run's model is {spec.config.model}, which cannot be imported by name. "
+                "Name it with --model module:factory, or from Python pass model=..."
+            )
+        return spec
+
+    def load_into(self, backend: Backend) -> None:
+        own = backend.tensors()
+        for name in own | self.tensors:
+            there, here = (t[name].shape if name in t else "absent" for t in (self.tensors, own))
+            if there != here:
+                raise UsageError(
+                    f"The policy does not fit the network: {name} is {there} in its file and "
+                    f"{here} in the network. Use the model that it was trained with."
+                )
+        backend.load_tensors(self.tensors)
+
+
+def _policy_file(path: Path, best: bool) -> Path:
+    if not path.exists():
+        raise UsageError(f"{path} does not exist. Name a run folder or a policy file.")
+    if not path.is_dir():
+        if path.name in (POLICY, BEST_POLICY):
+            _refuse_text_run(path.parent)
+        if best and path.name != BEST_POLICY:
+            raise UsageError(f"best picks a policy in a run folder, but {path} is a file.")
+        return path
+    _refuse_text_run(path)
+    file = path / (BEST_POLICY if best else POLICY)
+    if file.exists():
+        return file
+    if not holds_run(path):
+        raise UsageError(f"There is no run in {path}. Name a run folder or a policy file.")
+    raise UsageError(
+        f"{path} holds no {file.name}, which a run writes with its first checkpoint. "
+        "Ask a live run for one with: ppo-mpi control RUN checkpoint"
+    )
+
+
+def _refuse_text_run(folder: Path) -> None:
+    language_model = None
+    with suppress(UsageError):  # the policy does not depend on this file
+        language_model = holds_run(folder) and read_config(folder / CONFIG).get("lm")
+    if language_model:
+        raise UsageError(
+            f"{folder} is a text run, of lm={language_model}. load_policy, evaluate, export and "
+            "warm_start take policies that act in environments. Load its model with transformers, "
+            "as docs/text.md shows."
+        )

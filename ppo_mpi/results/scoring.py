@@ -1,0 +1,178 @@
+"""Score a stored policy on fresh episodes."""
+
+import os
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from ppo_mpi.backends.choice import choose_backend, make_backend
+from ppo_mpi.backends.interface import Backend
+from ppo_mpi.config import Config, Named
+from ppo_mpi.envs.cartpole import is_native_cartpole
+from ppo_mpi.envs.group import Seeds
+from ppo_mpi.envs.source import EnvSource
+from ppo_mpi.errors import UsageError, import_extra
+from ppo_mpi.evaluation import MAX_EPISODE_STEPS, Played, Rules, play_episode, play_episodes
+from ppo_mpi.models.spec import ModelSpec
+from ppo_mpi.naming import is_placeholder, name_of
+from ppo_mpi.options.values import read_options
+from ppo_mpi.parallel.threads import compute_threads
+from ppo_mpi.parallel.watchdog import DEFAULT_TIMEOUT, Watchdog
+from ppo_mpi.parallel.world import World
+from ppo_mpi.results.interval import mean_interval
+from ppo_mpi.results.video import check_renderer, check_video, video_writer, without_display
+from ppo_mpi.spaces.nesting import leaves
+from ppo_mpi.storage.policies import StoredPolicy
+
+_MAX_EPISODES = 10**6
+_DEFAULT_FPS, _ATARI_FPS = 30, 15
+
+
+def evaluate_policy(
+    path: str | os.PathLike[str],
+    episodes: int = 20,
+    *,
+    best: bool = False,
+    seed: int = 0,
+    stochastic: bool = False,
+    max_steps: int | None = None,
+    video: str | os.PathLike[str] | None = None,
+    env: Named | None = None,
+    env_kwargs: dict[str, Any] | None = None,
+    model: Named | None = None,
+    comm: Any = None,
+) -> dict[str, Any]:
+    """Play whole episodes with a run's policy, and return what `evaluate --json` prints.
+
+    Collective over `comm`, with the same result on any rank count. `env` and `model` replace the
+    run's own, and `env_kwargs` are laid over its own.
+    """
+    world = World(comm)
+    watchdog = Watchdog(world)
+    with (
+        world.sharing_memory(),
+        watchdog.watching(DEFAULT_TIMEOUT if world.size > 1 else None),
+        watchdog.guarding(),
+        ExitStack() as resources,
+    ):
+        rules = Rules(stochastic, MAX_EPISODE_STEPS if max_steps is None else max_steps)
+        world.together(lambda: _check_counts(episodes, rules.max_steps, seed))
+        # A purpose of its own keeps these apart from the seeds that trained and picked the policy.
+        seeds = Seeds(int(seed), "test")
+        if video is not None:
+            world.on_root(lambda: check_video(Path(video)))
+            resources.enter_context(without_display())
+        # Read once: a live run may replace the file between two ranks' reads.
+        stored = world.broadcast(world.on_root(lambda: StoredPolicy.read(Path(path), best)))
+        assert stored
+        spec = world.together(lambda: _spec(stored, env, env_kwargs, model))
+        resources.enter_context(compute_threads(1))
+        source = world.together(lambda: resources.enter_context(closing(EnvSource(spec.config))))
+        backend = world.together(lambda: _backend(spec, stored, source))
+        resources.enter_context(compute_threads(1))  # for what those two loaded
+        if video is not None:
+            world.on_root(lambda: _record(Path(video), spec.config, backend, seeds, world, rules))
+        played = play_episodes(source, backend, seeds, episodes, world, rules)
+    facts = {"env": name_of(spec.config.env), "seed": int(seed), "stochastic": bool(stochastic)}
+    return facts | figures_of(played)
+
+
+def figures_of(played: list[Played]) -> dict[str, Any]:
+    returns, lengths = [p.total for p in played], [p.length for p in played]
+    interval = mean_interval(returns)
+    return {
+        "episodes": len(played),
+        "mean_return": float(np.mean(returns)),
+        "interval": interval and list(interval),
+        "std_return": float(np.std(returns, ddof=1)) if interval else None,
+        "mean_length": float(np.mean(lengths)),
+        "unfinished": sum(not p.ended for p in played),
+        "returns": returns,
+        "lengths": lengths,
+    }
+
+
+def _check_counts(episodes: Any, max_steps: Any, seed: Any) -> None:
+    for name, value, low, high in (
+        ("episodes", episodes, 1, _MAX_EPISODES),
+        ("max_steps", max_steps, 1, 10**15),
+        ("seed", seed, 0, 2**63 - 1),
+    ):
+        if not isinstance(value, (int, np.integer)) or not low <= value <= high:
+            raise UsageError(f"{name}={value!r} must be a whole number from {low} to {high:,}.")
+
+
+def _spec(
+    stored: StoredPolicy, env: Named | None, env_kwargs: Any, model: Named | None
+) -> ModelSpec:
+    spec = stored.model_spec(env=env, model=model)
+    config = spec.config
+    if is_placeholder(config.env):
+        raise UsageError(
+            f"This run's env is {config.env}, which cannot be imported by name. "
+            "Name it with --env module:factory, or from Python pass env=..."
+        )
+    if env_kwargs:
+        more = read_options({"env_kwargs": env_kwargs})["env_kwargs"]
+        config = replace(config, env_kwargs=config.env_kwargs | more)
+    # The vector CartPole was picked for its speed, which it lacks with one environment.
+    registered = gym.registry.get(config.env) if isinstance(config.env, str) else None
+    if is_native_cartpole(registered) or (env and config.vector != "envpool"):
+        config = replace(config, vector="auto")
+    return replace(spec, config=config)
+
+
+def _backend(spec: ModelSpec, stored: StoredPolicy, source: EnvSource) -> Backend:
+    for role in "observation", "action":
+        trained, found = (getattr(codecs, role).space for codecs in (spec.codecs, source.codecs))
+        if not _alike(trained, found, role):
+            raise UsageError(
+                f"The policy was trained on the {role} space {trained}, but "
+                f"{name_of(spec.config.env)} has {found}. Use the environment that it trained in."
+            )
+    backend = make_backend(choose_backend(spec)[0], spec)
+    stored.load_into(backend)
+    return backend
+
+
+def _alike(first: Any, second: Any, role: str) -> bool:
+    """An observation Box's bounds do not enter the policy, so they may differ."""
+    ours, theirs = (list(leaves(space, role)) for space in (first, second))
+    return len(ours) == len(theirs) and all(
+        path == other_path
+        and (a == b or (role == "observation" and _are_boxes(a, b) and a.shape == b.shape))
+        for (path, a), (other_path, b) in zip(ours, theirs, strict=True)
+    )
+
+
+def _are_boxes(*spaces: Any) -> bool:
+    return all(isinstance(space, gym.spaces.Box) for space in spaces)
+
+
+def _record(
+    path: Path, config: Config, backend: Backend, seeds: Seeds, world: World, rules: Rules
+) -> None:
+    """The first of the scored episodes, played again."""
+    try:
+        source = EnvSource(config, render_mode="rgb_array")
+    except UsageError:  # a factory with no such parameter may set the mode itself
+        source = EnvSource(config)
+    with closing(source):
+        fps = _DEFAULT_FPS
+        if source.vector == "sync":
+            with closing(source.single()) as single:
+                fps = single.metadata.get("render_fps") or fps
+                check_renderer(single)
+        fps = _ATARI_FPS if config.atari_preprocessing else fps
+        with video_writer(path, float(fps)) as add:
+            try:
+                play_episode(source, backend, seeds, 0, world, rules, add)
+            except NotImplementedError:
+                add(None)
+            except gym.error.DependencyNotInstalled:
+                import_extra("pygame", "viz", "--video")
+                raise
