@@ -1,0 +1,1 @@
+"""Fine-tune a causal language model: one more task for the one loop."""

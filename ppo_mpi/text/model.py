@@ -1,0 +1,104 @@
+"""A causal language model as a policy: a categorical head over its vocabulary, and a value."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ppo_mpi.errors import UsageError, import_extra
+from ppo_mpi.functional.trees import Tree
+
+# The value head reads features whose magnitudes add up to this. So an Adam step on it moves the
+# value by at most about this many step sizes, whatever the model's width and activations.
+_FEATURE_SUM = 100.0
+
+
+class Prediction(NamedTuple):
+    log_probs: Tensor  # [positions, vocabulary]
+    value: Tensor  # [positions]
+    cache: Any
+
+
+class TextPolicy(nn.Module):
+    def __init__(self, lm: Any, temperature: float) -> None:
+        super().__init__()
+        self.lm, self.temperature = lm, temperature
+        head = lm.get_output_embeddings()
+        if head is None:
+            raise UsageError("The model has no output embeddings. Name a causal language model.")
+        self.vocabulary, width = head.weight.shape
+        self.value_weight = nn.Parameter(torch.zeros(width))
+        self.value_bias = nn.Parameter(torch.zeros(()))
+
+    def forward(self, positions: Any, **inputs: Any) -> Prediction:
+        """The next token's distribution at `positions`, an index into [rows, tokens].
+
+        The vocabulary head can cost as much as the rest of the model, so it sees those positions
+        alone. It is narrowed in place, which keeps whatever the model does to its logits.
+        """
+        head, seen = self.lm.get_output_embeddings(), []
+        whole_head = head.forward
+
+        def narrowed(hidden: Tensor) -> Tensor:
+            seen.append(hidden[positions].float())
+            # Logits can lie near −100, where bfloat16 has steps of 0.5.
+            with torch.autocast(hidden.device.type, enabled=False):
+                return whole_head(seen[0])[None]
+
+        head.forward = narrowed
+        try:
+            output = self.lm(**inputs)
+        finally:
+            del head.forward
+        logits = output.logits.squeeze(0)
+        logits = logits if self.temperature == 1 else logits / self.temperature
+        features = _FEATURE_SUM * nn.functional.normalize(seen[0], p=1)
+        value = (features * self.value_weight).sum(1) + self.value_bias
+        return Prediction(logits.log_softmax(1), value, output.get("past_key_values"))
+
+    def assess(self, batch: Tree, entropy: bool = True) -> Tree:
+        """logp, value and entropy of each completion token, [rows, tokens]; 0 where not `valid`.
+
+        Each completion follows its prompt directly. All padding comes after both, where a causal
+        model cannot see it.
+        """
+        valid, action = batch["valid"], batch["action"]
+        rows, steps = valid.nonzero(as_tuple=True)
+        columns, taken = batch["prompt_length"][rows] + steps, action[valid]
+        width = int(columns.max()) + 1
+        tokens = nn.functional.pad(batch["prompt"], (0, action.shape[1]))[:, :width]
+        tokens[rows, columns] = taken
+        found = self((rows, columns - 1), input_ids=tokens[:, :-1], use_cache=False)
+        flat = {"logp": found.log_probs.gather(1, taken[:, None])[:, 0], "value": found.value}
+        if entropy:
+            finite = found.log_probs.clamp(min=-1e30)  # a model may ban a token with −∞
+            flat["entropy"] = -(finite.exp() * finite).sum(1)
+        return {k: v.new_zeros(valid.shape).index_put((rows, steps), v) for k, v in flat.items()}
+
+    def as_user_sees(self, batch: Tree) -> Tree:
+        return batch
+
+    def constrain(self) -> None:
+        pass
+
+
+def with_adapters(lm: Any, rank: int) -> Any:
+    """LoRA on every linear layer but the vocabulary head. The model's own weights are frozen."""
+    peft = import_extra("peft", "text", "lora_rank")
+    settings = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*fan_in_fan_out")  # peft corrects it itself
+        try:
+            return peft.get_peft_model(lm, settings).eval()
+        except ValueError as error:
+            raise UsageError(f"peft cannot adapt this model ({error}). Use --lora-rank 0.") from None
+
+
+def halve_frozen_layers(model: Any) -> None:
+    """Hold frozen linear layers in bfloat16, or autocast would convert them again at each call."""
+    head = model.get_output_embeddings()
+    for layer in model.modules():
+        is_linear = isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"
+        if is_linear and layer is not head and not layer.weight.requires_grad:
+            layer.bfloat16()
