@@ -11,7 +11,7 @@ from ppo_mpi.config import LIVE_OPTIONS
 from ppo_mpi.errors import UsageError
 from ppo_mpi.storage.files import check_format, read_json
 from ppo_mpi.storage.names import SUMMARY, holds_run
-from ppo_mpi.storage.requests import is_running, send
+from ppo_mpi.storage.requests import is_running, published_plan, send
 from ppo_mpi.textfiles import inert
 
 _STATUS_KEYS = (
@@ -71,7 +71,8 @@ def _status(run: Path) -> str:
     elif not alive and status == "running":
         status = "not alive: its job died"
     shown = {key: summary.get(key) for key in [*_STATUS_KEYS.split(), "steps_per_second", "reason"]}
-    plan = {key: value for key, value in summary.get("plan", {}).items() if key in LIVE_OPTIONS}
+    plan = summary.get("plan", {}) | (published_plan(run) if alive else {})
+    plan = {key: value for key, value in plan.items() if key in LIVE_OPTIONS}
     lines = (f"{key}: {value}" for key, value in (shown | plan).items() if value is not None)
     return "\n".join([f"status: {status}", *lines])
 

@@ -1,9 +1,10 @@
 """One decision, everywhere: the exchange that all ranks make at each boundary."""
 
 import time
+from functools import partial
 from typing import Any, NamedTuple
 
-from ppo_mpi.batch.plan import Plan
+from ppo_mpi.batch.plan import Plan, most_steps_ahead
 from ppo_mpi.batch.steering import Boundary, Request, Steering, read_live_values
 from ppo_mpi.config import LIVE_OPTIONS, Config
 from ppo_mpi.envs.group import Call
@@ -42,6 +43,7 @@ class Chair:
         self._awaiting_checkpoint: list[Reply] = []
         self._awaiting_stop: list[Reply] = []
         self._asked_of: Any = None
+        self._published: Plan | None = None
 
     def order(self, wishes: Wishes, before_rollout: bool) -> Order:
         state, steering = self._state, self.steering
@@ -52,7 +54,8 @@ class Chair:
         at = Boundary(
             state.epoch + 1, state.iteration + before_rollout, state.env_steps, before_rollout
         )
-        plan = steering.decide(at, state.noise.scale, state.noise.measurements)
+        plan = steering.decide(at, state.noise)
+        self._publish()
         asked, asked_of = None, (steering.config, steering.waiting_values())
         if asked_of != self._asked_of:
             self._asked_of = asked_of
@@ -83,11 +86,21 @@ class Chair:
             self._awaiting_checkpoint.append(reply)
         elif command == "set" and isinstance(values, dict):
             try:
-                self.steering.ask(Request(read_live_values(values), "control", reply))
+                answer = partial(self._answer, reply)
+                self.steering.ask(Request(read_live_values(values), "control", answer))
             except UsageError as error:
                 reply({"refused": str(error)})
         else:
             reply({"refused": "The request could not be read. Use the control command."})
+
+    def _answer(self, reply: Reply, answer: dict[str, Any]) -> None:
+        self._publish()  # first, so that `status` never lags behind an answer
+        reply(answer)
+
+    def _publish(self) -> None:
+        if self.steering.plan is not self._published:
+            self._published = self.steering.plan
+            self._inbox.publish(vars(self._published))
 
     def _checkpoint_is_due(self, plan: Plan) -> bool:
         config, state = self._config, self._state
@@ -95,8 +108,7 @@ class Chair:
             return self.wants_checkpoint
         minutes = (time.monotonic() - self._checkpointed) / 60
         # A run that ends inside an iteration resumes from its start, so that start is saved.
-        rows = plan.num_envs * plan.rollout_steps * config.replay_iterations
-        steps_ahead = plan.epochs * -(-rows // plan.batch_size)
+        steps_ahead = most_steps_ahead(plan, config, state.metrics.get("num_env_steps", 0))
         return (
             state.passed_multiple_of(config.checkpoint_every)
             or minutes >= (config.checkpoint_minutes or float("inf"))

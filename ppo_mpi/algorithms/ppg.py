@@ -19,19 +19,23 @@ class Ppg(Ppo):
         super().__init__(parts)
         # Each shard's rollouts since the last auxiliary phase.
         self._phase: list[list[Tree]] = [[] for _ in parts.shards]
+        # The part of the phase that is done. A count of iterations would not survive a rescaling.
+        self._progress = 0.0
 
     def epochs(self, rollouts: list[Rollout]) -> Iterator[Work]:
         yield from super().epochs(rollouts)
         for stored, rollout in zip(self._phase, rollouts, strict=True):
             stored.append(_kept_rows(rollout))
-        if len(self._phase[0]) >= self.parts.state.plan.phase_iterations:
+        self._progress += 1 / self.parts.state.plan.phase_iterations
+        if self._progress > 1 - 1e-9:
+            self._progress = 0.0
             yield from self._auxiliary_epochs()
 
     def shard_state(self, position: int) -> Any:
-        return self._phase[position]
+        return {"rollouts": self._phase[position], "progress": self._progress}
 
     def load_shard_state(self, position: int, state: Any) -> None:
-        self._phase[position] = state
+        self._phase[position], self._progress = state["rollouts"], state["progress"]
 
     def _auxiliary_epochs(self) -> Iterator[Work]:
         backend = cast(TorchBackend, self.parts.backend)

@@ -25,6 +25,8 @@ class ReplayPpo(Ppo):
         self._buffers = [ReplayBuffer(1, prioritized=config.prioritized, seed=s) for s in seeds]
         # The rows of each rollout in each buffer; live resizes make them differ.
         self._lengths: list[list[int]] = [[] for _ in seeds]
+        if 0 in parts.shards:  # re-sharding drops the rows; other resumes load over this
+            self._buffers[0].continue_totals(parts.state.metrics)
 
     def epochs(self, rollouts: list[Rollout]) -> Iterator[Work]:
         return super().epochs([self._pooled(*pair) for pair in enumerate(rollouts)])

@@ -1,5 +1,6 @@
 """The plan: the only source of sizes and rates in a running job."""
 
+import math
 from dataclasses import dataclass
 
 from ppo_mpi.config import Config
@@ -53,6 +54,16 @@ def row_samples(config: Config) -> int:
 
 def batch_rows(batch_size: int, config: Config) -> int:
     return max(1, round(batch_size / row_samples(config)))
+
+
+def most_steps_ahead(plan: Plan, config: Config, stored: int) -> int:
+    """A bound on the next iteration's gradient steps, with `stored` env steps held for replay."""
+    rows = plan.num_envs * math.ceil(plan.rollout_steps / row_samples(config))
+    size = batch_rows(plan.batch_size, config)
+    steps = plan.epochs * math.ceil((rows + (stored if config.replay_iterations > 1 else 0)) / size)
+    if config.algo.startswith("ppg"):
+        steps += config.aux_epochs * math.ceil(rows * plan.phase_iterations / size)
+    return steps
 
 
 def rounding_notice(batch_size: int, config: Config) -> str | None:

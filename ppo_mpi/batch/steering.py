@@ -1,6 +1,7 @@
 """Rank 0's side of the plan: every source of change meets here, at a boundary."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from ppo_mpi.batch.plan import Plan, check_plan, rounding_notice
 from ppo_mpi.batch.scaling import broken_assumptions, plan_for
 from ppo_mpi.config import LIVE_OPTIONS, OPTIONS, Config
 from ppo_mpi.errors import UsageError
+from ppo_mpi.functional.noise import NoiseEstimate
 from ppo_mpi.options.values import read_options, schedule_points
 
 # Changes from these sources follow from the config, so a resumed run derives them again.
@@ -88,12 +90,12 @@ class Steering:
     def waiting_values(self) -> dict[str, Any]:
         return {key: value for request in self._waiting for key, value in request.values.items()}
 
-    def decide(self, at: Boundary, noise_scale: float | None, measurements: int) -> Plan:
+    def decide(self, at: Boundary, noise: NoiseEstimate) -> Plan:
         """Apply all that is due at this boundary. Explicit requests come last, so they win."""
         if at.before_rollout or self.config.batch_scaling == "none":
             self._follow_schedule(at)
-        if at.before_rollout:
-            self._follow_noise(at, noise_scale, measurements)
+        if at.before_rollout and not self._size_is_about_to_be_set(at):
+            self._follow_noise(at, noise)
         self._repeat_record(at)
         # Requests keep their order: once one waits for the rollout, so do later ones for its keys.
         waiting, self._waiting = self._waiting, []
@@ -126,20 +128,33 @@ class Steering:
             self.state.schedule_points_passed = len(passed)
             self._apply(Request({"batch_size": passed[-1]}, "schedule"), at)
 
-    def _follow_noise(self, at: Boundary, noise_scale: float | None, measurements: int) -> None:
-        fresh = measurements - self.state.measurements_at_last_move
+    def _size_is_about_to_be_set(self, at: Boundary) -> bool:
+        """If the controller moved to that size first, the request would not turn it off."""
+        rows = (*self.state.script, *self._lost) if self.config.batch_auto else ()
+        due = [row["values"] for row in rows if position_of(row) <= at.position]
+        for values in *due, *(request.values for request in self._waiting):
+            if values.get("batch_size", self.config.batch_size) != self.config.batch_size:
+                with suppress(UsageError):
+                    self._checked(replace(self.config, **values))
+                    return True
+        return False
+
+    def _follow_noise(self, at: Boundary, noise: NoiseEstimate) -> None:
+        fresh = noise.measurements - self.state.measurements_at_last_move
         if not self.config.batch_auto or self.state.auto_is_off or fresh < auto.PATIENCE:
             return
-        size = auto.next_batch_size(self.config, noise_scale)
+        size = auto.next_batch_size(self.config, noise)
         if size != self.config.batch_size:
-            self.state.measurements_at_last_move = measurements
+            self.state.measurements_at_last_move = noise.measurements
             self._apply(Request({"batch_size": size}, "auto"), at)
 
     def _repeat_record(self, at: Boundary) -> None:
-        for rows, in_record in (self.state.script, False), (self._lost, True):
+        # A resumed run has already recorded the part of its script that followed its checkpoint.
+        for rows in self.state.script, self._lost:
             while rows and position_of(rows[0]) <= at.position:
                 if self._needs_new_rollout(rows[0]["values"]) and not at.before_rollout:
                     break
+                in_record = any(_is_record_of(lost, rows[0], at) for lost in self._lost)
                 row = rows.pop(0)
                 self._apply(Request(row["values"], row["source"], in_record=in_record), at)
 
@@ -149,10 +164,8 @@ class Steering:
             request.reply({"epoch": at.epoch, "changed": ""})
             return
         config = replace(self.config, **values)
-        plan = plan_for(config)
         try:
-            check_plan(plan, config)
-            self._check_memory(plan)
+            plan = self._checked(config)
         except UsageError as error:
             asked = ", ".join(f"{name}={value}" for name, value in values.items())
             self._warn(f"Refused {asked} ({request.source}); the run goes on. {error}")
@@ -170,11 +183,23 @@ class Steering:
             self._record(asdict(at) | {"source": request.source, "values": values})
         request.reply({"epoch": at.epoch, "changed": changed})
 
+    def _checked(self, config: Config) -> Plan:
+        plan = plan_for(config)
+        check_plan(plan, config)
+        self._check_memory(plan)
+        return plan
+
     def _explain(self) -> None:
         size = self.plan.batch_size
         for warning in broken_assumptions(self.config), rounding_notice(size, self.config):
             if warning:
                 self._warn(warning)
+
+
+def _is_record_of(recorded: dict[str, Any], row: dict[str, Any], at: Boundary) -> bool:
+    return (
+        position_of(recorded) <= at.position and recorded["values"].items() <= row["values"].items()
+    )
 
 
 def _describe_change(old: Plan, new: Plan, config: Config) -> str:

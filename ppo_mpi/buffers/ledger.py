@@ -81,6 +81,10 @@ class Ledger:
         ledger._recent.extend(list(sample) for sample in saved["recent"])
         return ledger
 
+    def continue_totals(self, metrics: Mapping[str, Any]) -> None:
+        for name in _COUNTERS:
+            self._lifetime[name] += metrics.get(f"{name}_lifetime", 0)
+
     def absorb(self, other: "Ledger") -> None:
         for name in _COUNTERS:
             self._lifetime[name] += other._lifetime[name]

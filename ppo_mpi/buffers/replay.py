@@ -240,6 +240,17 @@ class ReplayBuffer:
         self._draws += state["draws"]  # so that a rank that keeps its seed repeats no draw
         self._top_priority = max(self._top_priority, state["top_priority"])
 
+    def continue_totals(self, metrics: Mapping[str, Any]) -> None:
+        """Add the lifetime totals of a `get_metrics()` reading whose rows are gone.
+
+        The rows that it held count as evicted.
+        """
+        self._ledger.continue_totals(metrics)
+        self._ledger.count(
+            num_env_steps_evicted=metrics.get("num_env_steps", 0),
+            num_episodes_evicted=metrics.get("num_episodes", 0),
+        )
+
     def close(self) -> None:
         """Join the prefetch thread. The buffer stays usable, without prefetch."""
         self._discard_prepared()

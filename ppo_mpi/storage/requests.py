@@ -2,13 +2,13 @@
 
 import json
 import os
-import shutil
 import stat
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from ppo_mpi.errors import UsageError
@@ -18,6 +18,7 @@ from ppo_mpi.storage.names import CONTROL, SUMMARY
 
 _MAX_BYTES = 1 << 16
 _POLL_SECONDS = 0.05
+_PLAN = "plan.json"
 
 Reply = Callable[[dict[str, Any]], None]
 
@@ -27,18 +28,28 @@ class Inbox:
 
     def __init__(self, run: Path) -> None:
         self._folder, self._next_look = run / CONTROL, 0.0
-        # Requests left for an earlier job are not meant for this one.
-        shutil.rmtree(self._folder, ignore_errors=True)
-        self._folder.mkdir(mode=0o700, exist_ok=True)
+        # Requests left for an earlier job are not meant for this one. They all go at once, so a
+        # sender that still waits finds its marker gone too, and sends again.
+        with TemporaryDirectory(prefix=".old-", dir=run, ignore_cleanup_errors=True) as discarded:
+            with suppress(FileNotFoundError):
+                self._folder.rename(Path(discarded, CONTROL))
+            self._folder.mkdir(mode=0o700)
+
+    def publish(self, plan: dict[str, Any]) -> None:
+        with suppress(OSError):
+            write_json(self._folder / _PLAN, plan, sync=False)
 
     def take(self) -> Iterator[tuple[dict[str, Any], Reply]]:
         """New requests, oldest first. One that cannot be read comes as an empty dict."""
         if time.monotonic() < self._next_look:
             return
         self._next_look = time.monotonic() + _POLL_SECONDS
-        names = []
-        with suppress(OSError):
+        try:
             names = sorted(name for name in os.listdir(self._folder) if name.endswith(".request"))
+        except OSError:
+            with suppress(OSError):  # someone has tidied it away
+                self._folder.mkdir(mode=0o700)
+            return
         for path in (self._folder / name for name in names):
             request = None
             with suppress(OSError, ValueError, RecursionError):
@@ -60,7 +71,7 @@ def _reply(request: Path, answer: dict[str, Any]) -> None:
 def send(run: Path, request: dict[str, Any], wait: float | None) -> dict[str, Any]:
     """The run's reply; or {"gone": True} or {"late": whether the request was withdrawn}."""
     path = run / CONTROL / f"{time.time_ns()}-{os.getpid()}.request"
-    answer = path.with_suffix(".reply")
+    answer, marker = path.with_suffix(".reply"), path.with_suffix(".sender")
     deadline = time.monotonic() + (float("inf") if wait is None else wait)
     sent = False
     try:
@@ -70,8 +81,9 @@ def send(run: Path, request: dict[str, Any], wait: float | None) -> dict[str, An
                 return read_json(answer)
             if not alive:
                 return {"gone": True}
-            if not sent:
+            if not (sent := sent and marker.exists()):
                 with suppress(FileNotFoundError):  # the job has the lock but no inbox yet
+                    marker.touch()
                     write_json(path, request, sync=False)
                     sent = True
             if time.monotonic() > deadline:
@@ -79,9 +91,16 @@ def send(run: Path, request: dict[str, Any], wait: float | None) -> dict[str, An
             time.sleep(_POLL_SECONDS)
     except PermissionError:
         raise UsageError(f"Only the owner of {run} can control it.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot write the request in {run}: {error.strerror}.") from None
     finally:
-        _withdraw(path)
-        _withdraw(answer)
+        for own in path, answer, marker:
+            _withdraw(own)
+
+
+def published_plan(run: Path) -> dict[str, Any]:
+    """The plan now in force; the summary's can be an iteration old. Empty but for the owner."""
+    return read_json(run / CONTROL / _PLAN)
 
 
 def is_running(run: Path) -> bool:
