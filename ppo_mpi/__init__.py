@@ -7,12 +7,14 @@ if TYPE_CHECKING:
     from ppo_mpi.errors import UsageError
     from ppo_mpi.minibatch import minibatch_gen, minibatch_optimize, reduce_gradients
     from ppo_mpi.policy import load_policy
+    from ppo_mpi.results.scoring import evaluate_policy
     from ppo_mpi.trainer import Trainer
 
 __version__ = "0.1.0"
 __all__ = [
     "Trainer",
     "UsageError",
+    "evaluate_policy",
     "load_policy",
     "minibatch_gen",
     "minibatch_optimize",
@@ -23,6 +25,7 @@ __all__ = [
 _HOMES = {
     "Trainer": "trainer",
     "UsageError": "errors",
+    "evaluate_policy": "results.scoring",
     "load_policy": "policy",
     "minibatch_gen": "minibatch",
     "minibatch_optimize": "minibatch",

@@ -1,0 +1,1 @@
+"""Learning studies over several seeds: python -m benchmarks.studies.NAME."""

@@ -1,0 +1,65 @@
+"""Means with intervals, as table cells and as curves."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from scipy import stats
+
+from benchmarks.studies.runner import IMAGES, Result
+
+matplotlib.use("Agg")
+
+
+def half_width(values: Any) -> Any:
+    """Of the 95% t interval of the mean over the first axis."""
+    return stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+
+
+def cell(values: Sequence[float], digits: int = 0) -> str:
+    return f"{np.mean(values):,.{digits}f} ± {half_width(values):,.{digits}f}"
+
+
+def finals(results: list[Result]) -> np.ndarray:
+    return np.array([result["final"] for result in results])
+
+
+def curves(results: list[Result], column: str = "episode_return") -> tuple[np.ndarray, np.ndarray]:
+    """Env steps, and [seeds, points] of `column`, over the span that all seeds have."""
+    known = [
+        np.array([p for p in zip(r["env_steps"], r[column], strict=True) if p[1] is not None]).T
+        for r in results
+    ]
+    steps = np.linspace(max(k[0, 0] for k in known), min(k[0, -1] for k in known), 200)
+    return steps, np.array([np.interp(steps, *points) for points in known])
+
+
+def draw_band(axes: Any, results: list[Result], label: str, column: str = "episode_return") -> None:
+    """The mean over seeds, in a band from the lowest seed to the highest."""
+    steps, values = curves(results, column)
+    (line,) = axes.plot(steps / 1000, values.mean(0), label=label)
+    band = values.min(0), values.max(0)
+    axes.fill_between(steps / 1000, *band, color=line.get_color(), alpha=0.15, linewidth=0)
+    axes.set(xlabel="env steps (thousands)", ylabel=column.replace("_", " "))
+
+
+def grid(rows: int, columns: int) -> tuple[Any, Any]:
+    from matplotlib import pyplot
+
+    size = 3.6 * columns, 2.8 * rows
+    return pyplot.subplots(rows, columns, figsize=size, squeeze=False, layout="constrained")
+
+
+def save(figure: Any, name: str) -> None:
+    for axes in figure.axes:
+        axes.grid(alpha=0.25)
+        if len(axes.get_legend_handles_labels()[0]) > 1:
+            axes.legend(fontsize=8)
+    figure.savefig(IMAGES / f"{name}.png", dpi=90)
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    for row in header, ["---"] * len(header), *rows:
+        print("| " + " | ".join(map(str, row)) + " |")
+    print()
