@@ -8,7 +8,6 @@ import numpy as np
 
 from ppo_mpi.envs.group import Call, Codecs, Ending, EnvError, Seeds, Step, env_error
 from ppo_mpi.envs.restore import REPLAY_LIMIT, call_env, generator_state, restore, saved_layers
-from ppo_mpi.spaces.actions import flat_mask
 from ppo_mpi.spaces.observations import MASK_KEY, Observations
 
 
@@ -171,7 +170,10 @@ class SyncEnvs:
             raise
         if self._mask_of and self._codecs.action.logits:
             envs = self._envs[first : first + len(infos)]
-            masks = [flat_mask(self._mask_of(*pair)) for pair in zip(envs, infos, strict=True)]
+            masks = [
+                self._codecs.action.flat_mask(self._mask_of(*pair))
+                for pair in zip(envs, infos, strict=True)
+            ]
             obs["mask"] = np.array(masks)
         return obs
 
