@@ -35,6 +35,8 @@ class Learner:
         self._scratch: Any = None
         # Whether max_grad_steps ended an epoch before its last minibatch.
         self.cut_short = False
+        # Of the latest epoch's first minibatch.
+        self.measured_batch_size: int | None = None
 
     def train(self, work: Work, after_step: Callable[[], object] | None) -> dict[str, Any]:
         """Run one epoch under the present plan. Returns its row of epochs.jsonl."""
@@ -75,11 +77,12 @@ class Learner:
         splits = exact_splits(work.counts, self._parts.shards, size)
         result = run_epoch(step, sources, splits, self._parts.world, prefetch=config.prefetch)
         self.cut_short = not work.kl_stop and sum(result.sizes) < sum(work.counts)
+        self.measured_batch_size = result.sizes[0] * row_samples(config) if result.sizes else None
         return {
             "epoch": state.epoch,
             "iteration": state.iteration,
             **({"phase": work.phase} if config.algo.startswith("ppg") else {}),
-            "batch_size": result.sizes[0] * row_samples(config) if result.sizes else None,
+            "batch_size": self.measured_batch_size,
             "minibatches": len(result.sizes),
             "samples": sum(result.sizes) if config.lm else int(result.weight),
             "lr": state.lr,

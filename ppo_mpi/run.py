@@ -111,7 +111,7 @@ class Run:
             "skipped_steps": state.skipped_steps,
             **state.episodes.figures(config.info_keys),
             **of_task,
-            "batch_size": state.plan.batch_size,
+            "batch_size": self.learner.measured_batch_size,
             "num_envs": state.plan.num_envs,
             "rollout_steps": self._steps,
             "lr": state.lr,

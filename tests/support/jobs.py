@@ -11,7 +11,7 @@ ROOT = Path(__file__).resolve().parents[2]
 RANK_COUNTS = (2, 3, 8)
 TIMEOUT = 240
 # Without these, Open MPI refuses to run as root, or more ranks than cores.
-_OPEN_MPI = {
+OPEN_MPI = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
@@ -34,7 +34,7 @@ def started(*words, ranks=None, env=None, **popen):
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(
         [*launcher, sys.executable, *map(str, words)],
-        env=os.environ | _OPEN_MPI | (env or {}),
+        env=os.environ | OPEN_MPI | (env or {}),
         text=True,
         **pipes | popen,
     ) as process:

@@ -1,0 +1,106 @@
+"""Every pair of features either works, with equal bits, or is refused at start-up by name."""
+
+from itertools import combinations, product
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from ppo_mpi import UsageError
+from tests.support.runs import assert_same_run, rows, tiny, wait_for_all
+
+
+class Pixels(gym.ObservationWrapper):
+    """CartPole's four numbers as stripes."""
+
+    observation_space = gym.spaces.Box(0, 255, (8, 8, 1), np.uint8)
+
+    def observation(self, observation):
+        return np.resize((observation * 50 + 128).clip(0, 255), (8, 8, 1)).astype(np.uint8)
+
+
+def own_network(observation_space, action_space):
+    from torch import nn
+
+    return nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Tanh())
+
+
+# The first value on each axis is the plain one.
+AXES = {
+    "algorithm": {
+        "ppo": {},
+        "ppo-ewma": {"algo": "ppo-ewma"},
+        "ppg": {"algo": "ppg", "phase_iterations": 2, "aux_epochs": 1},
+        "ppg-ewma": {"algo": "ppg-ewma", "phase_iterations": 2, "aux_epochs": 1},
+    },
+    "reuse": {"none": {}, "replay": {"replay_iterations": 2}, "stale": {"staleness": 2}},
+    "model": {
+        "mlp": {},
+        "cnn": {"wrappers": [Pixels]},
+        "lstm": {"recurrent": "lstm", "memory_size": 8, "chunk_steps": 2},
+        "own": {"model": own_network},
+    },
+    "backend": {"auto": {}, "fused": {"backend": "fused"}, "torch": {"backend": "torch"}},
+    "resize": {
+        "none": {},
+        "batch": {"batch_schedule": "0:12,30:24"},
+        "invariant": {"batch_schedule": "0:12,24:24", "batch_scaling": "invariant"},
+    },
+}
+REFUSED = {
+    ("ppg", "replay"): ("algo=ppg", "replay_iterations"),
+    ("ppg-ewma", "replay"): ("algo=ppg-ewma", "replay_iterations"),
+    ("ppg", "fused"): ("algo=ppg", "backend=fused"),
+    ("ppg-ewma", "fused"): ("algo=ppg-ewma", "backend=fused"),
+    ("replay", "lstm"): ("replay_iterations", "recurrent"),
+    ("cnn", "fused"): ("image", "backend=fused"),
+    ("lstm", "fused"): ("recurrent", "backend=fused"),
+    ("own", "fused"): ("model", "backend=fused"),
+}
+SMALL = {"num_envs": 6, "shards": 3, "rollout_steps": 4, "batch_size": 12, "epochs": 1}
+SMALL |= {"total_steps": 120, "normalize_obs": True, "normalize_reward": True}
+PAIRS = {
+    (first, second): SMALL | AXES[one][first] | AXES[other][second]
+    for one, other in combinations(AXES, 2)
+    for first, second in product(list(AXES[one])[1:], list(AXES[other])[1:])
+}
+SINGLES = {(name,): SMALL | axis[name] for axis in AXES.values() for name in list(axis)[1:]}
+
+
+def stop_after_one_iteration(trainer, epoch, total_step):
+    trainer.stop()
+
+
+@pytest.mark.parametrize("pair", PAIRS, ids="+".join)
+def test_a_pair_trains_and_resumes_exactly_or_is_refused_by_name(pair, tmp_path):
+    options = PAIRS[pair]
+    if pair in REFUSED:
+        with pytest.raises(UsageError) as refusal:
+            tiny("run", **options).fit()
+        assert all(name in str(refusal.value) for name in REFUSED[pair])
+        assert not (tmp_path / "run").exists()
+        return
+    assert tiny("whole", **options).fit()["status"] == "finished"
+    assert tiny("parts", **options).fit(stop_after_one_iteration)["status"] == "stopped"
+    tiny("parts", resume="parts", **options).fit()
+    assert_same_run("whole", "parts")
+    if "batch_schedule" in options:
+        assert {12, 24} <= {row["batch_size"] for row in rows("whole", "epochs")}
+
+
+@pytest.mark.mpi(min_size=3)
+@pytest.mark.parametrize("feature", SINGLES, ids="+".join)
+def test_a_feature_begun_on_three_ranks_ends_on_one_with_the_same_bits(feature, comm, shared_path):
+    from mpi4py import MPI
+
+    options, parts = SINGLES[feature], shared_path / "parts"
+    three = comm.Split(comm.rank < 3)
+    if comm.rank < 3:
+        tiny(parts, comm=three, **options).fit(stop_after_one_iteration)
+    if comm.rank == 0:
+        tiny(parts, comm=MPI.COMM_SELF, resume=parts, **options).fit()
+    if comm.rank == 1:
+        tiny(shared_path / "whole", comm=MPI.COMM_SELF, **options).fit()
+    three.Free()
+    assert wait_for_all(comm)
+    assert_same_run(shared_path / "whole", parts)
