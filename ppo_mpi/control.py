@@ -26,6 +26,8 @@ def main(words: Sequence[str]) -> int:
     parser.add_argument("settings", nargs="*", metavar="NAME=VALUE", help="for set")
     parser.add_argument("--wait", type=float, metavar="SECONDS", help="give up after this long")
     flags = parser.parse_intermixed_args(words)
+    if flags.wait is not None and not flags.wait >= 0:
+        raise UsageError(f"--wait {flags.wait} is not a time. Give the seconds, 0 or more.")
     request = {"command": flags.action, "values": _values(flags.action, flags.settings)}
     if not holds_run(flags.run):
         raise UsageError(f"There is no run in {flags.run}. Name a run folder.")

@@ -24,7 +24,7 @@ def script_for(config: Config) -> list[Row]:
     for number, line in enumerate(read_text(path).split("\n"), 1):
         try:
             rows += [_checked(json.loads(line))] if line.strip() else []
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
             raise UsageError(
                 f"{path}, line {number}, is not a recorded change ({error}). A line looks like "
                 '{"epoch": 9, "before_rollout": true, "values": {"batch_size": 1024}}.'

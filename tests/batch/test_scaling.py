@@ -37,7 +37,10 @@ def test_the_rules_give_the_published_table(
     assert plan.lr == pytest.approx(lr)
     assert plan.ewma_decay == pytest.approx(ewma_decay, abs=1e-6)
     assert plan.advantage_decay == pytest.approx(advantage_decay, abs=1e-6)
-    assert (plan.phase_iterations, plan.num_envs, plan.rollout_steps) == (phase_iterations, *rollout)
+    assert (plan.phase_iterations, plan.num_envs, plan.rollout_steps) == (
+        phase_iterations,
+        *rollout,
+    )
 
 
 @given(st.integers(1, 8), st.integers(8, 40), st.integers(8, 99), st.integers(1, 64), st.data())

@@ -1,9 +1,4 @@
 import json
-import os
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +6,7 @@ import pytest
 from ppo_mpi.buffers import ReplayBuffer, merge_reports
 from ppo_mpi.errors import UsageError
 from ppo_mpi.metrics.kinds import Gauge, Interval
+from tests.support.jobs import python
 
 
 def test_sequence_metrics_equal_a_worked_example():
@@ -121,23 +117,9 @@ if comm.rank == 0:
 
 
 def test_lifetime_totals_are_exact_on_four_ranks_and_after_a_resume_on_two(tmp_path):
-    search = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    mpirun = shutil.which("mpirun", path=search)
-    assert mpirun, "mpirun was not found"
-    oversubscribe = {
-        "OMPI_MCA_rmaps_base_oversubscribe": "1",
-        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    }
-
     def run(ranks, iterations):
-        job = [sys.executable, "-m", "mpi4py", "-c", JOB, str(tmp_path), str(iterations)]
-        done = subprocess.run(
-            [mpirun, "-n", str(ranks), *job],
-            env=os.environ | oversubscribe | {"MPIEXEC_TIMEOUT": "100"},
-            capture_output=True,
-            timeout=120,
-        )
-        assert done.returncode == 0, done.stderr.decode()
+        done = python("-m", "mpi4py", "-c", JOB, tmp_path, iterations, ranks=ranks)
+        assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
 
     before, after = run(4, 100), run(2, 5)
