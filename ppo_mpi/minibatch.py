@@ -1,5 +1,6 @@
 """Minibatches and the epoch loop. The trainer and `minibatch_optimize` both run on this code."""
 
+import math
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,7 +17,7 @@ from ppo_mpi.metrics.table import LossTable
 from ppo_mpi.metrics.tally import Tally, global_means
 from ppo_mpi.parallel.sums import shard_sum
 from ppo_mpi.parallel.watchdog import Watchdog
-from ppo_mpi.parallel.world import World
+from ppo_mpi.parallel.world import AgreedUsageError, World
 from ppo_mpi.prefetch import prefetched
 
 # Below this size, handing a minibatch to a thread costs more than gathering it.
@@ -58,8 +59,8 @@ def minibatch_gen(
             nminibatch = max(count // _positive("batch_size", batch_size), 1)
         pieces = _pieces_per_row(data, count, _positive("nminibatch", nminibatch))
         sizes = even_sizes(count, nminibatch // pieces)
-    elif sum(sizes) != count:
-        raise UsageError(f"sizes add up to {sum(sizes)}, but there are {count} rows.")
+    elif sum(sizes) != count or min(sizes, default=0) < 0:
+        raise UsageError(f"sizes must be 0 or more each, and add up to the {count} rows.")
     generator, gather = _generator(rng), _gatherer(data, device)
 
     def minibatches() -> Iterator[Tree]:
@@ -172,7 +173,9 @@ def minibatch_optimize(
     table = LossTable() if verbose and world.is_root else None
 
     def step(shares: list[Tree]) -> StepResult:
-        rows, means = _rows_in(shares[0]), train_fn(**shares[0]) or {}
+        # A row that is cut in time counts as one row over all its pieces.
+        pieces = split["nminibatch"] / len(source) if "nminibatch" in split else 1
+        rows, means = _rows_in(shares[0]) / pieces, train_fn(**shares[0]) or {}
         return StepResult([(rows, {k: _mean(v) * rows for k, v in means.items()} if rows else {})])
 
     def check() -> int:
@@ -194,15 +197,11 @@ def minibatch_optimize(
         source = Source(tensordict, _generator(rng))
         for epoch in range(1, nepoch + 1):
             if batch_size := world.broadcast(batch_size):
-                splits = exact_splits(counts, world.shards_of(world.size), batch_size)
+                (split,) = exact_splits(counts, world.shards_of(world.size), batch_size)
             else:
-                splits = [world.together(lambda: _local_split(source, counts, nminibatch or 1))]
-            means = run_epoch(step, [source], splits, world, device=device, prefetch=prefetch).means
-            if epoch_fn:
-                tally = Tally()
-                for extra in epoch_fn() or ():
-                    tally.add(1, 1, {name: _mean(value) for name, value in extra.items()})
-                means |= global_means(world.allgather(tally.totals()))
+                split = world.together(lambda: _local_split(source, counts, nminibatch or 1))
+            result = run_epoch(step, [source], [split], world, device=device, prefetch=prefetch)
+            means = result.means | (_means_of(epoch_fn() or (), world) if epoch_fn else {})
             history.append(means)
             if table:
                 table.print_row({"epoch": epoch} | means)
@@ -213,32 +212,51 @@ def minibatch_optimize(
 def reduce_gradients(parameters: Iterable[Any], count: float, comm: Any = None) -> None:
     """Replace each rank's gradients, means over its `count` samples, with the global mean.
 
-    A rank with a count of 0 adds nothing, even if its gradients are NaN or missing. Ranks are
-    added in order, in float32. A parameter with no gradient on any rank keeps none.
+    A rank with a count of 0 adds nothing, even if its gradients are NaN or missing. A parameter
+    with no gradient on any rank keeps none.
     """
     import torch
 
-    world = World(comm)
-    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    world, count = World(comm), float(count)
+    given: Any = [parameters] if isinstance(parameters, torch.Tensor) else parameters
+    trained = [parameter for parameter in given if parameter.requires_grad]
     lengths = [parameter.numel() for parameter in trained]
+    is_double = any(parameter.dtype == torch.float64 for parameter in trained)
     present = [count > 0 and parameter.grad is not None for parameter in trained]
-    ranks = world.allgather((float(count), lengths, present))
-    if any(other != lengths for _, other, _ in ranks):
-        raise UsageError("The ranks' parameters differ in size. Build the same model on each.")
-    total_count = sum(other for other, _, _ in ranks)
-    if world.size == 1 and count > 0:
+    ranks = world.allgather((count, (lengths, is_double), present))
+    counts, layouts, presences = zip(*ranks, strict=True)
+    if layouts.count(layouts[0]) != world.size:
+        raise AgreedUsageError("The ranks' parameters differ. Build the same model on each.")
+    if not all(0 <= other < math.inf for other in counts):
+        raise AgreedUsageError(f"count is each rank's number of samples, and cannot be {counts}.")
+    if not trained or (world.size == 1 and count > 0):
         return
-    summed = shard_sum(world, world.size, sum(lengths))
-    pieces = torch.from_numpy(summed.rows()[0]).split(lengths)
+    # The ordered sums are float32, which would round a float64 model's gradients.
+    summed = None if is_double else shard_sum(world, world.size, sum(lengths))
+    vector = summed.rows()[0] if summed else np.zeros(sum(lengths))
+    pieces = torch.from_numpy(vector).split(lengths)
     for piece, parameter, has_gradient in zip(pieces, trained, present, strict=True):
         if has_gradient:
-            piece.copy_(parameter.grad.to_dense().reshape(-1)).mul_(count / total_count)
-    totals = torch.from_numpy(summed.total()).split(lengths)
-    for index, (total, parameter) in enumerate(zip(totals, trained, strict=True)):
-        if any(other[index] for _, _, other in ranks):
-            parameter.grad = torch.empty_like(parameter).copy_(total.view(parameter.shape))
-        else:
+            piece.copy_(parameter.grad.detach().to_dense().reshape(-1)).mul_(count / sum(counts))
+    if summed:
+        vector = summed.total()
+    else:
+        world.add_native(vector)
+    totals = torch.from_numpy(vector).split(lengths)
+    for total, parameter, *had in zip(totals, trained, *presences, strict=True):
+        if not any(had):
             parameter.grad = None
+            continue
+        if parameter.grad is None or parameter.grad.is_sparse:
+            parameter.grad = torch.empty_like(parameter)
+        parameter.grad.detach().copy_(total.view(parameter.shape))
+
+
+def _means_of(dicts: Iterable[Mapping[str, Any]], world: World) -> dict[str, float]:
+    tally = Tally()
+    for figures in [dicts] if isinstance(dicts, Mapping) else dicts:
+        tally.add(1, 1, {name: _mean(value) for name, value in figures.items()})
+    return global_means(world.allgather(tally.totals()))
 
 
 def _local_split(source: Source, counts: list[int], nminibatch: int) -> dict[str, Any]:
