@@ -16,19 +16,26 @@ from ppo_mpi.options.values import read_options
 from ppo_mpi.textfiles import read_text
 
 _GROUPS = {option.group.lower() for option in OPTIONS.values()}
+_BACKSLASHES = "Put a path with backslashes in 'single quotes'."
 
 
 def read_config(path: str | Path) -> dict[str, Any]:
     """The options in a TOML file. They may stand under their groups' headings."""
     text = read_text(path)
+    if not text.strip():
+        raise UsageError(f"{path} is empty. Write options into it, or leave out --config.")
     try:
         table = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}.{_advice(text, error)}") from None
     try:
         options = read_options(_ungrouped(table))
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
+    for name, value in options.items():
+        # In double quotes, "runs\new" holds a line break and "C:\temp" a tab.
+        if OPTIONS[name].kind == "path" and re.search("[\b\f\n\r\t]", value or ""):
+            raise UsageError(f"{path}: {name} reads as {value!r}. {_BACKSLASHES}")
     if "config" in options:
         raise UsageError(f"{path}: a config file cannot name another. Remove its config line.")
     return options
@@ -79,8 +86,10 @@ def _advice(text: str, error: Exception) -> str:
     line = lines[min(int(place[1]), len(lines)) - 1] if place else lines[-1]
     if re.search("[“”\u2018\u2019]", line):
         remedy = "Use straight quotes."
+    elif line.lstrip().startswith("```"):
+        remedy = "Remove the Markdown fence around the options."
     elif "\\" in line:
-        remedy = "Put a path with backslashes in 'single quotes'."
+        remedy = _BACKSLASHES
     elif re.search("[\u00a0\u200b\u202f\ufeff]", line):
         remedy = "Replace its invisible or non-breaking space with a plain one."
     else:

@@ -6,18 +6,21 @@ from typing import Any
 
 from ppo_mpi.batch.plan import check_plan
 from ppo_mpi.batch.scaling import plan_for
-from ppo_mpi.config import Config
+from ppo_mpi.config import OPTIONS, Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.metrics.columns import EPOCH_COLUMNS, METRIC_COLUMNS
 from ppo_mpi.options.presets import find_preset
 from ppo_mpi.options.values import schedule_points
 
 Say = Callable[[str], None]
+_DEFAULTS = Config()
 
 
 def resolve(given: dict[str, Any], ranks: int, say: Say) -> Config:
     """The config of a new run."""
-    task = "lm" if given.get("lm") else given.get("env", Config.env)
+    task = given.get("env", Config.env)
+    if given.get("lm"):
+        task = "lm-lora" if given.get("lora_rank") else "lm"
     name, preset = find_preset(given.get("preset", "auto"), task if isinstance(task, str) else "")
     config = replace(Config(**(preset | given)), preset=name)
     if config.lm:
@@ -83,6 +86,9 @@ def check_config(config: Config) -> None:
         )
     for key in sorted(set(config.info_keys) & (METRIC_COLUMNS | EPOCH_COLUMNS)):
         raise UsageError(f"info_keys: the trainer logs {key} itself. Rename it in the environment.")
+    for name, option in OPTIONS.items():
+        if option.group == "Text" and not config.lm and _is_set(config, name):
+            raise UsageError(f"{name} has no effect without lm. Name a model with --lm.")
     if config.prioritized and config.replay_iterations == 1:
         raise UsageError("prioritized has no effect without replay. Raise --replay-iterations.")
     for (first, has_first), (second, has_second) in _exclusive_pairs(config):
@@ -90,15 +96,19 @@ def check_config(config: Config) -> None:
             raise UsageError(f"{first} cannot be combined with {second}. Leave out one of them.")
 
 
+def _is_set(config: Config, name: str) -> bool:
+    return bool(getattr(config, name) != getattr(_DEFAULTS, name))
+
+
 def _exclusive_pairs(config: Config) -> list[tuple[tuple[str, Any], tuple[str, Any]]]:
     def used(name: str) -> tuple[str, Any]:
-        value = getattr(config, name)
-        return name, value != getattr(Config, name)
+        return name, _is_set(config, name)
 
     ppg = (f"algo={config.algo}", config.algo.startswith("ppg"))
     not_for_text = (
         "env wrappers frame_stack episodic_life info_keys model recurrent networks normalize_obs "
-        "recompute_advantages replay_iterations eval_every warm_start"
+        "recompute_advantages replay_iterations eval_every warm_start batch_auto env_kwargs "
+        "atari_preprocessing hidden vector"
     )
     return [
         (used("batch_auto"), used("batch_schedule")),

@@ -43,9 +43,11 @@ def read_options(typed: Mapping[str, Any]) -> dict[str, Any]:
 
 def read_value(name: str, value: Any) -> Any:
     option = OPTIONS[name]
-    if value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null")):
+    if _is_none(value):
         if option.optional:
             return None
+        if option.kind in ("table", "words", "callables"):
+            return _READERS[option.kind]([], option)
         if "none" not in option.choices:
             raise UsageError(f"{name} cannot be none. Give a value, or leave the option out.")
         value = "none"
@@ -69,6 +71,12 @@ def schedule_points(schedule: str) -> list[tuple[int, int]]:
     if min(size for _, size in points) < 1:
         raise _Unreadable("must have sizes of at least 1.")
     return points
+
+
+def _is_none(value: Any) -> bool:
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
+        value = value[0]  # as a flag that takes several words gives it
+    return value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null"))
 
 
 def _number(value: Any) -> Decimal:
@@ -106,6 +114,12 @@ def _int(value: Any, option: Option) -> int:
     return int(_bounded(_whole(value), option))
 
 
+def _ints(value: Any, option: Option) -> tuple[int, ...]:
+    if re.search(r"\d,0\d", str(value)):
+        raise _Unreadable("has a comma inside a number. Write it like 1024 or 1_024.")
+    return _several(_int)(value, option)
+
+
 def _float(value: Any, option: Option) -> float:
     number = float(_number(value))
     if math.isinf(number):
@@ -125,6 +139,17 @@ def _text(value: Any, option: Option) -> str:
     if not isinstance(value, str) or not value.strip():
         raise _Unreadable("must be text, and not empty.")
     return value
+
+
+def _path(value: Any, option: Option) -> str:
+    path = _text(value, option)
+    if "\0" in path:
+        raise _Unreadable("has a null character, which no file name can. Remove it.")
+    try:
+        os.fsencode(path)
+    except UnicodeEncodeError:
+        raise _Unreadable("cannot be a file name in this locale. Set PYTHONUTF8=1.") from None
+    return os.path.expanduser(path)
 
 
 def _choice(value: Any, option: Option) -> str:
@@ -189,12 +214,12 @@ _READERS: dict[str, Callable[[Any, Option], Any]] = {
     "float": _float,
     "bool": _bool,
     "text": _text,
-    "path": lambda value, option: os.path.expanduser(_text(value, option)),
+    "path": _path,
     "choice": _choice,
     "callable": _callable,
     "schedule": _schedule,
     "table": _table,
-    "ints": _several(_int),
+    "ints": _ints,
     "words": _several(_text),
     "callables": _several(_callable),
 }
