@@ -1,6 +1,7 @@
 """What every command shares: flag errors, messages printed once, and exit statuses."""
 
 import argparse
+import io
 import os
 import sys
 import time
@@ -9,7 +10,7 @@ from typing import Any, NoReturn
 
 from ppo_mpi.errors import UsageError
 from ppo_mpi.parallel.launcher import launcher_rank
-from ppo_mpi.textfiles import inert
+from ppo_mpi.textfiles import show
 
 
 class Parser(argparse.ArgumentParser):
@@ -32,11 +33,13 @@ def run_command(main: Callable[[Sequence[str]], int], words: Sequence[str] | Non
     # `python -m` finds a user's modules in the working folder; `ppo-mpi` must find them too.
     if os.getcwd() not in sys.path and not sys.flags.safe_path:
         sys.path.append(os.getcwd())
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return main(sys.argv[1:] if words is None else words)
     except UsageError as error:
         if launcher_rank() == 0:
-            print(f"error: {inert(str(error))}", file=sys.stderr, flush=True)
+            show(f"error: {error}", sys.stderr)
         else:
             # Some launchers end the job at the first non-zero exit, before rank 0 has printed.
             time.sleep(1)

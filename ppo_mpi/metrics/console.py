@@ -1,11 +1,13 @@
 """What a job prints. Only rank 0 speaks, and each warning comes once."""
 
+import shutil
 import sys
 import threading
 import time
 from typing import Any
 
-from ppo_mpi.textfiles import inert
+from ppo_mpi.parallel.launcher import launcher_size
+from ppo_mpi.textfiles import show
 
 _SECONDS_BETWEEN_LINES = 2.0
 
@@ -13,7 +15,8 @@ _SECONDS_BETWEEN_LINES = 2.0
 class Console:
     def __init__(self, is_root: bool, ranks: int) -> None:
         self.quiet = False
-        self._is_root, self._alone = is_root, ranks == 1
+        # Open MPI gives its ranks a terminal even when the job's own output is a file.
+        self._is_root, self._alone = is_root, ranks == 1 and not launcher_size()
         self._warned: set[str] = set()
         self._for_root: list[str] = []
         self._bar: Any = None
@@ -77,7 +80,7 @@ class Console:
     def _print(self, text: str, stream: Any) -> None:
         if self._bar is not None:
             self._bar.clear()
-        print(inert(text), file=stream, flush=True)
+        show(text, stream)
 
 
 def _new_bar(steps: int, total: int | None) -> Any:
@@ -88,7 +91,11 @@ def _new_bar(steps: int, total: int | None) -> Any:
         _lock = threading.RLock()
 
     layout = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}, {remaining} left, {rate_fmt}{postfix}"
+    # tqdm's own measure hides the bar on a terminal that reports no size, as `docker -t` can.
+    screen = shutil.get_terminal_size()
     return Bar(
+        ncols=screen.columns - 1,
+        nrows=screen.lines,
         total=total,
         initial=steps,
         unit=" steps",

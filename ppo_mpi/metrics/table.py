@@ -1,13 +1,14 @@
 """Print rows of figures as a table that grows line by line."""
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ppo_mpi.textfiles import inert
+from ppo_mpi.textfiles import show
 
 
 class LossTable:
-    def __init__(self, write: Callable[[str], None] = lambda line: print(line, flush=True)) -> None:
+    def __init__(self, write: Callable[[str], None] = lambda line: show(line, sys.stdout)) -> None:
         self._write = write
         self._names: list[str] = []
 
@@ -20,4 +21,4 @@ class LossTable:
 
     def _line(self, cells: list[Any], widths: list[int]) -> None:
         padded = (str(cell).rjust(width) for cell, width in zip(cells, widths, strict=True))
-        self._write(inert(" | ".join(padded)))
+        self._write(" | ".join(padded))
