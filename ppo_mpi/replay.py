@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 from ppo_mpi.command import Parser, run_command
+from ppo_mpi.errors import UsageError
 
 
 def main(words: Sequence[str]) -> int:
@@ -17,6 +18,7 @@ def main(words: Sequence[str]) -> int:
     from ppo_mpi.config import Config
     from ppo_mpi.envs.replayer import replay_failure
     from ppo_mpi.envs.source import EnvSource
+    from ppo_mpi.naming import is_placeholder
     from ppo_mpi.storage.bundles import read_bundle
     from ppo_mpi.storage.encoding import decode
     from ppo_mpi.storage.names import FAILED_EPISODE
@@ -24,6 +26,11 @@ def main(words: Sequence[str]) -> int:
     path = flags.file / FAILED_EPISODE if flags.file.is_dir() else flags.file
     arrays, saved = read_bundle(path, "episode")
     options = decode(saved["options"], arrays) | ({"env": flags.env} if flags.env else {})
+    if is_placeholder(options["env"]):
+        raise UsageError(
+            f"The environment was {options['env']}, which cannot be imported by name. "
+            "Put it in a module, and pass --env MODULE:FACTORY."
+        )
     episode = decode(saved["episode"], arrays)
     print(
         f"Replaying {len(episode['actions'])} steps of environment {episode['index']}.", flush=True

@@ -52,7 +52,7 @@ def restore(
     states = saved["states"] if len(saved["states"] or ()) == len(layers) else [None] * len(layers)
     pairs = list(zip(layers, states, strict=True))
     reason, waiting = None, list(calls)
-    if any(state is None for state in states):
+    if _needs_replay(pairs):
         with _normalizers_held(pairs):
             reason = _replay_to_the_end(env, episode, waiting, codecs, expected)
         # A state_dict answers for all that it wraps, even where a replay goes astray.
@@ -68,6 +68,15 @@ def restore(
     if unloaded:
         return f"its load_state_dict does not restore {unloaded[0]!r}, which its state_dict saves"
     return reason and saved.get("problem", reason)
+
+
+def _needs_replay(pairs: list[tuple[Any, Any]]) -> bool:
+    for layer, state in pairs:
+        if state is None:
+            return True
+        if getattr(layer, "saves_inner_layers", False):
+            break
+    return False
 
 
 def _replay_to_the_end(

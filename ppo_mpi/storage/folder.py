@@ -26,6 +26,7 @@ from ppo_mpi.storage.names import (
     EPOCHS,
     GIVEN,
     METRICS,
+    MODEL,
     POLICY,
     SAMPLES,
     SUMMARY,
@@ -79,6 +80,8 @@ class RunFolder:
         check_free(self.path)
         if checkpoint:
             shutil.copytree(checkpoint, self.path / CHECKPOINTS / checkpoint.name)
+        if (source / MODEL).is_dir():
+            shutil.copytree(source / MODEL, self.path / MODEL)
         names = [path.name for path in source.glob("*.jsonl")]
         for name in *names, POLICY, BEST_POLICY, GIVEN, CONFIG:
             if (source / name).exists():

@@ -11,7 +11,7 @@ EPOCHS, METRICS, CHANGES, SAMPLES = (
 )
 POLICY, BEST_POLICY = "policy.safetensors", "best_policy.safetensors"
 FAILED_EPISODE = "failed_episode.safetensors"
-CHECKPOINTS, CONTROL = "checkpoints", "control"
+CHECKPOINTS, CONTROL, MODEL = "checkpoints", "control", "model"
 
 
 def holds_run(path: Path) -> bool:
