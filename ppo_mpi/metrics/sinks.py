@@ -1,10 +1,12 @@
 """The protocol for other trackers."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from ppo_mpi.config import Config
+from ppo_mpi.config import Config, Named
 from ppo_mpi.errors import UsageError
 from ppo_mpi.naming import load_named, name_of
 from ppo_mpi.options.files import storable
@@ -24,33 +26,53 @@ class Sinks:
 
     def __init__(self, config: Config, warn: Callable[[str], None]) -> None:
         self._config, self._warn = config, warn
-        self._factories = [load_named(factory, "sinks") for factory in config.sinks]
+        self._factories = [_checked(factory) for factory in config.sinks]
         self._open: list[Sink] = []
 
     def open(self, folder: Path, built_in: list[Sink]) -> None:
         self._open = built_in
         for factory in self._factories:
-            sink = factory(folder, storable(self._config))
-            if not (hasattr(sink, "write") and hasattr(sink, "close")):
-                raise UsageError(
-                    f"sinks={name_of(factory)} must return an object with write and close methods."
-                )
-            self._open.append(sink)
+            with self._dropping(name_of(factory)):
+                sink = factory(folder, storable(self._config))
+                if not (hasattr(sink, "write") and hasattr(sink, "close")):
+                    raise TypeError("it must return an object with write and close methods")
+                self._open.append(sink)
 
     def write(self, kind: str, row: dict[str, Any]) -> None:
-        for sink in list(self._open):
-            if not self._attempt(sink, "write", kind, dict(row)):
-                self._open.remove(sink)
-                self._attempt(sink, "close")
+        for sink in self._open:
+            try:
+                sink.write(kind, dict(row))
+            except Exception as error:
+                self._open = [other for other in self._open if other is not sink]
+                self._dropped(type(sink).__name__, error)
+                with suppress(Exception):
+                    sink.close()
 
     def close(self) -> None:
         while self._open:
-            self._attempt(self._open.pop(), "close")
+            sink = self._open.pop()
+            with self._dropping(type(sink).__name__):
+                sink.close()
 
-    def _attempt(self, sink: Sink, method: str, *arguments: Any) -> bool:
+    @contextmanager
+    def _dropping(self, name: str) -> Iterator[None]:
         try:
-            getattr(sink, method)(*arguments)
+            yield
         except Exception as error:
-            self._warn(f"The sink {type(sink).__name__} failed, and is dropped: {error!r}")
-            return False
-        return True
+            self._dropped(name, error)
+
+    def _dropped(self, name: str, error: Exception) -> None:
+        self._warn(f"The sink {name} failed, and is dropped: {error!r}")
+
+
+def _checked(named: Named) -> Callable[..., Any]:
+    factory = load_named(named, "sinks")
+    try:
+        with suppress(ValueError):  # some built-in callables have no signature
+            inspect.signature(factory).bind("folder", "options")
+    except TypeError as error:
+        raise UsageError(
+            f"sinks={name_of(named)} cannot be called as factory(folder, options): {error}. "
+            "Give it those two parameters."
+        ) from None
+    return factory

@@ -4,6 +4,7 @@ The few protobuf fields are written by hand: TensorBoard's own writer takes seco
 longer over a row of scalars than a small run takes over an iteration.
 """
 
+import heapq
 import struct
 import time
 from functools import lru_cache
@@ -11,6 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import google_crc32c
+
+from ppo_mpi.storage.files import read_rows
+from ppo_mpi.storage.names import EPOCHS, METRICS
 
 _FILE_VERSION, _SUMMARY, _SESSION_LOG = 3, 5, 7
 _FLOAT32_MAX = 3.4e38
@@ -21,10 +25,13 @@ class TensorBoardSink:
 
     def __init__(self, folder: Path, env_steps: int) -> None:
         (folder / "tensorboard").mkdir(exist_ok=True)
+        is_first = not any((folder / "tensorboard").iterdir())
         name = f"events.out.tfevents.{time.time():.6f}.ppo_mpi"
         self._file = (folder / "tensorboard" / name).open("ab")
         self._epochs: dict[str, Any] = {}
         self._event(0, _field(_FILE_VERSION, b"brain.Event:2"))
+        if is_first and env_steps:  # a copy of a run, or one that wrote no events until now
+            self._catch_up(folder)
         # A start event hides what earlier files hold from this step on, which a resume repeats.
         self._event(env_steps + 1, _field(_SESSION_LOG, b"\x08\x01"))
 
@@ -42,6 +49,12 @@ class TensorBoardSink:
 
     def close(self) -> None:
         self._file.close()
+
+    def _catch_up(self, folder: Path) -> None:
+        epochs = (("epoch", row) for row, _ in read_rows(folder / EPOCHS))
+        metrics = (("metrics", row) for row, _ in read_rows(folder / METRICS))
+        for kind, row in heapq.merge(epochs, metrics, key=lambda item: item[1]["iteration"]):
+            self.write(kind, row)
 
     def _event(self, step: int, content: bytes) -> None:
         event = b"\x09" + struct.pack("<d", time.time()) + b"\x10" + _varint(step) + content

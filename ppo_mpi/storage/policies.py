@@ -37,7 +37,10 @@ class StoredPolicy:
     @classmethod
     def read(cls, path: Path, best: bool = False) -> "StoredPolicy":
         """`path` is a policy file or a run folder."""
-        tensors, found = read_bundle(_policy_file(path, best), "policy")
+        file = _policy_file(path, best)
+        tensors, found = read_bundle(file, "policy")
+        if "lm" in found["policy"]:
+            raise _text_run(file.parent)
         weight, mean, variance = found["observations"]
         observations = Moments(weight, np.array(mean), np.array(variance))
         return cls(tensors, found["policy"], observations, Moments(*found["returns"]))
@@ -53,23 +56,26 @@ class StoredPolicy:
         return spec
 
     def load_into(self, backend: Backend) -> None:
-        own = backend.tensors()
-        for name in own | self.tensors:
-            there, here = (t[name].shape if name in t else "absent" for t in (self.tensors, own))
-            if there != here:
-                raise UsageError(
-                    f"The policy does not fit the network: {name} is {there} in its file and "
-                    f"{here} in the network. Use the model that it was trained with."
-                )
+        if misfit := first_misfit(self.tensors, backend.tensors()):
+            raise UsageError(
+                f"The policy does not fit the network: {misfit}. "
+                "Use the model that it was trained with."
+            )
         backend.load_tensors(self.tensors)
+
+
+def first_misfit(stored: Arrays, own: Arrays) -> str | None:
+    for name in own | stored:
+        there, here = (side[name].shape if name in side else "absent" for side in (stored, own))
+        if there != here:
+            return f"{name} is {there} in the file and {here} in the network"
+    return None
 
 
 def _policy_file(path: Path, best: bool) -> Path:
     if not path.exists():
         raise UsageError(f"{path} does not exist. Name a run folder or a policy file.")
     if not path.is_dir():
-        if path.name in (POLICY, BEST_POLICY):
-            _refuse_text_run(path.parent)
         if best and path.name != BEST_POLICY:
             raise UsageError(f"best picks a policy in a run folder, but {path} is a file.")
         return path
@@ -86,12 +92,15 @@ def _policy_file(path: Path, best: bool) -> Path:
 
 
 def _refuse_text_run(folder: Path) -> None:
-    language_model = None
+    is_text = False
     with suppress(UsageError):  # the policy does not depend on this file
-        language_model = holds_run(folder) and read_config(folder / CONFIG).get("lm")
-    if language_model:
-        raise UsageError(
-            f"{folder} is a text run, of lm={language_model}. load_policy, evaluate, export and "
-            "warm_start take policies that act in environments. Load its model with transformers, "
-            "as docs/text.md shows."
-        )
+        is_text = holds_run(folder) and bool(read_config(folder / CONFIG).get("lm"))
+    if is_text:
+        raise _text_run(folder)
+
+
+def _text_run(folder: Path) -> UsageError:
+    return UsageError(
+        f"{folder} is a text run, which has no policy for an environment. Load its model with "
+        f"transformers: AutoModelForCausalLM.from_pretrained({str(folder / 'model')!r})."
+    )

@@ -1,0 +1,37 @@
+"""Write a run's policy as one ONNX file: raw observations in, the environment's actions out."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ppo_mpi.command import Parser, run_command
+from ppo_mpi.parallel.launcher import launcher_rank
+from ppo_mpi.textfiles import inert
+
+
+def main(words: Sequence[str]) -> int:
+    parser = Parser("export", __doc__)
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run folder or a policy file")
+    parser.add_argument("--onnx", type=Path, metavar="FILE", required=True, help="ends in .onnx")
+    parser.add_argument("--best", action="store_true", help="the run's best policy, not its latest")
+    parser.add_argument("--model", help="module:factory, if the run's cannot be imported by name")
+    flags = parser.parse_args(words)
+    if launcher_rank() != 0:
+        return 0
+
+    from ppo_mpi.results.onnx_file import export_onnx
+
+    ports, agreement = export_onnx(flags.run, flags.onnx, flags.best, flags.model)
+    lines = [f"Wrote {flags.onnx} ({flags.onnx.stat().st_size:,} bytes)."]
+    lines += [f"  {side:6} {port}" for side, described in ports.items() for port in described]
+    lines.append(
+        f"Checked in onnxruntime against load_policy on {agreement.observations} observations: "
+        f"{agreement.differing_choices} discrete choices differ, and continuous actions by at "
+        f"most {agreement.largest_difference:.2g}."
+    )
+    print(inert("\n".join(lines)))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(main))

@@ -1,0 +1,106 @@
+"""Write a policy as one ONNX file, once it has passed its check."""
+
+import io
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ppo_mpi import __version__
+from ppo_mpi.config import Named
+from ppo_mpi.errors import UsageError, import_extra
+from ppo_mpi.policy import Policy
+from ppo_mpi.results.onnx_check import Agreement, Samples, check_export
+from ppo_mpi.results.onnx_graph import RawPolicy
+from ppo_mpi.results.outputs import check_output, output_file
+from ppo_mpi.storage.policies import StoredPolicy
+
+OPSET = 18
+# torch would take a size of 0 or 1 for a constant.
+_TRACED_BATCH_SIZE = 2
+
+
+def export_onnx(
+    run: Path, path: Path, best: bool = False, model: Named | None = None
+) -> tuple[dict[str, list[str]], Agreement]:
+    """Returns a description of each input and output, and the result of the check."""
+    check_output(path, "--onnx", (".onnx",))
+    stored = StoredPolicy.read(run, best)
+    runtime = import_extra("onnxruntime", "export", "Exporting")
+    import_extra("onnxscript", "export", "Exporting")
+    spec = stored.model_spec(model=model)
+    policy = Policy(spec, stored)
+    raw = RawPolicy(spec, policy.module)
+    samples = Samples(spec, raw.ports, stored.observations)
+    with output_file(path) as partial:
+        graph = _traced(raw, samples.draw(_TRACED_BATCH_SIZE))
+        described = {key: stored.spec[key] for key in ("observation_space", "action_space")}
+        described |= {"observations": raw.ports.observations, "actions": raw.ports.actions}
+        graph.metadata_props.add(key="ppo_mpi", value=json.dumps(described))
+        graph.producer_name, graph.producer_version = "ppo_mpi", __version__
+        content = graph.SerializeToString()
+        session = _session(runtime, content)
+        agreement = check_export(session, policy, spec, raw.ports, samples)
+        partial.write_bytes(content)
+    sides = {"input": session.get_inputs(), "output": session.get_outputs()}
+    return {side: list(map(_described, ports)) for side, ports in sides.items()}, agreement
+
+
+def _traced(raw: RawPolicy, example: dict[str, np.ndarray]) -> Any:
+    inputs = tuple(torch.from_numpy(example[name]) for name in raw.ports.inputs)
+    batch = torch.export.Dim("batch")
+    try:
+        with _quietly(), torch.no_grad():
+            program = torch.onnx.export(
+                raw,
+                inputs,
+                input_names=raw.ports.inputs,
+                output_names=raw.ports.outputs,
+                dynamic_shapes=(tuple({0: batch} for _ in inputs),),
+                opset_version=OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise UsageError(
+            f"torch cannot export this network: {cause} A model must not branch on a tensor's "
+            "values or on the batch size, and must use operators that ONNX has."
+        ) from error
+    assert program
+    model = program.model_proto
+    # The exporter's notes hold stack traces, with the paths of this machine.
+    graph = model.graph
+    for part in graph, *graph.node, *graph.input, *graph.output, *graph.value_info:
+        del part.metadata_props[:]
+    return model
+
+
+def _session(runtime: Any, content: bytes) -> Any:
+    settings = runtime.SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = 1, 3
+    return runtime.InferenceSession(content, settings, providers=["CPUExecutionProvider"])
+
+
+def _described(port: Any) -> str:
+    kind = port.type.removeprefix("tensor(").removesuffix(")")
+    kind = {"float": "float32", "double": "float64"}.get(kind, kind)
+    return f"{port.name}: {kind} [{', '.join(map(str, port.shape))}]"
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter warns of torch's own internals, and prints whole graphs when it fails."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)

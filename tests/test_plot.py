@@ -1,0 +1,142 @@
+import json
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from ppo_mpi import Trainer, UsageError, plot
+from ppo_mpi.results.curves import Curve, band_of, group_runs, read_run
+from ppo_mpi.results.figure import draw
+from tests.support.runs import rows, tiny
+
+
+def written(name, config="", **logs):
+    """A run folder with these rows in its logs."""
+    folder = Path(name)
+    folder.mkdir(parents=True)
+    (folder / "config.toml").write_text(f'env = "CartPole-v1"\n{config}')
+    (folder / "summary.json").write_text("{}")
+    for log, lines in logs.items():
+        (folder / f"{log}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return folder
+
+
+def returns(*values):
+    return [
+        {"iteration": i, "env_steps": 10 * i, "episode_return": value}
+        for i, value in enumerate(values, 1)
+    ]
+
+
+def drawn(figure, name):
+    return figure.findobj(lambda artist: artist.get_gid() == name)
+
+
+def labels(*folders, **settings):
+    return [group.label for group in group_runs([read_run(f) for f in folders], **settings)]
+
+
+def test_a_runs_figures_resizes_and_resumes_are_drawn_where_they_happened():
+    trainer = tiny("a", eval_every=256, eval_episodes=1)
+    for epoch, _ in trainer.fitter():
+        if epoch == 3:  # inside the second iteration, which began at step 128
+            trainer.set_params(batch_size=64)
+        if epoch == 5:
+            trainer.set_params(lr=1e-3)
+    Trainer(resume="a", total_steps=768, quiet=True).fit()
+    figure, metrics = draw(group_runs([read_run(Path("a"))])), rows("a", "metrics")
+    for name in "episode_return", "eval_return", "batch_size", "noise_scale", "steps_per_second":
+        logged = [[row["env_steps"], row[name]] for row in metrics if row[name] is not None]
+        assert logged
+        assert drawn(figure, name)[0].get_xydata().tolist() == logged
+    losses = np.reshape([row["loss_value"] for row in rows("a", "epochs")], (6, 2)).mean(1)
+    assert drawn(figure, "loss_value")[0].get_ydata() == pytest.approx(losses)
+    assert [[s[0, 0] for s in lines.get_segments()] for lines in drawn(figure, "resize")] == [
+        [128]
+    ] * 6
+    assert [list(marks.get_xdata()) for marks in drawn(figure, "resume")] == [[512]] * 6
+
+
+def test_seeds_become_a_band_of_their_mean_and_range():
+    first = written("a", "seed = 1", metrics=returns(0, 10, 20))
+    second = written("b", "seed = 2\nquiet = true", metrics=returns(4, 30))
+    figure = draw(group_runs([read_run(first), read_run(second)]))
+    (line,) = drawn(figure, "episode_return")
+    assert line.get_xydata().tolist() == [[10, 2], [20, 20], [30, 20]]
+    corners = {tuple(point) for point in line.axes.collections[0].get_paths()[0].vertices}
+    assert corners == {(10, 0), (10, 4), (20, 10), (20, 30), (30, 20)}
+
+
+def test_groups_are_named_by_the_options_that_tell_them_apart():
+    folders = [written(f"{lr}/{s}", f"seed = {s}\nlr = {lr}") for lr in (0.1, 0.2) for s in (1, 2)]
+    assert labels(*folders) == ["lr=0.1 (2 seeds)", "lr=0.2 (2 seeds)"]
+    assert labels(*folders, separate=True)[0] == "0.1/1 (nothing logged yet)"
+
+
+def test_runs_that_were_resized_by_hand_are_not_mixed_with_their_twins():
+    change = [{"epoch": 3, "source": "control", "values": {"batch_size": 64}}]
+    fixed = [written(f"fixed{s}", f"seed = {s}") for s in (1, 2)]
+    resized = [written(f"resized{s}", f"seed = {s}", changes=change) for s in (1, 2)]
+    assert labels(*fixed, *resized) == ["fixed1, … (2 seeds)", "resized1, … (2 seeds)"]
+
+
+def test_a_long_curve_is_thinned_to_means_but_sizes_are_not():
+    steps = np.arange(30_000.0)
+    band = band_of([Curve(steps, steps % 2)])
+    assert len(band.steps) == 300
+    assert band.mean == pytest.approx(0.5, abs=0.01)
+    assert set(band_of([Curve(steps, 64 + 64 * (steps > 777))], stepwise=True).mean) == {64, 128}
+
+
+def test_torn_and_odd_rows_are_left_out():
+    epochs = [
+        {"iteration": 1, "entropy": 1},
+        {"iteration": 1, "entropy": 9, "phase": "auxiliary"},
+        {"iteration": 9, "entropy": 9},
+    ]
+    run = written("a", metrics=[*returns(1, None, "x", float("nan"), 5), [], {}], epochs=epochs)
+    with (run / "metrics.jsonl").open("ab") as log:
+        log.write(b'\0\0\xff\n{"iteration": 9, "env_steps": 90, "episode_return": 1')
+    (run / "summary.json").write_text('{"resumes": [')
+    curves = read_run(run).curves
+    np.testing.assert_equal(curves["episode_return"], Curve([10, 50], [1, 5]))
+    np.testing.assert_equal(curves["entropy"], Curve([10], [1]))
+
+
+def test_a_live_run_is_drawn_from_its_first_epoch_on(capsys):
+    for epoch, _ in tiny("a").fitter():
+        if epoch in (1, 5):
+            assert plot.main(["a", "--out", f"pictures/{epoch}.png"]) == 0
+    assert capsys.readouterr().out.splitlines() == [
+        "Wrote pictures/1.png: a (nothing logged yet)",
+        "Wrote pictures/5.png: a",
+    ]
+    empty, filled = (np.array(Image.open(f"pictures/{epoch}.png")) for epoch in (1, 5))
+    blue = [(picture[..., :3] == (31, 119, 180)).all(-1).sum() for picture in (empty, filled)]
+    assert blue[1] > 10 * blue[0]
+
+
+def test_names_stay_text_in_labels(capsys):
+    names = ["_hidden", r"$\frac{$ 5% <b>&", "tab\there\x1b[2J", "実験"]
+    folders = [str(written(name, metrics=returns(1, 2))) for name in names]
+    plot.main([*folders, "--out", "a.svg", "--title", "$x^$ <script>"])
+    texts = {node.text for node in ElementTree.parse("a.svg").iterfind(".//{*}text")}
+    assert texts >= {*names[:2], r"tab\there\x1b[2J", "実験", "$x^$ <script>"}
+    assert "\x1b" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("absent --out a.png", "no run in absent"),
+        ("a --out a/metrics.jsonl", r"must end in \.png or \.svg or \.pdf"),
+        ("a --out a/config.toml/b.png", "Cannot write"),
+        ("a", "--out"),
+    ],
+)
+def test_bad_input_is_refused_by_name(words, message):
+    written("a")
+    with pytest.raises(UsageError, match=message):
+        plot.main(words.split())
