@@ -153,7 +153,7 @@ class Learner:
         interval = self._first_half(share) / share / _NOISE_SHARE
         # The controller steers by the estimate, so it pays for more of it. The floor is for the
         # fixed cost of a pass, which outweighs its few samples in a large batch.
-        return math.ceil(interval / 4 - 1e-9 if config.batch_auto else max(4, interval - 1e-9))
+        return math.ceil(interval / 3 - 1e-9 if config.batch_auto else max(4, interval - 1e-9))
 
     def _first_half(self, rows: int) -> int:
         return min(rows // 2, max(1, _NOISE_SAMPLES // row_samples(self._parts.config)))
