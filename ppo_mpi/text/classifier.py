@@ -7,6 +7,7 @@ from ppo_mpi.errors import UsageError
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.text import hub
 from ppo_mpi.text.model import halve_frozen_layers
+from ppo_mpi.text.products import FastProducts
 
 
 class Classifier:
@@ -24,7 +25,10 @@ class Classifier:
         # RoBERTa's positions start at 2.
         positions = (hub.context_length(model_config) or 2**20) - 2
         self._limit = min(self._tokenizer.model_max_length, positions)
-        can_pad = None not in (self._tokenizer.pad_token, getattr(model_config, "pad_token_id", None))
+        can_pad = None not in (
+            self._tokenizer.pad_token,
+            getattr(model_config, "pad_token_id", None),
+        )
         self._batch_size = config.micro_batch_size if can_pad else 1
         self._between = "\n" if config.chat_template else ""
         self._device, self._pulse, self._bf16 = device, pulse, config.precision == "bf16"
@@ -44,7 +48,8 @@ class Classifier:
                 max_length=self._limit,
                 return_tensors="pt",
             )
-            with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16):
+            autocast = torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16)
+            with autocast, FastProducts():
                 parts.append(self._model(**inputs.to(self._device)).logits.float())
             self._pulse.beats += 1
         scores, kind = torch.cat(parts), self._model.config.problem_type

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ppo_mpi.errors import TrainingError, UsageError
 from ppo_mpi.parallel.world import Pulse
-from ppo_mpi.text.model import TextPolicy
+from ppo_mpi.text.model import CACHE_NAMES, TextPolicy
 from ppo_mpi.text.tokens import right_padded
 
 
@@ -60,13 +60,14 @@ class Decoder:
         device = self.policy.value_bias.device
         tokens, mask = (torch.tensor(array, device=device) for array in _left_padded(prompts))
         has_padding, cache = not mask.all(), None
-        takes_positions = "position_ids" in _parameters(self.policy)
+        parameters = _parameters(self.policy)
+        cache_name = next((name for name in CACHE_NAMES if name in parameters), "past_key_values")
         for step in range(found.action.shape[1]):
             unseen = slice(None) if cache is None else slice(-1, None)
             inputs = {"input_ids": tokens[:, unseen], "use_cache": self.cached}
-            inputs |= {} if cache is None else {"past_key_values": cache}
+            inputs |= {} if cache is None else {cache_name: cache}
             inputs |= {"attention_mask": mask} if has_padding else {}
-            if has_padding and takes_positions:
+            if has_padding and "position_ids" in parameters:
                 inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, unseen]
             log_probs, value, cache = self.policy((slice(None), -1), **inputs)
             cache = cache if self.cached else None

@@ -8,10 +8,13 @@ from torch import Tensor, nn
 
 from ppo_mpi.errors import UsageError, import_extra
 from ppo_mpi.functional.trees import Tree
+from ppo_mpi.text.products import FastProducts
 
 # The value head reads features whose magnitudes add up to this. So an Adam step on it moves the
 # value by at most about this many step sizes, whatever the model's width and activations.
 _FEATURE_SUM = 100.0
+# What the key-value cache is called depends on the architecture and the version of transformers.
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 class Prediction(NamedTuple):
@@ -48,14 +51,16 @@ class TextPolicy(nn.Module):
 
         head.forward = narrowed
         try:
-            output = self.lm(**inputs)
+            with FastProducts():
+                output = self.lm(**inputs)
         finally:
             del head.forward
         logits = output.logits.squeeze(0)
         logits = logits if self.temperature == 1 else logits / self.temperature
         features = _FEATURE_SUM * nn.functional.normalize(seen[0], p=1)
         value = (features * self.value_weight).sum(1) + self.value_bias
-        return Prediction(logits.log_softmax(1), value, output.get("past_key_values"))
+        cache = next((item for name, item in output.items() if name in CACHE_NAMES), None)
+        return Prediction(logits.log_softmax(1), value, cache)
 
     def assess(self, batch: Tree, entropy: bool = True) -> Tree:
         """logp, value and entropy of each completion token, [rows, tokens]; 0 where not `valid`.
@@ -92,7 +97,9 @@ def with_adapters(lm: Any, rank: int) -> Any:
         try:
             return peft.get_peft_model(lm, settings).eval()
         except ValueError as error:
-            raise UsageError(f"peft cannot adapt this model ({error}). Use --lora-rank 0.") from None
+            raise UsageError(
+                f"peft cannot adapt this model ({error}). Use --lora-rank 0."
+            ) from None
 
 
 def halve_frozen_layers(model: Any) -> None:

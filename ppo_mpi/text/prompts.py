@@ -37,13 +37,12 @@ class _BadLine(Exception):
 
 def read_prompts(path: str, column: str | None, warn: Callable[[str], None]) -> list[Prompt]:
     text, suffix = read_text(path), Path(path).suffix.lower()
+    is_json = suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"[^"\n]*"\s*:', text)
     try:
-        if suffix in (".csv", ".tsv"):
-            prompts = _from_table(text, column, lambda fault: warn(f"{path} {fault}"))
-        elif suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"[^"\n]*"\s*:', text):
+        if is_json:
             prompts = list(_from_json(text, column))
-        elif column:
-            prompts = _from_table(text, column, warn)
+        elif column or suffix in (".csv", ".tsv"):
+            prompts = _from_table(text, column, lambda fault: warn(f"{path} {fault}"))
         else:
             prompts = [Prompt(*numbered) for numbered in _lines(text)]
         for prompt in prompts:
@@ -80,7 +79,8 @@ def _no_column(names: Sequence[str], column: str | None) -> str:
 def _from_json(text: str, column: str | None) -> Iterator[Prompt]:
     decoder, gap = json.JSONDecoder(strict=False), re.compile(f"[,{_BLANK}]*")
     # One array of records, as a .json file often is, reads like the records alone.
-    text = re.sub(r"\A(\s*)\[(.*)\]\s*\Z", r"\1\2", text, flags=re.DOTALL)
+    if not re.match(r'\s*\[\s*\{\s*"(role|content)"', text):
+        text = re.sub(r"\A(\s*)\[(.*)\]\s*\Z", r"\1\2", text, flags=re.DOTALL)
     line, start, end = 1, 0, 0
     while (following := gap.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         line, start = line + text.count("\n", start, following), following
@@ -117,18 +117,16 @@ def _from_table(text: str, column: str | None, warn: Callable[[str], None]) -> l
     delimiters = _DELIMITERS
     if declared := re.match(r'"?sep=(.)"?\n', text, re.IGNORECASE):  # Excel's own convention
         text, delimiters = text[declared.end() - 1 :], declared[1]
-    headers = [
-        (line, -len(cells), delimiter, index)
-        for delimiter in delimiters
-        for line, cells in islice(_rows(text, delimiter, strict=False), _ROWS_ABOVE_HEADER)
-        if (index := _find_column(cells, column)) is not None
-    ]
+    headers = [header for delimiter in delimiters for header in _headers(text, delimiter, column)]
     if not headers:
         return _from_headless(text, delimiters, column, warn)
     # A title may be the word "Prompts", so the widest candidate wins, and then the first.
-    first, width, delimiter, index = min(headers, key=lambda header: (header[1], header[0]))
-    below = "\n" * (first - 1) + text.split("\n", first - 1)[-1]
-    (_, header), *rows = _rows(below, delimiter) if width < -1 else _single_cells(below)
+    width, first, delimiter, index = min(headers, key=lambda header: (-header[0], header[1]))
+    *above, below = text.split("\n", first - 1)
+    if "".join(above).strip(_BLANK + delimiters):
+        warn(f"has its header on line {first}. The lines above it are skipped.")
+    below = "\n" * (first - 1) + below
+    (_, header), *rows = _rows(below, delimiter) if width > 1 else _single_cells(below)
     prompts = []
     for line, cells in rows:
         if any(cells[len(header) :]):
@@ -144,14 +142,28 @@ def _from_table(text: str, column: str | None, warn: Callable[[str], None]) -> l
     return prompts
 
 
+def _headers(text: str, delimiter: str, column: str | None) -> Iterator[tuple[int, int, str, int]]:
+    """The width, line, delimiter and prompt column of each early row that could be the header."""
+    rows = list(islice(_rows(text, delimiter, strict=False), _ROWS_ABOVE_HEADER))
+    for place, (line, cells) in enumerate(rows):
+        index = _find_column(cells, column)
+        # Not a prompt such as "Read this, text", in a table of one column.
+        if index is not None and (place == 0 or len(cells) == 1 or _is_wide(rows[place + 1 :])):
+            yield len(cells), line, delimiter, index
+
+
+def _is_wide(rows: Sequence[tuple[int, list[str]]]) -> bool:
+    return sum(len(cells) > 1 for _, cells in rows) > 0.75 * len(rows)
+
+
 def _from_headless(
     text: str, delimiters: str, column: str | None, warn: Callable[[str], None]
 ) -> list[Prompt]:
     for delimiter in delimiters:
         table = list(_rows(text, delimiter, strict=False))
-        is_wide = sum(len(cells) > 1 for _, cells in table) > 0.75 * len(table)
-        if is_wide or (table and column and delimiter == delimiters[-1]):
-            raise _BadLine(table[0][0], _no_column(table[0][1], column))
+        if _is_wide(table) or (table and column and delimiter == delimiters[-1]):
+            line, cells = table[0]
+            raise _BadLine(line, f"{_no_column(cells, column)} If this is no header, add one.")
     rows = list(_single_cells(text))
     if rows:
         warn(f"has no header such as 'prompt', so its first row, {rows[0][1][0]!r}, is a prompt.")
