@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from ppo_mpi.errors import UsageError
 from ppo_mpi.functional.streams import derived_seed
 from ppo_mpi.functional.trees import Tree, tree_map
 from ppo_mpi.models.actor_critic import ActorCritic
+from ppo_mpi.models.encoders import steps_at_once
 from ppo_mpi.models.mlp import MlpLayout
 from ppo_mpi.models.spec import ModelSpec
 from ppo_mpi.naming import load_named
@@ -28,7 +30,7 @@ _ROWS_AT_ONCE = 256
 def actor_critic_backend(spec: ModelSpec, host_rank: int = 0) -> "TorchBackend":
     device = pick_device(spec.config.device, host_rank)
     with seeded(derived_seed(spec.config.seed, "weights")):
-        backend = TorchBackend(ActorCritic(spec), spec.config, device)
+        backend = TorchBackend(ActorCritic(spec), spec.config, device, steps_at_once(spec))
     if spec.is_two_mlps:
         backend.load_vectors({"weights": MlpLayout(spec).initial_weights()})
     return backend
@@ -67,8 +69,11 @@ class TorchBackend:
 
     name = "torch"
 
-    def __init__(self, module: Any, config: Config, device: torch.device) -> None:
+    def __init__(
+        self, module: Any, config: Config, device: torch.device, steps_at_once: int | None = None
+    ) -> None:
         self.module, self.device = module.to(device), device
+        self._steps_at_once = steps_at_once
         self._bf16 = config.precision == "bf16"
         self._draws = bool(config.model or config.extra_loss)
         self._extra_loss = config.extra_loss and load_named(config.extra_loss, "extra_loss")
@@ -80,6 +85,8 @@ class TorchBackend:
         self._vectors, self._gradient = {"weights": weights}, torch.zeros_like(weights)
         self._views = {"weights": self._split(weights), "gradient": self._split(self._gradient)}
         self._view("weights")
+        # At this step Adam's own bias corrections are 1; an Update already holds the real ones.
+        self._late_step = torch.tensor(1e9, device=device)
 
     def initial_memory(self, count: int) -> np.ndarray | None:
         size = self.module.memory_size
@@ -88,14 +95,17 @@ class TorchBackend:
     def act(
         self, obs: Observations, noise: np.ndarray | None, memory: np.ndarray | None, key: int
     ) -> Acted:
-        with torch.no_grad(), self._seeded(key):
+        module, copy = self.module, self._copy
+        # Inference mode is quicker, but what a user's model caches under it cannot be trained on.
+        with torch.no_grad() if self._draws else torch.inference_mode(), self._seeded(key):
+            inputs = {name: copy(array) for name, array in obs.items()}
             with self.autocast():
-                outputs = self.module(tree_map(self._copy, obs), tree_map(self._copy, memory))
-            distribution = self.module.distribution
-            action = distribution.sample(outputs.params, tree_map(self._copy, noise))
-            logp = distribution.log_prob(outputs.params, action)
-        found = Acted(action, logp, outputs.value, outputs.memory)
-        return tree_map(lambda tensor: tensor.cpu().numpy(), found)
+                params, value, _, _, state = module(inputs, tree_map(copy, memory))
+            distribution = module.distribution
+            action = distribution.sample(params, None if noise is None else copy(noise))
+            logp = distribution.log_prob(params, action)
+            memory = None if state is None else state.cpu().numpy()
+            return Acted(action.cpu().numpy(), logp.cpu().numpy(), value.cpu().numpy(), memory)
 
     def score(self, obs: Observations, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rows = {"obs": obs, "action": action, "target": action[:, 0]}
@@ -104,8 +114,8 @@ class TorchBackend:
 
     def infer(self, rows: Tree, *names: str) -> dict[str, np.ndarray]:
         """Entries of the module's `assess`, for any number of rows."""
-        parts, step = [], max(1, _ROWS_AT_ONCE // rows["target"][0].size)
-        for start in range(0, len(rows["target"]), step):
+        parts, step = [], max(1, _ROWS_AT_ONCE // math.prod(rows["target"].shape[1:]))
+        for start in range(0, max(1, len(rows["target"])), step):
             batch = tree_map(lambda array: self._copy(array[start : start + step]), rows)  # noqa: B023
             with torch.no_grad(), self._seeded(start), self.autocast():
                 outputs = self.module.assess(batch)
@@ -121,8 +131,8 @@ class TorchBackend:
         self._gradient.zero_()
         weight = 0.0
         sums: dict[str, float] = {}
-        for part in self._micro_batches(rows):
-            part_weight, part_sums = self._add_gradient(part, objective, key)
+        for index, part in enumerate(self._micro_batches(rows)):
+            part_weight, part_sums = self._add_gradient(part, objective, key ^ (index << 40))
             weight += part_weight
             sums = {name: sums.get(name, 0.0) + value for name, value in part_sums.items()}
         torch.as_tensor(out).copy_(self._gradient)
@@ -135,10 +145,17 @@ class TorchBackend:
             return norm
         gradient.mul_(min(1.0, update.max_norm / (norm + 1e-6)) / count)
         mean, square = (self._vector(f"{update.phase}_{name}") for name in ("mean", "square"))
-        mean.lerp_(gradient, 1 - ADAM_BETAS[0])
-        square.mul_(ADAM_BETAS[1]).addcmul_(gradient, gradient, value=1 - ADAM_BETAS[1])
-        spread = torch.sqrt(square, out=gradient).add_(update.epsilon)
-        self._vectors["weights"].addcdiv_(mean, spread, value=-update.step_size)
+        # The one-pass kernel of torch.optim.Adam(fused=True), which takes seconds to construct.
+        torch._fused_adam_(
+            *([self._vectors["weights"]], [gradient], [mean], [square], [], [self._late_step]),
+            lr=update.step_size,
+            beta1=ADAM_BETAS[0],
+            beta2=ADAM_BETAS[1],
+            weight_decay=0.0,
+            eps=update.epsilon,
+            amsgrad=False,
+            maximize=False,
+        )
         self.module.constrain()
         if update.ewma_share:
             self._vector("proximal").lerp_(self._vectors["weights"], update.ewma_share)
@@ -166,7 +183,13 @@ class TorchBackend:
 
     def _micro_batches(self, rows: Tree) -> list[Tree]:
         """The parts of a share that go through the network at once."""
-        return [rows]
+        target = rows["target"]
+        count = math.ceil(target.numel() / (self._steps_at_once or target.numel()))
+        if count == 1:
+            return [rows]
+        size = math.ceil(len(target) / count)
+        starts = range(0, len(target), size)
+        return [tree_map(itemgetter(slice(start, start + size)), rows) for start in starts]
 
     def _add_gradient(
         self, batch: Tree, objective: Objective, key: int

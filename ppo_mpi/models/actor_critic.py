@@ -13,6 +13,7 @@ from ppo_mpi.models.encoders import Encoder, orthogonal
 from ppo_mpi.models.memory import Memory
 from ppo_mpi.models.mlp import POLICY_GAIN, VALUE_GAIN
 from ppo_mpi.models.spec import OBSERVATION_CLIP, ModelSpec
+from ppo_mpi.spaces.observations import MASK_KEY
 
 
 class Outputs(NamedTuple):
@@ -56,7 +57,9 @@ class ActorCritic(nn.Module):
         super().__init__()
         self.spec, self._networks = spec, spec.networks
         codec, action = spec.codecs.observation, spec.codecs.action
+        self._has_auxiliary_phase = spec.has_auxiliary_phase
         self._images = [(image.key, image.scale) for image in codec.images]
+        self._may_autocast = spec.config.precision == "bf16"
         self.register_buffer("obs_mean", torch.zeros(codec.features))
         self.register_buffer("obs_scale", torch.ones(codec.features))
 
@@ -77,43 +80,54 @@ class ActorCritic(nn.Module):
         # Dropout or batch statistics would score a step differently from how it was collected.
         self.eval()
 
-    def inputs(self, obs: dict[str, Tensor]) -> dict[str, Tensor]:
+    def inputs(
+        self, obs: dict[str, Tensor], pixel_type: torch.dtype = torch.float32
+    ) -> dict[str, Tensor]:
         """Stored observations as the encoders take them."""
         inputs = dict(obs)
         if self.spec.config.normalize_obs and "vector" in obs:
             vector = (obs["vector"] - self.obs_mean) * self.obs_scale
             inputs["vector"] = vector.clamp(-OBSERVATION_CLIP, OBSERVATION_CLIP)
         for key, scale in self._images:
-            inputs[key] = obs[key].to(torch.float32, copy=True).mul_(scale).permute(0, 3, 1, 2)
+            inputs[key] = obs[key].to(pixel_type, copy=True).mul_(scale).permute(0, 3, 1, 2)
         return inputs
 
     def forward(
         self, obs: dict[str, Tensor], memory: Tensor | None = None, first: Tensor | None = None
     ) -> Outputs:
         """`obs` is flat, [rows × steps, ...]. For sequences, `first` is [rows, steps]."""
-        inputs = self.inputs(obs)
+        is_autocast = self._may_autocast and torch.is_autocast_enabled(self.obs_mean.device.type)
+        # Our own encoders would cast the pixels again at once.
+        halved = is_autocast and not self.spec.config.model
+        inputs = self.inputs(obs, torch.bfloat16 if halved else torch.float32)
+        trunk, value_trunk = self.trunk, self.value_trunk
         state = value_state = memory
-        if memory is not None and self.value_trunk:
+        if memory is not None and value_trunk:
             state, value_state = memory.chunk(2, -1)
-        features, memory = self.trunk(inputs, state, first)
+        features, memory = trunk(inputs, state, first)
         value_features = features
-        if self.value_trunk:
-            value_features, value_state = self.value_trunk(inputs, value_state, first)
+        if value_trunk:
+            value_features, value_state = value_trunk(inputs, value_state, first)
             memory = None if memory is None else torch.cat([memory, value_state], -1)
-        if self.trunk.has_own_heads:
+        if trunk.has_own_heads:
             params = self.distribution(features[0].float(), obs.get("mask"))
             value = value_features[1].float().reshape(-1)
             return Outputs(params, value, features[1].float().reshape(-1), None, None)
+        if not is_autocast and features.dtype == torch.float32:
+            return self._heads(features, value_features, obs.get("mask"), memory)
         # The heads stay in float32: a probability ratio cannot bear bfloat16's three digits.
         with torch.autocast(features.device.type, enabled=False):
-            features, value_features = features.float(), value_features.float()
-            params = self.distribution(self.policy_head(features), obs.get("mask"))
-            auxiliary = None
-            if self.spec.has_auxiliary_phase:
-                auxiliary = (self.auxiliary_head or self.value_head)(features)[:, 0]
-            if self._networks == "detached":
-                value_features = value_features.detach()
-            value = self.value_head(value_features)[:, 0]
+            return self._heads(features.float(), value_features.float(), obs.get("mask"), memory)
+
+    def _heads(
+        self, features: Tensor, value_features: Tensor, mask: Tensor | None, memory: Tensor | None
+    ) -> Outputs:
+        params, auxiliary = self.distribution(self.policy_head(features), mask), None
+        if self._has_auxiliary_phase:
+            auxiliary = (self.auxiliary_head or self.value_head)(features).squeeze(1)
+        if self._networks == "detached":
+            value_features = value_features.detach()
+        value = self.value_head(value_features).squeeze(1)
         return Outputs(params, value, auxiliary, features, memory)
 
     def assess(self, batch: Tree) -> Tree:
@@ -121,8 +135,9 @@ class ActorCritic(nn.Module):
         shape = batch["target"].shape
         obs = {key: tensor.flatten(0, len(shape) - 1) for key, tensor in batch["obs"].items()}
         outputs = self(obs, batch.get("memory"), batch.get("first"))._asdict()
-        del outputs["memory"]
-        found = {k: t.unflatten(0, shape) for k, t in outputs.items() if t is not None}
+        found = {k: t for k, t in outputs.items() if t is not None and k != "memory"}
+        if len(shape) > 1:
+            found = {key: tensor.unflatten(0, shape) for key, tensor in found.items()}
         if "action" in batch:
             found["logp"] = self.distribution.log_prob(found["params"], batch["action"])
             found["entropy"] = self.distribution.entropy(found["params"])
@@ -135,7 +150,8 @@ class ActorCritic(nn.Module):
         shape = batch["target"].shape
         obs = {key: tensor.flatten(0, len(shape) - 1) for key, tensor in batch["obs"].items()}
         inputs = {key: tensor.unflatten(0, shape) for key, tensor in self.inputs(obs).items()}
-        return batch | {"obs": nested_inputs(self.spec.codecs.observation, inputs)}
+        mask = {MASK_KEY: inputs["mask"]} if "mask" in inputs else {}
+        return batch | mask | {"obs": nested_inputs(self.spec.codecs.observation, inputs)}
 
     def constrain(self) -> None:
         """Called after each optimiser step."""

@@ -1,7 +1,9 @@
 """A user's own network, from `factory(observation_space, action_space)`."""
 
+import inspect
 from typing import Any
 
+import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
@@ -25,12 +27,21 @@ class UserEncoder(nn.Module):
                 "model is a module, but it must be a factory, so that it is built from the seed. "
                 "Pass a function of (observation_space, action_space) that returns the module."
             )
-        self.network = factory(self._codec.space, spec.codecs.action.space)
+        name, both = name_of(spec.config.model), (self._codec.input_space, spec.codecs.action.space)
+        try:
+            inspect.signature(factory).bind(*both)
+        except TypeError as error:
+            raise UsageError(
+                f"model={name} must take (observation_space, action_space): {error}."
+            ) from None
+        self.network = factory(*both)
         if not isinstance(self.network, nn.Module):
             raise UsageError(
-                f"model={name_of(spec.config.model)} returned a {type(self.network).__name__}. "
+                f"model={name} returned a {type(self.network).__name__}. "
                 "It must return a torch.nn.Module."
             )
+        if any(p.requires_grad and p.dtype != torch.float32 for p in self.parameters()):
+            raise UsageError(f"model={name} must train float32 parameters. Call .float() on it.")
 
     def forward(self, inputs: dict[str, Tensor]) -> Any:
         return self.network(nested_inputs(self._codec, inputs))
@@ -43,4 +54,4 @@ def nested_inputs(codec: ObservationCodec, inputs: dict[str, Tensor]) -> Any:
         columns = inputs["vector"][..., leaf.columns]
         keeps_shape = isinstance(leaf.space, (spaces.Box, spaces.MultiBinary)) and leaf.space.shape
         found[leaf.path] = columns.unflatten(-1, leaf.space.shape) if keeps_shape else columns
-    return nest(codec.space, lambda path: found.get(path, inputs.get("mask")))
+    return nest(codec.input_space, found.__getitem__)

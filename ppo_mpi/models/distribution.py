@@ -36,34 +36,37 @@ class Distribution(nn.Module):
 
     def sample(self, params: Tensor, noise: Tensor | None) -> Tensor:
         """The action for the noise of `ActionCodec.noise`; with None, the most likely one."""
-        logp, mean, log_std = self._split(params)
-        parts = []
+        parts, logp = [], _columns(params, 0, self.logits)
         for index, choice in enumerate(self._choices(logp) if self.logits else ()):
             if noise is None:
                 parts.append(choice.argmax(-1, keepdim=True).to(params.dtype))
             else:
                 cumulative = choice.exp().cumsum(-1)
-                passed = cumulative <= noise[..., index, None] * cumulative[..., -1:]
+                drawn = _columns(noise, index, index + 1) * cumulative[..., -1:]
+                passed = cumulative <= drawn
                 parts.append(passed.sum(-1, keepdim=True, dtype=params.dtype))
         if self.continuous:
+            _, mean, log_std = self._split(params)
             shift = 0 if noise is None else log_std.exp() * noise[..., len(self.sizes) :]
             parts.append(mean + shift)
         return _joined(parts)
 
     def log_prob(self, params: Tensor, action: Tensor) -> Tensor:
-        logp, mean, log_std = self._split(params)
         parts = []
         if self.logits:
-            parts.append(logp.gather(-1, action[..., : len(self.sizes)].long() + self.starts))
+            chosen = _columns(action, 0, len(self.sizes)).long()
+            parts.append(params.gather(-1, chosen + self.starts if len(self.sizes) > 1 else chosen))
         if self.continuous:
+            _, mean, log_std = self._split(params)
             z = (action[..., len(self.sizes) :] - mean) * (-log_std).exp()
             parts.append(-0.5 * z.square() - log_std - _HALF_LOG_TWO_PI)
-        return _joined(parts).sum(-1)
+        terms = _joined(parts)
+        return terms.sum(-1) if terms.shape[-1] > 1 else terms.squeeze(-1)
 
     def entropy(self, params: Tensor) -> Tensor:
-        logp, _, log_std = self._split(params)
+        logp = _columns(params, 0, self.logits)
         parts = [-logp.exp() * logp] if self.logits else []
-        parts += [log_std + (0.5 + _HALF_LOG_TWO_PI)] if self.continuous else []
+        parts += [self._split(params)[2] + (0.5 + _HALF_LOG_TWO_PI)] if self.continuous else []
         return _joined(parts).sum(-1)
 
     def kl(self, old: Tensor, new: Tensor) -> Tensor:
@@ -81,6 +84,11 @@ class Distribution(nn.Module):
 
     def _choices(self, logits: Tensor) -> tuple[Tensor, ...]:
         return logits.split_with_sizes(self.sizes, -1) if len(self.sizes) > 1 else (logits,)
+
+
+def _columns(tensor: Tensor, start: int, stop: int) -> Tensor:
+    # With a few rows, a needless view costs as much as real arithmetic.
+    return tensor if stop - start == tensor.shape[-1] else tensor[..., start:stop]
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

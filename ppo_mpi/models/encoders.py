@@ -12,6 +12,8 @@ from ppo_mpi.models.spec import ModelSpec
 from ppo_mpi.spaces.observations import ImageLeaf
 
 _NATURE_MIN_SIDE = 36
+# Pixels whose activations still fit in a CPU's cache. Larger passes are slower, not faster.
+_PIXELS_AT_ONCE = {"nature": 2**20, "impala": 2**17}
 
 
 class Encoder(nn.Module):
@@ -20,15 +22,23 @@ class Encoder(nn.Module):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         config, codec = spec.config, spec.codecs.observation
-        self.keys = ["vector"] * bool(codec.features) + [image.key for image in codec.images]
         if codec.features:
             self.vector = mlp([codec.features, *config.hidden], config.activation)
         for image in codec.images:
             self.add_module(image.key, _image_encoder(image, config.encoder))
 
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
-        features = [getattr(self, key)(inputs[key]) for key in self.keys]
+        features = [part(inputs[key]) for key, part in self.named_children()]
         return features[0] if len(features) == 1 else torch.cat(features, -1)
+
+
+def steps_at_once(spec: ModelSpec) -> int | None:
+    """How many steps a gradient pass should take. None sets no limit."""
+    config, images = spec.config, spec.codecs.observation.images
+    if not images or config.model or config.device != "cpu":
+        return None
+    load = sum(i.shape[0] * i.shape[1] / _PIXELS_AT_ONCE[_kind(i, config.encoder)] for i in images)
+    return max(1, int(1 / load))
 
 
 def orthogonal(layer: Any, gain: float = HIDDEN_GAIN) -> Any:
@@ -52,7 +62,7 @@ def nature(height: int, width: int, channels: int) -> nn.Sequential:
         layers.append(nn.ReLU(inplace=True))
         height, width = ((side - kernel) // stride + 1 for side in (height, width))
         channels = outputs
-    return layers.append(_Flatten()).extend(mlp([height * width * channels, 512], "relu"))
+    return layers.extend([orthogonal(_Dense(height * width * channels, 512)), nn.ReLU()])
 
 
 def impala(height: int, width: int, channels: int) -> nn.Sequential:
@@ -61,8 +71,7 @@ def impala(height: int, width: int, channels: int) -> nn.Sequential:
         layers.append(orthogonal(nn.Conv2d(channels, outputs, 3, padding=1), 1.0))
         layers.extend([nn.MaxPool2d(3, 2, 1), _Residual(outputs), _Residual(outputs)])
         height, width, channels = (height + 1) // 2, (width + 1) // 2, outputs
-    layers.extend([nn.ReLU(), _Flatten()])
-    return layers.extend(mlp([height * width * channels, 256], "relu"))
+    return layers.extend([nn.ReLU(), orthogonal(_Dense(height * width * channels, 256)), nn.ReLU()])
 
 
 class _Residual(nn.Module):
@@ -76,10 +85,15 @@ class _Residual(nn.Module):
         return x + self.second(self.first(x.relu()).relu_())
 
 
-class _Flatten(nn.Module):
+class _Dense(nn.Linear):
+    """Reads a whole feature map, in the order of channels-last memory so that none is copied."""
+
     def forward(self, x: Tensor) -> Tensor:
-        # In the order of channels-last memory, so that nothing is copied.
-        return x.permute(0, 2, 3, 1).flatten(1)
+        if x.dtype != torch.float32 or not x.is_cpu:
+            return super().forward(x.permute(0, 2, 3, 1).flatten(1))
+        # The same product as a convolution, whose CPU library is the faster one on AMD cores.
+        kernel = self.weight.view(-1, *x.shape[2:], x.shape[1]).permute(0, 3, 1, 2)
+        return nn.functional.conv2d(x, kernel, self.bias).flatten(1)
 
 
 def _image_encoder(image: ImageLeaf, name: str) -> nn.Module:
@@ -89,4 +103,10 @@ def _image_encoder(image: ImageLeaf, name: str) -> nn.Module:
             f"encoder=nature needs images of at least {_NATURE_MIN_SIDE} pixels a side, and the "
             f"space is {image.space}. Use --encoder impala."
         )
-    return (nature if name == "nature" or (name == "auto" and side > 64) else impala)(*image.shape)
+    return (nature if _kind(image, name) == "nature" else impala)(*image.shape)
+
+
+def _kind(image: ImageLeaf, asked: str) -> str:
+    if asked == "auto":
+        return "nature" if min(image.shape[:2]) > 64 else "impala"
+    return asked

@@ -4,6 +4,7 @@ A Gaussian value of ±1 means the bound of its Box. Rows keep the unclipped samp
 log-probability is the right one; only the environment sees it clipped.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,9 +46,9 @@ class ActionCodec:
         self.sizes: list[int] = []
         self.leaves: dict[Path, ActionLeaf] = {}
         found = list(leaves(space, "action"))
-        gaussian = [(p, s) for p, s in found if isinstance(s, spaces.Box) and s.dtype.kind == "f"]
+        gaussian = [(path, leaf) for path, leaf in found if _is_gaussian(leaf)]
         for path, leaf in found:
-            if all(path != other for other, _ in gaussian):
+            if not _is_gaussian(leaf):
                 sizes, start = _choices(path, leaf)
                 columns = slice(len(self.sizes), len(self.sizes) + len(sizes))
                 self.leaves[path] = ActionLeaf(leaf, columns, start)
@@ -91,6 +92,10 @@ class ActionCodec:
         # Kept off 1, where rounding could pass the last legal choice.
         return np.concatenate([uniform * np.float32(0.999999), normal], axis=2)
 
+    def flat_mask(self, mask: Any) -> np.ndarray:
+        """One environment's mask: flat already, or nested like the space. None allows all."""
+        return _flat_mask(mask, self.space)
+
     def without_legal_action(self, mask: np.ndarray) -> np.ndarray:
         """bool [n]: the rows in which some choice has no legal value."""
         if mask.shape[1] != self.logits or not self.logits:
@@ -102,13 +107,25 @@ class ActionCodec:
         return np.logical_not(np.logical_or.reduceat(mask, starts, axis=1).all(axis=1))
 
 
-def flat_mask(mask: Any) -> np.ndarray:
-    """One environment's mask, given as an array or as a nesting of one array for each choice."""
-    if isinstance(mask, dict):
-        mask = list(mask.values())
+def _flat_mask(mask: Any, space: Any) -> np.ndarray:
+    if isinstance(mask, Mapping) and isinstance(space, spaces.Dict):
+        # Gymnasium's vector environments add a key with an underscore beside each real one.
+        if any(key not in space.spaces and not str(key).startswith("_") for key in mask):
+            raise UsageError(f"The action mask has the keys {list(mask)}. Use those of {space}.")
+        # In the order of the space, which sorts its keys, and not in that of the mask.
+        return np.concatenate([_flat_mask(mask.get(key), part) for key, part in space.items()])
+    if mask is None:
+        discrete = (item for item in leaves(space, "action") if not _is_gaussian(item[1]))
+        return np.ones(sum(sum(_choices(*item)[0]) for item in discrete), bool)
     if isinstance(mask, (tuple, list)) and mask and not np.isscalar(mask[0]):
-        return np.concatenate([flat_mask(part) for part in mask if part is not None])
+        is_nested = isinstance(space, spaces.Tuple) and len(mask) == len(space)
+        parts = space if is_nested else [None] * len(mask)
+        return np.concatenate(list(map(_flat_mask, mask, parts)))
     return np.ravel(mask) != 0
+
+
+def _is_gaussian(leaf: Any) -> bool:
+    return isinstance(leaf, spaces.Box) and leaf.dtype.kind == "f"
 
 
 def _choices(path: Path, leaf: Any) -> tuple[list[int], np.ndarray]:
@@ -132,4 +149,5 @@ def _centre_and_radius(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
     nearest_to_zero = 2 * np.clip(0, low, high)
     low, high = np.where(bounded, low, 0), np.where(bounded, high, 0)
     centre = np.where(bounded, low + high, nearest_to_zero)
-    return centre.astype(np.float32), np.where(bounded, high - low, 1).astype(np.float32)
+    dtype = np.promote_types(box.dtype, np.float32)
+    return centre.astype(dtype), np.where(bounded, high - low, 1).astype(dtype)

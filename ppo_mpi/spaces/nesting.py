@@ -16,6 +16,11 @@ def leaves(space: Space, role: str, path: Path = ()) -> Iterator[tuple[Path, Any
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
         children = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
         for key, child in children:
+            if not isinstance(key, (str, int)):
+                raise UsageError(
+                    f"The {path_name(role, path)} space {space} has the key {key!r}, which cannot "
+                    "be saved with the policy. Use text keys."
+                )
             yield from leaves(child, role, (*path, key))
     elif isinstance(space, _LEAVES):
         yield path, space

@@ -53,11 +53,15 @@ class ObservationCodec:
         self.images: list[ImageLeaf] = []
         self.features = 0
         self.has_mask = isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
-        found = list(leaves(space, "observation"))
-        inputs = [item for item in found if not (self.has_mask and item[0][0] == MASK_KEY)]
-        for path, leaf in inputs or found:
+        # What the network reads: all but the mask, unless there is nothing else.
+        self.input_space = space
+        if isinstance(space, spaces.Dict) and self.has_mask and len(space) > 1:
+            self.input_space = spaces.Dict([item for item in space.items() if item[0] != MASK_KEY])
+        mask_space = pick(space, (MASK_KEY,)) if self.has_mask else spaces.Tuple([])
+        self._mask_paths = [path for path, _ in leaves(mask_space, "observation", (MASK_KEY,))]
+        for path, leaf in leaves(self.input_space, "observation"):
             self._add(path, leaf)
-        if not self.images and not 0 < self.features <= _MAX_FEATURES:
+        if self.features > _MAX_FEATURES or not (self.features or self.images):
             raise UsageError(
                 f"The observation space {space} has {self.features:,} features, and a policy "
                 f"takes from 1 to {_MAX_FEATURES:,}. Wrap the environment to change it."
@@ -120,8 +124,7 @@ class ObservationCodec:
             dtype = np.uint8 if image.space.dtype == np.uint8 else np.float32
             encoded[image.key] = _interleaved(pixels, dtype).reshape(count, *image.shape)
         if self.has_mask:
-            found = leaves(pick(self.space, (MASK_KEY,)), "observation", (MASK_KEY,))
-            parts = [values_at(path).reshape(count, self._frame_stack, -1) for path, _ in found]
+            parts = [values_at(p).reshape(count, self._frame_stack, -1) for p in self._mask_paths]
             encoded["mask"] = np.concatenate([part[:, -1] for part in parts], axis=1) != 0
         return encoded
 
