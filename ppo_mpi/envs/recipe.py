@@ -1,13 +1,17 @@
 """Make one environment from a Gymnasium id or a user's factory."""
 
+import importlib
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, parse_env_id
 
 from ppo_mpi.config import Config
+from ppo_mpi.envs import atari
+from ppo_mpi.envs.envpool import is_procgen
 from ppo_mpi.errors import UsageError, did_you_mean, import_extra, missing_extra
 from ppo_mpi.naming import import_named_module, is_placeholder, load_named, name_of
 
@@ -26,6 +30,11 @@ class Recipe:
         self._wrappers = [load_named(wrapper, "wrappers") for wrapper in config.wrappers]
         self.spec: EnvSpec | None = None
         self._factory = self._find_factory()
+        self._entry_point = str(self.spec.entry_point) if self.spec else ""
+        if self._entry_point.startswith("gymnasium.envs.mujoco"):
+            # Now, so that its warnings are caught from the first environment on.
+            with suppress(ImportError):
+                importlib.import_module("mujoco")
         self.is_wrapped = bool(
             self._wrappers or config.frame_stack > 1 or config.atari_preprocessing
         )
@@ -37,7 +46,10 @@ class Recipe:
         )
 
     def make(self) -> Any:
-        kwargs = self.kwargs | ({"frameskip": 1} if self.config.atari_preprocessing else {})
+        config, kwargs, atari_kwargs = self.config, self.kwargs, {}
+        if config.atari_preprocessing and self.spec and self._entry_point.startswith("ale_py"):
+            kwargs = atari.ale_settings(self.kwargs)
+            atari_kwargs = self.spec.kwargs | {"frameskip": atari.FRAME_SKIP} | self.kwargs
         env = self._build(self._factory, kwargs)
         if isinstance(env, gym.vector.VectorEnv):
             env.close()
@@ -50,20 +62,26 @@ class Recipe:
                 f"env={self.name} returned a {type(env).__name__}, not a gymnasium.Env. "
                 "Return an instance of a gymnasium.Env subclass."
             )
-        if self.config.atari_preprocessing:
-            from ppo_mpi.envs.atari import preprocessed
-
-            env = preprocessed(env)
+        if config.atari_preprocessing:
+            env = atari.preprocessed(env, atari_kwargs)
         for wrapper in self._wrappers:
             env = wrapper(env)
-        if self.config.frame_stack > 1:
-            env = gym.wrappers.FrameStackObservation(env, self.config.frame_stack)
+            if not isinstance(env, gym.Env):
+                raise UsageError(
+                    f"The wrapper {name_of(wrapper)} returned a {type(env).__name__}. "
+                    "It must take an environment and return a gymnasium.Env."
+                )
+        if config.frame_stack > 1:
+            env = gym.wrappers.FrameStackObservation(env, config.frame_stack)
         return env
 
     def make_vector(self, count: int) -> Any:
         if self.spec:
             settings = {"id": self.spec.id, "vectorization_mode": "vector_entry_point"}
-            return self._build(gym.make_vec, self.kwargs | settings | {"num_envs": count})
+            # Left alone, ALE's vector form clips the reported rewards and takes every core.
+            ale = {"reward_clipping": False, "num_threads": self.config.threads}
+            kwargs = (ale if self._entry_point.startswith("ale_py") else {}) | self.kwargs
+            return self._build(gym.make_vec, kwargs | settings | {"num_envs": count})
         env = self._build(self._factory, self.kwargs | {"num_envs": count})
         if not isinstance(env, gym.vector.VectorEnv) or env.num_envs != count:
             raise UsageError(
@@ -91,9 +109,8 @@ class Recipe:
         try:
             return factory(**kwargs)
         except (gym.error.DependencyNotInstalled, ImportError) as error:
-            entry = str(self.spec.entry_point) if self.spec else ""
             for package, extra in _EXTRA_OF_PACKAGE.items():
-                if entry.startswith(package):
+                if self._entry_point.startswith(package):
                     raise missing_extra(self.name, extra) from error
             if not self.spec:
                 raise
@@ -114,6 +131,8 @@ def _find_spec(env_id: str, other_names: list[str]) -> EnvSpec:
     versions = [s for s in gym.registry.values() if s.id.rpartition("-v")[0] == env_id]
     if versions:
         return max(versions, key=lambda spec: spec.version or 0)
+    if is_procgen(env_id):
+        raise UsageError(f"{env_id} runs only in EnvPool. Use --vector envpool.")
     try:
         name = parse_env_id(env_id)[1].lower()
     except gym.error.Error:
@@ -125,7 +144,7 @@ def _find_spec(env_id: str, other_names: list[str]) -> EnvSpec:
     raise UsageError(
         f"Unknown environment {env_id!r}."
         f"{hint or did_you_mean(env_id, [*gym.registry, *other_names])} "
-        "Give a Gymnasium id, module:Id or module:factory."
+        "Give a Gymnasium id, module:Id or module:factory; EnvPool's ids need --vector envpool."
     )
 
 

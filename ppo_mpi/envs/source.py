@@ -1,10 +1,12 @@
 """Pick the adapter for a run's environment, and make groups with it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ppo_mpi.config import Config
 from ppo_mpi.envs.cartpole import NativeCartPoles, is_native_cartpole
+from ppo_mpi.envs.chatter import chatter_to
+from ppo_mpi.envs.envpool import PooledEnvs, PoolRecipe, is_procgen
 from ppo_mpi.envs.group import Codecs, EnvGroup, Seeds
 from ppo_mpi.envs.recipe import Recipe
 from ppo_mpi.envs.sync import SyncEnvs
@@ -18,12 +20,31 @@ NATIVE_CARTPOLE_FROM = 8
 
 
 class EnvSource:
-    def __init__(self, config: Config, envs_per_shard: int = 1, **more_kwargs: Any) -> None:
-        self.config = config
-        self._recipe = recipe = Recipe(config, **more_kwargs)
-        self.vector = _choose(config.vector, recipe, envs_per_shard)
-        # The environment that shows the spaces is kept, and becomes the first one trained on.
-        self._spare = recipe.make() if self.vector == "sync" else recipe.make_vector(1)
+    """`warn` gets what libraries say while they make an environment."""
+
+    def __init__(
+        self,
+        config: Config,
+        envs_per_shard: int = 1,
+        warn: Callable[[str], None] = lambda text: None,
+        **more_kwargs: Any,
+    ) -> None:
+        self.config, self._warn = config, warn
+        self._adapter: Callable[..., EnvGroup] = SyncEnvs
+        self._maker: Callable[..., Any]
+        if config.vector == "envpool" or (config.vector == "auto" and is_procgen(config.env)):
+            pool = PoolRecipe(config, **more_kwargs)
+            self.vector, self._name = "envpool", pool.name
+            self._adapter, self._maker = PooledEnvs, pool.make
+        else:
+            recipe = Recipe(config, **more_kwargs)
+            self.vector, self._name = _choose(config.vector, recipe, envs_per_shard), recipe.name
+            self._maker = recipe.make if self.vector == "sync" else recipe.make_vector
+            if self.vector == "native":
+                self._adapter = NativeCartPoles if is_native_cartpole(recipe.spec) else VectorEnvs
+        # A single environment that shows the spaces is kept, and becomes the first one trained on.
+        self._spare = None
+        self._spare = self._make(*{"sync": (), "native": (1,), "envpool": ([0],)}[self.vector])
         prefix = "" if self.vector == "sync" else "single_"
         try:
             self.codecs = Codecs(
@@ -36,24 +57,25 @@ class EnvSource:
 
     def group(self, indices: Sequence[int], seeds: Seeds) -> EnvGroup:
         """The environments with these global indices, each at the start of an episode."""
-        lives = self.config.episodic_life
-        if self.vector == "sync":
-            return SyncEnvs(self.single, self.codecs, indices, seeds, lives)
-        adapter = NativeCartPoles if is_native_cartpole(self._recipe.spec) else VectorEnvs
-        return adapter(self._recipe.make_vector, self.codecs, indices, seeds, lives)
+        return self._adapter(self._make, self.codecs, indices, seeds, self.config.episodic_life)
+
+    def single(self) -> Any:
+        """One environment, from a source whose `vector` is sync."""
+        return self._make()
 
     def close(self) -> None:
         if self._spare is not None:
             self._spare.close()
             self._spare = None
 
-    def single(self) -> Any:
-        env, self._spare = self._spare, None
-        return self._recipe.make() if env is None else env
+    def _make(self, *size: Any) -> Any:
+        spare, self._spare = self._spare, None
+        with chatter_to(self._warn):
+            return self._maker(*size) if spare is None else spare
 
     def _space(self, name: str) -> Any:
         if getattr(self._spare, name, None) is None:
-            raise UsageError(f"env={self._recipe.name} has no {name}. Set it in __init__.")
+            raise UsageError(f"env={self._name} has no {name}. Set it in __init__.")
         return getattr(self._spare, name)
 
 
@@ -67,8 +89,9 @@ def _choose(asked: str, recipe: Recipe, envs_per_shard: int) -> str:
         if not (recipe.makes_vectors or (recipe.spec and recipe.spec.vector_entry_point)):
             raise UsageError(f"env={recipe.name} has no native vector form. Use --vector sync.")
         if recipe.is_wrapped:
+            remedy = "Wrap it in its factory." if recipe.makes_vectors else "Use --vector sync."
             raise UsageError(
                 "wrappers, frame_stack and atari_preprocessing apply to single environments, so "
-                "they cannot be combined with vector=native. Use --vector sync."
+                f"they cannot be combined with vector=native. {remedy}"
             )
     return asked

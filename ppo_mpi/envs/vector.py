@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,16 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from ppo_mpi.envs.group import Call, Codecs, Ending, Seeds, Step, env_error
 from ppo_mpi.errors import UsageError
-from ppo_mpi.spaces.actions import flat_mask
 from ppo_mpi.spaces.observations import MASK_KEY, Observations
 from ppo_mpi.storage.encoding import Unstorable, storable_copy
 
 
 class VectorEnvs:
+    why_not_saved = "its vector environment has no state_dict of arrays and plain values"
+
     def __init__(
         self,
-        make: Callable[[int], Any],
+        make: Callable[[Any], Any],
         codecs: Codecs,
         indices: Sequence[int],
         seeds: Seeds,
@@ -69,8 +71,7 @@ class VectorEnvs:
         self._clock, self._calls = state["clock"], state["calls"]
         self._start(self._indices)
         if state["env"] is None:
-            reason = "its vector environment has no state_dict of arrays and plain values"
-            return dict.fromkeys(range(len(self._indices)), reason)
+            return dict.fromkeys(range(len(self._indices)), self.why_not_saved)
         self._load(state["env"])
         self.obs, self._resetting, self._lives = state["obs"], state["resetting"], state["lives"]
         return {}
@@ -90,18 +91,27 @@ class VectorEnvs:
             raise env_error(fault, self._indices, self._clock)
 
     def _open(self) -> tuple[Any, Mapping[str, Any]]:
-        """Make `_env`, set `_mode`, and return what its first reset does."""
-        env = self._env = self._make(len(self._indices))
+        """Make the environment, and return what its first reset does."""
+        self._adopt(self._make(len(self._indices)))
+        return self._env.reset(seed=self._seeds.of(self._indices[0], self._clock))
+
+    def _adopt(self, env: Any) -> None:
+        self._env = env
+        if isinstance(env, SyncVectorEnv):
+            # Its own same-step reset overwrites a last observation whose array is reused.
+            env.autoreset_mode = AutoresetMode.DISABLED
         # Gymnasium's own vector classes share one metadata dict, so the attribute comes first.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
-        if self._mode == AutoresetMode.NEXT_STEP and isinstance(
-            env, (SyncVectorEnv, AsyncVectorEnv)
-        ):
-            self._mode = AutoresetMode.DISABLED  # these two can be reset by hand in any mode
+        if self._mode == AutoresetMode.NEXT_STEP and isinstance(env, AsyncVectorEnv):
+            self._mode = AutoresetMode.DISABLED  # it can be reset by hand in any mode
+        self._ask_masks = getattr(env, "action_masks", None)
+        inner = env.unwrapped
+        holds_singles = isinstance(inner, (SyncVectorEnv, AsyncVectorEnv))
+        if holds_singles and inner.call("has_wrapper_attr", "action_masks")[0]:
+            self._ask_masks = self._ask_masks or partial(inner.call, "action_masks")
         for call in self._calls:
             self._send(call)
-        return env.reset(seed=self._seeds.of(self._indices[0], self._clock))
 
     def _reset(self, done: np.ndarray) -> None:
         if self._mode == AutoresetMode.DISABLED:
@@ -142,11 +152,11 @@ class VectorEnvs:
 
     def _observe(self, batch: Any, info: Mapping[str, Any]) -> Observations:
         obs = self._codecs.observation.encode_batch(batch, len(self._indices))
-        if self._codecs.action.logits and (MASK_KEY in info or hasattr(self._env, "action_masks")):
-            masks = info[MASK_KEY] if MASK_KEY in info else self._env.action_masks()
-            # After a partial reset, Gymnasium leaves None for the environments that went on.
-            absent = np.ones(self._codecs.action.logits, bool)
-            obs["mask"] = np.array([absent if m is None else flat_mask(m) for m in masks])
+        action = self._codecs.action
+        if action.logits and (self._ask_masks or MASK_KEY in info):
+            positions = range(len(self._indices))
+            masks = self._ask_masks() if self._ask_masks else info[MASK_KEY]
+            obs["mask"] = np.array([action.flat_mask(_entry(masks, p)) for p in positions])
         return obs
 
     def _send(self, call: Call) -> None:
@@ -168,3 +178,10 @@ class VectorEnvs:
 
     def _load(self, state: Any) -> None:
         self._env.load_state_dict(state)
+
+
+def _entry(batched: Any, position: int) -> Any:
+    """One environment's part of a vector info value, where a dict is batched key by key."""
+    if isinstance(batched, Mapping):
+        return {key: _entry(part, position) for key, part in batched.items()}
+    return batched[position]

@@ -17,7 +17,7 @@ OBSERVATION_CLIP = 10.0
 # The options that shape the network, and those that make its environment.
 _STORED = (
     "model hidden activation encoder networks recurrent memory_size algo normalize_obs log_std "
-    "env env_kwargs wrappers atari_preprocessing frame_stack vector"
+    "env env_kwargs wrappers atari_preprocessing frame_stack episodic_life vector"
 )
 
 

@@ -12,7 +12,6 @@ from ppo_mpi.batch.plan import Plan
 from ppo_mpi.config import Config
 from ppo_mpi.envs.group import Seeds
 from ppo_mpi.envs.source import EnvSource
-from ppo_mpi.errors import UsageError
 from ppo_mpi.evaluation import play_episodes
 from ppo_mpi.functional.moments import merge_moments
 from ppo_mpi.functional.streams import stream
@@ -25,6 +24,7 @@ from ppo_mpi.state import RunState
 from ppo_mpi.storage.names import BEST_POLICY, POLICY
 from ppo_mpi.storage.policies import StoredPolicy
 from ppo_mpi.tasks.memory import available_bytes, check_fits
+from ppo_mpi.warm_start import warm_start
 
 # Beside its observation and action, a step holds about this many bytes of scalars at the peak.
 _SCALAR_BYTES = 160
@@ -38,7 +38,7 @@ class EnvTask:
         self.collectors: list[EnvCollector] = []
         self._available = available_bytes()
         self._best: StoredPolicy | None = None
-        self._source = EnvSource(config, state.plan.num_envs // config.shards)
+        self._source = EnvSource(config, state.plan.num_envs // config.shards, warn)
         try:
             self._build(warn)
         except BaseException:
@@ -134,20 +134,4 @@ class EnvTask:
         )
 
     def _warm_start(self, stored: Any) -> None:
-        own, prefix = self.backend.tensors(), f"warm_start={self.config.warm_start}"
-        theirs = ModelSpec.from_json(stored.spec)
-        for name in "hidden", "activation", "recurrent", "frame_stack", "normalize_obs":
-            there, here = getattr(theirs.config, name), getattr(self.config, name)
-            if there != here:
-                raise UsageError(
-                    f"{prefix} has {name}={there!r}, and this run has {here!r}. Use the same."
-                )
-        for name, array in own.items():
-            shape = stored.tensors[name].shape if name in stored.tensors else "absent"
-            if shape != array.shape and not name.startswith("auxiliary_head."):
-                raise UsageError(
-                    f"{prefix} does not fit: {name} is {shape} there and {array.shape} here. "
-                    "Both runs need the same spaces and network options."
-                )
-        self.backend.load_tensors({name: stored.tensors.get(name, own[name]) for name in own})
-        self._state.observations, self._state.returns = stored.observations, stored.returns
+        warm_start(stored, self._spec, self.backend, self._state)
