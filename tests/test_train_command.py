@@ -47,6 +47,8 @@ def refusal(capsys, monkeypatch):
     ("flags", "message"),
     [
         ("--batchsize 64", "Did you mean --batch-size"),
+        ("-n 8", "mpirun -n 8"),
+        ("--out " + "x" * 300, "more than 255 bytes"),
         ("--epochs 2.5", "not a whole number"),
         ("--lr", "--lr: expected one argument"),
         ("--lr -1e-3", "lr=.* at least 0"),

@@ -33,6 +33,8 @@ def parse_flags(words: Sequence[str]) -> dict[str, Any]:
     if unknown:
         typed = unknown[0].partition("=")[0]
         hint = did_you_mean(typed, map(flag_of, OPTIONS)) or " --help lists the options."
+        if typed in ("-n", "-np"):
+            hint = " Ranks come from the launcher: mpirun -n 8 python -m ppo_mpi.train."
         raise UsageError(f"Unknown {'option' if typed[:1] == '-' else 'word'} {typed!r}.{hint}")
     return vars(known)
 

@@ -146,9 +146,11 @@ def _path(value: Any, option: Option) -> str:
     if "\0" in path:
         raise _Unreadable("has a null character, which no file name can. Remove it.")
     try:
-        os.fsencode(path)
+        longest = max(map(len, os.fsencode(path).split(b"/")))
     except UnicodeEncodeError:
         raise _Unreadable("cannot be a file name in this locale. Set PYTHONUTF8=1.") from None
+    if longest > 255:
+        raise _Unreadable("has a name of more than 255 bytes. Shorten it.")
     return os.path.expanduser(path)
 
 
