@@ -10,7 +10,7 @@ from ppo_mpi.textfiles import read_text
     [
         ("prompt\nThe movie was\0\n", "utf-8"),
         ("one line", "utf-16-be"),
-        ("Фильм был\nСюжет был\n", "utf-16-le"),
+        ("この映画は\nその話は\n", "utf-16-le"),
     ],
 )
 def test_utf16_with_no_mark_is_told_from_utf8_with_a_stray_zero(text, encoding):
