@@ -54,10 +54,11 @@ def measure(env: str, times: float, out: Path) -> None:
     for rank, sizes in enumerate(ranks):
         print(f"  rank {rank}:", *(f"{size:.1f}" for size in sizes))
     size = sum(path.stat().st_size for path in list_checkpoints(out)[-1].iterdir())
+    median, longest = statistics.median(saves), max(saves)
     interval = 60 * Config.checkpoint_minutes
     print(
-        f"{len(saves)} checkpoints of {size / 1e6:.2f} MB: median {statistics.median(saves):.3f} s, "
-        f"longest {max(saves):.3f} s, which is {max(saves) / interval:.3%} of {interval:g} s."
+        f"{len(saves)} checkpoints of {size / 1e6:.2f} MB: median {median:.3f} s, "
+        f"longest {longest:.3f} s, which is {longest / interval:.3%} of {interval:g} s."
     )
 
 

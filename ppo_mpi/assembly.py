@@ -189,7 +189,7 @@ class Assembly:
         if not (run and run.folder):
             return
         interrupted = failure.status == INTERRUPTED
-        cause = f"rank {failure.rank}: " + "\n".join(failure.text.strip().splitlines()[-20:])
+        cause = f"rank {failure.rank} {failure.text}"
         with suppress(OSError):  # a full disk may be what failed
             run.recorder.end_run(
                 *("stopped", "a second SIGINT") if interrupted else ("failed", cause)

@@ -2,6 +2,7 @@
 
 import atexit
 from collections.abc import Callable, Generator
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -125,6 +126,8 @@ class Trainer:
             self._state.user_state = dict(value)
         elif name in ("metrics", "env_steps", "grad_steps"):
             raise AttributeError(f"Trainer.{name} cannot be set.")
+        elif name[0] != "_" and (near := get_close_matches(name, LIVE_OPTIONS, 1, 0.85)):
+            raise UsageError(f"Trainer has no option {name!r}. Did you mean {near[0]}?")
         else:
             super().__setattr__(name, value)
 

@@ -44,6 +44,7 @@ def assert_failed_at_once(result, run, rank):
     assert re.findall(r"error: rank (\d+)", result.stderr) == [str(rank)]
     assert result.stderr.count("Traceback") == 1
     assert summary(run)["status"] == "failed"
+    assert summary(run)["reason"].startswith(f"rank {rank} failed: ")
 
 
 def test_an_environments_exception_on_one_rank_can_be_reached_again_in_two_ways():

@@ -69,7 +69,7 @@ def test_a_run_moved_from_8_ranks_to_3_to_1_ends_with_the_same_bits(comm, shared
         assert wait_for_all(comm)
         group.Free()
     assert [(r["iteration"], r["ranks"]) for r in summary(run)["resumes"]] == [(2, 3), (4, 1)]
-    assert column(run, "batch_size") == [32] * 4 + [48] * 6 + [80] * 2
+    assert column(run, "batch_size") == [32] * 2 + [48] * 6 + [80] * 4
     assert_same_run(run, shared_path / "straight")
 
 

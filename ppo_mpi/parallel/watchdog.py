@@ -33,7 +33,9 @@ _STDERR = 2
 @dataclass(frozen=True)
 class Failure:
     rank: int
+    # What the rank did, such as "is stuck".
     text: str
+    stack: str = ""
     status: int = 1
     # Whatever the exception carried for the run folder, as its `evidence` attribute.
     evidence: Any = None
@@ -109,17 +111,20 @@ class Watchdog:
             rank, evidence = self._world.rank, getattr(error, "evidence", None)
             # A loop over epochs lets GeneratorExit through only after a second INT.
             interrupted = isinstance(error, (KeyboardInterrupt, GeneratorExit))
+            text = f"failed: {type(error).__name__}: {error}"
             if self._world.size == 1:
                 report, self._report = self._report, lambda failure: None
                 status = INTERRUPTED if interrupted else 1
-                report(Failure(rank, f"{type(error).__name__}: {error}", status, evidence))
+                report(Failure(rank, text, "", status, evidence))
                 raise
             if isinstance(error, UsageError):
-                self.fail(Failure(rank, f"failed: {error}", 2, evidence))
+                self.fail(Failure(rank, f"failed: {error}", "", 2, evidence))
             if interrupted:
-                self.fail(Failure(rank, "was interrupted again, and stops at once.", INTERRUPTED))
-            text = "failed:\n" + "".join(traceback.format_exception(error))
-            self.fail(Failure(rank, text, 1, evidence))
+                self.fail(
+                    Failure(rank, "was interrupted again, and stops at once.", "", INTERRUPTED)
+                )
+            stack = "".join(traceback.format_exception(error))
+            self.fail(Failure(rank, text, stack, 1, evidence))
 
     def fail(self, failure: Failure) -> NoReturn:
         if not self._world.is_root:
@@ -132,7 +137,9 @@ class Watchdog:
                 time.sleep(0.02)
         self._ending.acquire()  # never released: one thread reports, any other waits for the end
         try:
-            text = f"error: rank {failure.rank} {failure.text.rstrip()}\n"
+            # A traceback ends with the exception, which need not be said twice.
+            told = "failed:" if failure.stack.startswith("Traceback") else failure.text
+            text = f"error: rank {failure.rank} {told}\n{failure.stack}"
             os.write(_STDERR, text.encode(errors="backslashreplace"))
             if self._world.is_root:
                 self._report(failure)
@@ -149,8 +156,8 @@ class Watchdog:
             beats, stuck = pulse.beats, 0 if excused else stuck + 1
             if stuck * _TICK > self.timeout:
                 stack = "".join(traceback.format_stack(self._frame()))
-                cause = f"is stuck: no progress for {self.timeout:g} s (--timeout). Its stack:"
-                self.fail(Failure(world.rank, f"{cause}\n{stack}"))
+                cause = f"is stuck: no progress for {self.timeout:g} s (--timeout)."
+                self.fail(Failure(world.rank, cause, stack))
             if world.size > 1 and os.getppid() != parent:
                 os._exit(1)  # the launcher is gone, and nothing else would end this rank
             if ticks % 5 == 0:

@@ -63,10 +63,11 @@ def interrupt_twice():
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("place", ["callback", "loop"])
 def test_a_second_int_stops_at_once_and_the_last_checkpoint_stands(place):
+    def in_callback(trainer, epoch, step):
+        if (place, step) == ("callback", 12):
+            interrupt_twice()
+
     def train():
-        in_callback = lambda t, epoch, step: (
-            place == "callback" and step == 12 and interrupt_twice()
-        )  # noqa: E731
         for epoch, _ in trainer.fitter(in_callback):
             if epoch == 3:
                 interrupt_twice()

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tests.support.jobs import command, started
-from tests.support.processes import all_gone, ranks_of, wait_until
+from tests.support.processes import all_gone, ranks_of, shared_memory_of, wait_until
 from tests.support.runs import assert_same_run, summary, tiny_flags
 
 ITERATIONS = 100
@@ -82,15 +82,18 @@ class Trial:
                 wait(lambda: time.monotonic() > deadline or self._newest() > first, 0.002)
             else:
                 wait(lambda: self._newest() >= first + saves, 0.004)
-                if moment == "save":
-                    wait(lambda: self._half_written(began), 0.0002)
-                time.sleep(fraction * (0.001 if moment == "save" else 0.03))
+            litter = shared_memory_of(pids)
+            if moment == "save":
+                wait(lambda: self._half_written(began), 0.0002)
+            time.sleep(fraction * (0.03 if moment == "training" else 0.001))
             in_save = self._half_written(began)
             if job.poll() is None and len(pids) == ranks:
                 with suppress(ProcessLookupError):
                     os.kill(job.pid if of_launcher else pids[pick], signal.SIGKILL)
             errors = job.communicate(timeout=60)[1]
             wait_until(lambda: all_gone(pids), 60, pause=0.1)
+        for path in litter:
+            path.unlink(missing_ok=True)
         # A kill must never cost a checkpoint, nor make a resume inexact.
         assert "warning:" not in errors, errors
         assert "Traceback" not in errors, errors

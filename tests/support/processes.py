@@ -1,7 +1,10 @@
 """Find and watch the ranks of a job that a test started."""
 
+import re
 import subprocess
 import time
+from contextlib import suppress
+from pathlib import Path
 
 
 def ranks_of(launcher):
@@ -10,6 +13,15 @@ def ranks_of(launcher):
     for parent in family:
         family += [pid for pid, (above, _) in table.items() if above == parent]
     return [pid for pid in family[1:] if "python" in table[pid][1]]
+
+
+def shared_memory_of(pids):
+    """MPICH's files in memory, which it removes only when a job ends in order."""
+    found = set()
+    for pid in pids:
+        with suppress(OSError):
+            found |= set(re.findall(r"/dev/shm/mpich\w+", Path(f"/proc/{pid}/maps").read_text()))
+    return list(map(Path, found))
 
 
 def all_gone(pids):
