@@ -111,13 +111,14 @@ def test_a_graph_that_acts_otherwise_is_not_written(kind, message, monkeypatch):
     assert Path("policy.onnx").read_text() == "older"
 
 
-def test_a_users_model_is_exported_unless_it_branches_on_its_input(capfd):
+def test_a_users_model_is_exported_unless_it_branches_or_fixes_the_batch_size(capfd):
     run = opinionated(sampled("a", "torque", model=shipping.linear_model), 30)
     raw = np.float32([[0.5, 0, -1]])
     found = exported(run).run(None, {"observation": raw})[0]
     np.testing.assert_allclose(found, load_policy(run).predict(raw), atol=1e-4)
-    with pytest.raises(UsageError, match="must not branch"):
-        exported(run, "--model", "tests.support.shipping:branching_model")
+    for model in "branching_model", "counting_model":
+        with pytest.raises(UsageError, match=r"must not branch.*len\(x\)"):
+            exported(run, "--model", f"tests.support.shipping:{model}")
     assert capfd.readouterr().err == ""
 
 

@@ -49,8 +49,8 @@ class Machine:
 
 def this_machine() -> Machine:
     has_affinity = hasattr(os, "sched_getaffinity")
-    versions = {"python": platform.python_version(), "ppo_mpi": __version__}
-    versions |= {name: _version(name) for name in _PACKAGES}
+    packages = {name: _version(name) for name in _PACKAGES}
+    versions = {"python": platform.python_version(), "ppo_mpi": __version__, **packages}
     return Machine(
         socket.gethostname(),
         _found_in("/proc/cpuinfo", r"model name\s*: (.*)", (platform.machine(),))[0],

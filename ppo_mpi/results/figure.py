@@ -71,7 +71,10 @@ def draw(groups: Sequence[Group], title: str | None = None) -> Any:
     panels = dict(zip(_PANELS, figure.subplots(2, 3, sharex=True).flat, strict=True))
     legend = []
     for number, group in enumerate(groups):
-        look = {"color": f"C{number % 10}", "ls": ("-", "-.", (0, (5, 1)))[number // 10 % 3]}
+        look: dict[str, Any] = {
+            "color": f"C{number % 10}",
+            "ls": ("-", "-.", ":")[number // 10 % 3],
+        }
         for name, panel in panels.items():
             _draw_band(panel, group, name, look)
         for name, (host, _, guest_look) in _GUESTS.items():

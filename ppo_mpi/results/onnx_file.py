@@ -24,6 +24,10 @@ from ppo_mpi.storage.policies import StoredPolicy
 OPSET = 18
 # torch would take a size of 0 or 1 for a constant.
 _TRACED_BATCH_SIZE = 2
+_ADVICE = (
+    "A model must not branch on a tensor's values, must read the batch size as x.shape[0] and not "
+    "as len(x), and must use operators that ONNX has."
+)
 
 
 def export_onnx(
@@ -45,8 +49,9 @@ def export_onnx(
         graph.metadata_props.add(key="ppo_mpi", value=json.dumps(described))
         graph.producer_name, graph.producer_version = "ppo_mpi", __version__
         content = graph.SerializeToString()
-        session = _session(runtime, content)
-        agreement = check_export(session, policy, spec, raw.ports, samples)
+        with _runtime_errors_explained():
+            session = _session(runtime, content)
+            agreement = check_export(session, policy, spec, raw.ports, samples)
         partial.write_bytes(content)
     sides = {"input": session.get_inputs(), "output": session.get_outputs()}
     return {side: list(map(_described, ports)) for side, ports in sides.items()}, agreement
@@ -69,14 +74,11 @@ def _traced(raw: RawPolicy, example: dict[str, np.ndarray]) -> Any:
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise UsageError(
-            f"torch cannot export this network: {cause} A model must not branch on a tensor's "
-            "values or on the batch size, and must use operators that ONNX has."
-        ) from error
+        raise UsageError(f"torch cannot export this network: {cause} {_ADVICE}") from error
     assert program
     model = program.model_proto
     # The exporter's notes hold stack traces, with the paths of this machine.
-    graph = model.graph
+    graph: Any = model.graph
     for part in graph, *graph.node, *graph.input, *graph.output, *graph.value_info:
         del part.metadata_props[:]
     return model
@@ -84,7 +86,7 @@ def _traced(raw: RawPolicy, example: dict[str, np.ndarray]) -> Any:
 
 def _session(runtime: Any, content: bytes) -> Any:
     settings = runtime.SessionOptions()
-    settings.intra_op_num_threads, settings.log_severity_level = 1, 3
+    settings.intra_op_num_threads, settings.log_severity_level = 1, 4
     return runtime.InferenceSession(content, settings, providers=["CPUExecutionProvider"])
 
 
@@ -92,6 +94,18 @@ def _described(port: Any) -> str:
     kind = port.type.removeprefix("tensor(").removesuffix(")")
     kind = {"float": "float32", "double": "float64"}.get(kind, kind)
     return f"{port.name}: {kind} [{', '.join(map(str, port.shape))}]"
+
+
+@contextmanager
+def _runtime_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # onnxruntime's errors have no base class of their own.
+        if not type(error).__module__.startswith("onnxruntime"):
+            raise
+        cause = " ".join(str(error).split())
+        raise UsageError(f"onnxruntime cannot run this network: {cause} {_ADVICE}") from None
 
 
 @contextmanager

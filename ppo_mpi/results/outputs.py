@@ -1,5 +1,6 @@
 """The file that a command was asked to write."""
 
+import errno
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,21 +21,15 @@ def check_output(path: Path, flag: str, suffixes: Collection[str]) -> str:
 @contextmanager
 def output_file(path: Path) -> Iterator[Path]:
     """Yields an absolute path to write. An older file stays until the new one is whole."""
+    in_block = False
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise _unwritable(path, error) from None
-    yielded = False
-    try:
         with replacing(path.absolute(), sync=False) as partial:
             partial.touch()
-            yielded = True
+            in_block = True
             yield partial
+            in_block = False
     except OSError as error:
-        if yielded and error.filename not in (None, str(partial)):
-            raise  # not about this file
-        raise _unwritable(path, error) from None
-
-
-def _unwritable(path: Path, error: OSError) -> UsageError:
-    return UsageError(f"Cannot write {path}: {error.strerror or error}. Name another file.")
+        if in_block and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise  # an environment's own, say, and not about this file
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Name another place.") from None

@@ -121,7 +121,7 @@ def _spec(
         config = replace(config, env_kwargs=config.env_kwargs | more)
     # The vector CartPole was picked for its speed, which it lacks with one environment.
     registered = gym.registry.get(config.env) if isinstance(config.env, str) else None
-    if is_native_cartpole(registered) or (env and config.vector != "envpool"):
+    if config.vector != "envpool" and (env or is_native_cartpole(registered)):
         config = replace(config, vector="auto")
     return replace(spec, config=config)
 

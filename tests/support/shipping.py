@@ -179,3 +179,13 @@ def branching_model(observation_space, action_space):
             return super().forward(x if x.sum() > 0 else -x)
 
     return Branching(observation_space.shape[0], 6)
+
+
+def counting_model(observation_space, action_space):
+    from torch import nn
+
+    class Counting(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.reshape(len(x), -1))
+
+    return Counting(observation_space.shape[0], 6)
