@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Train under Slurm. Before the time limit, checkpoint and go back into the queue.
 # From the ppo_mpi folder: sbatch [SLURM FLAGS] scripts/slurm.sbatch RUN [FLAGS]
-# LAUNCHER replaces mpirun, as in: LAUNCHER="srun --mpi=pmix" sbatch ...
+# LAUNCHER replaces mpirun, as in: LAUNCHER="srun --mpi=pmi2" sbatch ...
 #
 #SBATCH --job-name=ppo_mpi
 #SBATCH --ntasks=8

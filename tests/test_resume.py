@@ -266,6 +266,17 @@ def test_an_environment_without_a_name_is_passed_again():
     assert rows("run", "epochs") == rows("straight", "epochs")
 
 
+def test_evaluation_that_begins_on_resume_picks_the_best_policy_anew():
+    tiny("run", env=Drift, env_kwargs={"length": 2}, total_steps=256).fit()
+    assert latest("run")["run"]["best_return"] > -9
+    best = Path("run/best_policy.safetensors").read_bytes()
+    Trainer(resume="run", eval_every=384).fit()
+    assert Path("run/best_policy.safetensors").read_bytes() == best
+    assert latest("run")["run"]["best_return"] == -np.inf
+    score = Trainer(resume="run", total_steps=384).fit()["eval_return"]
+    assert latest("run")["run"]["best_return"] == score
+
+
 def test_user_state_comes_back_and_what_cannot_is_named(capsys):
     trainer = tiny("run")
     trainer.user_state |= {"level": np.arange(3), "file": object()}

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 
 from ppo_mpi.errors import UsageError
 from ppo_mpi.parallel.world import AgreedUsageError, World
+from ppo_mpi.textfiles import inert
 
 DEFAULT_TIMEOUT = 1800.0
 INTERRUPTED = 130
@@ -140,7 +141,7 @@ class Watchdog:
             # A traceback ends with the exception, which need not be said twice.
             told = "failed:" if failure.stack.startswith("Traceback") else failure.text
             text = f"error: rank {failure.rank} {told}\n{failure.stack}"
-            os.write(_STDERR, text.encode(errors="backslashreplace"))
+            os.write(_STDERR, inert(text).encode(errors="backslashreplace"))
             if self._world.is_root:
                 self._report(failure)
         finally:

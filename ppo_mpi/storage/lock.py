@@ -1,7 +1,9 @@
 """One job a folder. The system drops the lock when its process dies, so none is ever stale."""
 
 import fcntl
+import os
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +14,16 @@ from ppo_mpi.errors import UsageError
 LOCK = ".lock"
 # A killed job's ranks take a moment to go, and `is_alive` holds the lock for an instant.
 _PATIENCE_SECONDS = 3.0
+_OPEN: "weakref.WeakSet[BinaryIO]" = weakref.WeakSet()
+
+
+def _close_inherited() -> None:
+    # A worker that an environment forked would otherwise hold the lock after its job has died.
+    for file in list(_OPEN):
+        file.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)
 
 
 def lock_folder(run: Path, warn: Callable[[str], None]) -> BinaryIO:
@@ -22,6 +34,7 @@ def lock_folder(run: Path, warn: Callable[[str], None]) -> BinaryIO:
         raise UsageError(
             f"Cannot write in {run}: {error.strerror}. Pass another folder as --out."
         ) from None
+    _OPEN.add(file)
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
         try:
@@ -41,8 +54,8 @@ def lock_folder(run: Path, warn: Callable[[str], None]) -> BinaryIO:
 
 
 def unlock(file: BinaryIO) -> None:
-    # Closing is not enough: a child that an environment forked shares the lock.
-    with suppress(OSError):
+    # Closing is not enough: a child that native code forked shares the lock.
+    with suppress(OSError, ValueError):
         fcntl.flock(file, fcntl.LOCK_UN)
     file.close()
 

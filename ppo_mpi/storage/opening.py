@@ -1,6 +1,7 @@
 """Work out, on rank 0, what a job starts from: new options, or a stored run and overrides."""
 
 import json
+import math
 import os
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -56,6 +57,9 @@ class Opening:
             return RunState(plan_for(self.config))
         state = RunState.from_dict(self.checkpoint["run"], plan_for(self.config))
         state.generation += self.resharded
+        evaluated = bool(self.checkpoint["config"].get("eval_every"))
+        if evaluated != bool(self.config.eval_every) and state.best_return is not None:
+            state.best_return = -math.inf  # returns of training and of evaluation do not compare
         return state
 
 

@@ -1,3 +1,5 @@
+import multiprocessing
+import time
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,26 @@ def test_a_second_job_is_refused_and_the_first_is_unharmed(monkeypatch):
                 Trainer(resume="run").fit()
     assert not lock.is_alive(Path("run"))
     assert_same_run("run", "straight")
+
+
+def linger(ready):
+    ready.set()
+    time.sleep(60)
+
+
+def test_a_forked_worker_that_outlives_its_job_does_not_hold_the_lock(tmp_path):
+    held, forking = lock.lock_folder(tmp_path, pytest.fail), multiprocessing.get_context("fork")
+    ready = forking.Event()
+    worker = forking.Process(target=linger, args=[ready])
+    worker.start()
+    try:
+        assert ready.wait(60)
+        assert lock.is_alive(tmp_path)
+        held.close()  # all that happens when a process is killed
+        assert not lock.is_alive(tmp_path)
+    finally:
+        worker.kill()
+        worker.join()
 
 
 def test_of_two_new_runs_in_one_folder_the_later_is_refused():
