@@ -8,8 +8,9 @@ import gymnasium as gym
 
 from ppo_mpi.config import Config
 from ppo_mpi.envs.vector import VectorEnvs
+from ppo_mpi.envs.wrappers import load_wrappers
 from ppo_mpi.errors import UsageError, did_you_mean, import_extra
-from ppo_mpi.naming import load_named, name_of
+from ppo_mpi.naming import name_of
 
 _PROCGEN = re.compile(
     "(Bigfish|Bossfight|Caveflyer|Chaser|Climber|Coinrun|Dodgeball|Fruitbot|Heist|Jumper|Leaper|"
@@ -40,7 +41,7 @@ class PoolRecipe:
             raise UsageError(f"vector=envpool needs an id, not env={self.name}. Use --vector sync.")
         for key in sorted(_RESERVED.keys() & config.env_kwargs.keys()):
             raise UsageError(f"env_kwargs cannot set EnvPool's {key}. Use {_RESERVED[key]}.")
-        self._wrappers = [load_named(wrapper, "wrappers") for wrapper in config.wrappers]
+        self._wrappers = load_wrappers(config)
         self._library = import_extra("envpool", "envpool", self.name)
         self._id, implied = pool_id(config.env)
         known = self._library.list_all_envs()

@@ -12,6 +12,7 @@ from gymnasium.envs.registration import EnvSpec, parse_env_id
 from ppo_mpi.config import Config
 from ppo_mpi.envs import atari
 from ppo_mpi.envs.envpool import is_procgen
+from ppo_mpi.envs.wrappers import load_wrappers
 from ppo_mpi.errors import UsageError, did_you_mean, import_extra, missing_extra
 from ppo_mpi.naming import import_named_module, is_placeholder, load_named, name_of
 
@@ -27,7 +28,7 @@ class Recipe:
                 load_named(value, "env_kwargs")
             if not isinstance(key, str):
                 raise UsageError(f"env_kwargs has the key {key!r}. Every key must be text.")
-        self._wrappers = [load_named(wrapper, "wrappers") for wrapper in config.wrappers]
+        self._wrappers = load_wrappers(config)
         self.spec: EnvSpec | None = None
         self._factory = self._find_factory()
         self._entry_point = str(self.spec.entry_point) if self.spec else ""

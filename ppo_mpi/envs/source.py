@@ -43,8 +43,7 @@ class EnvSource:
             if self.vector == "native":
                 self._adapter = NativeCartPoles if is_native_cartpole(recipe.spec) else VectorEnvs
         # A single environment that shows the spaces is kept, and becomes the first one trained on.
-        self._spare = None
-        self._spare = self._make(*{"sync": (), "native": (1,), "envpool": ([0],)}[self.vector])
+        self._spares = [self._new(*{"sync": (), "native": (1,), "envpool": ([0],)}[self.vector])]
         prefix = "" if self.vector == "sync" else "single_"
         try:
             self.codecs = Codecs(
@@ -63,20 +62,25 @@ class EnvSource:
         """One environment, from a source whose `vector` is sync."""
         return self._make()
 
+    def make_ahead(self) -> None:
+        """Make one more single environment now, for a later group to take."""
+        self._spares.append(self._new())
+
     def close(self) -> None:
-        if self._spare is not None:
-            self._spare.close()
-            self._spare = None
+        while self._spares:
+            self._spares.pop().close()
 
     def _make(self, *size: Any) -> Any:
-        spare, self._spare = self._spare, None
+        return self._spares.pop(0) if self._spares else self._new(*size)
+
+    def _new(self, *size: Any) -> Any:
         with chatter_to(self._warn):
-            return self._maker(*size) if spare is None else spare
+            return self._maker(*size)
 
     def _space(self, name: str) -> Any:
-        if getattr(self._spare, name, None) is None:
+        if getattr(self._spares[0], name, None) is None:
             raise UsageError(f"env={self._name} has no {name}. Set it in __init__.")
-        return getattr(self._spare, name)
+        return getattr(self._spares[0], name)
 
 
 def _choose(asked: str, recipe: Recipe, envs_per_shard: int) -> str:

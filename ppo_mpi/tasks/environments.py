@@ -23,11 +23,12 @@ from ppo_mpi.rollout import EnvCollector, Report, envs_of_shard
 from ppo_mpi.state import RunState
 from ppo_mpi.storage.names import BEST_POLICY, POLICY
 from ppo_mpi.storage.policies import StoredPolicy
-from ppo_mpi.tasks.memory import available_bytes, check_fits
+from ppo_mpi.tasks.memory import available_bytes, check_fits, typical_growth
 from ppo_mpi.warm_start import warm_start
 
 # Beside its observation and action, a step holds about this many bytes of scalars at the peak.
 _SCALAR_BYTES = 160
+_ENVS_MEASURED = 5
 
 
 class EnvTask:
@@ -36,7 +37,7 @@ class EnvTask:
     ) -> None:
         self.config, self._state, self._world = config, state, world
         self.collectors: list[EnvCollector] = []
-        self._available = available_bytes()
+        self._available, self._env_bytes = available_bytes(), 0
         self._best: StoredPolicy | None = None
         self._source = EnvSource(config, state.plan.num_envs // config.shards, warn)
         try:
@@ -49,6 +50,9 @@ class EnvTask:
         config, state, world, source = self.config, self._state, self._world, self._source
         self._spec = ModelSpec(config, source.codecs)
         name, self.why_this_backend = choose_backend(self._spec)
+        if source.vector == "sync":
+            ahead = min(_ENVS_MEASURED, state.plan.num_envs // config.shards - 1)
+            self._env_bytes = typical_growth(source.make_ahead, ahead)
         self.check_memory(state.plan)
         seeds = Seeds(config.seed, "env", state.generation)
         for shard in world.shards_of(config.shards):
@@ -69,10 +73,12 @@ class EnvTask:
         step = codecs.observation.row_bytes + 16 * codecs.action.width + codecs.action.logits
         copies = 1 + (4 * config.replay_iterations if config.replay_iterations > 1 else 0)
         copies += 2 * plan.phase_iterations if self._spec.has_auxiliary_phase else 0
-        steps = plan.num_envs * plan.rollout_steps * world.host_size / world.size
+        envs = plan.num_envs * world.host_size / world.size
+        what, remedy = f"num_envs={plan.num_envs}", "Lower it, or use more hosts."
+        check_fits(what, envs * self._env_bytes, self._available, remedy)
         check_fits(
             f"The rollout (num_envs={plan.num_envs} × rollout_steps={plan.rollout_steps})",
-            steps * (step + _SCALAR_BYTES) * copies,
+            envs * (self._env_bytes + plan.rollout_steps * (step + _SCALAR_BYTES) * copies),
             self._available,
             "Lower either, keep fewer rollouts for reuse, or use more hosts.",
         )

@@ -1,7 +1,10 @@
 """Refuse what cannot fit in a host's memory, before it is allocated."""
 
 import os
+import statistics
+from collections.abc import Callable
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 from ppo_mpi.errors import UsageError
@@ -19,6 +22,21 @@ def available_bytes() -> int:
             with suppress(OSError, ValueError):
                 limits.append(int(Path("/sys/fs/cgroup", folder, "memory.max").read_text()))
     return min(limits)
+
+
+def typical_growth(action: Callable[[], None], times: int) -> int:
+    """The median of the bytes that each call adds to this process. 0 where that is unknown."""
+    sizes = [_resident_bytes()]
+    for _ in range(times):
+        action()
+        sizes.append(_resident_bytes())
+    return max(0, statistics.median_low([b - a for a, b in pairwise(sizes)] or [0]))
+
+
+def _resident_bytes() -> int:
+    with suppress(OSError):
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return 0
 
 
 def check_fits(what: str, needed: float, available: int, remedy: str) -> None:
