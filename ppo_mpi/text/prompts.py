@@ -39,6 +39,8 @@ def read_prompts(path: str, column: str | None, warn: Callable[[str], None]) -> 
     text, suffix = read_text(path), Path(path).suffix.lower()
     is_json = suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"[^"\n]*"\s*:', text)
     try:
+        if "\0" in text:
+            raise _BadLine(text.partition("\0")[0].count("\n") + 1, "it holds a NUL. Remove that.")
         if is_json:
             prompts = list(_from_json(text, column))
         elif column or suffix in (".csv", ".tsv"):

@@ -32,7 +32,7 @@ class Reward:
                 f"{self._name} returned {found} for {batch}. Return a list with one float each."
             )
         rewards = np.array([_number(item) for item in returned])
-        for row in np.flatnonzero(~(np.abs(rewards) <= _LARGEST)):
+        for row in np.flatnonzero(~(np.abs(rewards) <= _LARGEST)).tolist():
             raise TrainingError(
                 f"{self._name} returned {returned[row]!r:.60} for "
                 f"{self._pair(prompts[row], completions[row])}. Return a finite float, "

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ppo_mpi.backends.autograd import pick_device
+from ppo_mpi.backends.interface import Backend
 from ppo_mpi.batch.plan import Plan
 from ppo_mpi.config import Config
 from ppo_mpi.errors import UsageError
@@ -84,11 +85,12 @@ class TextTask:
                     f"The prompt {prompt.described(config.prompts)} has token {tokens.max()}, but "
                     f"the model knows only {known}. Give the model its own tokenizer."
                 )
-        self.backend = TextBackend(lm, stop_tokens(tokenizer, lm), config, device, pulse)
+        self._backend = TextBackend(lm, stop_tokens(tokenizer, lm), config, device, pulse)
+        self.backend: Backend = self._backend
         self.check_memory(self._state.plan)
-        if not self.backend.decoder.cached:
+        if not self._backend.decoder.cached:
             self._warn("This model has no usable key-value cache, so decoding is slower.")
-        if not self.backend.decoder.padded:
+        if not self._backend.decoder.padded:
             self._warn("Padding changes this model's output, so only equal lengths share a batch.")
 
         reward = Reward(score, name_of(config.reward), config.prompts)
@@ -110,7 +112,7 @@ class TextTask:
             "Lower either, or use more hosts.",
         )
         rows = min(config.micro_batch_size, -(-plan.batch_size // config.shards))
-        logits = rows * config.max_new_tokens * self.backend.module.vocabulary
+        logits = rows * config.max_new_tokens * self._backend.module.vocabulary
         check_fits(
             f"A micro-batch ({rows} completions × max_new_tokens={config.max_new_tokens})",
             4 * _LOGIT_COPIES * logits * ranks * (config.device == "cpu"),
@@ -119,7 +121,7 @@ class TextTask:
         )
 
     def begin(self) -> None:
-        self._check_same_start(self._world.broadcast(self.backend.start_checksum), "rank 0 loaded")
+        self._check_same_start(self._world.broadcast(self._backend.start_checksum), "rank 0 loaded")
 
     def end_iteration(self, reports: Sequence[Report]) -> dict[str, Any]:
         count, extras = sum(report.env_steps for report in reports), [r.extra for r in reports]
@@ -144,16 +146,16 @@ class TextTask:
 
     def save_policy(self, folder: Path) -> None:
         config, state = self.config, self._state
-        save_model(self.backend.module.lm, self._tokenizer, bool(config.lora_rank), folder / MODEL)
+        save_model(self._backend.module.lm, self._tokenizer, bool(config.lora_rank), folder / MODEL)
         self._world.pulse.beats += 1
-        stored = self.backend.tensors(), {"lm": config.lm}, state.observations, state.returns
+        stored = self._backend.tensors(), {"lm": config.lm}, state.observations, state.returns
         StoredPolicy(*stored).write(folder / POLICY)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "kl_scale": self._kl_scale,
             "prompts": self._prompts_digest,
-            "start": self.backend.start_checksum,
+            "start": self._backend.start_checksum,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -172,7 +174,7 @@ class TextTask:
         return self.config.reference_kl_coef * self._kl_scale
 
     def _check_same_start(self, checksum: int, whose: str) -> None:
-        if not all(self._world.allgather(checksum == self.backend.start_checksum)):
+        if not all(self._world.allgather(checksum == self._backend.start_checksum)):
             self._world.together(lambda: _refuse_other_weights(self.config, whose))
 
     def _check_weights_fit(self) -> None:

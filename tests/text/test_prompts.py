@@ -102,6 +102,7 @@ def test_a_conversation_keeps_its_messages_and_is_known_by_the_last():
         ("p.csv", 'id,prompt\n1,a\n2,"b\n3,c\n', "line 3: its quotes do not pair up"),
         ("p.csv", "prompt\n" + "a" * 200_000, "line 2: a cell is too long"),
         ("p.txt", b"a\ncaf\xe9\n", "line 2: .*UTF-8"),
+        ("p.csv", "prompt\nThe movie was\0\nNext\n", "line 2: .*NUL"),
         ("p.txt", "\n \n", "holds no prompts"),
         ("p.csv", "prompt\n", "holds no prompts"),
         ("p.csv", "", "holds no prompts"),
