@@ -19,6 +19,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Two test processes share the cores, where spinning thread pools would starve each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # So that jobs started in a scratch folder find tests.support.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
