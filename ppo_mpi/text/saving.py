@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 
 from ppo_mpi.storage.files import sync_path
 
-MODEL, ADAPTER = "model", "adapter"
+_ADAPTER = "adapter"
 
 
 def save_model(lm: Any, tokenizer: Any, has_adapters: bool, folder: Path) -> None:
@@ -42,7 +42,7 @@ def _write(lm: Any, tokenizer: Any, has_adapters: bool, folder: Path) -> None:
     # A copy: merging changes the weights, and those in training all view one flat vector.
     lm = copy.deepcopy(lm).float()
     if has_adapters:
-        lm.save_pretrained(folder / ADAPTER, save_embedding_layers=False)
+        lm.save_pretrained(folder / _ADAPTER, save_embedding_layers=False)
         lm = lm.merge_and_unload()
     lm.save_pretrained(folder, max_shard_size=2**62)
     tokenizer.save_pretrained(folder)

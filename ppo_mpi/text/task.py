@@ -17,7 +17,7 @@ from ppo_mpi.naming import is_placeholder, load_named, name_of
 from ppo_mpi.parallel.world import World
 from ppo_mpi.rollout import Report
 from ppo_mpi.state import RunState
-from ppo_mpi.storage.names import POLICY, SAMPLES, holds_run
+from ppo_mpi.storage.names import MODEL, POLICY, SAMPLES, holds_run
 from ppo_mpi.storage.policies import StoredPolicy
 from ppo_mpi.tasks.memory import available_bytes, check_fits
 from ppo_mpi.text import hub
@@ -27,7 +27,7 @@ from ppo_mpi.text.collector import TextCollector
 from ppo_mpi.text.penalty import adapted_scale
 from ppo_mpi.text.prompts import Prompt, read_prompts
 from ppo_mpi.text.rewards import Reward, Score
-from ppo_mpi.text.saving import MODEL, save_model
+from ppo_mpi.text.saving import save_model
 from ppo_mpi.text.tokens import encode_prompts, stop_tokens
 
 # What a rollout holds for each completion token at the peak, and how many float32 arrays as wide
