@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 
 from ppo_mpi.backends.fused.backend import FusedBackend
 from ppo_mpi.backends.interface import Objective
-from ppo_mpi.storage.policies import StoredPolicy
+from ppo_mpi.policy_file import StoredPolicy
 from tests.support.core_envs import Counting, watch_the_loss
 from tests.support.runs import rows, tiny, wait_for_all
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from ppo_mpi import Trainer, UsageError
-from ppo_mpi.storage.policies import StoredPolicy
+from ppo_mpi.policy_file import StoredPolicy
 from tests.support.runs import assert_same_on_one_rank, assert_same_run, rows, tiny
 from tests.support.shipping import sampled
 

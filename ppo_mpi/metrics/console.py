@@ -67,7 +67,8 @@ class Console:
             left = f" | {_clock((total - steps) / rate)} left" if total and rate else ""
             self.say(
                 f"iteration {row['iteration']} | steps {steps:,}{f'/{total:,}' if total else ''} | "
-                f"{_return_text(row)} | batch {row['batch_size']} | {rate:,.0f} steps/s{left}"
+                f"{_return_text(row)} | batch {row['batch_size']} | "
+                f"{rate:,.{0 if rate >= 10 else 2}f} steps/s{left}"
             )
 
     def _draw_bar(self, row: dict[str, Any], total_steps: int | None) -> None:

@@ -16,10 +16,10 @@ from ppo_mpi import __version__
 from ppo_mpi.config import Named
 from ppo_mpi.errors import UsageError, import_extra
 from ppo_mpi.policy import Policy
+from ppo_mpi.policy_file import StoredPolicy
 from ppo_mpi.results.onnx_check import Agreement, Samples, check_export
 from ppo_mpi.results.onnx_graph import RawPolicy
 from ppo_mpi.results.outputs import check_output, output_file
-from ppo_mpi.storage.policies import StoredPolicy
 
 OPSET = 18
 # torch would take a size of 0 or 1 for a constant.

@@ -23,10 +23,10 @@ from ppo_mpi.options.values import read_options
 from ppo_mpi.parallel.threads import compute_threads
 from ppo_mpi.parallel.watchdog import DEFAULT_TIMEOUT, Watchdog
 from ppo_mpi.parallel.world import World
+from ppo_mpi.policy_file import StoredPolicy
 from ppo_mpi.results.interval import mean_interval
 from ppo_mpi.results.video import check_renderer, check_video, video_writer, without_display
 from ppo_mpi.spaces.nesting import leaves
-from ppo_mpi.storage.policies import StoredPolicy
 
 _MAX_EPISODES = 10**6
 _DEFAULT_FPS, _ATARI_FPS = 30, 15

@@ -15,10 +15,10 @@ from ppo_mpi.config import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.naming import is_placeholder, load_named, name_of
 from ppo_mpi.parallel.world import World
+from ppo_mpi.policy_file import StoredPolicy
 from ppo_mpi.rollout import Report
 from ppo_mpi.state import RunState
 from ppo_mpi.storage.names import MODEL, POLICY, SAMPLES, holds_run
-from ppo_mpi.storage.policies import StoredPolicy
 from ppo_mpi.tasks.memory import available_bytes, check_fits
 from ppo_mpi.text import hub
 from ppo_mpi.text.backend import TextBackend

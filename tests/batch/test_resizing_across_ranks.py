@@ -57,13 +57,13 @@ def test_the_rows_that_reach_the_loss_add_up_to_the_new_size_at_once(
 @pytest.mark.mpi(min_size=3)
 def test_the_controller_resizes_exactly_and_alike_on_any_rank_count(comm, shared_path, monkeypatch):
     def train(out, comm):
-        tiny(out, comm=comm, **GROWING | UNEVEN | {"total_steps": 704}).fit()
+        tiny(out, comm=comm, **GROWING | UNEVEN | {"total_steps": 880}).fit()
         counted.append(rows_in_each_step(comm, shares))
 
     shares, counted = watch_shares(monkeypatch), []
     assert_same_on_one_rank(comm, shared_path, train)
-    assert sources(shared_path / "all") == [(17, "auto")]
-    assert counted[0] == ([32] * 5 + [16]) * 16 + ([64] * 5 + [32]) * 8
+    assert sources(shared_path / "all") == [(25, "auto")]
+    assert counted[0] == ([32] * 5 + [16]) * 24 + ([64] * 5 + [32]) * 8
 
 
 @pytest.mark.mpi(min_size=3)

@@ -3,8 +3,8 @@
 from ppo_mpi.backends.interface import Backend
 from ppo_mpi.errors import UsageError
 from ppo_mpi.models.spec import ModelSpec
+from ppo_mpi.policy_file import StoredPolicy, first_misfit
 from ppo_mpi.state import RunState
-from ppo_mpi.storage.policies import StoredPolicy, first_misfit
 
 # With another value of one of these, tensors of the same shape would mean something else.
 _MUST_MATCH = ("hidden", "activation", "recurrent", "frame_stack", "normalize_obs")
