@@ -201,7 +201,7 @@ class Assembly:
 
 
 def _algorithm(parts: Parts) -> Ppo:
-    if parts.config.algo.startswith("ppg"):
+    if parts.config.has_auxiliary_phase:
         from ppo_mpi.algorithms.ppg import Ppg
 
         return Ppg(parts)

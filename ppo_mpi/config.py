@@ -153,6 +153,14 @@ class Config:
     threads: int = _machine(1, "int", "compute threads of each rank; it changes the bits", change="resume", low=1, high=1024)
     precision: str = _machine("fp32", "choice", "arithmetic of the network", change="resume", choices=("fp32", "bf16"))
     timeout: float | None = _machine(None, "float", "seconds a rank may be stuck; by default 1800 with several ranks, no limit with one", change="resume", above=0)
+
+    @property
+    def has_ewma(self) -> bool:
+        return self.algo.endswith("ewma")
+
+    @property
+    def has_auxiliary_phase(self) -> bool:
+        return self.algo.startswith("ppg")
 # fmt: on
 
 

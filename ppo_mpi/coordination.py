@@ -104,7 +104,7 @@ class Chair:
 
     def _checkpoint_is_due(self, plan: Plan) -> bool:
         config, state = self._config, self._state
-        if self.wants_checkpoint or state.iteration == self._first_iteration:
+        if self.wants_checkpoint or 0 < state.iteration == self._first_iteration:
             return self.wants_checkpoint
         minutes = (time.monotonic() - self._checkpointed) / 60
         # A run that ends inside an iteration resumes from its start, so that start is saved.

@@ -31,8 +31,9 @@ class Learner:
         config, generation = parts.config, parts.state.generation
         self.shuffles = [stream(config.seed, "shuffle", generation, s) for s in parts.shards]
         self._keys = [derived_seed(config.seed, "model", generation, s) << 31 for s in parts.shards]
-        self._ewma = config.algo.endswith("ewma")
+        self._ewma = config.has_ewma
         self._scratch: Any = None
+        self._first_kl = 0, 0.0  # an iteration, and the KL of its first minibatch
         # Whether max_grad_steps ended an epoch before its last minibatch.
         self.cut_short = False
         # Of the latest epoch's first minibatch.
@@ -54,12 +55,14 @@ class Learner:
         )
         noise_interval = self._noise_interval(size) if in_policy_phase else 0
         norms: list[float] = []
+        counts: list[float] = []
 
         def step(shares: list[Tree]) -> StepResult:
             measuring = noise_interval and state.grad_steps % noise_interval == 0
             losses, total = self._add_gradients(shares, objective, bool(measuring))
             count, kl, variances, measured = total[-TRAILER:].tolist()
-            if plan.target_kl is not None and plan.target_kl * count < kl < math.inf:
+            counts.append(count)
+            if in_policy_phase and self._exceeds_target(kl / count):
                 work.kl_stop = True
                 return StepResult(losses, halt=True)
             norm = self._apply(total[:-TRAILER], count, work.phase, objective.ewma)
@@ -77,11 +80,13 @@ class Learner:
         splits = exact_splits(work.counts, self._parts.shards, size)
         result = run_epoch(step, sources, splits, self._parts.world, prefetch=config.prefetch)
         self.cut_short = not work.kl_stop and sum(result.sizes) < sum(work.counts)
-        self.measured_batch_size = result.sizes[0] * row_samples(config) if result.sizes else None
+        # A text's sample is its row; elsewhere it is a real step, which padding is not.
+        sizes = result.sizes if config.lm else [int(count) for count in counts]
+        self.measured_batch_size = sizes[0] if sizes else None
         return {
             "epoch": state.epoch,
             "iteration": state.iteration,
-            **({"phase": work.phase} if config.algo.startswith("ppg") else {}),
+            **({"phase": work.phase} if config.has_auxiliary_phase else {}),
             "batch_size": self.measured_batch_size,
             "minibatches": len(result.sizes),
             "samples": sum(result.sizes) if config.lm else int(result.weight),
@@ -90,6 +95,16 @@ class Learner:
             "grad_norm": sum(norms) / len(norms) if norms else None,
             **({} if plan.target_kl is None else {"kl_stop": work.kl_stop}),
         }
+
+    def _exceeds_target(self, kl: float) -> bool:
+        state, target = self._parts.state, self._parts.state.plan.target_kl
+        if not math.isfinite(kl):
+            return False
+        # An average or a stale policy is some way off before the first step. Only steps can close
+        # that gap, so counting it would stop every later iteration at once.
+        if (self._ewma or self._parts.config.staleness) and self._first_kl[0] != state.iteration:
+            self._first_kl = state.iteration, kl
+        return target is not None and kl - self._first_kl[1] > target
 
     def _add_gradients(
         self, shares: list[Tree], objective: Objective, measuring: bool

@@ -1,8 +1,11 @@
 """A live run: the steps of an iteration that the trainer's loop names."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
+
+import numpy as np
 
 from ppo_mpi.algorithms.parts import Parts
 from ppo_mpi.algorithms.ppo import Ppo
@@ -10,6 +13,8 @@ from ppo_mpi.algorithms.staleness import PolicyHistory
 from ppo_mpi.buffers import merge_reports
 from ppo_mpi.checkpointing import Checkpointer
 from ppo_mpi.coordination import MIN_EPISODES, Coordinator
+from ppo_mpi.envs.group import Call
+from ppo_mpi.errors import UsageError
 from ppo_mpi.functional.moments import merge_moments
 from ppo_mpi.learner import Learner
 from ppo_mpi.metrics import episodes, timing
@@ -18,6 +23,8 @@ from ppo_mpi.rollout import Report, Rollout, envs_of_shard
 from ppo_mpi.storage.folder import RunFolder
 from ppo_mpi.tasks.interface import Task
 from ppo_mpi.wishes import Wishes
+
+_POLICY_SECONDS = 10.0
 
 
 @dataclass
@@ -41,6 +48,7 @@ class Run:
     _reports: list[Report] = field(default_factory=list)
     _steps: int = 0
     _cut_short: bool = False
+    _policy_due: float = 0.0
 
     def begin_iteration(self) -> bool:
         """Agree on the plan, and save a checkpoint if one is due. False if the run has ended."""
@@ -51,16 +59,16 @@ class Run:
             self._end("finished", "max_grad_steps")
             return False
         order = coordinator.agree(before_rollout=True)
-        state.calls += order.calls
-        for collector in self.task.collectors:
-            for call in order.calls:
-                collector.call(call)
+        for call in order.calls:
+            self._call_envs(call)
         ends = bool(order.limit or coordinator.stop)
         if order.checkpoint or (ends and (order.calls or self.saved_iteration != state.iteration)):
             self.checkpointer.save(self.folder, coordinator.chair, self.given, last=ends)
             self.saved_iteration = state.iteration
         if ends:
             self._end("finished" if order.limit else "stopped", order.limit or coordinator.stop)
+        elif self.folder and perf_counter() >= self._policy_due:
+            self._publish_policy(self.folder)
         return not ends
 
     def collect(self) -> list[Rollout]:
@@ -121,10 +129,31 @@ class Run:
             "steps_per_second": round((state.env_steps - state.env_steps_before_rollout) / lap, 3),
             **{name: round(sum(parts) / world.size, 6) for name, parts in times},
         }
+        for key in config.info_keys if state.episodes.count >= episodes.WINDOW else ():
+            if row[key] is None:
+                self.recorder.warn(f"No recent episode ended with info[{key!r}]. Check info_keys.")
+        for name in sorted(row.keys() & set().union(*logged)):
+            self.recorder.warn(f"log({name}=...) is dropped: the run logs {name} itself.")
         for values in logged:  # the lowest rank that logs a name gives its value
             row |= {name: value for name, value in values.items() if name not in row}
         self.recorder.end_iteration(row, self.task.log_rows() if world.is_root else [])
         self._note_best(row)
+
+    def _call_envs(self, call: Call) -> None:
+        try:
+            self.parts.world.together(lambda: [each.call(call) for each in self.task.collectors])
+        except UsageError:  # a mistyped name must not cost the work since the last checkpoint
+            self.checkpointer.save(self.folder, self.coordinator.chair, self.given, last=False)
+            raise
+        self.parts.state.calls.append(call)
+
+    def _publish_policy(self, folder: RunFolder) -> None:
+        """Keep the policy file fresh between checkpoints, for those who evaluate a live run."""
+        start = perf_counter()
+        if not self.parts.config.lm and np.isfinite(self.parts.backend.vectors()["weights"]).all():
+            with suppress(OSError):  # the next checkpoint reports a full disk
+                self.task.save_policy(folder.path)
+        self._policy_due = start + max(_POLICY_SECONDS, 200 * (perf_counter() - start))
 
     def _note_best(self, row: dict[str, Any]) -> None:
         state = self.parts.state

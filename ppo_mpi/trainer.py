@@ -34,7 +34,8 @@ class Trainer:
             options |= {} if env is None else {"env": env}
             self._opening = open_run(options, world, self._console)
         self._config, self._state = self._opening.config, self._opening.run_state()
-        self._wishes = Wishes({name: getattr(self._config, name) for name in LIVE_OPTIONS})
+        asked = vars(self._config) | self._opening.overrides
+        self._wishes = Wishes({name: asked[name] for name in LIVE_OPTIONS})
         self._backend: Any = None
         self._summary: Row | None = None
 

@@ -63,7 +63,7 @@ class ReplayPpo(Ppo):
         tails = rows, {name: obs[rows] for name, obs in steps.pop("next_obs").items()}
         pool = Rollout(steps | {"ratio": None}, rollout.report, tails=tails)
         logp = reassess(pool, self.parts.backend)
-        if not self.parts.config.algo.endswith("ewma"):
+        if not self.parts.config.has_ewma:
             pool.steps["logp_proximal"] = logp
         return pool
 

@@ -61,7 +61,7 @@ def most_steps_ahead(plan: Plan, config: Config, stored: int) -> int:
     rows = plan.num_envs * math.ceil(plan.rollout_steps / row_samples(config))
     size = batch_rows(plan.batch_size, config)
     steps = plan.epochs * math.ceil((rows + (stored if config.replay_iterations > 1 else 0)) / size)
-    if config.algo.startswith("ppg"):
+    if config.has_auxiliary_phase:
         steps += config.aux_epochs * math.ceil(rows * plan.phase_iterations / size)
     return steps
 
@@ -73,6 +73,15 @@ def rounding_notice(batch_size: int, config: Config) -> str | None:
     return (
         f"batch_size={batch_size} is rounded to {rounded}, "
         f"a whole number of chunks of {config.chunk_steps} steps."
+    )
+
+
+def padding_notice(rollout_steps: int, config: Config) -> str | None:
+    if rollout_steps % row_samples(config) == 0:
+        return None
+    return (
+        f"rollout_steps={rollout_steps} is not a multiple of chunk_steps={config.chunk_steps}, so "
+        "each environment's last chunk is padded, and minibatches hold fewer than batch_size steps."
     )
 
 

@@ -56,7 +56,7 @@ def broken_assumptions(config: Config) -> str | None:
     broken = []
     if config.epochs != 1:
         broken.append(f"one epoch (epochs={config.epochs})")
-    if not config.algo.endswith("ewma"):
+    if not config.has_ewma:
         broken.append(f"an EWMA proximal policy (algo={config.algo})")
     if config.batch_scaling != "invariant" or not broken:
         return None

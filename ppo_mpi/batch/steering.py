@@ -6,11 +6,12 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from ppo_mpi.batch import auto
-from ppo_mpi.batch.plan import Plan, check_plan, rounding_notice
+from ppo_mpi.batch.plan import Plan, check_plan, padding_notice, rounding_notice
 from ppo_mpi.batch.scaling import broken_assumptions, plan_for
 from ppo_mpi.config import LIVE_OPTIONS, OPTIONS, Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.functional.noise import NoiseEstimate
+from ppo_mpi.options.relevance import inert_options
 from ppo_mpi.options.values import read_options, schedule_points
 
 # Changes from these sources follow from the config, so a resumed run derives them again.
@@ -190,8 +191,9 @@ class Steering:
         return plan
 
     def _explain(self) -> None:
-        size = self.plan.batch_size
-        for warning in broken_assumptions(self.config), rounding_notice(size, self.config):
+        config, plan = self.config, self.plan
+        sizes = rounding_notice(plan.batch_size, config), padding_notice(plan.rollout_steps, config)
+        for warning in broken_assumptions(config), *sizes:
             if warning:
                 self._warn(warning)
 
@@ -206,9 +208,9 @@ def _describe_change(old: Plan, new: Plan, config: Config) -> str:
     def text(value: Any) -> str:
         return f"{value:.6g}" if isinstance(value, float) else str(value).lower()
 
-    unused = {"ewma_decay": "ewma" not in config.algo, "phase_iterations": "ppg" not in config.algo}
+    unused = inert_options(config)
     return ", ".join(
         f"{name} {text(before)} -> {text(getattr(new, name))}"
         for name, before in vars(old).items()
-        if before != getattr(new, name) and not unused.get(name)
+        if before != getattr(new, name) and name not in unused
     )

@@ -1,5 +1,6 @@
 """Make one environment from a Gymnasium id or a user's factory."""
 
+import copy
 import importlib
 import inspect
 from collections.abc import Callable
@@ -63,6 +64,7 @@ class Recipe:
                 f"env={self.name} returned a {type(env).__name__}, not a gymnasium.Env. "
                 "Return an instance of a gymnasium.Env subclass."
             )
+        _give_own_spaces(env.unwrapped)
         if config.atari_preprocessing:
             env = atari.preprocessed(env, atari_kwargs)
         for wrapper in self._wrappers:
@@ -154,3 +156,10 @@ def _parameters(function: Callable[..., Any]) -> list[str]:
         return list(inspect.signature(function).parameters)
     except (TypeError, ValueError):
         return []
+
+
+def _give_own_spaces(env: gym.Env) -> None:
+    """A space holds a generator. One on the class would be shared by all of a rank's shards."""
+    for name in "observation_space", "action_space":
+        with suppress(AttributeError):
+            setattr(env, name, copy.deepcopy(getattr(env, name)))

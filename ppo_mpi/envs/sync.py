@@ -10,6 +10,8 @@ from ppo_mpi.envs.group import Call, Codecs, Ending, EnvError, Seeds, Step, env_
 from ppo_mpi.envs.restore import REPLAY_LIMIT, call_env, generator_state, restore, saved_layers
 from ppo_mpi.spaces.observations import MASK_KEY, Observations
 
+_METHOD = "action_masks"
+
 
 class SyncEnvs:
     """It records how each episode began and the actions since, from which it can be replayed."""
@@ -34,7 +36,7 @@ class SyncEnvs:
         self._actions: list[np.ndarray] = []
         self._calls: list[tuple[int, Call]] = []
         self._clock = 0
-        self._mask_of: Callable[[Any, Mapping[str, Any]], Any] | None = None
+        self._mask_source: str | None = None
         self.obs: Observations = {}
         try:
             self.resize(indices)
@@ -92,9 +94,13 @@ class SyncEnvs:
         return kept
 
     def call(self, call: Call) -> None:
-        self._calls.append((self._clock, call))
         for env in self._envs:
             call_env(env, call)
+        self._calls.append((self._clock, call))
+        if self._mask_source == _METHOD:  # the call may have changed what is legal
+            self.obs["mask"] = self._masks([{}] * len(self._envs), 0)
+            if fault := self._codecs.fault_in(self.obs):
+                raise env_error(fault, self._indices, self._clock)
 
     def render(self) -> np.ndarray | None:
         return self._envs[0].render()
@@ -143,10 +149,10 @@ class SyncEnvs:
             self._blame(error, position, origin)
             raise
         self._lives[position] = info.get("lives", 0)
-        if env.has_wrapper_attr("action_masks"):
-            self._mask_of = lambda env, info: env.get_wrapper_attr("action_masks")()
-        elif MASK_KEY in info:
-            self._mask_of = lambda env, info: info[MASK_KEY]
+        if self._codecs.action.logits and env.has_wrapper_attr(_METHOD):
+            self._mask_source = _METHOD
+        elif self._codecs.action.logits and MASK_KEY in info:
+            self._mask_source = MASK_KEY
         return self._observe([obs], [info], position)
 
     def _next_episode(self, position: int) -> tuple[Any, dict[str, Any]]:
@@ -168,14 +174,23 @@ class SyncEnvs:
             for position, observation in enumerate(observations, first):
                 self._encode_one(observation, position)
             raise
-        if self._mask_of and self._codecs.action.logits:
-            envs = self._envs[first : first + len(infos)]
-            masks = [
-                self._codecs.action.flat_mask(self._mask_of(*pair))
-                for pair in zip(envs, infos, strict=True)
-            ]
-            obs["mask"] = np.array(masks)
+        if self._mask_source or (
+            MASK_KEY in infos[0] and self._codecs.action.logits and "mask" not in obs
+        ):
+            obs["mask"] = self._masks(infos, first)
         return obs
+
+    def _masks(self, infos: list[Any], first: int) -> np.ndarray:
+        masks = []
+        for position, info in enumerate(infos, first):
+            if self._mask_source == _METHOD:
+                masks.append(self._envs[position].get_wrapper_attr(_METHOD)())
+            elif self._mask_source and MASK_KEY in info:
+                masks.append(info[MASK_KEY])
+            else:
+                what = f"info[{MASK_KEY!r}] from only some of its resets and steps"
+                raise env_error((position, what), self._indices, self._clock)
+        return np.array([self._codecs.action.flat_mask(mask) for mask in masks])
 
     def _encode_one(self, observation: Any, position: int) -> Observations:
         try:

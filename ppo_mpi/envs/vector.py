@@ -56,8 +56,11 @@ class VectorEnvs:
         return 0
 
     def call(self, call: Call) -> None:
-        self._calls.append(call)
         self._send(call)
+        self._calls.append(call)
+        if self._ask_masks and "mask" in self.obs:  # the call may have changed what is legal
+            acting = slice(None) if self._resetting is None else ~self._resetting
+            self.obs["mask"][acting] = self._masks({})[acting]
 
     def render(self) -> np.ndarray | None:
         frames = self._env.render()
@@ -152,12 +155,14 @@ class VectorEnvs:
 
     def _observe(self, batch: Any, info: Mapping[str, Any]) -> Observations:
         obs = self._codecs.observation.encode_batch(batch, len(self._indices))
-        action = self._codecs.action
-        if action.logits and (self._ask_masks or MASK_KEY in info):
-            positions = range(len(self._indices))
-            masks = self._ask_masks() if self._ask_masks else info[MASK_KEY]
-            obs["mask"] = np.array([action.flat_mask(_entry(masks, p)) for p in positions])
+        if self._codecs.action.logits and (self._ask_masks or MASK_KEY in info):
+            obs["mask"] = self._masks(info)
         return obs
+
+    def _masks(self, info: Mapping[str, Any]) -> np.ndarray:
+        masks = self._ask_masks() if self._ask_masks else info[MASK_KEY]
+        positions = range(len(self._indices))
+        return np.array([self._codecs.action.flat_mask(_entry(masks, p)) for p in positions])
 
     def _send(self, call: Call) -> None:
         name, arguments = call[0], storable_copy(call[1])
@@ -165,6 +170,8 @@ class VectorEnvs:
             getattr(self._env, name)(*arguments)
         elif hasattr(self._env.unwrapped, "call"):
             self._env.unwrapped.call(name, *arguments)
+        elif name == "set_wrapper_attr":  # every single environment has it, so auto must not differ
+            setattr(self._env.unwrapped, *arguments)
         else:
             raise UsageError(
                 f"call_envs: the vector environment has no method {name!r}. Try --vector sync."

@@ -28,6 +28,7 @@ class Recorder:
         facts: dict[str, Any],
     ) -> None:
         self._state, self._console, self._folder, self._sinks = state, console, folder, sinks
+        self.warn = console.warn
         self._table = LossTable(console.say) if config.verbose else None
         self._facts = {"format": FORMAT, "status": "running"} | facts
         self._next_summary = 0.0

@@ -37,7 +37,7 @@ class ModelSpec:
 
     @property
     def has_auxiliary_phase(self) -> bool:
-        return self.config.algo.startswith("ppg")
+        return self.config.has_auxiliary_phase
 
     @property
     def is_two_mlps(self) -> bool:

@@ -5,7 +5,7 @@ refines them for the ids that fit the pattern.
 """
 
 import tomllib
-from fnmatch import fnmatchcase
+from fnmatch import filter as filter_names
 from importlib.resources import files
 from typing import Any
 
@@ -22,9 +22,9 @@ def find_preset(asked: str | None, task: str) -> tuple[str | None, dict[str, Any
         for path in sorted(files("ppo_mpi").joinpath("presets").iterdir(), key=lambda p: p.name)
         if path.name.endswith(".toml")
     }
-    name = asked.strip().lower()
+    name, ids = asked.strip().lower(), _spellings(task)
     if name == "auto":
-        fits = (n for n, p in presets.items() if any(fnmatchcase(task, m) for m in p["matches"]))
+        fits = (n for n, p in presets.items() if any(filter_names(ids, m) for m in p["matches"]))
         name = next(fits, "")
         if not name:
             return None, {}
@@ -35,6 +35,14 @@ def find_preset(asked: str | None, task: str) -> tuple[str | None, dict[str, Any
         )
     options = {key: v for key, v in presets[name].items() if key not in ("matches", "for")}
     for pattern, refined in presets[name].get("for", {}).items():
-        if fnmatchcase(task, pattern):
+        if filter_names(ids, pattern):
             options |= refined
     return name, read_options(options)
+
+
+def _spellings(task: str) -> list[str]:
+    """An id may come after its module, or without its version. A factory's name is no id."""
+    module, _, name = task.rpartition(":")
+    if module and all(part.isidentifier() for part in name.split(".")):
+        return []
+    return [name, f"{name}-v0"]

@@ -10,6 +10,7 @@ from ppo_mpi.config import OPTIONS, Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.metrics.columns import EPOCH_COLUMNS, METRIC_COLUMNS
 from ppo_mpi.options.presets import find_preset
+from ppo_mpi.options.relevance import inert_options
 from ppo_mpi.options.values import schedule_points
 
 Say = Callable[[str], None]
@@ -25,16 +26,24 @@ def resolve(given: dict[str, Any], ranks: int, say: Say) -> Config:
     config = replace(Config(**(preset | given)), preset=name)
     if config.lm:
         config = replace(config, rollout_steps=given.get("rollout_steps", 1))
+    if config.recurrent and "recompute_advantages" not in given:
+        config = replace(config, recompute_advantages=False)  # a preset's choice gives way
+    for option, needed in inert_options(config).items():
+        if option in given and _is_set(config, option):
+            say(f"{option} has no effect without {needed}.")
     config = fit_shards(replace(config, shards=config.shards or ranks), given, ranks, say)
 
     if config.batch_schedule and schedule_points(config.batch_schedule)[0][0] == 0:
-        config = replace(config, batch_size=schedule_points(config.batch_schedule)[0][1])
+        first = schedule_points(config.batch_schedule)[0][1]
+        if given.get("batch_size", first) != first:
+            say(f"batch_size starts at {first}, the schedule's size for step 0.")
+        config = replace(config, batch_size=first)
     elif "batch_size" not in given and config.batch_size > config.num_envs * config.rollout_steps:
         config = replace(config, batch_size=config.num_envs * config.rollout_steps)
         say(f"batch_size is lowered to {config.batch_size}, the size of the rollout.")
     if config.batch_auto:
         if given.get("batch_scaling") == "none":
-            raise UsageError("batch_auto needs invariant scaling. Leave out --batch-scaling none.")
+            say("batch_scaling is invariant, which batch_auto implies.")
         config = replace(config, batch_scaling="invariant")
     if config.batch_scaling == "invariant":
         config = replace(
@@ -46,6 +55,7 @@ def resolve(given: dict[str, Any], ranks: int, say: Say) -> Config:
         config = replace(config, lr_schedule="constant")
 
     check_config(config)
+    check_schedule(config)
     first_size = plan_for(config).num_envs
     if config.total_steps is not None and config.total_steps < first_size:
         raise UsageError(
@@ -73,13 +83,16 @@ def fit_shards(config: Config, given: dict[str, Any], ranks: int, say: Say) -> C
     return replace(config, num_envs=config.shards)
 
 
-def check_config(config: Config) -> None:
-    check_plan(plan_for(config), config)
+def check_schedule(config: Config) -> None:
     for step, size in schedule_points(config.batch_schedule) if config.batch_schedule else []:
         try:
             check_plan(plan_for(replace(config, batch_size=size)), config)
         except UsageError as error:
             raise UsageError(f"batch_schedule at step {step}: {error}") from None
+
+
+def check_config(config: Config) -> None:
+    check_plan(plan_for(config), config)
     if config.batch_min > config.batch_max:
         raise UsageError(
             f"batch_min={config.batch_min} is above batch_max={config.batch_max}. Change either."
@@ -104,7 +117,7 @@ def _exclusive_pairs(config: Config) -> list[tuple[tuple[str, Any], tuple[str, A
     def used(name: str) -> tuple[str, Any]:
         return name, _is_set(config, name)
 
-    ppg = (f"algo={config.algo}", config.algo.startswith("ppg"))
+    ppg = (f"algo={config.algo}", config.has_auxiliary_phase)
     not_for_text = (
         "env wrappers frame_stack episodic_life info_keys model recurrent networks normalize_obs "
         "recompute_advantages replay_iterations eval_every warm_start batch_auto env_kwargs "

@@ -14,7 +14,7 @@ from ppo_mpi.errors import UsageError
 from ppo_mpi.metrics.console import Console
 from ppo_mpi.naming import is_placeholder
 from ppo_mpi.options.files import read_config, storable
-from ppo_mpi.options.resolve import check_config, fit_shards, resolve
+from ppo_mpi.options.resolve import check_config, check_schedule, fit_shards, resolve
 from ppo_mpi.options.values import read_options
 from ppo_mpi.parallel.world import World
 from ppo_mpi.state import RunState
@@ -148,6 +148,8 @@ def _continue(
         config = replace(config, num_envs=live["num_envs"])
     config = fit_shards(config, given, ranks, console.say)
     check_config(replace(config, **live))
+    if "batch_schedule" in overrides:  # the stored one's passed points need no longer fit
+        check_schedule(replace(config, **live))
     for name in sorted(overrides.keys() - live.keys()):
         console.say(f"{name} changes from {getattr(stored, name)} to {overrides[name]}.")
     if resharded := config.shards != stored.shards:

@@ -41,7 +41,7 @@ class FusedBackend:
         sizes = np.array(action.sizes, np.int64)
         self._model = self._nets, sizes, self._stack, work, self._normalizer, self._settings
         self._saved = ["weights", "policy_mean", "policy_square"]
-        self._saved += ["proximal"] if config.algo.endswith("ewma") else []
+        self._saved += ["proximal"] if config.has_ewma else []
         self._module_is_out = False
         self.load_vectors({"weights": layout.initial_weights()})
 
