@@ -140,8 +140,12 @@ class Run:
         self._note_best(row)
 
     def _call_envs(self, call: Call) -> None:
+        def call_each() -> None:
+            for collector in self.task.collectors:
+                collector.call(call)
+
         try:
-            self.parts.world.together(lambda: [each.call(call) for each in self.task.collectors])
+            self.parts.world.together(call_each)
         except UsageError:  # a mistyped name must not cost the work since the last checkpoint
             self.checkpointer.save(self.folder, self.coordinator.chair, self.given, last=False)
             raise

@@ -20,9 +20,10 @@ from ppo_mpi.models.spec import ModelSpec
 from ppo_mpi.naming import name_of
 from ppo_mpi.parallel.world import World
 from ppo_mpi.policy_file import StoredPolicy
-from ppo_mpi.rollout import EnvCollector, Report, envs_of_shard
+from ppo_mpi.rollout import Report, envs_of_shard
 from ppo_mpi.state import RunState
 from ppo_mpi.storage.names import BEST_POLICY, POLICY
+from ppo_mpi.tasks.collector import EnvCollector
 from ppo_mpi.tasks.memory import available_bytes, check_fits, typical_growth
 from ppo_mpi.tasks.warm_start import warm_start
 
