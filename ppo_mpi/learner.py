@@ -55,13 +55,11 @@ class Learner:
         )
         noise_interval = self._noise_interval(size) if in_policy_phase else 0
         norms: list[float] = []
-        counts: list[float] = []
 
         def step(shares: list[Tree]) -> StepResult:
             measuring = noise_interval and state.grad_steps % noise_interval == 0
             losses, total = self._add_gradients(shares, objective, bool(measuring))
             count, kl, variances, measured = total[-TRAILER:].tolist()
-            counts.append(count)
             if in_policy_phase and self._exceeds_target(kl / count):
                 work.kl_stop = True
                 return StepResult(losses, halt=True)
@@ -80,9 +78,7 @@ class Learner:
         splits = exact_splits(work.counts, self._parts.shards, size)
         result = run_epoch(step, sources, splits, self._parts.world, prefetch=config.prefetch)
         self.cut_short = not work.kl_stop and sum(result.sizes) < sum(work.counts)
-        # A text's sample is its row; elsewhere it is a real step, which padding is not.
-        sizes = result.sizes if config.lm else [int(count) for count in counts]
-        self.measured_batch_size = sizes[0] if sizes else None
+        self.measured_batch_size = result.sizes[0] * row_samples(config) if result.sizes else None
         return {
             "epoch": state.epoch,
             "iteration": state.iteration,

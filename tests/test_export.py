@@ -85,10 +85,12 @@ def test_stacked_frames_are_exported_with_a_gru():
     run = opinionated(sampled("a", "screen", **options))
     session, policy = exported(run), load_policy(run)
     raw = batch_of(policy.observation_space, 30)
-    inputs = {"observation": raw, "state": np.zeros((30, 64), np.float32)}
-    action = session.run(["action"], inputs)[0]
+    state = np.zeros((30, 64), np.float32)
+    action, next_state = session.run(None, {"observation": raw, "state": state})
     np.testing.assert_array_equal(action, policy.predict(raw))
-    assert len(set(action)) > 1
+    # Noise images all look alike to the head, but the state tells each one's pixels apart.
+    np.testing.assert_allclose(next_state, policy._memory, atol=1e-5)
+    assert next_state.std(axis=0).max() > 1e-3
 
 
 def test_of_stacked_masks_in_the_observation_the_newest_counts():

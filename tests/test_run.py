@@ -105,9 +105,9 @@ def test_a_run_that_fails_before_any_checkpoint_has_a_policy_file():
     assert load_policy("run").predict(np.zeros(4)) in (0, 1)
 
 
-def test_padding_is_not_counted_in_the_logged_batch_size_and_is_announced(capsys):
+def test_padding_is_announced_and_not_counted_as_samples(capsys):
     tiny("run", recurrent="gru", rollout_steps=8, chunk_steps=16, total_steps=64).fit()
-    assert [(r["batch_size"], r["minibatches"]) for r in rows("run", "epochs")] == [(16, 4)] * 2
+    assert [(r["samples"], r["minibatches"]) for r in rows("run", "epochs")] == [(64, 4)] * 2
     assert "not a multiple of chunk_steps=16" in capsys.readouterr().err
 
 
