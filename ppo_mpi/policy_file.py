@@ -86,7 +86,7 @@ def _policy_file(path: Path, best: bool) -> Path:
     if not holds_run(path):
         raise UsageError(f"There is no run in {path}. Name a run folder or a policy file.")
     raise UsageError(
-        f"{path} holds no {file.name}, which a run writes with its first checkpoint. "
+        f"{path} holds no {file.name}, which a run writes once it has started. "
         "Ask a live run for one with: ppo-mpi control RUN checkpoint"
     )
 
