@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 
+from ppo_mpi.allocator import keep_freed_memory
 from ppo_mpi.command import run_command
 from ppo_mpi.options.flags import parse_flags
 from ppo_mpi.parallel.signals import STOP_SIGNALS
@@ -12,6 +13,7 @@ from ppo_mpi.parallel.threads import start_without_thread_pools
 def main(words: Sequence[str]) -> int:
     options = parse_flags(words)
     start_without_thread_pools()
+    keep_freed_memory()
     with STOP_SIGNALS:  # from here on, so that a signal during start-up also stops cleanly
         from ppo_mpi.trainer import Trainer
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ppo_mpi.errors import UsageError
 from ppo_mpi.models.mlp import HIDDEN_GAIN
+from ppo_mpi.models.products import linear
 from ppo_mpi.models.spec import ModelSpec
 from ppo_mpi.spaces.observations import ImageLeaf
 
@@ -89,11 +90,7 @@ class _Dense(nn.Linear):
     """Reads a whole feature map, in the order of channels-last memory so that none is copied."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.dtype != torch.float32 or not x.is_cpu:
-            return super().forward(x.permute(0, 2, 3, 1).flatten(1))
-        # The same product as a convolution, whose CPU library is the faster one on AMD cores.
-        kernel = self.weight.view(-1, *x.shape[2:], x.shape[1]).permute(0, 3, 1, 2)
-        return nn.functional.conv2d(x, kernel, self.bias).flatten(1)
+        return linear(x.permute(0, 2, 3, 1).flatten(1), self.weight, self.bias)
 
 
 def _image_encoder(image: ImageLeaf, name: str) -> nn.Module:

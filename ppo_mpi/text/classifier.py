@@ -4,10 +4,10 @@ import torch
 
 from ppo_mpi.config import Config
 from ppo_mpi.errors import UsageError
+from ppo_mpi.models.products import FastProducts
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.text import hub
 from ppo_mpi.text.model import halve_frozen_layers
-from ppo_mpi.text.products import FastProducts
 
 
 class Classifier:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ppo_mpi.errors import UsageError, import_extra
 from ppo_mpi.functional.trees import Tree
-from ppo_mpi.text.products import FastProducts
+from ppo_mpi.models.products import FastProducts
 
 # The value head reads features whose magnitudes add up to this. So an Adam step on it moves the
 # value by at most about this many step sizes, whatever the model's width and activations.

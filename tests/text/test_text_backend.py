@@ -4,10 +4,10 @@ import torch
 
 from ppo_mpi.backends.interface import Objective
 from ppo_mpi.config import Config
+from ppo_mpi.models.products import FastProducts
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.text.backend import TextBackend
 from ppo_mpi.text.penalty import adapted_scale, token_rewards
-from ppo_mpi.text.products import FastProducts
 from ppo_mpi.text.tokens import right_padded
 from tests.support.text import tiny_model
 

@@ -16,6 +16,13 @@ _LEAST_ROWS, _LEAST_WEIGHTS = 4, 2**16
 _AVAILABLE = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """torch.nn.functional.linear. An exported graph gets the plain operator."""
+    if not torch.compiler.is_compiling() and _suits(x, weight, bias):
+        return _Linear.apply(x, weight, bias)
+    return torch.nn.functional.linear(x, weight, bias)
+
+
 class FastProducts(TorchFunctionMode):
     """Within this context, linear layers of both kinds that transformers uses go to oneDNN."""
 
