@@ -54,7 +54,7 @@ class SyncEnvs:
         try:
             for position, action in enumerate(self._decode(actions)):
                 obs, reward, terminated, truncated, info = self._envs[position].step(action)
-                rewards.append(reward if type(reward) is float else _as_float(reward))
+                rewards.append(float(reward) if isinstance(reward, float) else _as_float(reward))
                 if terminated or truncated:
                     final = None if terminated else self._checked_final(obs, position)
                     endings.append(Ending(position, bool(terminated), final, dict(info)))

@@ -6,6 +6,7 @@ log-probability is the right one; only the environment sees it clipped.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -34,10 +35,14 @@ class ActionLeaf:
         if self.scale is None:
             values = (values.astype(np.int64) + self.offset).astype(space.dtype, copy=False)
             return values.reshape(len(rows), *space.shape)
-        values = (self.offset + self.scale * values).astype(space.dtype, copy=False)
-        return np.minimum(
-            np.maximum(values.reshape(len(rows), *space.shape), space.low), space.high
-        )
+        if not self._is_unscaled:
+            values = self.offset + self.scale * values
+        values = values.astype(space.dtype, copy=False).reshape(len(rows), *space.shape)
+        return np.minimum(np.maximum(values, space.low), space.high)
+
+    @cached_property
+    def _is_unscaled(self) -> bool:
+        return bool(np.all(self.scale == 1) and not self.offset.any())
 
 
 class ActionCodec:
