@@ -150,7 +150,7 @@ def test_what_is_not_a_policy_is_refused(torque, tmp_path):
         ("absent", False, "absent does not exist"),
         (".", False, "no run in"),
         ("torn", False, "is damaged"),
-        ("young", False, "first checkpoint"),
+        ("young", False, "holds no policy.safetensors"),
         (torque / "policy.safetensors", True, "is a file"),
     ):
         with pytest.raises(UsageError, match=message):

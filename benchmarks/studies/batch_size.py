@@ -87,8 +87,8 @@ def study(env: str, panels: Any, workers: int) -> None:
     rows = [
         [
             name,
-            f"{t:.2f} s",
-            f"{t / quickest:.2f}×",
+            f"{t:.2f} s" if np.isfinite(t) else "not reached",
+            f"{t / quickest:.2f}×" if np.isfinite(t) else "",
             figures.cell(normalised((timed | steered)[name]), 2),
         ]
         for name, t in times.items()
