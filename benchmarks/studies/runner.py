@@ -86,6 +86,8 @@ def _train(arm: Arm, seed: int) -> Result:
             # On one rank, CPU time is the wall time of a core that nothing else uses.
             start = start or time.process_time()
             trainer.log(cpu_seconds=time.process_time() - start)
+        if json.loads(Path(folder, "summary.json").read_text())["status"] != "finished":
+            raise SystemExit("A signal stopped a run early, so its result is not kept.")
         rows = list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
         final = evaluate_policy(folder, episodes=arm.episodes, seed=seed)["mean_return"]
     columns = "env_steps", "episode_return", "cpu_seconds", "seconds", "batch_size", "noise_scale"
