@@ -45,6 +45,8 @@ def scores(envs: list[str], workers: int) -> None:
         figures.draw_band(panel, results, env)
         panel.axhline(target, color="grey", linestyle=":")
         panel.set_title(env)
+    for unused in axes.flat[len(envs) :]:
+        unused.remove()
     figures.print_table(["Task", "Steps", "Final policy", "Target", "CPU time", "Wall time"], rows)
     figures.save(figure, "scores")
 
