@@ -5,16 +5,16 @@ from typing import Any
 
 import matplotlib
 import numpy as np
-from scipy import stats
 
 from benchmarks.studies.runner import IMAGES, Result
+from ppo_mpi.results.interval import student_quantile
 
 matplotlib.use("Agg")
 
 
 def half_width(values: Any) -> Any:
     """Of the 95% t interval of the mean over the first axis."""
-    return stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+    return student_quantile(len(values) - 1) * np.std(values, 0, ddof=1) / len(values) ** 0.5
 
 
 def cell(values: Sequence[float], digits: int = 0) -> str:
