@@ -1,7 +1,7 @@
 """Gradient steps: each shard's sum, the sum over shards, one division, and Adam."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from ppo_mpi.errors import TrainingError
 from ppo_mpi.functional.noise import updated_noise, variance_from_halves
 from ppo_mpi.functional.streams import derived_seed, stream
 from ppo_mpi.functional.trees import Tree, tree_map
+from ppo_mpi.metrics.tally import Entry
 from ppo_mpi.minibatch import Source, StepResult, exact_splits, run_epoch
 from ppo_mpi.parallel.sums import ShardSum
 
@@ -31,8 +32,10 @@ class Learner:
         config, generation = parts.config, parts.state.generation
         self.shuffles = [stream(config.seed, "shuffle", generation, s) for s in parts.shards]
         self._keys = [derived_seed(config.seed, "model", generation, s) << 31 for s in parts.shards]
-        self._ewma = config.has_ewma
         self._scratch: Any = None
+        # An average or a stale policy is some way off before the first step. Only steps can close
+        # that gap, so counting it against target_kl would stop every later iteration at once.
+        self._starts_apart = config.has_ewma or config.staleness > 0
         self._first_kl = 0, 0.0  # an iteration, and the KL of its first minibatch
         # Whether max_grad_steps ended an epoch before its last minibatch.
         self.cut_short = False
@@ -44,39 +47,40 @@ class Learner:
         config, state, backend = self._parts.config, self._parts.state, self._parts.backend
         plan, size = state.plan, batch_rows(state.plan.batch_size, config)
         state.epoch += 1
-        if self._ewma and not state.ewma_weight:
+        if config.has_ewma and not state.ewma_weight:
             backend.load_vectors({"proximal": backend.vectors()["weights"]})
             state.ewma_weight = 1.0
         in_policy_phase = work.phase == "policy"
         objective = Objective(
             *(plan.clip, plan.value_clip, plan.vf_coef, plan.ent_coef, plan.kl_coef),
-            ewma=self._ewma and in_policy_phase,
+            ewma=config.has_ewma and in_policy_phase,
             clone_coef=None if in_policy_phase else config.clone_coef,
         )
         noise_interval = self._noise_interval(size) if in_policy_phase else 0
         norms: list[float] = []
 
-        def step(shares: list[Tree]) -> StepResult:
+        def step(shares: Sequence[Tree]) -> StepResult:
             measuring = noise_interval and state.grad_steps % noise_interval == 0
             losses, total = self._add_gradients(shares, objective, bool(measuring))
             count, kl, variances, measured = total[-TRAILER:].tolist()
             if in_policy_phase and self._exceeds_target(kl / count):
                 work.kl_stop = True
-                return StepResult(losses, halt=True)
+                return losses, True
             norm = self._apply(total[:-TRAILER], count, work.phase, objective.ewma)
             if not math.isfinite(norm):
                 self._count_skip(losses)
-                return StepResult([(weight, {}) for weight, _ in losses])
+                return [(rows, weight, {}) for rows, weight, _ in losses], False
             norms.append(norm)
             if measured and math.isfinite(variances):
                 state.noise = updated_noise(state.noise, variances / measured, norm**2, count)
             if after_step:
                 after_step()
-            return StepResult(losses, state.out_of_grad_steps)
+            return losses, state.out_of_grad_steps
 
         sources = list(map(Source, work.data, self.shuffles, work.rows))
         splits = exact_splits(work.counts, self._parts.shards, size)
-        result = run_epoch(step, sources, splits, self._parts.world, prefetch=config.prefetch)
+        world = self._parts.world
+        result = run_epoch(step, sources, splits, world, prefetch=config.prefetch, constant=True)
         self.cut_short = not work.kl_stop and sum(result.sizes) < sum(work.counts)
         self.measured_batch_size = result.sizes[0] * row_samples(config) if result.sizes else None
         return {
@@ -96,30 +100,27 @@ class Learner:
         state, target = self._parts.state, self._parts.state.plan.target_kl
         if not math.isfinite(kl):
             return False
-        # An average or a stale policy is some way off before the first step. Only steps can close
-        # that gap, so counting it would stop every later iteration at once.
-        if (self._ewma or self._parts.config.staleness) and self._first_kl[0] != state.iteration:
+        if self._starts_apart and self._first_kl[0] != state.iteration:
             self._first_kl = state.iteration, kl
         return target is not None and kl - self._first_kl[1] > target
 
     def _add_gradients(
-        self, shares: list[Tree], objective: Objective, measuring: bool
-    ) -> tuple[list[tuple[float, dict[str, float]]], Any]:
+        self, shares: Sequence[Tree], objective: Objective, measuring: bool
+    ) -> tuple[list[Entry], Any]:
         gradient, step = self._parts.backend.gradient, self._parts.state.grad_steps
-        losses: list[tuple[float, dict[str, float]]] = []
-        for share, vector, key in zip(shares, self._summed.rows(), self._keys, strict=True):
-            if len(share["target"]) == 0:
+        losses: list[Entry] = []
+        for position, vector in enumerate(self._summed.rows()):
+            share, key = shares[position], self._keys[position] + step
+            rows, out = len(share["target"]), vector[:-TRAILER]
+            if rows == 0:
                 vector[:] = 0
-                losses.append((0, {}))
+                losses.append((0, 0, {}))
                 continue
-            out = vector[:-TRAILER]
-            weight, sums = gradient(share, objective, out, key + step)
-            variance = (
-                self._variance(share, objective, out, weight, key + step) if measuring else None
-            )
+            weight, sums = gradient(share, objective, out, key)
+            variance = self._variance(share, objective, out, weight, key) if measuring else None
             vector[-4], vector[-3] = weight, sums.get("approx_kl", 0.0)
-            vector[-2], vector[-1] = variance or 0.0, variance is not None
-            losses.append((weight, sums))
+            vector[-2], vector[-1] = (0.0, 0.0) if variance is None else (variance, 1.0)
+            losses.append((rows, weight, sums))
         return losses, self._summed.total()
 
     def _apply(self, total: Any, count: float, phase: str, ewma: bool) -> float:
@@ -142,13 +143,13 @@ class Learner:
                 state.ewma_weight = ewma_weight
         return norm
 
-    def _count_skip(self, losses: list[tuple[float, dict[str, float]]]) -> None:
+    def _count_skip(self, losses: list[Entry]) -> None:
         state = self._parts.state
         state.skipped_steps += 1
         state.skipped_in_a_row += 1
         if state.skipped_in_a_row < MAX_SKIPS_IN_A_ROW:
             return
-        own = [[name for name, v in sums.items() if not math.isfinite(v)] for _, sums in losses]
+        own = [[name for name, v in sums.items() if not math.isfinite(v)] for *_, sums in losses]
         shards = self._parts.world.allgather_shards(own)
         found = [f"{', '.join(names)} in shard {s}" for s, names in enumerate(shards) if names]
         where = "; ".join(found[:8]) or "the gradient alone, with every loss finite"

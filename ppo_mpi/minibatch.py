@@ -6,7 +6,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import accumulate, pairwise, starmap
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from ppo_mpi.batch.shares import even_sizes, minibatch_sizes, shard_shares
 from ppo_mpi.errors import UsageError
 from ppo_mpi.functional.trees import Tree, row_count, tree_items, tree_map
 from ppo_mpi.metrics.table import LossTable
-from ppo_mpi.metrics.tally import Tally, global_means
+from ppo_mpi.metrics.tally import Entry, global_means, totals_of
 from ppo_mpi.parallel.sums import shard_sum
 from ppo_mpi.parallel.watchdog import Watchdog
 from ppo_mpi.parallel.world import AgreedUsageError, World
@@ -22,6 +23,8 @@ from ppo_mpi.prefetch import prefetched
 
 # Below this size, handing a minibatch to a thread costs more than gathering it.
 _PREFETCH_MIN_BYTES = 1 << 16
+# Up to this size, a shuffled copy of a whole epoch stays in the cache.
+_AT_ONCE_MAX_BYTES = 1 << 20
 
 
 def minibatch_gen(
@@ -35,6 +38,7 @@ def minibatch_gen(
     rng: np.random.Generator | int | None = None,
     device: Any = None,
     prefetch: int = 0,
+    constant: bool = False,
 ) -> Iterator[Tree]:
     """Yield shuffled minibatches of a tensordict's rows, each row once an epoch.
 
@@ -47,7 +51,8 @@ def minibatch_gen(
     `rows` restricts the epoch to those indices. `rng` is a seed or generator; by default torch's
     global generator seeds the shuffle. float64 becomes float32, and tensors move to `device`, by
     default torch's default device if that is not the CPU. `prefetch` gathers that many large
-    minibatches ahead on a thread.
+    minibatches ahead on a thread. `constant` promises that the data does not change during an
+    epoch, so that small NumPy arrays can be shuffled in one go.
     """
     _exactly_one(batch_size=batch_size, nminibatch=nminibatch, sizes=sizes)
     count = row_count(data) if rows is None else len(rows)
@@ -62,15 +67,17 @@ def minibatch_gen(
     elif sum(sizes) != count or min(sizes, default=0) < 0:
         raise UsageError(f"sizes must be 0 or more each, and add up to the {count} rows.")
     generator, gather = _generator(rng), _gatherer(data, device)
+    spans = list(starmap(slice, pairwise(accumulate(sizes, initial=0))))
+    at_once = constant and _array_bytes(data) <= _AT_ONCE_MAX_BYTES
 
     def minibatches() -> Iterator[Tree]:
         while True:
             order = generator.permutation(count if rows is None else rows)
-            end = 0
-            for size in sizes:
-                start, end = end, end + size
-                minibatch = gather(order[start:end])
-                yield from [minibatch] if pieces == 1 else _cut_in_time(minibatch, pieces)
+            epoch = _sliced(gather(order), spans) if at_once else (gather(order[s]) for s in spans)
+            if pieces == 1:
+                yield from epoch
+            else:
+                yield from (piece for whole in epoch for piece in _cut_in_time(whole, pieces))
             if not forever:
                 return
 
@@ -91,10 +98,8 @@ class Source:
         return row_count(self.data) if self.rows is None else len(self.rows)
 
 
-class StepResult(NamedTuple):
-    # For each of this rank's shards: the weight of its share, and sums over the share by name.
-    losses: Sequence[tuple[float, Mapping[str, float]]]
-    halt: bool = False
+# What a step returns: an entry for each of this rank's shards, and whether to halt the epoch.
+StepResult = tuple[Sequence[Entry], bool]
 
 
 @dataclass
@@ -108,18 +113,18 @@ class EpochResult:
 
 
 def run_epoch(
-    step: Callable[[list[Tree]], StepResult],
+    step: Callable[[Sequence[Tree]], StepResult],
     sources: Sequence[Source],
     splits: Sequence[Mapping[str, Any]],
     world: World,
     **gathering: Any,
 ) -> EpochResult:
-    """Call `step` on each minibatch: a list with the share of each of this rank's shards.
+    """Call `step` on each minibatch: the share of each of this rank's shards.
 
     `splits` has each source's size argument for `minibatch_gen`. Every shard must yield equally
     many shares, and `step` must halt on all ranks or none.
     """
-    tallies = [Tally() for _ in sources]
+    steps = []
     with ExitStack() as stack:
         generators: list[Any] = [
             minibatch_gen(source.data, rows=source.rows, rng=source.rng, **split, **gathering)
@@ -128,14 +133,13 @@ def run_epoch(
         for generator in generators:
             stack.enter_context(closing(generator))
         for shares in zip(*generators, strict=True):
-            losses, halted = step(list(shares))
-            for tally, share, (weight, sums) in zip(tallies, shares, losses, strict=True):
-                tally.add(_rows_in(share), weight, sums)
+            entries, halted = step(shares)
+            steps.append(entries)
             if halted:
                 break
-    everyone = world.allgather_shards([tally.totals() for tally in tallies])
-    sizes = [sum(rows) for rows in zip(*(totals.rows for totals in everyone), strict=True)]
-    return EpochResult(global_means(everyone), sum(t.weight for t in everyone), sizes)
+    own = [totals_of([entries[shard] for entries in steps]) for shard in range(len(sources))]
+    rows, weights, sums = zip(*world.allgather_shards(own), strict=True)
+    return EpochResult(global_means(sums), sum(weights), list(map(sum, zip(*rows, strict=True))))
 
 
 def exact_splits(counts: Sequence[int], mine: range, batch_size: int) -> list[dict[str, Any]]:
@@ -172,11 +176,13 @@ def minibatch_optimize(
     world = World(comm)
     table = LossTable() if verbose and world.is_root else None
 
-    def step(shares: list[Tree]) -> StepResult:
+    def step(shares: Sequence[Tree]) -> StepResult:
         # A row that is cut in time counts as one row over all its pieces.
         pieces = split["nminibatch"] / len(source) if "nminibatch" in split else 1
-        rows, means = _rows_in(shares[0]) / pieces, train_fn(**shares[0]) or {}
-        return StepResult([(rows, {k: _mean(v) * rows for k, v in means.items()} if rows else {})])
+        rows, means = row_count(shares[0]), train_fn(**shares[0]) or {}
+        weight = rows / pieces
+        sums = {name: _mean(value) * weight for name, value in means.items()} if rows else {}
+        return [(rows, weight, sums)], False
 
     def check() -> int:
         _exactly_one(batch_size=batch_size, nminibatch=nminibatch)
@@ -253,10 +259,11 @@ def reduce_gradients(parameters: Iterable[Any], count: float, comm: Any = None) 
 
 
 def _means_of(dicts: Iterable[Mapping[str, Any]], world: World) -> dict[str, float]:
-    tally = Tally()
-    for figures in [dicts] if isinstance(dicts, Mapping) else dicts:
-        tally.add(1, 1, {name: _mean(value) for name, value in figures.items()})
-    return global_means(world.allgather(tally.totals()))
+    entries = [
+        (1, 1, {name: _mean(value) for name, value in figures.items()})
+        for figures in ([dicts] if isinstance(dicts, Mapping) else dicts)
+    ]
+    return global_means(world.allgather(totals_of(entries)[2]))
 
 
 def _local_split(source: Source, counts: list[int], nminibatch: int) -> dict[str, Any]:
@@ -286,15 +293,21 @@ def _gatherer(data: Any, device: Any) -> Callable[[np.ndarray], Any]:
     )
 
 
-def _rows_in(share: Any) -> int:
-    while isinstance(share, dict) and share:
-        leaf = next(iter(share.values()))
-        if hasattr(leaf, "shape"):
-            return len(leaf)
-        if not isinstance(leaf, dict) or not leaf:
-            break
-        share = leaf
-    return row_count(share)
+def _array_bytes(data: Any) -> float:
+    """Of nested dicts of NumPy arrays; infinite for anything else."""
+    if isinstance(data, np.ndarray):
+        return data.nbytes
+    return sum(map(_array_bytes, data.values())) if isinstance(data, dict) and data else math.inf
+
+
+def _sliced(data: Any, spans: list[slice]) -> list[Any]:
+    if isinstance(data, np.ndarray):
+        return [data[span] for span in spans]
+    parts: list[Tree] = [{} for _ in spans]
+    for key, child in data.items():
+        for part, piece in zip(parts, _sliced(child, spans), strict=True):
+            part[key] = piece
+    return parts
 
 
 def _row_bytes(data: Mapping[str, Any]) -> float:

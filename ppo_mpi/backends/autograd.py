@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppo_mpi.backends.interface import ADAM_BETAS, Acted, Objective, Update
+from ppo_mpi.backends.interface import ADAM_BETAS, Acted, Objective, Slots, Update
 from ppo_mpi.backends.objective import auxiliary_phase_loss, checked_extra_terms, policy_phase_loss
 from ppo_mpi.config import Config
 from ppo_mpi.errors import UsageError
@@ -106,6 +106,12 @@ class TorchBackend:
             logp = distribution.log_prob(params, action)
             memory = None if state is None else state.cpu().numpy()
             return Acted(action.cpu().numpy(), logp.cpu().numpy(), value.cpu().numpy(), memory)
+
+    def act_into(
+        self, obs: Observations, noise: np.ndarray, memory: np.ndarray | None, key: int, out: Slots
+    ) -> np.ndarray | None:
+        out[0][:], out[1][:], out[2][:], memory = self.act(obs, noise, memory, key)
+        return memory
 
     def score(self, obs: Observations, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rows = {"obs": obs, "action": action, "target": action[:, 0]}

@@ -9,7 +9,9 @@ from ppo_mpi.functional.trees import Tree
 from ppo_mpi.spaces.observations import Observations
 
 ADAM_BETAS = (0.9, 0.999)
-LOSS_NAMES = ("loss_policy", "loss_value", "entropy", "approx_kl", "clip_fraction")
+
+# Contiguous arrays for an Acted's action, logp and value.
+Slots = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 class Acted(NamedTuple):
@@ -62,6 +64,11 @@ class Backend(Protocol):
         self, obs: Observations, noise: np.ndarray | None, memory: np.ndarray | None, key: int
     ) -> Acted:
         """With no noise, the most likely action. `key` seeds a model that draws random numbers."""
+
+    def act_into(
+        self, obs: Observations, noise: np.ndarray, memory: np.ndarray | None, key: int, out: Slots
+    ) -> np.ndarray | None:
+        """`act`, with no allocation. Returns the memory."""
 
     def score(self, obs: Observations, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """(log-probability, value) of stored steps, for a policy with no memory."""

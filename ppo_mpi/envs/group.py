@@ -1,6 +1,7 @@
 """The interface of one shard's environments, and the checks that all adapters share."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -14,6 +15,7 @@ from ppo_mpi.spaces.observations import ObservationCodec, Observations
 
 # A method name and its arguments, from `Trainer.call_envs`.
 Call = tuple[str, tuple[Any, ...]]
+_TOP_BYTE = 3 if sys.byteorder == "little" else 0
 
 
 class Ending(NamedTuple):
@@ -83,12 +85,11 @@ class Codecs:
 
     def fault_in(self, obs: Observations, reward: Any = ()) -> tuple[int, str] | None:
         """The position of an environment with a bad reward, observation or mask, and what it is."""
-        if not math.isfinite(sum(reward) if isinstance(reward, (list, tuple)) else reward.sum()):
+        if not math.isfinite(sum(reward if isinstance(reward, (list, tuple)) else reward.tolist())):
             for position in np.flatnonzero(~np.isfinite(reward)):
                 return int(position), f"a reward of {reward[position]}"
         for key, array in obs.items():
-            # One dot product is the cheapest test. It can also overflow, so a hit is confirmed.
-            if array.dtype.kind == "f" and not math.isfinite(np.vdot(array, array)):
+            if array.dtype.kind == "f" and _may_not_be_finite(array):
                 flat = array.reshape(len(array), -1)
                 for position, column in np.argwhere(~np.isfinite(flat)):
                     field = self.observation.field_at(key, column)
@@ -97,6 +98,15 @@ class Codecs:
             for position in np.flatnonzero(self.action.without_legal_action(obs["mask"])):
                 return int(position), "an action mask with no legal action"
         return None
+
+
+def _may_not_be_finite(floats: np.ndarray) -> bool:
+    """Whether a float32 is NaN, infinite or beyond 1.7e38: then its top byte is 7F or FF.
+
+    This runs after every step, and on a few values it is much quicker than any NumPy arithmetic.
+    """
+    tops = floats.tobytes()[_TOP_BYTE::4]
+    return 0x7F in tops or 0xFF in tops
 
 
 def env_error(fault: tuple[int, str], indices: Sequence[int], clock: int) -> EnvError:

@@ -1,43 +1,34 @@
-"""Loss sums over an epoch, and their means over all shards."""
+"""Loss sums over an epoch, and their means over all shards.
 
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+The types are plain tuples, which cost least to make at each step and to send at each epoch.
+"""
 
+from collections.abc import Iterable, Mapping, Sequence
 
-class Totals(NamedTuple):
-    rows: list[int]
-    weight: float
-    # Each name's sum, with the weight of the minibatches that reported it.
-    sums: dict[str, tuple[float, float]]
-
-
-class Tally:
-    """One shard's minibatches in one epoch."""
-
-    def __init__(self) -> None:
-        self._rows: list[int] = []
-        self._steps: list[tuple[float, Mapping[str, float]]] = []
-
-    def add(self, rows: int, weight: float, sums: Mapping[str, float]) -> None:
-        self._rows.append(rows)
-        self._steps.append((weight, sums))
-
-    def totals(self) -> Totals:
-        sums: dict[str, float] = {}
-        weights: dict[str, float] = {}
-        for weight, step in self._steps:
-            for name, value in step.items():
-                sums[name] = sums.get(name, 0.0) + value
-                weights[name] = weights.get(name, 0.0) + weight
-        weight = sum(weight for weight, _ in self._steps)
-        return Totals(self._rows, weight, {name: (sums[name], weights[name]) for name in sums})
+# One shard's share of a minibatch: its rows, its weight, and sums over it by name.
+Entry = tuple[int, float, Mapping[str, float]]
+# Each name's sum, with the weight of the minibatches that reported it.
+Sums = dict[str, tuple[float, float]]
 
 
-def global_means(shards: Iterable[Totals]) -> dict[str, float]:
+def totals_of(entries: Sequence[Entry]) -> tuple[list[int], float, Sums]:
+    """One shard's epoch: the rows of each share, their whole weight, and the sums."""
+    totals: Sums = {}
+    for name in {name: None for _, _, sums in entries for name in sums}:
+        total = reported = 0.0
+        for _, weight, sums in entries:
+            if name in sums:
+                total += sums[name]
+                reported += weight
+        totals[name] = total, reported
+    return [rows for rows, _, _ in entries], sum(weight for _, weight, _ in entries), totals
+
+
+def global_means(shards: Iterable[Sums]) -> dict[str, float]:
     """Sums over sums of weights, added in the order given: never a mean of means."""
-    merged: dict[str, tuple[float, float]] = {}
-    for totals in shards:
-        for name, (value, weight) in totals.sums.items():
+    merged: Sums = {}
+    for sums in shards:
+        for name, (value, weight) in sums.items():
             before = merged.get(name, (0.0, 0.0))
             merged[name] = before[0] + value, before[1] + weight
     return {name: value / weight for name, (value, weight) in merged.items() if weight}

@@ -4,9 +4,9 @@ A Gaussian value of ±1 means the bound of its Box. Rows keep the unclipped samp
 log-probability is the right one; only the environment sees it clipped.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ class ActionLeaf:
     columns: slice
     offset: np.ndarray
     scale: np.ndarray | None = None
+    _repeated: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict, init=False)
 
     def decode(self, rows: np.ndarray) -> np.ndarray:
         space, values = self.space, rows[:, self.columns]
@@ -37,8 +38,17 @@ class ActionLeaf:
             return values.reshape(len(rows), *space.shape)
         if not self._is_unscaled:
             values = self.offset + self.scale * values
-        values = values.astype(space.dtype, copy=False).reshape(len(rows), *space.shape)
-        return np.minimum(np.maximum(values, space.low), space.high)
+        low, high = self._bounds(len(rows))
+        values = values.astype(space.dtype, copy=False).reshape(low.shape)
+        return np.minimum(np.maximum(values, low), high)
+
+    def _bounds(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Repeated for each row, since broadcasting costs more than clipping a few values."""
+        if count not in self._repeated:
+            self._repeated.clear()
+            low, high = (np.repeat(x[None], count, 0) for x in (self.space.low, self.space.high))
+            self._repeated[count] = low, high
+        return self._repeated[count]
 
     @cached_property
     def _is_unscaled(self) -> bool:
@@ -79,7 +89,7 @@ class ActionCodec:
     def decode_each(self, rows: np.ndarray) -> Any:
         """A sequence with one action for each row."""
         if self._plain:
-            return self.decode_batch(rows)
+            return list(map(_scalar_maker(self.space.dtype), rows.ravel().tolist()))
         if self._only and self._only.space.shape:
             return self._only.decode(rows)
         batches = {path: leaf.decode(rows) for path, leaf in self.leaves.items()}
@@ -110,6 +120,12 @@ class ActionCodec:
             )
         starts = np.cumsum([0, *self.sizes[:-1]])
         return np.logical_not(np.logical_or.reduceat(mask, starts, axis=1).all(axis=1))
+
+
+@cache
+def _scalar_maker(dtype: Any) -> Callable[[float], Any]:
+    """Looking a NumPy scalar up is several times quicker than making it."""
+    return lru_cache(maxsize=4096)(dtype.type)
 
 
 def _flat_mask(mask: Any, space: Any) -> np.ndarray:

@@ -113,13 +113,13 @@ class EnvCollector:
         memory = self._carried.get("memory", backend.initial_memory(count))
         starts, endings, final_memories, in_env = [], [], [], 0.0
 
-        for t in range(length):
+        slots = zip(action, logp, value, strict=True)
+        for t, (draws, out) in enumerate(zip(noise, slots, strict=False)):
             for name, array in envs.obs.items():
                 obs[name][:, t] = array
             if memory is not None and t % chunk == 0:
                 starts.append(memory)
-            chosen, logp[t], value[t], memory = backend.act(envs.obs, noise[t], memory, key + t)
-            action[t] = chosen
+            memory, chosen = backend.act_into(envs.obs, draws, memory, key + t, out), out[0]
             before = perf_counter()
             try:
                 reward[t], ended, resetting = envs.step(chosen)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ppo_mpi.backends.fused.cache import load_kernels
-from ppo_mpi.backends.interface import LOSS_NAMES, Acted, Objective, Update
+from ppo_mpi.backends.interface import Acted, Objective, Slots, Update
 from ppo_mpi.functional.trees import Tree
 from ppo_mpi.models.mlp import MlpLayout
 from ppo_mpi.models.spec import OBSERVATION_CLIP, ModelSpec
@@ -39,7 +39,8 @@ class FusedBackend:
             [self.size, action.continuous, config.activation == "relu", limit]
         )
         sizes = np.array(action.sizes, np.int64)
-        self._model = self._nets, sizes, self._stack, work, self._normalizer, self._settings
+        lines = _aligned_rows(self._kernels.LINES, self._kernels.BLOCK)
+        self._model = self._nets, sizes, self._stack, work, lines, self._normalizer, self._settings
         self._saved = ["weights", "policy_mean", "policy_square"]
         self._saved += ["proximal"] if config.has_ewma else []
         self._module_is_out = False
@@ -65,13 +66,17 @@ class FusedBackend:
     def act(
         self, obs: Observations, noise: np.ndarray | None, memory: np.ndarray | None, key: int
     ) -> Acted:
-        vector = obs["vector"]
-        count = len(vector)
+        count = len(obs["vector"])
         action = np.empty((count, self._width), np.float32)
-        logp, value = np.empty(count, np.float32), np.empty(count, np.float32)
-        mask, noise = obs.get("mask", _NO_MASK), _NO_NOISE if noise is None else noise
-        self._kernels.act(*self._current(), vector, mask, noise, True, action, logp, value)
+        logp, value = np.empty((2, count), np.float32)
+        self.act_into(obs, _NO_NOISE if noise is None else noise, None, key, (action, logp, value))
         return Acted(action, logp, value, None)
+
+    def act_into(
+        self, obs: Observations, noise: np.ndarray, memory: np.ndarray | None, key: int, out: Slots
+    ) -> None:
+        seen = obs["vector"], obs.get("mask", _NO_MASK), noise, True
+        self._kernels.act(*(self._current() + seen + out))
 
     def score(self, obs: Observations, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         logp, value = np.empty((2, len(action)), np.float32)
@@ -86,7 +91,7 @@ class FusedBackend:
         self, rows: Tree, objective: Objective, out: Any, key: int
     ) -> tuple[float, dict[str, float]]:
         obs, proximal = rows["obs"], rows.get("logp_proximal", _NONE)
-        sums = self._kernels.gradient(
+        policy, value, entropy, kl, beyond = self._kernels.gradient(
             *self._current(),
             obs["vector"],
             obs.get("mask", _NO_MASK),
@@ -100,11 +105,26 @@ class FusedBackend:
             _objective_array(objective, proximal is not _NONE),
             out,
         )
-        return len(rows["logp"]), dict(zip(LOSS_NAMES, sums, strict=False))
+        return len(rows["logp"]), {
+            "loss_policy": policy,
+            "loss_value": value,
+            "entropy": entropy,
+            "approx_kl": kl,
+            "clip_fraction": beyond,
+        }
 
     def apply(self, total: Any, count: float, update: Update) -> float:
+        size, epsilon, max_norm, share, _ = update
         return self._kernels.apply(
-            self._nets, self._stack, self._settings, total, count, *update[:4]
+            self._nets,
+            self._stack,
+            self._settings,
+            total,
+            float(count),
+            size,
+            epsilon,
+            max_norm,
+            share,
         )
 
     def set_normalizer(self, mean: np.ndarray, scale: np.ndarray) -> None:

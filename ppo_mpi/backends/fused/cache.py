@@ -15,9 +15,7 @@ from ppo_mpi.backends.interface import ADAM_BETAS
 from ppo_mpi.spaces.actions import LOG_STD_BOUNDS
 
 # Numba notices a change only in a kernel's own file, so the folder's name covers all they use.
-_SOURCES = [
-    Path(__file__).with_name(f"{name}.py") for name in ("matmul", "network", "heads", "kernels")
-]
+_SOURCES = [path for path in sorted(Path(__file__).parent.glob("*.py")) if path.stem != "backend"]
 _CONSTANTS = ADAM_BETAS, LOG_STD_BOUNDS
 
 

@@ -8,16 +8,15 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import njit
 
-from ppo_mpi.backends.fused import heads
+from ppo_mpi.backends.fused import heads, losses
+from ppo_mpi.backends.fused.compiler import f32, i64, inner, kernel
+from ppo_mpi.backends.fused.elementary import clamp, norm
 from ppo_mpi.backends.fused.network import (
     backward,
-    f32,
+    finish_backward,
     flip_weights,
     forward,
-    i64,
-    inner,
     load_inputs,
     output_gradient,
 )
@@ -25,19 +24,18 @@ from ppo_mpi.backends.interface import ADAM_BETAS
 from ppo_mpi.spaces.actions import LOG_STD_BOUNDS
 
 BLOCK = 64
-VECTORS = ("weights", "flipped", "proximal", "proximal_flipped", "policy_mean", "policy_square")
-_WEIGHTS, _PROXIMAL, _MEAN, _SQUARE = 0, 2, 4, 5
-_MAX_LOG_IMPORTANCE = math.log(100.0)
+# Rows of `lines`, each with one figure for each row of a block.
+LINES = 7
+VECTORS = (
+    *("weights", "flipped", "proximal", "proximal_flipped"),
+    *("policy_mean", "policy_square", "gradient_flipped"),
+)
+_WEIGHTS, _PROXIMAL, _MEAN, _SQUARE, _GRADIENT = 0, 2, 4, 5, 6
 
-# nets, sizes, vectors, work, normalizer, settings: (size, deviations, relu, observation limit)
-_MODEL = "i8[:, :, ::1], i8[::1], f4[:, ::1], f4[:, ::1], f4[:, ::1], f8[::1]"
-_OBS = "f4[:, ::1], b1[:, ::1]"
 _F1, _F2 = "f4[::1]", "f4[:, ::1]"
-
-
-def kernel(signature: str, *fastmath: str) -> Any:
-    flags = {"contract", *fastmath}
-    return njit(signature, cache=True, nogil=True, error_model="numpy", fastmath=flags)
+# nets, sizes, vectors, work, lines, normalizer, and settings: size, deviations, relu, obs limit
+_MODEL = f"i8[:, :, ::1], i8[::1], {_F2}, {_F2}, {_F2}, {_F2}, f8[::1]"
+_OBS = f"{_F2}, b1[:, ::1]"
 
 
 @inner
@@ -47,13 +45,26 @@ def _log_std(vector: Any, settings: Any) -> Any:
 
 @inner
 def _policy(
-    nets: Any, sizes: Any, vectors: Any, which: int, work: Any, relu: bool, mask: Any, rows: int
-) -> tuple[Any, Any]:
-    """Log-probabilities and means; and the probabilities, where `backward` will read from."""
+    nets: Any,
+    sizes: Any,
+    vectors: Any,
+    which: int,
+    work: Any,
+    lines: Any,
+    relu: bool,
+    mask: Any,
+    rows: int,
+) -> Any:
+    """Log-probabilities and means. The probabilities are left in `output_gradient`."""
     outputs = forward(nets[0], vectors[which], vectors[which + 1], relu, work, rows)
-    probabilities = output_gradient(nets[0], work, rows)
-    heads.normalize_(outputs, sizes, mask, probabilities)
-    return outputs, probabilities
+    heads.normalize_(outputs, sizes, mask, output_gradient(nets[0], work, rows), rows, lines)
+    return outputs
+
+
+@inner
+def _scale_(slope: Any, coefficient: float, importance: Any) -> None:
+    for row in range(len(slope)):
+        slope[row] *= coefficient * importance[row] if len(importance) else coefficient
 
 
 @kernel(f"void({_MODEL}, {_OBS}, {_F2}, b1, {_F2}, {_F1}, {_F1})")
@@ -62,6 +73,7 @@ def act(
     sizes: Any,
     vectors: Any,
     work: Any,
+    lines: Any,
     normalizer: Any,
     settings: Any,
     obs: Any,
@@ -78,44 +90,14 @@ def act(
         end = min(start + BLOCK, len(obs))
         rows, chosen = end - start, action[start:end]
         load_inputs(obs[start:end], normalizer, settings[3], work[0])
-        outputs, p = _policy(nets, sizes, vectors, i64(0), work, relu, mask[start:end], rows)
+        outputs = _policy(nets, sizes, vectors, i64(0), work, lines, relu, mask[start:end], rows)
         if choose:
+            p = output_gradient(nets[0], work, rows)
             heads.sample(outputs, p, sizes, log_std, noise[start:end], chosen)
         heads.log_prob(outputs, sizes, log_std, chosen, logp[start:end])
         values = forward(nets[1], vectors[_WEIGHTS], vectors[_WEIGHTS + 1], relu, work, rows)
         for row in range(rows):
-            value[start + row] = values[row, 0]
-
-
-@inner
-def _surrogate(
-    logp: float, proximal: float, behaviour: float, advantage: float, objective: Any, sums: Any
-) -> float:
-    """d/dlogp of losses.decoupled_surrogate plus the KL penalty. Adds to the logged sums."""
-    clip, kl_coef, log_ratio = f32(objective[0]), f32(objective[4]), logp - proximal
-    ratio = np.exp(log_ratio)
-    clipped = ratio > f32(1) + clip if advantage >= 0 else ratio < f32(1) - clip
-    factor = (f32(1) + clip if advantage >= 0 else f32(1) - clip) if clipped else ratio
-    if objective[5] > 0:
-        behaviour = max(behaviour, logp - f32(_MAX_LOG_IMPORTANCE))
-        factor = factor * np.exp(proximal - behaviour) if clipped else np.exp(logp - behaviour)
-    sums[0] += f32(0.5) * kl_coef * log_ratio * log_ratio - advantage * factor
-    sums[3] += max(ratio - f32(1) - log_ratio, f32(0))
-    sums[4] += abs(ratio - f32(1)) > clip
-    return kl_coef * log_ratio - (f32(0) if clipped else advantage * factor)
-
-
-@inner
-def _value_error(value: float, target: float, old: float, clip: float, sums: Any) -> float:
-    """d/dvalue of losses.value_error. Adds to the logged sums."""
-    error = value - target
-    if clip > 0 and abs(value - old) > clip:
-        held = old + (clip if value > old else -clip) - target
-        if abs(held) > abs(error):
-            sums[1] += held * held
-            return f32(0)
-    sums[1] += error * error
-    return f32(2) * error
+            value[start + row] = values[0, row]
 
 
 @kernel(f"UniTuple(f8, 5)({_MODEL}, {_OBS}, {_F2}, {', '.join([_F1] * 6)}, f8[::1], {_F1})")
@@ -124,6 +106,7 @@ def gradient(
     sizes: Any,
     vectors: Any,
     work: Any,
+    lines: Any,
     normalizer: Any,
     settings: Any,
     obs: Any,
@@ -138,43 +121,48 @@ def gradient(
     objective: Any,
     out: Any,
 ) -> tuple[float, ...]:
-    """TorchBackend.gradient. `objective` is clip, value_clip, vf_coef, ent_coef, kl_coef, and
-    the proximal policy: 0 behaviour, 1 stored, 2 moving average. Returns the loss sums."""
-    weights, relu = vectors[_WEIGHTS], settings[2] > 0
-    log_std, sums, scratch = _log_std(weights, settings), np.zeros(5), np.empty((4, BLOCK), f32)
+    """TorchBackend.gradient, with the `objective` of `losses`. Returns the loss sums."""
+    weights, flipped, relu = vectors[_WEIGHTS], vectors[_GRADIENT], settings[2] > 0
+    log_std, d_log_std = _log_std(weights, settings), _log_std(out, settings)
+    policy_loss = value_loss = entropy = kl = beyond = 0.0
     out[:] = 0
     for start in range(0, len(obs), BLOCK):
-        end = min(start + BLOCK, len(obs))
-        rows, legal, chosen = end - start, mask[start:end], action[start:end]
-        logp, d_logp, d_entropy = scratch[0][:rows], scratch[1], scratch[2]
-        load_inputs(obs[start:end], normalizer, settings[3], work[0])
+        block = slice(start, min(start + BLOCK, len(obs)))
+        legal, chosen, behaviour = mask[block], action[block], old_logp[block]
+        rows, weight = len(chosen), importance[block]
+        logp, d_logp, d_entropy = lines[3][:rows], lines[4][:rows], lines[5][:rows]
+        load_inputs(obs[block], normalizer, settings[3], work[0])
 
-        proximal = stored_proximal[start:end] if objective[5] == 1 else old_logp[start:end]
+        proximal = stored_proximal[block] if objective[5] == 1 else behaviour
         if objective[5] == 2:
-            proximal = scratch[3][:rows]
-            outputs, _ = _policy(nets, sizes, vectors, i64(_PROXIMAL), work, relu, legal, rows)
+            proximal = lines[6][:rows]
+            outputs = _policy(nets, sizes, vectors, i64(_PROXIMAL), work, lines, relu, legal, rows)
             heads.log_prob(outputs, sizes, _log_std(vectors[_PROXIMAL], settings), chosen, proximal)
-        outputs, d_outputs = _policy(nets, sizes, vectors, i64(0), work, relu, legal, rows)
+        outputs = _policy(nets, sizes, vectors, i64(_WEIGHTS), work, lines, relu, legal, rows)
         heads.log_prob(outputs, sizes, log_std, chosen, logp)
-        for row in range(rows):
-            i = start + row
-            weight = importance[i] if len(importance) else f32(1)
-            slope = _surrogate(logp[row], proximal[row], old_logp[i], advantage[i], objective, sums)
-            d_logp[row], d_entropy[row] = weight * slope, -weight * objective[3]
-        sums[2] += heads.backward_(
-            outputs, d_outputs, sizes, log_std, chosen, d_logp, d_entropy, _log_std(out, settings)
+        sums = losses.surrogate(
+            logp, proximal, behaviour, advantage[block], objective, d_logp, lines
         )
-        backward(nets[0], weights, relu, work, rows, out)
+        policy_loss, kl, beyond = policy_loss + sums[0], kl + sums[1], beyond + sums[2]
+        d_entropy[:] = 1
+        _scale_(d_logp, f32(1), weight)
+        _scale_(d_entropy, f32(-objective[3]), weight)
+        d_outputs = output_gradient(nets[0], work, rows)
+        entropy += heads.backward_(
+            outputs, d_outputs, sizes, log_std, chosen, d_logp, d_entropy, d_log_std, lines
+        )
+        backward(nets[0], weights, relu, work, rows, out, flipped)
 
-        values = forward(nets[1], weights, vectors[_WEIGHTS + 1], relu, work, rows)
-        d_values = output_gradient(nets[1], work, rows)
-        for row in range(rows):
-            i = start + row
-            weight = importance[i] if len(importance) else f32(1)
-            slope = _value_error(values[row, 0], target[i], old_value[i], f32(objective[1]), sums)
-            d_values[row, 0] = weight * slope * objective[2]
-        backward(nets[1], weights, relu, work, rows, out)
-    return sums[0], sums[1], sums[2], sums[3], sums[4]
+        value = forward(nets[1], weights, vectors[_WEIGHTS + 1], relu, work, rows)[0]
+        d_value = output_gradient(nets[1], work, rows)[0][:rows]
+        value_loss += losses.value_error(
+            value, target[block], old_value[block], objective, d_value, lines
+        )
+        _scale_(d_value, f32(objective[2]), weight)
+        backward(nets[1], weights, relu, work, rows, out, flipped)
+    for net in nets:
+        finish_backward(net, out, flipped)
+    return policy_loss, value_loss, entropy, kl, beyond
 
 
 @kernel("void(i8[:, :, ::1], f4[:, ::1], b1)")
@@ -184,15 +172,6 @@ def refresh(nets: Any, vectors: Any, proximal_too: bool) -> None:
         flip_weights(net, vectors[_WEIGHTS], vectors[_WEIGHTS + 1])
     if proximal_too:
         flip_weights(nets[0], vectors[_PROXIMAL], vectors[_PROXIMAL + 1])
-
-
-@kernel(f"f8({_F1})", "reassoc")
-def _norm(vector: Any) -> float:
-    """torch.linalg.vector_norm."""
-    total = 0.0
-    for i in range(len(vector)):
-        total += np.float64(vector[i]) * np.float64(vector[i])
-    return math.sqrt(total)
 
 
 @kernel(f"f8(i8[:, :, ::1], {_F2}, f8[::1], {_F1}, f8, f4, f4, f8, f4)")
@@ -208,10 +187,10 @@ def apply(
     ewma_share: float,
 ) -> float:
     """TorchBackend.apply: clip_grad_norm_, then torch.optim.Adam, then the moving average."""
-    norm = _norm(total) / count
-    if not math.isfinite(norm):
-        return norm
-    scale = f32(min(1.0, max_norm / (norm + 1e-6)) / count)
+    length = norm(total) / count
+    if not math.isfinite(length):
+        return length
+    scale = f32(min(1.0, max_norm / (length + 1e-6)) / count)
     weights, mean, square = vectors[_WEIGHTS], vectors[_MEAN], vectors[_SQUARE]
     for i in range(len(total)):
         g = total[i] * scale
@@ -220,10 +199,10 @@ def apply(
         weights[i] -= step_size * mean[i] / (np.sqrt(square[i]) + epsilon)
     log_std = _log_std(weights, settings)
     for i in range(len(log_std)):
-        log_std[i] = min(max(log_std[i], LOG_STD_BOUNDS[0]), LOG_STD_BOUNDS[1])
+        log_std[i] = clamp(log_std[i], LOG_STD_BOUNDS[0], LOG_STD_BOUNDS[1])
     if ewma_share > 0:
         proximal = vectors[_PROXIMAL]
         for i in range(len(total)):
             proximal[i] += ewma_share * (weights[i] - proximal[i])
     refresh(nets, vectors, ewma_share > 0)
-    return norm
+    return length

@@ -7,106 +7,80 @@ depend on the rows around it, on alignment or on threads.
 
 from typing import Any
 
-from llvmlite import ir
-from numba import njit, types
-from numba.core import cgutils, config
-from numba.core.codegen import get_host_cpu_features
+from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
-LANES = 16
-_ASKED_FEATURES = getattr(config, "CPU_FEATURES", None)
-_FEATURES = get_host_cpu_features() if _ASKED_FEATURES is None else _ASKED_FEATURES
-# Rows × vectors of results held in registers, for whole vectors and for a last, partial one.
-_WIDE, _NARROW = ((4, 4), (8, 1)) if "+avx512f" in _FEATURES else ((6, 1), (4, 1))
-_WIDE_ROWS, _WIDE_COLUMNS, _NARROW_ROWS = _WIDE[0], _WIDE[1] * LANES, _NARROW[0]
+from ppo_mpi.backends.fused.activations import FINISHES, PLAIN
+from ppo_mpi.backends.fused.compiler import inner, linked_by_name
+from ppo_mpi.backends.fused.simd import F32, I64, LANES, Emitter
 
-_F32, _I32, _I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-_VECTOR, _MASK = ir.VectorType(_F32, LANES), ir.VectorType(ir.IntType(1), LANES)
+# Tiles of results held in registers, as rows × vectors, tallest first. A tile needs 8 vectors to
+# hide the latency of a multiply-add.
+_TILES = [(4, 4), (2, 4), (1, 4)] if LANES == 16 else [(6, 2), (4, 2), (2, 4), (1, 8)]
 
 
-class _Emitter:
-    """Vector instructions on float32 addresses. `columns` limits the lanes touched."""
+def _emit_tile(code: Emitter, operands: Any, top: Any, left: Any, shape: tuple[int, int]) -> None:
+    a, a_row, a_step, b, start, start_row, c, _, depth, width, finish, outputs = operands
+    builder = code.builder
+    rows = [builder.add(top, I64(r)) for r in range(shape[0])]
 
-    def __init__(self, builder: Any, columns: Any) -> None:
-        self.builder, self.mask = builder, None
-        if columns is not None:
-            lanes = ir.Constant(ir.VectorType(_I32, LANES), list(range(LANES)))
-            self.mask = builder.icmp_signed("<", lanes, self.splat(builder.trunc(columns, _I32)))
+    def vectors_at(matrix: Any, row: Any, stride: Any) -> list[Any]:
+        first = code.at(code.at(matrix, row, stride), left)
+        return [code.at(first, LANES * v) for v in range(shape[1])]
 
-    def at(self, address: Any, index: Any, stride: Any) -> Any:
-        builder = self.builder
-        return builder.add(address, builder.mul(builder.mul(index, stride), _I64(4)))
-
-    def splat(self, scalar: Any) -> Any:
-        empty = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
-        first = self.builder.insert_element(empty, scalar, _I32(0))
-        return self.builder.shuffle_vector(first, empty, ir.VectorType(_I32, LANES)(None))
-
-    def broadcast(self, address: Any) -> Any:
-        return self.splat(self.builder.load(self.builder.inttoptr(address, _F32.as_pointer())))
-
-    def load(self, address: Any, vector: int) -> Any:
-        pointer = self._pointer(address, vector)
-        if self.mask is None:
-            return self.builder.load(pointer, align=4)
-        arguments = [pointer, _I32(4), self.mask, _VECTOR(None)]
-        return self.call("llvm.masked.load.v16f32.p0", _VECTOR, arguments)
-
-    def store(self, value: Any, address: Any, vector: int) -> None:
-        pointer = self._pointer(address, vector)
-        if self.mask is None:
-            self.builder.store(value, pointer, align=4)
-        else:
-            arguments = [value, pointer, _I32(4), self.mask]
-            self.call("llvm.masked.store.v16f32.p0", ir.VoidType(), arguments)
-
-    def call(self, name: str, result: Any, arguments: list[Any]) -> Any:
-        kind = ir.FunctionType(result, [argument.type for argument in arguments])
-        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
-        return self.builder.call(function, arguments)
-
-    def _pointer(self, address: Any, vector: int) -> Any:
-        shifted = self.builder.add(address, _I64(4 * LANES * vector))
-        return self.builder.inttoptr(shifted, _VECTOR.as_pointer())
+    sums = [
+        [cgutils.alloca_once_value(builder, code.load(v)) for v in vectors_at(start, r, start_row)]
+        for r in rows
+    ]
+    with cgutils.for_range(builder, depth) as loop:
+        right = [code.load(address) for address in vectors_at(b, loop.index, width)]
+        for row, slots in zip(rows, sums, strict=True):
+            factor = code.read(code.at(code.at(a, row, a_row), loop.index, a_step), F32)
+            factor = code.splat(factor)
+            for vector, slot in zip(right, slots, strict=True):
+                builder.store(code.multiply_add(factor, vector, builder.load(slot)), slot)
+    for number, finished in FINISHES.items():
+        with builder.if_then(builder.icmp_signed("==", finish, I64(number))):
+            for row, slots in zip(rows, sums, strict=True):
+                for output, slot in zip(vectors_at(outputs, row, width), slots, strict=True):
+                    builder.store(finished(code, builder.load(slot), output), slot)
+    for row, slots in zip(rows, sums, strict=True):
+        for address, slot in zip(vectors_at(c, row, width), slots, strict=True):
+            code.store(builder.load(slot), address)
 
 
-def _tile(height: int, vectors: int, partial: bool) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        a, a_row, a_step, b, start, start_row, c, width, rows, depth, columns = arguments
-        code = _Emitter(builder, columns if partial else None)
-        # A tile that overhangs the last row repeats it, and stores the same result again.
-        last = builder.sub(rows, _I64(1))
-        indices = [code.call("llvm.smin.i64", _I64, [_I64(r), last]) for r in range(height)]
-        sums = [
-            [
-                cgutils.alloca_once_value(builder, code.load(code.at(start, row, start_row), v))
-                for v in range(vectors)
-            ]
-            for row in indices
-        ]
-        with cgutils.for_range(builder, depth) as loop:
-            right = [code.load(code.at(b, loop.index, width), v) for v in range(vectors)]
-            for row, row_sums in zip(indices, sums, strict=True):
-                left = code.broadcast(code.at(code.at(a, row, a_row), loop.index, a_step))
-                for vector, slot in zip(right, row_sums, strict=True):
-                    operands = [left, vector, builder.load(slot)]
-                    builder.store(code.call("llvm.fmuladd.v16f32", _VECTOR, operands), slot)
-        for row, row_sums in zip(indices, sums, strict=True):
-            for v, slot in enumerate(row_sums):
-                code.store(builder.load(slot), code.at(c, row, width), v)
-        return context.get_dummy_value()
+def _emit_product(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+    """Cover the rows with ever shorter tiles, and each band's columns with ever narrower ones."""
+    rows, width = operands[7], operands[9]
 
-    @intrinsic
-    def tile(typing, a, a_row, a_step, b, start, start_row, c, width, rows, depth, columns):  # type: ignore[no-untyped-def]
-        return types.void(*[types.int64] * 11), emit
+    def whole_steps(begin: Any, limit: Any, step: int) -> Any:
+        return builder.sub(limit, builder.urem(builder.sub(limit, begin), I64(step)))
 
-    return tile
+    top = I64(0)
+    for height, widest in _TILES:
+        bottom, left = whole_steps(top, rows, height), I64(0)
+        # Last come the columns that do not fill a vector.
+        for vectors in [widest >> halvings for halvings in range(widest.bit_length())] + [0]:
+            step = LANES * max(vectors, 1)
+            right = whole_steps(left, width, step) if vectors else width
+            with (
+                cgutils.for_range_slice(builder, left, right, I64(step)) as (column, _),
+                cgutils.for_range_slice(builder, top, bottom, I64(height)) as (row, _),
+            ):
+                code = Emitter(builder, None if vectors else builder.sub(width, column))
+                _emit_tile(code, operands, row, column, (height, step // LANES))
+            left = right
+        top = bottom
+    return context.get_dummy_value()
 
 
-_wide_tile, _narrow_tile = _tile(*_WIDE, partial=False), _tile(*_NARROW, partial=True)
+@intrinsic
+def _product(typing, a, a_row, a_step, b, start, start_row, c, rows, depth, width, finish, outputs):  # type: ignore[no-untyped-def]
+    return types.void(*[types.int64] * 12), _emit_product
 
 
-@njit("void(i8, i8, i8, i8, i8, i8, i8, i8, i8, i8)", cache=True, nogil=True)
+@linked_by_name
 def matmul(
     a: int,
     a_row: int,
@@ -118,64 +92,21 @@ def matmul(
     rows: int,
     depth: int,
     width: int,
+    finish: int,
+    outputs: int,
 ) -> None:
-    """torch.addmm: C = start + A @ B, on float32 addresses, with strides in elements.
+    """C = finish(start + A @ B), on float32 addresses, with strides in elements.
 
     A is [rows, depth] with any strides. B [depth, width] and C [rows, width] are contiguous.
-    `start` is a bias if `start_row` is 0; to accumulate, pass C with `start_row` = `width`.
+    `start` is a bias if `start_row` is 0. `finish` is one of `activations`; a slope reads
+    `outputs`, which has C's shape.
     """
-    column = 0
-    while column < width:
-        wide = width - column >= _WIDE_COLUMNS
-        for row in range(0, rows, _WIDE_ROWS if wide else _NARROW_ROWS):
-            left, right = a + 4 * row * a_row, b + 4 * column
-            first, out = start + 4 * (row * start_row + column), c + 4 * (row * width + column)
-            if wide:
-                _wide_tile(
-                    left, a_row, a_step, right, first, start_row, out, width, rows - row, depth, 0
-                )
-            else:
-                rest, lanes = rows - row, min(width - column, LANES)
-                _narrow_tile(
-                    left, a_row, a_step, right, first, start_row, out, width, rest, depth, lanes
-                )
-        column += _WIDE_COLUMNS if wide else LANES
+    _product(a, a_row, a_step, b, start, start_row, c, rows, depth, width, finish, outputs)  # type: ignore[call-arg]
 
 
-@intrinsic
-def _transpose_tile(typing, source, source_row, target, target_row):  # type: ignore[no-untyped-def]
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        source, source_row, target, target_row = arguments
-        code, half = _Emitter(builder, None), LANES // 2
-        rows = [code.load(code.at(source, _I64(r), source_row), 0) for r in range(LANES)]
-        zips = [
-            ir.VectorType(_I32, LANES)([begin + i // 2 + LANES * (i % 2) for i in range(LANES)])
-            for begin in (0, half)
-        ]
-        # Four perfect shuffles rotate an element's 8-bit index by 4: row and column swap.
-        for _ in range(4):
-            rows = [
-                builder.shuffle_vector(rows[r], rows[r + half], order)
-                for r in range(half)
-                for order in zips
-            ]
-        for r, row in enumerate(rows):
-            code.store(row, code.at(target, _I64(r), target_row), 0)
-        return context.get_dummy_value()
-
-    return types.void(*[types.int64] * 4), emit
-
-
-@njit("void(f4[::1], f4[::1], i8, i8)", cache=True, nogil=True)
-def transpose(source: Any, target: Any, rows: int, columns: int) -> None:
-    """target = source.view(rows, columns).T, both flat."""
-    if rows < LANES or columns < LANES:
-        for column in range(columns):
-            for row in range(rows):
-                target[column * rows + row] = source[row * columns + column]
-        return
-    for tile_row in range(0, rows, LANES):
-        for tile_column in range(0, columns, LANES):
-            row, column = min(tile_row, rows - LANES), min(tile_column, columns - LANES)
-            origin = source[row * columns + column :].ctypes.data
-            _transpose_tile(origin, columns, target[column * rows + row :].ctypes.data, rows)  # type: ignore[call-arg]
+@inner
+def add_product(
+    a: int, a_row: int, a_step: int, b: int, c: int, rows: int, depth: int, width: int
+) -> None:
+    """C += A @ B."""
+    matmul(a, a_row, a_step, b, c, width, c, rows, depth, width, PLAIN, 0)
