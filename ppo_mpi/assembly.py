@@ -11,6 +11,7 @@ from ppo_mpi.algorithms.parts import Parts
 from ppo_mpi.algorithms.ppo import Ppo
 from ppo_mpi.algorithms.replay import ReplayPpo
 from ppo_mpi.algorithms.staleness import PolicyHistory
+from ppo_mpi.backends.choice import cpu_lacks_bfloat16
 from ppo_mpi.batch.steering import Request, Steering
 from ppo_mpi.checkpointing import Checkpointer
 from ppo_mpi.config import LIVE_OPTIONS, Config
@@ -171,6 +172,11 @@ class Assembly:
         )
         if source:
             say(f"Resuming {source} after iteration {state.iteration}, step {state.env_steps:,}.")
+        if (config.precision, config.device) == ("bf16", "cpu") and cpu_lacks_bfloat16():
+            self._console.warn(
+                "This CPU has no bfloat16 instructions, so precision=bf16 is emulated and can be "
+                "many times slower. Use --precision fp32."
+            )
         # A launcher that binds each rank to a core hides the others from it.
         cores = available_cores() if world.size == 1 else os.cpu_count() or 1
         if world.host_size * config.threads < cores:

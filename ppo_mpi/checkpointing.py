@@ -1,7 +1,9 @@
 """Gather a run's whole state to rank 0 and save it; and deal a saved one out again."""
 
 import hashlib
+from contextlib import suppress
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -20,9 +22,11 @@ from ppo_mpi.storage.folder import RunFolder
 from ppo_mpi.storage.opening import Opening
 from ppo_mpi.tasks.interface import Task
 
+_POLICY_SECONDS = 10.0
+
 
 class Checkpointer:
-    """Its methods are collective."""
+    """Its methods are collective, except `refresh_policy`."""
 
     def __init__(
         self,
@@ -35,6 +39,7 @@ class Checkpointer:
     ) -> None:
         self._parts, self._task, self._algorithm = parts, task, algorithm
         self._history, self._learner, self._console = history, learner, console
+        self._policy_due = 0.0
 
     def save(
         self, folder: RunFolder | None, chair: Chair | None, given: dict[str, Any], last: bool
@@ -57,7 +62,7 @@ class Checkpointer:
         }
         try:
             folder.sync_logs()
-            self._task.save_policy(folder.path)
+            self._write_policy(folder.path)
             path = write_checkpoint(folder.path, record, self._parts.config.keep_checkpoints)
         except OSError as error:
             problem = f"A checkpoint could not be written ({error}). The one before it stands."
@@ -71,7 +76,15 @@ class Checkpointer:
     def save_policy(self, folder: Path | None) -> None:
         self.check_replicas()
         if folder:
-            self._task.save_policy(folder)
+            self._write_policy(folder)
+
+    def refresh_policy(self, folder: Path) -> None:
+        """Keep the policy file fresh between checkpoints, for those who evaluate a live run."""
+        if self._parts.config.lm or perf_counter() < self._policy_due:
+            return
+        if np.isfinite(self._parts.backend.vectors()["weights"]).all():
+            with suppress(OSError):  # the next checkpoint reports a full disk
+                self._write_policy(folder)
 
     def restore(self, opening: Opening) -> None:
         saved, world, config = opening.checkpoint, self._parts.world, self._parts.config
@@ -102,10 +115,17 @@ class Checkpointer:
             raise TrainingError(
                 f"The replicas have diverged: the weights of ranks {differing} differ from rank "
                 "0's. Change the model alike on every rank or on none, and use one CPU type and "
-                "one set of library versions. Nothing was saved."
+                "one set of library versions. No checkpoint was saved."
             )
         if not np.isfinite(vectors["weights"]).all():
             raise TrainingError("The weights are no longer finite, and were not saved. Lower --lr.")
+
+    def _write_policy(self, folder: Path) -> None:
+        start = perf_counter()
+        try:
+            self._task.save_policy(folder)
+        finally:
+            self._policy_due = start + max(_POLICY_SECONDS, 200 * (perf_counter() - start))
 
     def _shard(self, position: int) -> dict[str, Any]:
         return {

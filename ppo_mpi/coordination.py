@@ -16,9 +16,6 @@ from ppo_mpi.state import RunState
 from ppo_mpi.storage.requests import Inbox, Reply
 from ppo_mpi.wishes import Wishes
 
-# A mean over fewer episodes than this says too little to finish a run or to name a best policy.
-MIN_EPISODES = 10
-
 
 class Order(NamedTuple):
     """Rank 0's broadcast. `plan` and `asked` are None while they stay as they were."""
@@ -116,8 +113,7 @@ class Chair:
         )
 
     def _limit_reached(self, plan: Plan) -> str | None:
-        state = self._state
-        mean = state.metrics.get("episode_return") if state.episodes.count >= MIN_EPISODES else None
+        state, mean = self._state, self._state.settled_return
         if plan.steps_to_collect(state.env_steps) == 0:
             return "total_steps"
         if plan.max_grad_steps is not None and state.grad_steps >= plan.max_grad_steps:

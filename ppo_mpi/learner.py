@@ -37,7 +37,7 @@ class Learner:
         # that gap, so counting it against target_kl would stop every later iteration at once.
         self._starts_apart = config.has_ewma or config.staleness > 0
         self._first_kl = 0, 0.0  # an iteration, and the KL of its first minibatch
-        # Whether max_grad_steps ended an epoch before its last minibatch.
+        # Whether max_grad_steps ended an iteration before its last minibatch.
         self.cut_short = False
         # Of the latest epoch's first minibatch.
         self.measured_batch_size: int | None = None

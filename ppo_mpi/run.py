@@ -1,18 +1,15 @@
 """A live run: the steps of an iteration that the trainer's loop names."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
-
-import numpy as np
 
 from ppo_mpi.algorithms.parts import Parts
 from ppo_mpi.algorithms.ppo import Ppo
 from ppo_mpi.algorithms.staleness import PolicyHistory
 from ppo_mpi.buffers import merge_reports
 from ppo_mpi.checkpointing import Checkpointer
-from ppo_mpi.coordination import MIN_EPISODES, Coordinator
+from ppo_mpi.coordination import Coordinator
 from ppo_mpi.envs.group import Call
 from ppo_mpi.errors import UsageError
 from ppo_mpi.functional.moments import merge_moments
@@ -23,8 +20,6 @@ from ppo_mpi.rollout import Report, Rollout, envs_of_shard
 from ppo_mpi.storage.folder import RunFolder
 from ppo_mpi.tasks.interface import Task
 from ppo_mpi.wishes import Wishes
-
-_POLICY_SECONDS = 10.0
 
 
 @dataclass
@@ -47,13 +42,11 @@ class Run:
     saved_iteration: int | None
     _reports: list[Report] = field(default_factory=list)
     _steps: int = 0
-    _cut_short: bool = False
-    _policy_due: float = 0.0
 
     def begin_iteration(self) -> bool:
         """Agree on the plan, and save a checkpoint if one is due. False if the run has ended."""
         state, coordinator = self.parts.state, self.coordinator
-        if self._cut_short or self.learner.cut_short:
+        if self.learner.cut_short:
             # The weights are saved, but the checkpoint stays that of an earlier boundary.
             self.checkpointer.save_policy(self.folder.path if self.folder else None)
             self._end("finished", "max_grad_steps")
@@ -67,8 +60,8 @@ class Run:
             self.saved_iteration = state.iteration
         if ends:
             self._end("finished" if order.limit else "stopped", order.limit or coordinator.stop)
-        elif self.folder and perf_counter() >= self._policy_due:
-            self._publish_policy(self.folder)
+        elif self.folder:
+            self.checkpointer.refresh_policy(self.folder.path)
         return not ends
 
     def collect(self) -> list[Rollout]:
@@ -100,8 +93,8 @@ class Run:
     def begin_epoch(self) -> bool:
         """Agree on the plan. False if no gradient step is left for another epoch."""
         self.coordinator.agree(before_rollout=False)
-        self._cut_short = self.parts.state.out_of_grad_steps or self.learner.cut_short
-        return not self._cut_short
+        self.learner.cut_short |= self.parts.state.out_of_grad_steps
+        return not self.learner.cut_short
 
     def end_iteration(self) -> None:
         config, state, world = self.parts.config, self.parts.state, self.parts.world
@@ -151,18 +144,9 @@ class Run:
             raise
         self.parts.state.calls.append(call)
 
-    def _publish_policy(self, folder: RunFolder) -> None:
-        """Keep the policy file fresh between checkpoints, for those who evaluate a live run."""
-        start = perf_counter()
-        if not self.parts.config.lm and np.isfinite(self.parts.backend.vectors()["weights"]).all():
-            with suppress(OSError):  # the next checkpoint reports a full disk
-                self.task.save_policy(folder.path)
-        self._policy_due = start + max(_POLICY_SECONDS, 200 * (perf_counter() - start))
-
     def _note_best(self, row: dict[str, Any]) -> None:
         state = self.parts.state
-        trained = row["episode_return"] if state.episodes.count >= MIN_EPISODES else None
-        score = row.get("eval_return", trained)
+        score = row.get("eval_return", state.settled_return)
         if score is not None and (state.best_return is None or score > state.best_return):
             state.best_return = score
             if self.folder:

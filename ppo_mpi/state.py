@@ -9,6 +9,9 @@ from ppo_mpi.functional.moments import Moments
 from ppo_mpi.functional.noise import NoiseEstimate
 from ppo_mpi.metrics.episodes import EpisodeWindow
 
+# A mean over fewer episodes than this says too little to finish a run or to name a best policy.
+_MIN_EPISODES = 10
+
 
 @dataclass
 class RunState:
@@ -57,6 +60,11 @@ class RunState:
     def out_of_grad_steps(self) -> bool:
         limit = self.plan.max_grad_steps
         return limit is not None and self.grad_steps >= limit
+
+    @property
+    def settled_return(self) -> float | None:
+        """The latest episode_return, once enough episodes have ended."""
+        return self.metrics.get("episode_return") if self.episodes.count >= _MIN_EPISODES else None
 
     def passed_multiple_of(self, env_steps: int | None) -> bool:
         """Whether the latest rollout took the run past a multiple of `env_steps`."""

@@ -13,6 +13,7 @@ from benchmarks.speed.comparisons import COMPARISONS, GROUPS, Peer
 from benchmarks.speed.machine import pin_cores, versions
 from benchmarks.speed.report import judge, markdown, raw_figures
 from benchmarks.speed.rounds import run_rounds
+from ppo_mpi.backends.choice import cpu_lacks_bfloat16
 
 
 def parse_args() -> argparse.Namespace:
@@ -43,6 +44,8 @@ def main() -> int:
             print(f"{c.group:8} {c.run.workload.name}: {c.label}")
         return 0
 
+    emulated = [c for c in comparisons if "bf16" in c.run.flags and cpu_lacks_bfloat16()]
+    comparisons = [c for c in comparisons if c not in emulated]
     machine = pin_cores()
     results = run_rounds(comparisons, args.rounds, machine, reprobe=args.reprobe)
     programs = {run.label if isinstance(run, Peer) else "ppo_mpi" for run in results.measured}
@@ -50,6 +53,8 @@ def main() -> int:
     print(f"{machine}. Interleaved rounds: {args.rounds}.")
     print(", ".join(f"{name} {version}" for name, version in sorted(used.items())), end="\n\n")
     print(markdown(results))
+    for c in emulated:
+        print(f"\nNot measured, as this CPU has no bfloat16 instructions: {c.group}: {c.label}")
     if args.json:
         figures = {"machine": machine, "versions": used} | raw_figures(results)
         args.json.write_text(json.dumps(figures, indent=1) + "\n")

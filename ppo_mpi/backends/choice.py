@@ -13,7 +13,7 @@ def choose_backend(spec: ModelSpec) -> tuple[str, str]:
         "model": config.model,
         "extra_loss": config.extra_loss,
         f"recurrent={config.recurrent}": config.recurrent,
-        f"algo={config.algo}": spec.has_auxiliary_phase,
+        f"algo={config.algo}": config.has_auxiliary_phase,
         f"networks={config.networks}": spec.networks != "dual",
         f"device={config.device}": config.device != "cpu",
         f"precision={config.precision}": config.precision != "fp32",
@@ -26,6 +26,17 @@ def choose_backend(spec: ModelSpec) -> tuple[str, str]:
     if config.backend == "torch":
         return "torch", "as asked"
     return "fused", "an MLP policy on a CPU"
+
+
+def cpu_lacks_bfloat16() -> bool:
+    """False where it cannot be told, as on some Arm systems."""
+    from llvmlite import binding
+
+    try:
+        features = {name for name, present in binding.get_host_cpu_features().items() if present}
+    except RuntimeError:
+        return False
+    return "sse2" in features and not features & {"avx512bf16", "amx-bf16"}
 
 
 def make_backend(name: str, spec: ModelSpec, host_rank: int = 0) -> Backend:

@@ -57,7 +57,7 @@ class ActorCritic(nn.Module):
         super().__init__()
         self.spec, self._networks = spec, spec.networks
         codec, action = spec.codecs.observation, spec.codecs.action
-        self._has_auxiliary_phase = spec.has_auxiliary_phase
+        self._has_auxiliary_phase = spec.config.has_auxiliary_phase
         self._images = [(image.key, image.scale) for image in codec.images]
         self._may_autocast = spec.config.precision == "bf16"
         self.register_buffer("obs_mean", torch.zeros(codec.features))
@@ -72,7 +72,7 @@ class ActorCritic(nn.Module):
         if not self.trunk.has_own_heads:
             self.policy_head = orthogonal(nn.Linear(self.trunk.width, action.outputs), POLICY_GAIN)
             self.value_head = orthogonal(nn.Linear(self.trunk.width, 1), VALUE_GAIN)
-            if spec.has_auxiliary_phase and self.value_trunk:
+            if self._has_auxiliary_phase and self.value_trunk:
                 self.auxiliary_head = orthogonal(nn.Linear(self.trunk.width, 1), VALUE_GAIN)
         self.distribution = Distribution(action, spec.config.log_std)
         trunks = filter(None, [self.trunk, self.value_trunk])

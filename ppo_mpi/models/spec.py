@@ -32,18 +32,14 @@ class ModelSpec:
         if self.config.networks != "auto":
             return self.config.networks
         if self.codecs.observation.images or self.config.model:
-            return "detached" if self.has_auxiliary_phase else "shared"
+            return "detached" if self.config.has_auxiliary_phase else "shared"
         return "dual"
-
-    @property
-    def has_auxiliary_phase(self) -> bool:
-        return self.config.has_auxiliary_phase
 
     @property
     def is_two_mlps(self) -> bool:
         config = self.config
         plain = not (config.model or config.recurrent or self.codecs.observation.images)
-        return plain and self.networks == "dual" and not self.has_auxiliary_phase
+        return plain and self.networks == "dual" and not config.has_auxiliary_phase
 
     @cached_property
     def stored(self) -> dict[str, Any]:

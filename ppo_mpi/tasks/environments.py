@@ -73,7 +73,7 @@ class EnvTask:
         config, codecs, world = self.config, self._spec.codecs, self._world
         step = codecs.observation.row_bytes + 16 * codecs.action.width + codecs.action.logits
         copies = 1 + (4 * config.replay_iterations if config.replay_iterations > 1 else 0)
-        copies += 2 * plan.phase_iterations if self._spec.has_auxiliary_phase else 0
+        copies += 2 * plan.phase_iterations if config.has_auxiliary_phase else 0
         envs = plan.num_envs * world.host_size / world.size
         what, remedy = f"num_envs={plan.num_envs}", "Lower it, or use more hosts."
         check_fits(what, envs * self._env_bytes, self._available, remedy)

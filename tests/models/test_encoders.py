@@ -1,4 +1,5 @@
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -47,6 +48,15 @@ def test_bfloat16_gives_the_float32_value_to_two_digits():
         for name in ("fp32", "bf16")
     )
     assert 0 < abs(exact - rough).max() < 0.03 * abs(exact).max()
+
+
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="it reads Linux's CPU flags")
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_bfloat16_earns_a_warning_only_where_the_cpu_must_emulate_it(precision, capsys):
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    lacks = "sse2" in flags and not flags & {"avx512_bf16", "amx_bf16"}
+    tiny("run", precision=precision, backend="torch").fit()
+    assert capsys.readouterr().err.count("--precision fp32") == (lacks and precision == "bf16")
 
 
 def test_a_share_that_takes_several_passes_has_the_sum_of_its_rows_gradients():
