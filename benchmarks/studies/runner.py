@@ -17,8 +17,6 @@ from ppo_mpi.options.resolve import resolve
 from ppo_mpi.options.values import read_options
 from ppo_mpi.parallel.threads import start_without_thread_pools
 
-# Presets are tuned on seeds from 100 up, and never on these.
-SEEDS = (1, 2, 3, 4, 5)
 RESULTS = Path("runs/studies")
 IMAGES = Path("docs/images")
 
@@ -30,6 +28,8 @@ class Arm:
     options: dict[str, Any]
     episodes: int = 20
     program: str = "ppo_mpi"
+    # Presets are tuned on seeds from 100 up, and never on these.
+    seeds: range = range(1, 6)
 
     def path(self, seed: int) -> Path:
         config = storable(resolve(read_options(self.options), 1, lambda notice: None))
@@ -39,7 +39,7 @@ class Arm:
         return RESULTS / f"{config['env']}-{key.hexdigest()[:10]}-{seed}.json"
 
     def results(self) -> list[Result]:
-        return [json.loads(self.path(seed).read_text()) for seed in SEEDS]
+        return [json.loads(self.path(seed).read_text()) for seed in self.seeds]
 
 
 def parse_flags(description: str | None, parts: list[str]) -> argparse.Namespace:
@@ -55,7 +55,7 @@ def parse_flags(description: str | None, parts: list[str]) -> argparse.Namespace
 
 def run_missing(arms: list[Arm], workers: int) -> None:
     RESULTS.mkdir(parents=True, exist_ok=True)
-    jobs = {arm.path(seed): (arm, seed) for arm in arms for seed in SEEDS}
+    jobs = {arm.path(seed): (arm, seed) for arm in arms for seed in arm.seeds}
     start_without_thread_pools()
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         for job in [

@@ -21,6 +21,8 @@ TASKS = {
 }
 _SAME = {"preset": "none", "num_envs": 8, "rollout_steps": 128, "batch_size": 128, "epochs": 4}
 _SAME |= {"lr": 1e-3, "total_steps": 102_400}
+# On Acrobot, either trainer is slow to find the goal on about one seed in four.
+_PARITY_SEEDS = range(1, 21)
 PARITY: dict[str, dict[str, Any]] = {
     "CartPole-v1": {"gamma": 0.98},
     # Our deviation counts the bound, 2, as 1; this is Stable-Baselines3's starting deviation.
@@ -54,7 +56,7 @@ def scores(envs: list[str], workers: int) -> None:
 def parity(workers: int) -> None:
     programs = "ppo_mpi", "Stable-Baselines3"
     arms = {
-        env: [Arm(_SAME | own | {"env": env}, 1, program) for program in programs]
+        env: [Arm(_SAME | own | {"env": env}, 1, program, _PARITY_SEEDS) for program in programs]
         for env, own in PARITY.items()
     }
     run_missing([arm for pair in arms.values() for arm in pair], workers)

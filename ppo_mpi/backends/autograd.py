@@ -102,7 +102,8 @@ class TorchBackend:
             with self.autocast():
                 params, value, _, _, state = module(inputs, tree_map(copy, memory))
             distribution = module.distribution
-            action = distribution.sample(params, None if noise is None else copy(noise))
+            draws = None if noise is None else torch.from_numpy(noise).to(self.device)
+            action = distribution.sample(params, draws)
             logp = distribution.log_prob(params, action)
             memory = None if state is None else state.cpu().numpy()
             return Acted(action.cpu().numpy(), logp.cpu().numpy(), value.cpu().numpy(), memory)
