@@ -4,7 +4,7 @@ from typing import Any
 
 from benchmarks.studies import batch_size, figures
 from benchmarks.studies.runner import Arm, parse_flags, run_missing
-from benchmarks.studies.scores import preset_arm
+from benchmarks.studies.scores import SCORED_SEEDS, preset_arm
 
 ENV = "HalfCheetah-v5"
 # Three passes over four rollouts make about as many gradient steps as the preset's ten over one.
@@ -25,7 +25,8 @@ def compare(arms: dict[str, Arm], against: dict[str, str], panel: Any, workers: 
 
 
 def replay(panel: Any, workers: int) -> None:
-    arms = {"PPO, 1M steps": preset_arm(ENV), "replay of 4, 700k steps": Arm(REPLAY)}
+    replaying = Arm(REPLAY, seeds=SCORED_SEEDS)
+    arms = {"PPO, 1M steps": preset_arm(ENV), "replay of 4, 700k steps": replaying}
     compare(arms, {"replay of 4, 700k steps": "PPO, 1M steps"}, panel, workers)
 
 

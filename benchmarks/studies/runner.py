@@ -28,7 +28,6 @@ class Arm:
     options: dict[str, Any]
     episodes: int = 20
     program: str = "ppo_mpi"
-    # Presets are tuned on seeds from 100 up, and never on these.
     seeds: range = range(1, 6)
 
     def path(self, seed: int) -> Path:

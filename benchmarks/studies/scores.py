@@ -19,6 +19,8 @@ TASKS = {
     "Walker2d-v5": (1_000_000, 3600, 20),
     "Ant-v5": (1_000_000, 3300, 20),
 }
+# No preset has been tuned on these. Tune on seeds from 100 up.
+SCORED_SEEDS = range(11, 16)
 _SAME = {"preset": "none", "num_envs": 8, "rollout_steps": 128, "batch_size": 128, "epochs": 4}
 _SAME |= {"lr": 1e-3, "total_steps": 102_400}
 # On Acrobot, either trainer is slow to find the goal on about one seed in four.
@@ -32,7 +34,7 @@ PARITY: dict[str, dict[str, Any]] = {
 
 
 def preset_arm(env: str) -> Arm:
-    return Arm({"env": env, "total_steps": TASKS[env][0]}, TASKS[env][2])
+    return Arm({"env": env, "total_steps": TASKS[env][0]}, TASKS[env][2], seeds=SCORED_SEEDS)
 
 
 def scores(envs: list[str], workers: int) -> None:
