@@ -42,6 +42,11 @@ class Learner:
         # Of the latest epoch's first minibatch.
         self.measured_batch_size: int | None = None
 
+    def may_go_on(self) -> bool:
+        """Whether the iteration can have another epoch."""
+        self.cut_short |= self._parts.state.out_of_grad_steps
+        return not self.cut_short
+
     def train(self, work: Work, after_step: Callable[[], object] | None) -> dict[str, Any]:
         """Run one epoch under the present plan. Returns its row of epochs.jsonl."""
         config, state, backend = self._parts.config, self._parts.state, self._parts.backend

@@ -93,8 +93,7 @@ class Run:
     def begin_epoch(self) -> bool:
         """Agree on the plan. False if no gradient step is left for another epoch."""
         self.coordinator.agree(before_rollout=False)
-        self.learner.cut_short |= self.parts.state.out_of_grad_steps
-        return not self.learner.cut_short
+        return self.learner.may_go_on()
 
     def end_iteration(self) -> None:
         config, state, world = self.parts.config, self.parts.state, self.parts.world

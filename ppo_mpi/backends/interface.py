@@ -68,7 +68,7 @@ class Backend(Protocol):
     def act_into(
         self, obs: Observations, noise: np.ndarray, memory: np.ndarray | None, key: int, out: Slots
     ) -> np.ndarray | None:
-        """`act`, with no allocation. Returns the memory."""
+        """`act`, writing into the caller's arrays. Returns the memory."""
 
     def score(self, obs: Observations, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """(log-probability, value) of stored steps, for a policy with no memory."""

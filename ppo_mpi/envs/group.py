@@ -15,6 +15,8 @@ from ppo_mpi.spaces.observations import ObservationCodec, Observations
 
 # A method name and its arguments, from `Trainer.call_envs`.
 Call = tuple[str, tuple[Any, ...]]
+# Up to this many, searching the bytes is quicker than any NumPy arithmetic.
+_FEW_VALUES = 512
 _TOP_BYTE = 3 if sys.byteorder == "little" else 0
 
 
@@ -85,7 +87,8 @@ class Codecs:
 
     def fault_in(self, obs: Observations, reward: Any = ()) -> tuple[int, str] | None:
         """The position of an environment with a bad reward, observation or mask, and what it is."""
-        if not math.isfinite(sum(reward if isinstance(reward, (list, tuple)) else reward.tolist())):
+        reward = reward if isinstance(reward, (list, tuple)) else reward.ravel().tolist()
+        if not math.isfinite(sum(reward)):
             for position in np.flatnonzero(~np.isfinite(reward)):
                 return int(position), f"a reward of {reward[position]}"
         for key, array in obs.items():
@@ -101,10 +104,10 @@ class Codecs:
 
 
 def _may_not_be_finite(floats: np.ndarray) -> bool:
-    """Whether a float32 is NaN, infinite or beyond 1.7e38: then its top byte is 7F or FF.
-
-    This runs after every step, and on a few values it is much quicker than any NumPy arithmetic.
-    """
+    """The cheapest test, since it runs after every step. A huge finite value also sets it off."""
+    if floats.size > _FEW_VALUES or floats.itemsize != 4:
+        return not math.isfinite(np.vdot(floats, floats))
+    # The top byte of a float32 that is NaN or infinite is 7F or FF.
     tops = floats.tobytes()[_TOP_BYTE::4]
     return 0x7F in tops or 0xFF in tops
 

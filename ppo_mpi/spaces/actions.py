@@ -44,11 +44,11 @@ class ActionLeaf:
 
     def _bounds(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Repeated for each row, since broadcasting costs more than clipping a few values."""
-        if count not in self._repeated:
-            self._repeated.clear()
+        if not (bounds := self._repeated.get(count)):
             low, high = (np.repeat(x[None], count, 0) for x in (self.space.low, self.space.high))
-            self._repeated[count] = low, high
-        return self._repeated[count]
+            self._repeated.clear()
+            self._repeated[count] = bounds = low, high
+        return bounds
 
     @cached_property
     def _is_unscaled(self) -> bool:

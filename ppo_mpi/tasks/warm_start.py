@@ -22,7 +22,8 @@ def warm_start(stored: StoredPolicy, spec: ModelSpec, backend: Backend, state: R
             ", ".join(f"{name}={pair[side]!r}" for name, pair in differing.items())
             for side in (0, 1)
         )
-        raise UsageError(f"{prefix} has {there}, and this run has {here}. Use the same.")
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in differing)
+        raise UsageError(f"{prefix} has {there}, and this run has {here}. Match it with {flags}.")
     # Only PPG has this head, so a run may start with a new one or drop the stored one.
     own, optional = backend.tensors(), "auxiliary_head."
     tensors = {name: array for name, array in own.items() if name.startswith(optional)}

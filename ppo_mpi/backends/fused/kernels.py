@@ -23,8 +23,9 @@ from ppo_mpi.backends.fused.network import (
 from ppo_mpi.backends.interface import ADAM_BETAS
 from ppo_mpi.spaces.actions import LOG_STD_BOUNDS
 
-BLOCK = 64
-# Rows of `lines`, each with one figure for each row of a block.
+BLOCK = 64  # rows; a multiple of LANES, so that the padded rows fit
+# Each of `lines` has a figure for each row of a block. The first three are `spare` to the heads and
+# the losses; the others hold the log-probabilities and their gradients.
 LINES = 7
 VECTORS = (
     *("weights", "flipped", "proximal", "proximal_flipped"),
@@ -122,7 +123,7 @@ def gradient(
     out: Any,
 ) -> tuple[float, ...]:
     """TorchBackend.gradient, with the `objective` of `losses`. Returns the loss sums."""
-    weights, flipped, relu = vectors[_WEIGHTS], vectors[_GRADIENT], settings[2] > 0
+    weights, d_flipped, relu = vectors[_WEIGHTS], vectors[_GRADIENT], settings[2] > 0
     log_std, d_log_std = _log_std(weights, settings), _log_std(out, settings)
     policy_loss = value_loss = entropy = kl = beyond = 0.0
     out[:] = 0
@@ -151,7 +152,7 @@ def gradient(
         entropy += heads.backward_(
             outputs, d_outputs, sizes, log_std, chosen, d_logp, d_entropy, d_log_std, lines
         )
-        backward(nets[0], weights, relu, work, rows, out, flipped)
+        backward(nets[0], weights, relu, work, rows, out, d_flipped)
 
         value = forward(nets[1], weights, vectors[_WEIGHTS + 1], relu, work, rows)[0]
         d_value = output_gradient(nets[1], work, rows)[0][:rows]
@@ -159,9 +160,9 @@ def gradient(
             value, target[block], old_value[block], objective, d_value, lines
         )
         _scale_(d_value, f32(objective[2]), weight)
-        backward(nets[1], weights, relu, work, rows, out, flipped)
+        backward(nets[1], weights, relu, work, rows, out, d_flipped)
     for net in nets:
-        finish_backward(net, out, flipped)
+        finish_backward(net, out, d_flipped)
     return policy_loss, value_loss, entropy, kl, beyond
 
 

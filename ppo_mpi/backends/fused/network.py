@@ -5,7 +5,8 @@ flat vector. `work` has a row for the input and for each layer's output, then tw
 then a row of zeros and a row of ones. `flipped` holds each weight transposed, at the same place.
 
 Hidden values are [rows, n]. The last layer has few outputs, which would leave most lanes empty, so
-they and their gradient are [n, rows], with the rows padded to whole vectors.
+they and their gradient are [n, rows], with the rows padded to whole vectors. The padding holds
+stale values, NaN included, so whatever reads them must stop at `rows`.
 """
 
 from typing import Any
@@ -66,12 +67,12 @@ def output_gradient(layers: Any, work: Any, rows: int) -> Any:
 
 @inner
 def backward(
-    layers: Any, weights: Any, relu: bool, work: Any, rows: int, gradient: Any, flipped: Any
+    layers: Any, weights: Any, relu: bool, work: Any, rows: int, gradient: Any, d_flipped: Any
 ) -> None:
     """Tensor.backward through the last `forward`, added to the flat `gradient`.
 
     The first hidden layer may have few inputs, so its weight's gradient is added up transposed,
-    in `flipped`, until `finish_backward`.
+    in `d_flipped`, until `finish_backward`.
     """
     above, below, zeros, ones = work[-4], work[-3], address(work[-2]), address(work[-1])
     d_outputs = output_gradient(layers, work, rows)
@@ -83,7 +84,7 @@ def backward(
         inputs, outputs, start = layers[depth, 0], layers[depth, 1], layers[depth, 2]
         x, d_x, d_y = address(work[depth]), address(below), address(above)
         if depth == 0 and len(layers) > 1:
-            add_product(x, 1, inputs, d_y, address(flipped, start), inputs, rows, outputs)
+            add_product(x, 1, inputs, d_y, address(d_flipped, start), inputs, rows, outputs)
         else:
             add_product(d_y, by_output, by_row, x, address(gradient, start), outputs, rows, inputs)
         if depth == 0:
@@ -95,12 +96,12 @@ def backward(
 
 
 @inner
-def finish_backward(layers: Any, gradient: Any, flipped: Any) -> None:
-    """Move the first weight's gradient into place, and leave `flipped` all zero."""
+def finish_backward(layers: Any, gradient: Any, d_flipped: Any) -> None:
+    """Move the first weight's gradient into place, and leave `d_flipped` all zero."""
     if len(layers) > 1:
         start, end = layers[0, 2], layers[0, 3]
-        transpose(flipped[start:], gradient[start:], layers[0, 0], layers[0, 1])
-        flipped[start:end] = 0
+        transpose(d_flipped[start:], gradient[start:], layers[0, 0], layers[0, 1])
+        d_flipped[start:end] = 0
 
 
 @inner
