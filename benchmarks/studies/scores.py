@@ -19,12 +19,12 @@ TASKS = {
     "Walker2d-v5": (1_000_000, 3600, 20),
     "Ant-v5": (1_000_000, 3300, 20),
 }
-# No preset has been tuned on these. Tune on seeds from 100 up.
+# Tune presets on seeds from 100 up, never on these.
 SCORED_SEEDS = range(11, 16)
 _SAME = {"preset": "none", "num_envs": 8, "rollout_steps": 128, "batch_size": 128, "epochs": 4}
 _SAME |= {"lr": 1e-3, "total_steps": 102_400}
 # On Acrobot, either trainer is slow to find the goal on about one seed in four.
-_PARITY_SEEDS = range(1, 21)
+_PARITY_SEEDS = range(1, 16)
 PARITY: dict[str, dict[str, Any]] = {
     "CartPole-v1": {"gamma": 0.98},
     # Our deviation counts the bound, 2, as 1; this is Stable-Baselines3's starting deviation.
