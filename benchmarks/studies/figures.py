@@ -1,5 +1,6 @@
 """Means with intervals, as table cells and as curves."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,18 +8,16 @@ import matplotlib
 import numpy as np
 
 from benchmarks.studies.runner import IMAGES, Result
-from ppo_mpi.results.interval import student_quantile
+from ppo_mpi.results.interval import mean_interval
 
 matplotlib.use("Agg")
 
 
-def half_width(values: Any) -> Any:
-    """Of the 95% t interval of the mean over the first axis."""
-    return student_quantile(len(values) - 1) * np.std(values, 0, ddof=1) / len(values) ** 0.5
-
-
 def cell(values: Sequence[float], digits: int = 0) -> str:
-    return f"{np.mean(values):,.{digits}f} ± {half_width(values):,.{digits}f}"
+    """The mean, ± half of its 95% interval."""
+    interval = mean_interval(values)
+    radius = (interval[1] - interval[0]) / 2 if interval else math.nan
+    return f"{np.mean(values):,.{digits}f} ± {radius:,.{digits}f}"
 
 
 def finals(results: list[Result]) -> np.ndarray:

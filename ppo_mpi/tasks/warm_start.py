@@ -3,6 +3,7 @@
 from ppo_mpi.backends.interface import Backend
 from ppo_mpi.errors import UsageError
 from ppo_mpi.models.spec import ModelSpec
+from ppo_mpi.options.flags import flag_of
 from ppo_mpi.policy_file import StoredPolicy, first_misfit
 from ppo_mpi.state import RunState
 
@@ -22,7 +23,7 @@ def warm_start(stored: StoredPolicy, spec: ModelSpec, backend: Backend, state: R
             ", ".join(f"{name}={pair[side]!r}" for name, pair in differing.items())
             for side in (0, 1)
         )
-        flags = ", ".join(f"--{name.replace('_', '-')}" for name in differing)
+        flags = ", ".join(map(flag_of, differing))
         raise UsageError(f"{prefix} has {there}, and this run has {here}. Match it with {flags}.")
     # Only PPG has this head, so a run may start with a new one or drop the stored one.
     own, optional = backend.tensors(), "auxiliary_head."
