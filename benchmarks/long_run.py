@@ -13,8 +13,8 @@ from pathlib import Path
 from mpi4py.MPI import COMM_WORLD
 
 from ppo_mpi import Trainer
-from ppo_mpi.checkpointing import Checkpointer
 from ppo_mpi.config import Config
+from ppo_mpi.job.checkpointing import Checkpointer
 from ppo_mpi.storage.checkpoints import list_checkpoints
 
 SAMPLES, CHECKPOINTS = 10, 40

@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from ppo_mpi import Trainer
-from ppo_mpi.learner import Learner
+from ppo_mpi.algorithms.learner import Learner
 
 PENDULUM: dict[str, Any] = {"env": "Pendulum-v1", "num_envs": 16, "rollout_steps": 256}
 WORKLOADS: dict[str, dict[str, Any]] = {

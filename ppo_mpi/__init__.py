@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ppo_mpi.config import VERSION
+
 if TYPE_CHECKING:
     from ppo_mpi.errors import UsageError
     from ppo_mpi.minibatch import minibatch_gen, minibatch_optimize, reduce_gradients
@@ -10,7 +12,7 @@ if TYPE_CHECKING:
     from ppo_mpi.results.scoring import evaluate_policy
     from ppo_mpi.trainer import Trainer
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "Trainer",
     "UsageError",

@@ -4,15 +4,15 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from ppo_mpi import __version__
-from ppo_mpi.command import Parser, run_command
+from ppo_mpi.cli.command import Parser, run_command
+from ppo_mpi.config import VERSION
 
 COMMANDS = ("train", "control", "evaluate", "export", "plot", "replay", "doctor")
 
 
 def _dispatch(words: Sequence[str]) -> int:
     parser = Parser("", "Each command has its own --help.", usage="ppo-mpi COMMAND [...]")
-    parser.add_argument("--version", action="version", version=f"ppo_mpi {__version__}")
+    parser.add_argument("--version", action="version", version=f"ppo_mpi {VERSION}")
     parser.add_argument("command", choices=COMMANDS)
     command = parser.parse_args(words[:1]).command
     return import_module(f"ppo_mpi.{command}").main(words[1:])

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+VERSION = "0.1.0"
+
 Change = Literal["epoch", "iteration", "resume", "never"]
 Named = str | Callable[..., Any]
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ppo_mpi.batch.steering import read_live_values
-from ppo_mpi.command import Parser, run_command
+from ppo_mpi.cli.command import Parser, run_command
 from ppo_mpi.config import LIVE_OPTIONS
 from ppo_mpi.errors import UsageError
+from ppo_mpi.options.values import read_live_values
+from ppo_mpi.parallel.printing import inert
 from ppo_mpi.storage.files import check_format, read_json
+from ppo_mpi.storage.inbox import is_running, published_plan, send
 from ppo_mpi.storage.names import SUMMARY, holds_run
-from ppo_mpi.storage.requests import is_running, published_plan, send
-from ppo_mpi.textfiles import inert
 
 _STATUS_KEYS = (
     "ranks shards backend iteration epoch env_steps grad_steps episode_return noise_scale"

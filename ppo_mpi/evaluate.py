@@ -7,10 +7,10 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from ppo_mpi.command import Parser, run_command
+from ppo_mpi.cli.command import Parser, run_command
 from ppo_mpi.parallel.launcher import launcher_rank
+from ppo_mpi.parallel.printing import inert
 from ppo_mpi.parallel.threads import start_without_thread_pools
-from ppo_mpi.textfiles import inert
 
 
 def main(words: Sequence[str]) -> int:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ppo_mpi.batch.shares import even_sizes, minibatch_sizes, shard_shares
+from ppo_mpi.buffers.prefetch import prefetched
 from ppo_mpi.errors import UsageError
 from ppo_mpi.functional.trees import Tree, row_count, tree_items, tree_map
 from ppo_mpi.metrics.table import LossTable
@@ -19,7 +20,6 @@ from ppo_mpi.metrics.tally import Entry, global_means, totals_of
 from ppo_mpi.parallel.sums import shard_sum
 from ppo_mpi.parallel.watchdog import Watchdog
 from ppo_mpi.parallel.world import AgreedUsageError, World
-from ppo_mpi.prefetch import prefetched
 
 # Below this size, handing a minibatch to a thread costs more than gathering it.
 _PREFETCH_MIN_BYTES = 1 << 16

@@ -4,9 +4,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ppo_mpi.command import Parser, run_command
+from ppo_mpi.cli.command import Parser, run_command
 from ppo_mpi.parallel.launcher import launcher_rank
-from ppo_mpi.textfiles import inert
+from ppo_mpi.parallel.printing import inert
 
 
 def main(words: Sequence[str]) -> int:

@@ -10,10 +10,10 @@ from ppo_mpi.backends.autograd import actor_critic_backend
 from ppo_mpi.config import Named
 from ppo_mpi.errors import UsageError
 from ppo_mpi.models.spec import ModelSpec
-from ppo_mpi.policy_file import StoredPolicy
 from ppo_mpi.spaces.actions import ActionCodec
 from ppo_mpi.spaces.nesting import leaves, path_name, pick
 from ppo_mpi.spaces.observations import Observations
+from ppo_mpi.tasks.policy_file import StoredPolicy
 
 
 def load_policy(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from ppo_mpi.command import Parser, run_command
+from ppo_mpi.cli.command import Parser, run_command
 from ppo_mpi.errors import UsageError
 
 
@@ -16,9 +16,9 @@ def main(words: Sequence[str]) -> int:
     flags = parser.parse_args(words)
 
     from ppo_mpi.config import Config
-    from ppo_mpi.envs.replayer import replay_failure
     from ppo_mpi.envs.source import EnvSource
-    from ppo_mpi.naming import is_placeholder
+    from ppo_mpi.options.naming import is_placeholder
+    from ppo_mpi.results.failed_episode import replay_failure
     from ppo_mpi.storage.bundles import read_bundle
     from ppo_mpi.storage.encoding import decode
     from ppo_mpi.storage.names import FAILED_EPISODE

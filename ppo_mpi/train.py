@@ -3,9 +3,9 @@
 import sys
 from collections.abc import Sequence
 
-from ppo_mpi.allocator import keep_freed_memory
-from ppo_mpi.command import run_command
-from ppo_mpi.options.flags import parse_flags
+from ppo_mpi.cli.allocator import keep_freed_memory
+from ppo_mpi.cli.command import run_command
+from ppo_mpi.cli.flags import parse_flags
 from ppo_mpi.parallel.signals import STOP_SIGNALS
 from ppo_mpi.parallel.threads import start_without_thread_pools
 

@@ -6,15 +6,15 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from ppo_mpi.assembly import Assembly
 from ppo_mpi.config import LIVE_OPTIONS, OPTIONS, Named
 from ppo_mpi.errors import UsageError
+from ppo_mpi.job.build import Job
+from ppo_mpi.job.requests import PendingRequests
+from ppo_mpi.job.start import start_run
 from ppo_mpi.metrics.console import Console
 from ppo_mpi.parallel.signals import STOP_SIGNALS
 from ppo_mpi.parallel.watchdog import Watchdog, end_job_if_script_fails
 from ppo_mpi.parallel.world import World
-from ppo_mpi.storage.opening import open_run
-from ppo_mpi.wishes import Wishes
 
 Row = dict[str, Any]
 Callback = Callable[["Trainer", int, int], object]
@@ -32,10 +32,10 @@ class Trainer:
         self._console = Console(world.is_root, world.size)
         with Watchdog(world).guarding():
             options |= {} if env is None else {"env": env}
-            self._opening = open_run(options, world, self._console)
-        self._config, self._state = self._opening.config, self._opening.run_state()
-        asked = vars(self._config) | self._opening.overrides
-        self._wishes = Wishes({name: asked[name] for name in LIVE_OPTIONS})
+            self._start = start_run(options, world, self._console)
+        self._config, self._state = self._start.config, self._start.run_state()
+        asked = vars(self._config) | self._start.overrides
+        self._pending = PendingRequests({name: asked[name] for name in LIVE_OPTIONS})
         self._backend: Any = None
         self._summary: Row | None = None
 
@@ -56,41 +56,41 @@ class Trainer:
         return _closed_at_exit(self._train(callback))
 
     def _train(self, callback: Callback | None) -> Generator[tuple[int, Row], None, None]:
-        state, wishes = self._state, self._wishes
+        state, pending = self._state, self._pending
         after_step = (lambda: callback(self, state.epoch, state.grad_steps)) if callback else None
-        with Assembly(self._opening, state, wishes, self._world, self._console).running() as run:
-            self._config, self._backend = run.parts.config, run.parts.backend
+        with Job(self._start, state, pending, self._world, self._console).running() as run:
+            self._config, self._backend = run.context.config, run.context.backend
             while run.begin_iteration():
-                for work in run.algorithm.epochs(run.collect()):
+                for epoch in run.algorithm.epochs(run.collect()):
                     if not run.begin_epoch():
                         break
-                    row = run.recorder.end_epoch(run.learner.train(work, after_step))
+                    row = run.recorder.end_epoch(run.learner.train(epoch, after_step))
                     try:
-                        if not wishes.left:
+                        if not pending.left:
                             yield state.epoch, row
                     except GeneratorExit:  # the iteration is finished unseen, so all ranks stop
                         if STOP_SIGNALS.insisted:
                             raise
-                        wishes.left = True
-                del work  # or its rollout would stay in memory through the next one
+                        pending.left = True
+                del epoch  # or its rollout would stay in memory through the next one
                 run.end_iteration()
         self._summary = run.recorder.summary
 
     def set_params(self, **values: Any) -> None:
         """Ask for new values of live options, from the next boundary. Rank 0's request counts."""
-        self._wishes.set_params(values)
+        self._pending.set_params(values)
 
     def stop(self) -> None:
         """On any rank: stop all ranks, with a checkpoint, when this iteration ends."""
-        self._wishes.stop = True
+        self._pending.stop = True
 
     def call_envs(self, name: str, *arguments: Any) -> None:
         """Call a method of every environment before the next rollout. Rank 0's calls count."""
-        self._wishes.call_envs(name, arguments)
+        self._pending.call_envs(name, arguments)
 
     def log(self, **values: Any) -> None:
         """Add columns to this iteration's row of metrics.jsonl."""
-        self._wishes.log(values)
+        self._pending.log(values)
 
     @property
     def model(self) -> Any:
@@ -106,7 +106,7 @@ class Trainer:
     @property
     def out(self) -> Path | None:
         """The run folder; without the `out` option, None until training begins."""
-        return self._opening.out
+        return self._start.out
 
     metrics: Row  # the latest row of metrics.jsonl
     env_steps: int
@@ -117,7 +117,7 @@ class Trainer:
         if name in ("metrics", "env_steps", "grad_steps", "user_state"):
             return getattr(self._state, name)
         if name in OPTIONS:
-            return self._wishes.asked.get(name, getattr(self._config, name))
+            return self._pending.asked.get(name, getattr(self._config, name))
         raise AttributeError(f"'Trainer' object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppo_mpi import Trainer, control
-from ppo_mpi.batch.steering import read_live_values
-from ppo_mpi.command import run_command
+from ppo_mpi.cli.command import run_command
 from ppo_mpi.config import LIVE_OPTIONS
 from ppo_mpi.errors import UsageError
+from ppo_mpi.options.values import read_live_values
+from ppo_mpi.storage.inbox import Inbox, send
 from ppo_mpi.storage.lock import lock_folder
-from ppo_mpi.storage.requests import Inbox, send
 from tests.support.jobs import command, started
 from tests.support.runs import assert_same_run, rows, summary, tiny, tiny_flags
 from tests.support.steering import column

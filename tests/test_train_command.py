@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from ppo_mpi import train
-from ppo_mpi.command import run_command
+from ppo_mpi.cli.command import run_command
 from ppo_mpi.config import OPTIONS
 from tests.support.jobs import ROOT, command, python, started
 from tests.support.runs import summary, tiny_flags

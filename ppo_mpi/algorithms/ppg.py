@@ -5,28 +5,28 @@ from typing import Any, cast
 
 import numpy as np
 
-from ppo_mpi.algorithms.parts import Parts, Work
+from ppo_mpi.algorithms.interface import Context, EpochData
 from ppo_mpi.algorithms.ppo import Ppo, training_rows
 from ppo_mpi.backends.autograd import TorchBackend
 from ppo_mpi.functional.trees import Tree, tree_map
-from ppo_mpi.rollout import Rollout
+from ppo_mpi.tasks.rollout import Rollout
 
 _STORED = ("obs", "target", "first", "memory", "valid")
 
 
 class Ppg(Ppo):
-    def __init__(self, parts: Parts) -> None:
-        super().__init__(parts)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         # Each shard's rollouts since the last auxiliary phase.
-        self._phase: list[list[Tree]] = [[] for _ in parts.shards]
+        self._phase: list[list[Tree]] = [[] for _ in context.shards]
         # The part of the phase that is done. A count of iterations would not survive a rescaling.
         self._progress = 0.0
 
-    def epochs(self, rollouts: list[Rollout]) -> Iterator[Work]:
+    def epochs(self, rollouts: list[Rollout]) -> Iterator[EpochData]:
         yield from super().epochs(rollouts)
         for stored, rollout in zip(self._phase, rollouts, strict=True):
             stored.append(_kept_rows(rollout))
-        self._progress += 1 / self.parts.state.plan.phase_iterations
+        self._progress += 1 / self.context.state.plan.phase_iterations
         if self._progress > 1 - 1e-9:
             self._progress = 0.0
             yield from self._auxiliary_epochs()
@@ -37,19 +37,19 @@ class Ppg(Ppo):
     def load_shard_state(self, position: int, state: Any) -> None:
         self._phase[position], self._progress = state["rollouts"], state["progress"]
 
-    def _auxiliary_epochs(self) -> Iterator[Work]:
-        backend = cast(TorchBackend, self.parts.backend)
+    def _auxiliary_epochs(self) -> Iterator[EpochData]:
+        backend = cast(TorchBackend, self.context.backend)
         data = []
         for stored in self._phase:
             rows = tree_map(lambda *arrays: np.concatenate(arrays), *stored)
             stored.clear()
             rows["old_params"] = backend.infer(rows, "params")["params"]
             data.append(backend.place(rows))
-        counts = self.parts.world.allgather_shards([len(rows["target"]) for rows in data])
-        for _ in range(self.parts.config.aux_epochs):
-            yield Work(data, [None] * len(data), counts, "auxiliary")
+        counts = self.context.world.allgather_shards([len(rows["target"]) for rows in data])
+        for _ in range(self.context.config.aux_epochs):
+            yield EpochData(data, [None] * len(data), counts, "auxiliary")
         # The average would otherwise mix networks whose features no longer agree.
-        self.parts.state.ewma_weight = 0.0
+        self.context.state.ewma_weight = 0.0
 
 
 def _kept_rows(rollout: Rollout) -> Tree:

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mpi.algorithms.parts import Parts, Work
+from ppo_mpi.algorithms.interface import Context, EpochData
 from ppo_mpi.backends.interface import Backend
 from ppo_mpi.functional.advantages import generalized_advantages
 from ppo_mpi.functional.moments import decayed_moments, merge_moments, moments_of
 from ppo_mpi.functional.trees import Tree, tree_map
-from ppo_mpi.rollout import Rollout, next_values
+from ppo_mpi.tasks.rollout import Rollout, next_values
 
 # Early on the returns' deviation can be near 0; this bounds a reward that is divided by it.
 SCALED_REWARD_CLIP = 10.0
@@ -18,21 +18,21 @@ _TRAINED_ON = ("obs", "action", "logp", "value", "advantage", "target", "logp_pr
 
 
 class Ppo:
-    def __init__(self, parts: Parts) -> None:
-        self.parts = parts
+    def __init__(self, context: Context) -> None:
+        self.context = context
 
-    def epochs(self, rollouts: list[Rollout]) -> Iterator[Work]:
+    def epochs(self, rollouts: list[Rollout]) -> Iterator[EpochData]:
         """The iteration's epochs. The learner trains on each before the next is asked for."""
-        config, state = self.parts.config, self.parts.state
+        config, state = self.context.config, self.context.state
         earlier = state.advantages
         for epoch in range(state.plan.epochs):
             if config.recompute_advantages if epoch else self._values_are_old(rollouts):
                 for rollout in rollouts:
-                    reassess(rollout, self.parts.backend)
+                    reassess(rollout, self.context.backend)
             if epoch == 0 or config.recompute_advantages:
                 state.advantages = earlier
                 data, rows, counts = self._prepare(rollouts)
-            work = self._drawn(Work(data, rows, counts), rollouts)
+            work = self._drawn(EpochData(data, rows, counts), rollouts)
             yield work
             if work.kl_stop:
                 return
@@ -48,15 +48,15 @@ class Ppo:
         pass
 
     def _values_are_old(self, rollouts: list[Rollout]) -> bool:
-        return bool(self.parts.config.staleness) and rollouts[0].row_steps is None
+        return bool(self.context.config.staleness) and rollouts[0].row_steps is None
 
-    def _drawn(self, work: Work, rollouts: list[Rollout]) -> Work:
+    def _drawn(self, work: EpochData, rollouts: list[Rollout]) -> EpochData:
         return work
 
     def _prepare(
         self, rollouts: list[Rollout]
     ) -> tuple[list[Tree], list[np.ndarray | None], list[int]]:
-        config, state = self.parts.config, self.parts.state
+        config, state = self.context.config, self.context.state
         rows, facts = [], []
         for rollout in rollouts:
             steps = rollout.steps
@@ -66,7 +66,7 @@ class Ppo:
             count = len(steps["logp"]) // length if rows[-1] is None else len(rows[-1])
             real = steps["advantage"] if valid is None else steps["advantage"][valid]
             facts.append((count, moments_of(real)))
-        counts, moments = zip(*self.parts.world.allgather_shards(facts), strict=True)
+        counts, moments = zip(*self.context.world.allgather_shards(facts), strict=True)
         decay = state.plan.advantage_decay
         state.advantages = decayed_moments(state.advantages, merge_moments(moments), decay)
         for rollout in rollouts:
@@ -74,12 +74,12 @@ class Ppo:
             if config.normalize_advantage:
                 advantage = (advantage - state.advantages.mean) / state.advantages.deviation
             rollout.steps["advantage"] = advantage.astype(np.float32)
-        return [self.parts.backend.place(training_rows(r)) for r in rollouts], rows, list(counts)
+        return [self.context.backend.place(training_rows(r)) for r in rollouts], rows, list(counts)
 
     def _add_advantages(self, steps: Tree) -> None:
-        config, reward = self.parts.config, steps["reward"]
+        config, reward = self.context.config, steps["reward"]
         if config.normalize_reward:
-            reward = reward / self.parts.state.returns.deviation
+            reward = reward / self.context.state.returns.deviation
             reward = reward.clip(-SCALED_REWARD_CLIP, SCALED_REWARD_CLIP)
         steps["advantage"], target = generalized_advantages(
             reward,

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mpi.algorithms.parts import Parts, Work
+from ppo_mpi.algorithms.interface import Context, EpochData
 from ppo_mpi.algorithms.ppo import Ppo, reassess
 from ppo_mpi.buffers import ReplayBuffer
 from ppo_mpi.functional.streams import derived_seed
 from ppo_mpi.functional.trees import tree_map
-from ppo_mpi.rollout import Rollout
+from ppo_mpi.tasks.rollout import Rollout
 
 _STORED = ("obs", "action", "logp", "reward", "terminated", "done", "cut")
 # Keeps a step whose advantage is 0 within reach of a prioritised draw.
@@ -18,17 +18,17 @@ _LEAST_PRIORITY = 1e-3
 
 
 class ReplayPpo(Ppo):
-    def __init__(self, parts: Parts) -> None:
-        super().__init__(parts)
-        config, generation = parts.config, parts.state.generation
-        seeds = [derived_seed(config.seed, "replay", generation, shard) for shard in parts.shards]
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        config, generation = context.config, context.state.generation
+        seeds = [derived_seed(config.seed, "replay", generation, shard) for shard in context.shards]
         self._buffers = [ReplayBuffer(1, prioritized=config.prioritized, seed=s) for s in seeds]
         # The rows of each rollout in each buffer; live resizes make them differ.
         self._lengths: list[list[int]] = [[] for _ in seeds]
-        if 0 in parts.shards:  # re-sharding drops the rows; other resumes load over this
-            self._buffers[0].continue_totals(parts.state.metrics)
+        if 0 in context.shards:  # re-sharding drops the rows; other resumes load over this
+            self._buffers[0].continue_totals(context.state.metrics)
 
-    def epochs(self, rollouts: list[Rollout]) -> Iterator[Work]:
+    def epochs(self, rollouts: list[Rollout]) -> Iterator[EpochData]:
         return super().epochs([self._pooled(*pair) for pair in enumerate(rollouts)])
 
     def report(self) -> list[Any]:
@@ -46,7 +46,7 @@ class ReplayPpo(Ppo):
 
     def _pooled(self, position: int, rollout: Rollout) -> Rollout:
         """Store the rollout, and return all that the shard's buffer now holds."""
-        buffer, window = self._buffers[position], self.parts.config.replay_iterations
+        buffer, window = self._buffers[position], self.context.config.replay_iterations
         assert rollout.tails
         steps = {name: rollout.steps[name] for name in _STORED}
         steps["next_obs"] = {name: np.zeros_like(steps["obs"][name]) for name in rollout.tails[1]}
@@ -62,23 +62,23 @@ class ReplayPpo(Ppo):
         rows = (steps["cut"] & ~steps["terminated"]).nonzero()[0]
         tails = rows, {name: obs[rows] for name, obs in steps.pop("next_obs").items()}
         pool = Rollout(steps | {"ratio": None}, rollout.report, tails=tails)
-        logp = reassess(pool, self.parts.backend)
-        if not self.parts.config.has_ewma:
+        logp = reassess(pool, self.context.backend)
+        if not self.context.config.has_ewma:
             pool.steps["logp_proximal"] = logp
         return pool
 
-    def _drawn(self, work: Work, rollouts: list[Rollout]) -> Work:
-        if not self.parts.config.prioritized:
+    def _drawn(self, epoch: EpochData, rollouts: list[Rollout]) -> EpochData:
+        if not self.context.config.prioritized:
             for buffer in self._buffers:
                 buffer.count_sampled(buffer.ids())
-            return work
-        drawn = Work([], [], work.counts)
-        for buffer, pool, data in zip(self._buffers, rollouts, work.data, strict=True):
+            return epoch
+        drawn = EpochData([], [], epoch.counts)
+        for buffer, pool, data in zip(self._buffers, rollouts, epoch.data, strict=True):
             ids = buffer.ids()
             buffer.update_priorities(ids, np.abs(pool.steps["advantage"]) + _LEAST_PRIORITY)
             picked, weights = buffer.draw(len(ids))
             importance = np.zeros(len(ids), np.float32)
             importance[picked - ids[0]] = weights
-            drawn.data.append(data | self.parts.backend.place({"importance": importance}))
+            drawn.data.append(data | self.context.backend.place({"importance": importance}))
             drawn.rows.append(picked - ids[0])
         return drawn

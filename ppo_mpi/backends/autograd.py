@@ -20,7 +20,7 @@ from ppo_mpi.models.actor_critic import ActorCritic
 from ppo_mpi.models.encoders import steps_at_once
 from ppo_mpi.models.mlp import MlpLayout
 from ppo_mpi.models.spec import ModelSpec
-from ppo_mpi.naming import load_named
+from ppo_mpi.options.naming import load_named
 from ppo_mpi.spaces.observations import Observations
 
 # Bounds the activations of a pass that needs no gradient.

@@ -14,7 +14,6 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from ppo_mpi import __version__
 from ppo_mpi.checkup.finding import Finding
 
 _PACKAGES = ("torch", "numpy", "numba", "gymnasium", "mpi4py", "safetensors")
@@ -50,7 +49,7 @@ class Machine:
 def this_machine() -> Machine:
     has_affinity = hasattr(os, "sched_getaffinity")
     packages = {name: _version(name) for name in _PACKAGES}
-    versions = {"python": platform.python_version(), "ppo_mpi": __version__, **packages}
+    versions = {"python": platform.python_version(), "ppo_mpi": VERSION, **packages}
     return Machine(
         socket.gethostname(),
         _found_in("/proc/cpuinfo", r"model name\s*: (.*)", (platform.machine(),))[0],

@@ -10,7 +10,7 @@ from ppo_mpi.config import Config
 from ppo_mpi.envs.vector import VectorEnvs
 from ppo_mpi.envs.wrappers import load_wrappers
 from ppo_mpi.errors import UsageError, did_you_mean, import_extra
-from ppo_mpi.naming import name_of
+from ppo_mpi.options.naming import name_of
 
 _PROCGEN = re.compile(
     "(Bigfish|Bossfight|Caveflyer|Chaser|Climber|Coinrun|Dodgeball|Fruitbot|Heist|Jumper|Leaper|"
@@ -34,7 +34,7 @@ def is_procgen(env: Any) -> bool:
     return isinstance(env, str) and env not in gym.registry and bool(_PROCGEN.fullmatch(env))
 
 
-class PoolRecipe:
+class PoolFactory:
     def __init__(self, config: Config, **more_kwargs: Any) -> None:
         self.name = name_of(config.env)
         if not isinstance(config.env, str) or ":" in config.env:
@@ -92,7 +92,7 @@ class PoolRecipe:
 
 
 class PooledEnvs(VectorEnvs):
-    """Its `make` is `PoolRecipe.make`."""
+    """Its `make` is `PoolFactory.make`."""
 
     why_not_saved = "EnvPool cannot save its state"
 

@@ -1,7 +1,5 @@
-"""The interface of one shard's environments, and the checks that all adapters share."""
+"""The interface of one shard's environments."""
 
-import math
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -10,14 +8,10 @@ import numpy as np
 
 from ppo_mpi.errors import TrainingError
 from ppo_mpi.functional.streams import derived_seed
-from ppo_mpi.spaces.actions import ActionCodec
-from ppo_mpi.spaces.observations import ObservationCodec, Observations
+from ppo_mpi.spaces.observations import Observations
 
 # A method name and its arguments, from `Trainer.call_envs`.
 Call = tuple[str, tuple[Any, ...]]
-# Up to this many, searching the bytes is quicker than any NumPy arithmetic.
-_FEW_VALUES = 512
-_TOP_BYTE = 3 if sys.byteorder == "little" else 0
 
 
 class Ending(NamedTuple):
@@ -78,38 +72,6 @@ class EnvError(TrainingError):
     def __init__(self, message: str, position: int = 0) -> None:
         super().__init__(message)
         self.position = position
-
-
-@dataclass(frozen=True)
-class Codecs:
-    observation: ObservationCodec
-    action: ActionCodec
-
-    def fault_in(self, obs: Observations, reward: Any = ()) -> tuple[int, str] | None:
-        """The position of an environment with a bad reward, observation or mask, and what it is."""
-        reward = reward if isinstance(reward, (list, tuple)) else reward.ravel().tolist()
-        if not math.isfinite(sum(reward)):
-            for position in np.flatnonzero(~np.isfinite(reward)):
-                return int(position), f"a reward of {reward[position]}"
-        for key, array in obs.items():
-            if array.dtype.kind == "f" and _may_not_be_finite(array):
-                flat = array.reshape(len(array), -1)
-                for position, column in np.argwhere(~np.isfinite(flat)):
-                    field = self.observation.field_at(key, column)
-                    return int(position), f"{flat[position, column]} in {field}"
-        if "mask" in obs:
-            for position in np.flatnonzero(self.action.without_legal_action(obs["mask"])):
-                return int(position), "an action mask with no legal action"
-        return None
-
-
-def _may_not_be_finite(floats: np.ndarray) -> bool:
-    """The cheapest test, since it runs after every step. A huge finite value also sets it off."""
-    if floats.size > _FEW_VALUES or floats.itemsize != 4:
-        return not math.isfinite(np.vdot(floats, floats))
-    # The top byte of a float32 that is NaN or infinite is 7F or FF.
-    tops = floats.tobytes()[_TOP_BYTE::4]
-    return 0x7F in tops or 0xFF in tops
 
 
 def env_error(fault: tuple[int, str], indices: Sequence[int], clock: int) -> EnvError:

@@ -7,9 +7,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ppo_mpi.envs.group import Call, Codecs
+from ppo_mpi.envs.group import Call
 from ppo_mpi.envs.layers import has_state_dict, layers_of, load_into, state_of
 from ppo_mpi.errors import UsageError
+from ppo_mpi.spaces.codecs import Codecs
 from ppo_mpi.spaces.observations import Observations
 from ppo_mpi.storage.encoding import Unstorable, storable_copy
 

@@ -5,14 +5,15 @@ from typing import Any
 
 from ppo_mpi.config import Config
 from ppo_mpi.envs.cartpole import NativeCartPoles, is_native_cartpole
-from ppo_mpi.envs.chatter import chatter_to
-from ppo_mpi.envs.envpool import PooledEnvs, PoolRecipe, is_procgen
-from ppo_mpi.envs.group import Codecs, EnvGroup, Seeds
-from ppo_mpi.envs.recipe import Recipe
+from ppo_mpi.envs.envpool import PooledEnvs, PoolFactory, is_procgen
+from ppo_mpi.envs.factory import EnvFactory
+from ppo_mpi.envs.group import EnvGroup, Seeds
+from ppo_mpi.envs.library_warnings import warnings_to
 from ppo_mpi.envs.sync import SyncEnvs
 from ppo_mpi.envs.vector import VectorEnvs
 from ppo_mpi.errors import UsageError
 from ppo_mpi.spaces.actions import ActionCodec
+from ppo_mpi.spaces.codecs import Codecs
 from ppo_mpi.spaces.observations import ObservationCodec
 
 # From this many environments in a shard, Gymnasium's vector CartPole beats stepping each one.
@@ -33,15 +34,15 @@ class EnvSource:
         self._adapter: Callable[..., EnvGroup] = SyncEnvs
         self._maker: Callable[..., Any]
         if config.vector == "envpool" or (config.vector == "auto" and is_procgen(config.env)):
-            pool = PoolRecipe(config, **more_kwargs)
+            pool = PoolFactory(config, **more_kwargs)
             self.vector, self._name = "envpool", pool.name
             self._adapter, self._maker = PooledEnvs, pool.make
         else:
-            recipe = Recipe(config, **more_kwargs)
-            self.vector, self._name = _choose(config.vector, recipe, envs_per_shard), recipe.name
-            self._maker = recipe.make if self.vector == "sync" else recipe.make_vector
+            factory = EnvFactory(config, **more_kwargs)
+            self.vector, self._name = _choose(config.vector, factory, envs_per_shard), factory.name
+            self._maker = factory.make if self.vector == "sync" else factory.make_vector
             if self.vector == "native":
-                self._adapter = NativeCartPoles if is_native_cartpole(recipe.spec) else VectorEnvs
+                self._adapter = NativeCartPoles if is_native_cartpole(factory.spec) else VectorEnvs
         # A single environment that shows the spaces is kept, and becomes the first one trained on.
         self._spares = [self._new(*{"sync": (), "native": (1,), "envpool": ([0],)}[self.vector])]
         prefix = "" if self.vector == "sync" else "single_"
@@ -74,7 +75,7 @@ class EnvSource:
         return self._spares.pop(0) if self._spares else self._new(*size)
 
     def _new(self, *size: Any) -> Any:
-        with chatter_to(self._warn):
+        with warnings_to(self._warn):
             return self._maker(*size)
 
     def _space(self, name: str) -> Any:
@@ -83,17 +84,17 @@ class EnvSource:
         return getattr(self._spares[0], name)
 
 
-def _choose(asked: str, recipe: Recipe, envs_per_shard: int) -> str:
+def _choose(asked: str, factory: EnvFactory, envs_per_shard: int) -> str:
     if asked == "auto":
-        faster = is_native_cartpole(recipe.spec) and envs_per_shard >= NATIVE_CARTPOLE_FROM
-        asked = "native" if recipe.makes_vectors or (faster and not recipe.is_wrapped) else "sync"
-    if asked == "sync" and recipe.makes_vectors:
-        raise UsageError(f"env={recipe.name} has only a vector form. Use --vector native.")
+        faster = is_native_cartpole(factory.spec) and envs_per_shard >= NATIVE_CARTPOLE_FROM
+        asked = "native" if factory.makes_vectors or (faster and not factory.is_wrapped) else "sync"
+    if asked == "sync" and factory.makes_vectors:
+        raise UsageError(f"env={factory.name} has only a vector form. Use --vector native.")
     if asked == "native":
-        if not (recipe.makes_vectors or (recipe.spec and recipe.spec.vector_entry_point)):
-            raise UsageError(f"env={recipe.name} has no native vector form. Use --vector sync.")
-        if recipe.is_wrapped:
-            remedy = "Wrap it in its factory." if recipe.makes_vectors else "Use --vector sync."
+        if not (factory.makes_vectors or (factory.spec and factory.spec.vector_entry_point)):
+            raise UsageError(f"env={factory.name} has no native vector form. Use --vector sync.")
+        if factory.is_wrapped:
+            remedy = "Wrap it in its factory." if factory.makes_vectors else "Use --vector sync."
             raise UsageError(
                 "wrappers, frame_stack and atari_preprocessing apply to single environments, so "
                 f"they cannot be combined with vector=native. {remedy}"

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mpi.envs.group import Call, Codecs, Ending, EnvError, Seeds, Step, env_error
+from ppo_mpi.envs.group import Call, Ending, EnvError, Seeds, Step, env_error
 from ppo_mpi.envs.restore import REPLAY_LIMIT, call_env, generator_state, restore, saved_layers
+from ppo_mpi.spaces.codecs import Codecs
 from ppo_mpi.spaces.observations import MASK_KEY, Observations
 
 _METHOD = "action_masks"

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from ppo_mpi.envs.group import Call, Codecs, Ending, Seeds, Step, env_error
+from ppo_mpi.envs.group import Call, Ending, Seeds, Step, env_error
 from ppo_mpi.errors import UsageError
+from ppo_mpi.spaces.codecs import Codecs
 from ppo_mpi.spaces.observations import MASK_KEY, Observations
 from ppo_mpi.storage.encoding import Unstorable, storable_copy
 

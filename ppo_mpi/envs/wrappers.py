@@ -6,7 +6,7 @@ from typing import Any
 
 from ppo_mpi.config import Config
 from ppo_mpi.errors import UsageError
-from ppo_mpi.naming import load_named, name_of
+from ppo_mpi.options.naming import load_named, name_of
 
 
 def load_wrappers(config: Config) -> list[Callable[..., Any]]:

@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from ppo_mpi.parallel.launcher import launcher_size
-from ppo_mpi.textfiles import show
+from ppo_mpi.parallel.printing import show
 
 _SECONDS_BETWEEN_LINES = 2.0
 

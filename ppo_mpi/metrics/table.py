@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ppo_mpi.textfiles import show
+from ppo_mpi.parallel.printing import show
 
 
 class LossTable:

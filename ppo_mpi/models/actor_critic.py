@@ -10,8 +10,8 @@ from ppo_mpi.functional.trees import Tree
 from ppo_mpi.models.custom import UserEncoder, nested_inputs
 from ppo_mpi.models.distribution import Distribution
 from ppo_mpi.models.encoders import Encoder, orthogonal
-from ppo_mpi.models.memory import Memory
 from ppo_mpi.models.mlp import POLICY_GAIN, VALUE_GAIN
+from ppo_mpi.models.recurrent import Memory
 from ppo_mpi.models.spec import OBSERVATION_CLIP, ModelSpec
 from ppo_mpi.spaces.observations import MASK_KEY
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ppo_mpi.errors import UsageError
 from ppo_mpi.models.spec import ModelSpec
-from ppo_mpi.naming import load_named, name_of
+from ppo_mpi.options.naming import load_named, name_of
 from ppo_mpi.spaces.nesting import nest
 from ppo_mpi.spaces.observations import ObservationCodec
 

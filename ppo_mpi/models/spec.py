@@ -5,10 +5,10 @@ from functools import cached_property
 from typing import Any
 
 from ppo_mpi.config import Config
-from ppo_mpi.envs.group import Codecs
 from ppo_mpi.options.files import storable
 from ppo_mpi.options.values import read_options
 from ppo_mpi.spaces.actions import ActionCodec
+from ppo_mpi.spaces.codecs import Codecs
 from ppo_mpi.spaces.nesting import space_from_json, space_to_json
 from ppo_mpi.spaces.observations import ObservationCodec
 from ppo_mpi.storage.encoding import decode, encode

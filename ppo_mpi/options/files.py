@@ -11,9 +11,9 @@ import tomli_w
 
 from ppo_mpi.config import LOCATION_OPTIONS, OPTIONS, Config
 from ppo_mpi.errors import UsageError
-from ppo_mpi.naming import name_of
+from ppo_mpi.options.naming import name_of
+from ppo_mpi.options.textfiles import read_text
 from ppo_mpi.options.values import read_options
-from ppo_mpi.textfiles import read_text
 
 _GROUPS = {option.group.lower() for option in OPTIONS.values()}
 _BACKSLASHES = "Put a path with backslashes in 'single quotes'."

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
-from ppo_mpi.config import OPTIONS, Option
+from ppo_mpi.config import LIVE_OPTIONS, OPTIONS, Option
 from ppo_mpi.errors import UsageError, did_you_mean
 
 _NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
@@ -19,6 +19,10 @@ _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 
 class _Unreadable(Exception):
     """Says what the value must be."""
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def option_name(typed: str) -> str:
@@ -39,6 +43,16 @@ def read_options(typed: Mapping[str, Any]) -> dict[str, Any]:
             raise UsageError(f"{name} is given twice, once as {key!r}. Keep one.")
         options[name] = read_value(name, value)
     return options
+
+
+def read_live_values(typed: dict[str, Any]) -> dict[str, Any]:
+    values = read_options(typed)
+    for name in values:
+        if name not in LIVE_OPTIONS:
+            raise UsageError(
+                f"{name} cannot change in a live run. These can: {', '.join(LIVE_OPTIONS)}."
+            )
+    return values
 
 
 def read_value(name: str, value: Any) -> Any:

@@ -25,7 +25,7 @@ def shard_sum(world: World, shards: int, length: int, ordered: bool = True) -> S
         return NativeSum(world, shards, length)
     if 4 * shards * length > GATHER_LIMIT:
         return SlicedSum(world, shards, length)
-    return BoardSum(world, shards, length) if world.board else GatheredSum(world, shards, length)
+    return SharedSum(world, shards, length) if world.shared else GatheredSum(world, shards, length)
 
 
 def add_in_order(rows: Sequence[np.ndarray] | np.ndarray, out: np.ndarray) -> np.ndarray:
@@ -56,14 +56,14 @@ class NativeSum:
         return self._total
 
 
-class BoardSum:
+class SharedSum:
     """Small vectors on one host: shards write into shared memory, and every rank adds them."""
 
     def __init__(self, world: World, shards: int, length: int) -> None:
-        assert world.board
-        self._meet, self._pulse = world.board.meet, world.pulse
+        assert world.shared
+        self._meet, self._pulse = world.shared.meet, world.pulse
         padded = -(-length // 32) * 32  # no two ranks write one cache line
-        memory = world.board.allocate(2 * shards * padded * 4).view(np.float32)
+        memory = world.shared.allocate(2 * shards * padded * 4).view(np.float32)
         self._copies = [list(copy) for copy in memory.reshape(2, shards, padded)[..., :length]]
         self._mine = [[copy[shard] for shard in world.shards_of(shards)] for copy in self._copies]
         self._total = np.zeros(length, np.float32)
@@ -129,8 +129,8 @@ class SlicedSum:
     def total(self) -> np.ndarray:
         world = self._world
         with world.pulse:
-            if world.board:
-                world.board.meet()  # wait for slow ranks here, not in MPI's spin
+            if world.shared:
+                world.shared.meet()  # wait for slow ranks here, not in MPI's spin
             for sent, received in self._rounds:
                 world.comm.Alltoallv(sent, received)
             world.comm.Allgather(add_in_order(self._slices, self._own_total), self._total)

@@ -19,8 +19,8 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from ppo_mpi.errors import UsageError
+from ppo_mpi.parallel.printing import inert
 from ppo_mpi.parallel.world import AgreedUsageError, World
-from ppo_mpi.textfiles import inert
 
 DEFAULT_TIMEOUT = 1800.0
 INTERRUPTED = 130

@@ -11,8 +11,8 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from ppo_mpi.errors import UsageError
-from ppo_mpi.parallel.board import Board
 from ppo_mpi.parallel.launcher import launcher_size, maybe_several_ranks
+from ppo_mpi.parallel.shared_memory import SharedMemory
 from ppo_mpi.parallel.threads import available_cores
 
 T = TypeVar("T")
@@ -46,25 +46,25 @@ class World:
         self.size: int = self.comm.Get_size() if self.comm else 1
         self.is_root = self.rank == 0
         self.pulse = Pulse()
-        self.board: Board | None = None
+        self.shared: SharedMemory | None = None
         self.host_rank, self.host_size = 0, 1
 
     @contextmanager
     def sharing_memory(self) -> Iterator[None]:
-        """Use a board for small collectives, if all ranks are on one host. Collective."""
+        """Use shared memory for small collectives, if all ranks are on one host. Collective."""
         if self.size > 1:
             from mpi4py import MPI
 
             host = self.comm.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank)
             self.host_rank, self.host_size = host.rank, host.size
             host.Free()
-            self.board = Board(self.comm) if self.host_size == self.size else None
+            self.shared = SharedMemory(self.comm) if self.host_size == self.size else None
         try:
             yield
         finally:
-            if self.board:
-                self.board.close()
-                self.board = None
+            if self.shared:
+                self.shared.close()
+                self.shared = None
 
     def shards_of(self, shards: int, rank: int | None = None) -> range:
         """A rank's shards. They are consecutive, so rank order is shard order."""
@@ -76,7 +76,7 @@ class World:
             self.pulse.beats += 1
             return [item]
         with self.pulse:
-            notes = self.board and self.board.exchange(pickle.dumps(item, protocol=5))
+            notes = self.shared and self.shared.exchange(pickle.dumps(item, protocol=5))
             return [pickle.loads(note) for note in notes] if notes else self.comm.allgather(item)
 
     def allgather_shards(self, items: list[T]) -> list[T]:
@@ -134,7 +134,7 @@ class World:
         # Plain pickled messages stop at 2 GiB; these do not.
         from mpi4py.util import pkl5
 
-        self.allgather(None)  # wait for slow ranks on the board, not in MPI's spin
+        self.allgather(None)  # wait for slow ranks in shared memory, not in MPI's spin
         with self.pulse:
             return getattr(pkl5.Intracomm(self.comm), collective)(item)
 

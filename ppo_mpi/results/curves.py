@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
-from ppo_mpi.batch.steering import DERIVED_SOURCES
 from ppo_mpi.config import OPTIONS
 from ppo_mpi.errors import UsageError
+from ppo_mpi.job.steering import DERIVED_SOURCES
 from ppo_mpi.options.files import read_config
 from ppo_mpi.storage.files import check_format, read_json, read_rows
 from ppo_mpi.storage.names import CHANGES, CONFIG, EPOCHS, METRICS, SUMMARY, holds_run

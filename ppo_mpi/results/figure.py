@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ppo_mpi.errors import import_extra
+from ppo_mpi.parallel.printing import inert
 from ppo_mpi.results.curves import Group, band_of
 from ppo_mpi.results.outputs import check_output, output_file
-from ppo_mpi.textfiles import inert
 
 _PANELS = {
     "episode_return": "Return",

@@ -12,14 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ppo_mpi import __version__
-from ppo_mpi.config import Named
+from ppo_mpi.config import VERSION, Named
 from ppo_mpi.errors import UsageError, import_extra
 from ppo_mpi.policy import Policy
-from ppo_mpi.policy_file import StoredPolicy
 from ppo_mpi.results.onnx_check import Agreement, Samples, check_export
 from ppo_mpi.results.onnx_graph import RawPolicy
 from ppo_mpi.results.outputs import check_output, output_file
+from ppo_mpi.tasks.policy_file import StoredPolicy
 
 OPSET = 18
 # torch would take a size of 0 or 1 for a constant.
@@ -47,7 +46,7 @@ def export_onnx(
         described = {key: stored.spec[key] for key in ("observation_space", "action_space")}
         described |= {"observations": raw.ports.observations, "actions": raw.ports.actions}
         graph.metadata_props.add(key="ppo_mpi", value=json.dumps(described))
-        graph.producer_name, graph.producer_version = "ppo_mpi", __version__
+        graph.producer_name, graph.producer_version = "ppo_mpi", VERSION
         content = graph.SerializeToString()
         with _runtime_errors_explained():
             session = _session(runtime, content)

@@ -16,17 +16,17 @@ from ppo_mpi.envs.cartpole import is_native_cartpole
 from ppo_mpi.envs.group import Seeds
 from ppo_mpi.envs.source import EnvSource
 from ppo_mpi.errors import UsageError, import_extra
-from ppo_mpi.evaluation import MAX_EPISODE_STEPS, Played, Rules, play_episode, play_episodes
 from ppo_mpi.models.spec import ModelSpec
-from ppo_mpi.naming import is_placeholder, name_of
+from ppo_mpi.options.naming import is_placeholder, name_of
 from ppo_mpi.options.values import read_options
 from ppo_mpi.parallel.threads import compute_threads
 from ppo_mpi.parallel.watchdog import DEFAULT_TIMEOUT, Watchdog
 from ppo_mpi.parallel.world import World
-from ppo_mpi.policy_file import StoredPolicy
 from ppo_mpi.results.interval import mean_interval
 from ppo_mpi.results.video import check_renderer, check_video, video_writer, without_display
 from ppo_mpi.spaces.nesting import leaves
+from ppo_mpi.tasks.play import MAX_EPISODE_STEPS, Played, Rules, play_episode, play_episodes
+from ppo_mpi.tasks.policy_file import StoredPolicy
 
 _MAX_EPISODES = 10**6
 _DEFAULT_FPS, _ATARI_FPS = 30, 15

@@ -11,10 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ppo_mpi.config import Config
 from ppo_mpi.errors import TrainingError, UsageError
-from ppo_mpi.naming import name_of
-from ppo_mpi.options.files import config_text
 from ppo_mpi.storage.files import json_line, read_rows, write_json, write_whole
 from ppo_mpi.storage.lock import lock_folder, unlock
 from ppo_mpi.storage.names import (
@@ -48,11 +45,11 @@ def check_free(path: Path) -> None:
             )
 
 
-def new_folder(config: Config) -> Path:
+def new_folder(title: str, scratch: bool) -> Path:
     """An empty folder for a run that was given no `out`."""
-    if config.scratch:
+    if scratch:
         return Path(tempfile.mkdtemp(prefix="ppo_mpi-scratch-"))
-    task = re.sub(r"[^\w.-]+", "-", config.lm or name_of(config.env)).strip("-.")[-60:]
+    task = re.sub(r"[^\w.-]+", "-", title).strip("-.")[-60:]
     stem = f"{task}-{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in itertools.count(1):
         path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
@@ -71,10 +68,10 @@ class RunFolder:
         self._lock = lock_folder(path, warn)
         self._logs: dict[str, BinaryIO] = {}
 
-    def create(self, config: Config, given: dict[str, Any]) -> None:
+    def create(self, config_text: str, given: dict[str, Any]) -> None:
         check_free(self.path)
         write_json(self.path / GIVEN, given)
-        write_whole(self.path / CONFIG, config_text(config).encode())  # from here on, it is a run
+        write_whole(self.path / CONFIG, config_text.encode())  # from here on, it is a run
 
     def copy_run(self, source: Path, checkpoint: Path | None) -> None:
         check_free(self.path)

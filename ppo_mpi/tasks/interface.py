@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from ppo_mpi.backends.interface import Backend
 from ppo_mpi.batch.plan import Plan
 from ppo_mpi.config import Config
-from ppo_mpi.rollout import Collector, Report
+from ppo_mpi.tasks.rollout import Collector, Report
 
 
 class Task(Protocol):

@@ -2,9 +2,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
+from ppo_mpi.algorithms.learner import Learner
 from ppo_mpi.backends.fused.backend import FusedBackend
 from ppo_mpi.functional.noise import NoiseEstimate, updated_noise, variance_from_halves
-from ppo_mpi.learner import Learner
 from tests.support.runs import rows, tiny
 
 

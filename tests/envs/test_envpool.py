@@ -9,7 +9,7 @@ import pytest
 
 from ppo_mpi import Trainer, UsageError, load_policy
 from ppo_mpi.config import Config
-from ppo_mpi.envs.envpool import PoolRecipe, pool_id
+from ppo_mpi.envs.envpool import PoolFactory, pool_id
 from ppo_mpi.envs.group import Seeds
 from ppo_mpi.envs.source import EnvSource
 from ppo_mpi.options.presets import find_preset
@@ -83,7 +83,7 @@ def test_a_pooled_atari_game_has_raw_rewards_and_ends_only_with_its_last_life():
 
 @needs_envpool
 def test_a_pool_steps_on_one_thread():
-    recipe = PoolRecipe(Config(vector="envpool"))
+    recipe = PoolFactory(Config(vector="envpool"))
     before = set(os.listdir("/proc/self/task"))
     pool = recipe.make(range(8))
     # The second thread only allocates buffers.

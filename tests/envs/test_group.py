@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from ppo_mpi.envs.group import Codecs
 from ppo_mpi.spaces.actions import ActionCodec
+from ppo_mpi.spaces.codecs import Codecs
 from ppo_mpi.spaces.observations import ObservationCodec
 
 

@@ -10,10 +10,10 @@ from ppo_mpi import UsageError
 from ppo_mpi.backends.autograd import actor_critic_backend
 from ppo_mpi.backends.interface import Objective
 from ppo_mpi.config import Config
-from ppo_mpi.envs.group import Codecs
 from ppo_mpi.models.encoders import steps_at_once
 from ppo_mpi.models.spec import ModelSpec
 from ppo_mpi.spaces.actions import ActionCodec
+from ppo_mpi.spaces.codecs import Codecs
 from ppo_mpi.spaces.observations import ObservationCodec
 from tests.support.puzzles import Spot
 from tests.support.runs import tiny

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from ppo_mpi import Trainer, UsageError
+from ppo_mpi.cli.flags import parse_flags
 from ppo_mpi.options.files import read_config
-from ppo_mpi.options.flags import parse_flags
 from ppo_mpi.options.resolve import resolve
 from ppo_mpi.options.values import read_options
 

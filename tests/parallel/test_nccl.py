@@ -11,8 +11,8 @@ def test_a_run_that_sums_through_torch_distributed_equals_the_ordered_one_to_rou
 ):
     import torch.distributed
 
-    from ppo_mpi import assembly
-    from ppo_mpi.learner import TRAILER
+    from ppo_mpi.algorithms.learner import TRAILER
+    from ppo_mpi.job import build
     from ppo_mpi.parallel import nccl
 
     def over_gloo(parts, resources):
@@ -22,7 +22,7 @@ def test_a_run_that_sums_through_torch_distributed_equals_the_ordered_one_to_rou
     options = {"backend": "torch", "shards": 8, "num_envs": 11, "total_steps": 176}
     tiny(shared_path / "ordered", **options).fit()
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setattr(assembly, "_gradient_sum", over_gloo)
+    monkeypatch.setattr(build, "_gradient_sum", over_gloo)
     tiny(shared_path / "gloo", **options).fit()
     comm.Barrier()
 

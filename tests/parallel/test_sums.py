@@ -4,7 +4,7 @@ from functools import reduce
 import numpy as np
 import pytest
 
-from ppo_mpi.parallel.sums import BoardSum, GatheredSum, NativeSum, SlicedSum, shard_sum
+from ppo_mpi.parallel.sums import GatheredSum, NativeSum, SharedSum, SlicedSum, shard_sum
 from ppo_mpi.parallel.world import World
 
 
@@ -29,7 +29,7 @@ def test_one_rank_adds_its_shards_in_order():
 
 @pytest.mark.mpi(min_size=2)
 @pytest.mark.parametrize(("shards", "length"), [(8, 101), (11, 101), (11, 1)])
-@pytest.mark.parametrize("kind", [BoardSum, GatheredSum, SlicedSum, NativeSum])
+@pytest.mark.parametrize("kind", [SharedSum, GatheredSum, SlicedSum, NativeSum])
 def test_every_kind_gives_the_sum_in_shard_order_turn_after_turn(comm, kind, shards, length):
     world = World(comm)
     with world.sharing_memory():

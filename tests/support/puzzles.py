@@ -93,7 +93,7 @@ class TwoKeys(OneQuestion):
         return action == self.bits[0] ^ self.bits[1]
 
 
-class Order(OneQuestion):
+class Decision(OneQuestion):
     """For customer i, serve item i − 1 in the amount 12 + 3i."""
 
     observation_space = spaces.Discrete(3)

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from ppo_mpi.policy_file import StoredPolicy
+from ppo_mpi.tasks.policy_file import StoredPolicy
 from tests.support.runs import tiny
 
 SEEDS_SEEN = []

@@ -10,9 +10,9 @@ from gymnasium import spaces
 from ppo_mpi.backends.choice import make_backend
 from ppo_mpi.backends.interface import Objective, Update
 from ppo_mpi.config import Config
-from ppo_mpi.envs.group import Codecs
 from ppo_mpi.models.spec import ModelSpec
 from ppo_mpi.spaces.actions import ActionCodec
+from ppo_mpi.spaces.codecs import Codecs
 from ppo_mpi.spaces.observations import ObservationCodec
 
 HEADS = {

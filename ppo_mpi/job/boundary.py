@@ -1,0 +1,188 @@
+"""One decision, everywhere: the exchange that all ranks make at each boundary."""
+
+import time
+from functools import partial
+from typing import Any, NamedTuple
+
+from ppo_mpi.batch.plan import Plan, most_steps_ahead
+from ppo_mpi.config import LIVE_OPTIONS, Config
+from ppo_mpi.envs.group import Call
+from ppo_mpi.errors import UsageError
+from ppo_mpi.job.requests import PendingRequests
+from ppo_mpi.job.steering import Boundary, Request, Steering
+from ppo_mpi.metrics.console import Console
+from ppo_mpi.options.values import read_live_values
+from ppo_mpi.parallel.signals import STOP_SIGNALS
+from ppo_mpi.parallel.world import World
+from ppo_mpi.state import RunState
+from ppo_mpi.storage.inbox import Inbox, Reply
+
+
+class Decision(NamedTuple):
+    """Rank 0's broadcast. `plan` and `asked` are None while they stay as they were."""
+
+    plan: Plan | None = None
+    asked: dict[str, Any] | None = None
+    calls: tuple[Call, ...] = ()
+    checkpoint: bool = False
+    # The limit that the run has reached.
+    limit: str | None = None
+
+
+class Leader:
+    """Rank 0's part: it hears every source of change, and decides."""
+
+    def __init__(self, steering: Steering, inbox: Inbox, config: Config, state: RunState) -> None:
+        self.steering, self._inbox, self._config, self._state = steering, inbox, config, state
+        self.stop: str | None = None
+        self.wants_checkpoint = False
+        self._started = self._checkpointed = time.monotonic()
+        self._first_iteration = state.iteration
+        self._awaiting_checkpoint: list[Reply] = []
+        self._awaiting_stop: list[Reply] = []
+        self._asked_of: Any = None
+        self._published: Plan | None = None
+
+    def decide(self, pending: PendingRequests, before_rollout: bool) -> Decision:
+        state, steering = self._state, self.steering
+        for values in pending.requests:
+            steering.ask(Request(values, "python"))
+        for request, reply in self._inbox.take():
+            self._hear(request, reply)
+        at = Boundary(
+            state.epoch + 1, state.iteration + before_rollout, state.env_steps, before_rollout
+        )
+        plan = steering.decide(at, state.noise)
+        self._publish()
+        asked, asked_of = None, (steering.config, steering.waiting_values())
+        if asked_of != self._asked_of:
+            self._asked_of = asked_of
+            asked = {name: getattr(steering.config, name) for name in LIVE_OPTIONS} | asked_of[1]
+        decision = Decision(None if plan is state.plan else plan, asked)
+        if not before_rollout:
+            return decision
+        due, limit = self._checkpoint_is_due(plan), self._limit_reached(plan)
+        return decision._replace(calls=tuple(pending.calls), checkpoint=due, limit=limit)
+
+    def checkpointed(self, answer: dict[str, Any]) -> None:
+        self._checkpointed, self.wants_checkpoint = time.monotonic(), False
+        while self._awaiting_checkpoint:
+            self._awaiting_checkpoint.pop()(answer)
+
+    def ended(self, status: str) -> None:
+        self.steering.refuse_waiting("The run ended before the change could take hold.")
+        for reply in self._awaiting_stop:
+            reply({"status": status, "epoch": self._state.epoch})
+
+    def _hear(self, request: dict[str, Any], reply: Reply) -> None:
+        command, values = request.get("command"), request.get("values")
+        if command == "stop":
+            self.stop = "the control command"
+            self._awaiting_stop.append(reply)
+        elif command == "checkpoint":
+            self.wants_checkpoint = True
+            self._awaiting_checkpoint.append(reply)
+        elif command == "set" and isinstance(values, dict):
+            try:
+                answer = partial(self._answer, reply)
+                self.steering.ask(Request(read_live_values(values), "control", answer))
+            except UsageError as error:
+                reply({"refused": str(error)})
+        else:
+            reply({"refused": "The request could not be read. Use the control command."})
+
+    def _answer(self, reply: Reply, answer: dict[str, Any]) -> None:
+        self._publish()  # first, so that `status` never lags behind an answer
+        reply(answer)
+
+    def _publish(self) -> None:
+        if self.steering.plan is not self._published:
+            self._published = self.steering.plan
+            self._inbox.publish(vars(self._published))
+
+    def _checkpoint_is_due(self, plan: Plan) -> bool:
+        config, state = self._config, self._state
+        if self.wants_checkpoint or 0 < state.iteration == self._first_iteration:
+            return self.wants_checkpoint
+        minutes = (time.monotonic() - self._checkpointed) / 60
+        # A run that ends inside an iteration resumes from its start, so that start is saved.
+        steps_ahead = most_steps_ahead(plan, config, state.metrics.get("num_env_steps", 0))
+        return (
+            state.passed_multiple_of(config.checkpoint_every)
+            or minutes >= (config.checkpoint_minutes or float("inf"))
+            or state.grad_steps + steps_ahead > (plan.max_grad_steps or float("inf"))
+        )
+
+    def _limit_reached(self, plan: Plan) -> str | None:
+        state, mean = self._state, self._state.settled_return
+        if plan.steps_to_collect(state.env_steps) == 0:
+            return "total_steps"
+        if plan.max_grad_steps is not None and state.grad_steps >= plan.max_grad_steps:
+            return "max_grad_steps"
+        if plan.target_return is not None and mean is not None and mean >= plan.target_return:
+            return "target_return"
+        if (
+            plan.max_minutes is not None
+            and time.monotonic() - self._started >= 60 * plan.max_minutes
+        ):
+            return "max_minutes"
+        return None
+
+
+class Coordinator:
+    def __init__(
+        self,
+        world: World,
+        state: RunState,
+        pending: PendingRequests,
+        console: Console,
+        leader: Leader | None,
+    ) -> None:
+        self._world, self._state, self._pending = world, state, pending
+        self._console, self.leader = console, leader
+        self._agreed = pending.asked
+        self._has_warned = False
+        # Why the run is to stop at the end of this iteration. The same on every rank.
+        self.stop: str | None = None
+
+    def agree(self, before_rollout: bool) -> Decision:
+        """Collective. Rank 0 broadcasts the plan; any rank can add a request to stop."""
+        pending, leader = self._pending, self.leader
+        decision = leader.decide(pending, before_rollout) if leader else None
+        stop = STOP_SIGNALS.received or (leader and leader.stop) or (pending.stop and "stop()")
+        own = (
+            tuple(decision or ()),
+            stop,
+            pending.left,
+            pending.requests,
+            self._console.take_warnings(),
+        )
+        decisions, stops, leavers, requests, warnings = zip(
+            *self._world.allgather(own), strict=True
+        )
+
+        decision = Decision(*decisions[0])
+        self._state.plan = decision.plan or self._state.plan
+        pending.asked = self._agreed = decision.asked or self._agreed
+        pending.requests, pending.left = [], any(leavers)
+        if before_rollout:
+            pending.calls = []
+        self.stop = (
+            self.stop or next(filter(None, stops), pending.left and "leaving fitter()") or None
+        )
+        if leader and (any(warnings) or any(requests[1:])):
+            self._pass_on(requests, warnings)
+        return decision
+
+    def _pass_on(self, requests: Any, warnings: Any) -> None:
+        for warning in (text for texts in warnings for text in texts):
+            self._console.warn(warning)
+        merged = [{k: v for values in asked for k, v in values.items()} for asked in requests]
+        for rank, values in enumerate(merged):
+            for name, value in values.items():
+                if value != merged[0].get(name, self._agreed[name]) and not self._has_warned:
+                    self._has_warned = True
+                    self._console.warn(
+                        f"Rank {rank} asked for {name}={value}, and rank 0 did not. Only rank 0's "
+                        "requests count: make the same one on every rank, or on rank 0 alone."
+                    )

@@ -1,0 +1,51 @@
+"""After a failure: save the episode that caused it, and say how to reach it again."""
+
+import shlex
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ppo_mpi.config import Config
+from ppo_mpi.job.start import DEBUG_VARIABLE
+from ppo_mpi.options.files import storable
+from ppo_mpi.options.naming import is_placeholder
+from ppo_mpi.storage.bundles import write_bundle
+from ppo_mpi.storage.encoding import Arrays, encode
+from ppo_mpi.storage.names import FAILED_EPISODE
+
+_ENV_OPTIONS = ("env", "env_kwargs", "wrappers", "atari_preprocessing", "frame_stack")
+
+
+def debugging_advice(folder: Path, config: Config, episode: dict[str, Any] | None) -> str:
+    lines = [
+        "To reach this failure in one process under pdb, from the last checkpoint and in a "
+        "temporary copy of the run:",
+        f"  {_debug_command(folder)}",
+    ]
+    if isinstance(episode, dict) and episode.get("actions") is not None:
+        with suppress(OSError):
+            command = _save_episode(folder / FAILED_EPISODE, config, episode)
+            lines += [f"To replay environment {episode['index']}'s episode alone:", f"  {command}"]
+    return "\n".join(lines)
+
+
+def _save_episode(path: Path, config: Config, episode: dict[str, Any]) -> str:
+    """Returns the command that replays it."""
+    arrays: Arrays = {}
+    options = storable({name: getattr(config, name) for name in _ENV_OPTIONS})
+    content = {"episode": encode(episode, arrays), "options": encode(options, arrays)}
+    write_bundle(path, arrays, content)
+    env = ["--env", "MODULE:FACTORY"] if is_placeholder(options["env"]) else []
+    return shlex.join([sys.executable, "-m", "ppo_mpi.replay", str(path), *env])
+
+
+def _debug_command(folder: Path) -> str:
+    pdb = [sys.executable, "-m", "pdb", "-c", "continue"]
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    module = spec.name if spec else Path(sys.argv[0]).name
+    if module in ("ppo_mpi.train", "ppo_mpi.__main__", "ppo-mpi", "-c", "-", ""):
+        return shlex.join([*pdb, "-m", "ppo_mpi.train", f"--resume={folder}", "--scratch"])
+    # A script has callbacks and factories that only the script can supply.
+    script = ["-m", module.removesuffix(".__main__")] if spec else sys.argv[:1]
+    return shlex.join(["env", f"{DEBUG_VARIABLE}={folder}", *pdb, *script, *sys.argv[1:]])

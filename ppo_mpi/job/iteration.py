@@ -1,0 +1,163 @@
+"""A live run: the steps of an iteration that the trainer's loop names."""
+
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+from ppo_mpi.algorithms.interface import Context
+from ppo_mpi.algorithms.learner import Learner
+from ppo_mpi.algorithms.ppo import Ppo
+from ppo_mpi.algorithms.staleness import PolicyHistory
+from ppo_mpi.buffers import merge_reports
+from ppo_mpi.envs.group import Call
+from ppo_mpi.errors import UsageError
+from ppo_mpi.functional.moments import merge_moments
+from ppo_mpi.job.boundary import Coordinator
+from ppo_mpi.job.checkpointing import Checkpointer
+from ppo_mpi.job.recorder import Recorder
+from ppo_mpi.job.requests import PendingRequests
+from ppo_mpi.metrics import episodes, timing
+from ppo_mpi.storage.folder import RunFolder
+from ppo_mpi.tasks.interface import Task
+from ppo_mpi.tasks.rollout import Report, Rollout, envs_of_shard
+
+
+@dataclass
+class Run:
+    """Every method is collective."""
+
+    context: Context
+    task: Task
+    algorithm: Ppo
+    history: PolicyHistory
+    learner: Learner
+    coordinator: Coordinator
+    checkpointer: Checkpointer
+    recorder: Recorder
+    pending: PendingRequests
+    folder: RunFolder | None
+    given: dict[str, Any]
+    stopwatch: timing.Stopwatch
+    # The iteration whose end the newest checkpoint holds.
+    saved_iteration: int | None
+    _reports: list[Report] = field(default_factory=list)
+    _steps: int = 0
+
+    def begin_iteration(self) -> bool:
+        """Agree on the plan, and save a checkpoint if one is due. False if the run has ended."""
+        state, coordinator = self.context.state, self.coordinator
+        if self.learner.cut_short:
+            # The weights are saved, but the checkpoint stays that of an earlier boundary.
+            self.checkpointer.save_policy(self.folder.path if self.folder else None)
+            self._end("finished", "max_grad_steps")
+            return False
+        decision = coordinator.agree(before_rollout=True)
+        for call in decision.calls:
+            self._call_envs(call)
+        ends = bool(decision.limit or coordinator.stop)
+        if decision.checkpoint or (
+            ends and (decision.calls or self.saved_iteration != state.iteration)
+        ):
+            self.checkpointer.save(self.folder, coordinator.leader, self.given, last=ends)
+            self.saved_iteration = state.iteration
+        if ends:
+            self._end(
+                "finished" if decision.limit else "stopped", decision.limit or coordinator.stop
+            )
+        elif self.folder:
+            self.checkpointer.refresh_policy(self.folder.path)
+        return not ends
+
+    def collect(self) -> list[Rollout]:
+        """A rollout for each of this rank's shards; counters and reward moments over all."""
+        config, state, plan = self.context.config, self.context.state, self.context.state.plan
+        state.iteration += 1
+        self._steps, start = plan.steps_to_collect(state.env_steps), perf_counter()
+        with self.history.behaviour_policy():
+            rollouts = [
+                collector.collect(
+                    self.context.backend,
+                    envs_of_shard(s, config.shards, plan.num_envs),
+                    self._steps,
+                )
+                for s, collector in zip(self.context.shards, self.task.collectors, strict=True)
+            ]
+        self.stopwatch.collected(perf_counter() - start, sum(r.seconds_in_env for r in rollouts))
+
+        latest = [
+            r.report._replace(episodes=r.report.episodes[-episodes.WINDOW :]) for r in rollouts
+        ]
+        own = list(zip(latest, (len(r.report.episodes) for r in rollouts), strict=True))
+        reports, finished = zip(*self.context.world.allgather_shards(own), strict=True)
+        self._reports = list(reports)
+        state.env_steps_before_rollout = state.env_steps
+        state.env_steps += sum(report.env_steps for report in reports)
+        state.returns = merge_moments([state.returns, *(report.returns for report in reports)])
+        state.episodes.add((report.episodes for report in reports), sum(finished))
+        return rollouts
+
+    def begin_epoch(self) -> bool:
+        """Agree on the plan. False if no gradient step is left for another epoch."""
+        self.coordinator.agree(before_rollout=False)
+        return self.learner.may_go_on()
+
+    def end_iteration(self) -> None:
+        config, state, world = self.context.config, self.context.state, self.context.world
+        of_task = self.task.end_iteration(self._reports)
+        own = self.stopwatch.lap(), self.pending.logged, self.algorithm.report()
+        laps, logged, buffers = zip(*world.allgather(own), strict=True)
+        self.pending.logged = {}
+        seconds, lap, _ = laps[0]
+        times = zip(timing.NAMES, zip(*(parts for _, _, parts in laps), strict=True), strict=True)
+        row = {
+            "iteration": state.iteration,
+            "epoch": state.epoch,
+            "env_steps": state.env_steps,
+            "grad_steps": state.grad_steps,
+            "skipped_steps": state.skipped_steps,
+            **state.episodes.figures(config.info_keys),
+            **of_task,
+            "batch_size": self.learner.measured_batch_size,
+            "num_envs": state.plan.num_envs,
+            "rollout_steps": self._steps,
+            "lr": state.lr,
+            "noise_scale": state.noise.scale,
+            **(merge_reports([r for reports in buffers for r in reports]) if buffers[0] else {}),
+            "seconds": round(seconds, 6),
+            "steps_per_second": round((state.env_steps - state.env_steps_before_rollout) / lap, 3),
+            **{name: round(sum(parts) / world.size, 6) for name, parts in times},
+        }
+        for key in config.info_keys if state.episodes.count >= episodes.WINDOW else ():
+            if row[key] is None:
+                self.recorder.warn(f"No recent episode ended with info[{key!r}]. Check info_keys.")
+        for name in sorted(row.keys() & set().union(*logged)):
+            self.recorder.warn(f"log({name}=...) is dropped: the run logs {name} itself.")
+        for values in logged:  # the lowest rank that logs a name gives its value
+            row |= {name: value for name, value in values.items() if name not in row}
+        self.recorder.end_iteration(row, self.task.log_rows() if world.is_root else [])
+        self._note_best(row)
+
+    def _call_envs(self, call: Call) -> None:
+        def call_each() -> None:
+            for collector in self.task.collectors:
+                collector.call(call)
+
+        try:
+            self.context.world.together(call_each)
+        except UsageError:  # a mistyped name must not cost the work since the last checkpoint
+            self.checkpointer.save(self.folder, self.coordinator.leader, self.given, last=False)
+            raise
+        self.context.state.calls.append(call)
+
+    def _note_best(self, row: dict[str, Any]) -> None:
+        state = self.context.state
+        score = row.get("eval_return", state.settled_return)
+        if score is not None and (state.best_return is None or score > state.best_return):
+            state.best_return = score
+            if self.folder:
+                self.task.remember_as_best()
+
+    def _end(self, status: str, reason: str | None) -> None:
+        self.recorder.end_run(status, reason or "")
+        if self.coordinator.leader:
+            self.coordinator.leader.ended(status)

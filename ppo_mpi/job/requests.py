@@ -1,0 +1,51 @@
+"""What a rank's own Python code has asked for since the last boundary."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ppo_mpi.envs.group import Call
+from ppo_mpi.errors import UsageError
+from ppo_mpi.metrics.columns import EPOCH_COLUMNS, METRIC_COLUMNS
+from ppo_mpi.options.values import read_live_values
+from ppo_mpi.storage.encoding import Unstorable, storable_copy
+
+
+@dataclass
+class PendingRequests:
+    # The value last asked for of each live option: rank 0's view, under this rank's new requests.
+    asked: dict[str, Any]
+    requests: list[dict[str, Any]] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    logged: dict[str, Any] = field(default_factory=dict)
+    stop: bool = False
+    # This rank's caller has left `fitter()`, or another rank's has.
+    left: bool = False
+
+    def set_params(self, typed: dict[str, Any]) -> None:
+        values = {k: v for k, v in read_live_values(typed).items() if v != self.asked[k]}
+        if not values:
+            return
+        self.asked = self.asked | values
+        # A later value replaces one that has not been sent yet.
+        earlier = [{k: v for k, v in old.items() if k not in values} for old in self.requests]
+        self.requests = [*filter(None, earlier), values]
+
+    def call_envs(self, name: str, arguments: tuple[Any, ...]) -> None:
+        try:
+            self.calls.append((name, storable_copy(arguments)))
+        except Unstorable as error:
+            raise UsageError(
+                f"call_envs({name!r}) must be checkpointed, but has {error}."
+            ) from None
+
+    def log(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            if name in METRIC_COLUMNS | EPOCH_COLUMNS:
+                raise UsageError(f"The trainer logs {name} itself. Choose another name.")
+            try:
+                value = value.item() if hasattr(value, "item") else value
+            except (ValueError, RuntimeError):
+                value = [value]
+            if not (value is None or isinstance(value, (str, int, float))):
+                raise UsageError(f"log({name}=...) takes one number or text. Log its mean.")
+            self.logged[name] = value

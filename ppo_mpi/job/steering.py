@@ -1,0 +1,206 @@
+"""Rank 0's side of the plan: every source of change meets here, at a boundary."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from ppo_mpi.batch import auto
+from ppo_mpi.batch.plan import Plan, check_plan, padding_notice, rounding_notice
+from ppo_mpi.batch.scaling import broken_assumptions, plan_for
+from ppo_mpi.config import OPTIONS, Config
+from ppo_mpi.errors import UsageError
+from ppo_mpi.functional.noise import NoiseEstimate
+from ppo_mpi.options.relevance import inert_options
+from ppo_mpi.options.values import schedule_points
+
+# Changes from these sources follow from the config, so a resumed run derives them again.
+DERIVED_SOURCES = ("schedule", "auto")
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """The moment before an epoch. An iteration has one more, before its rollout."""
+
+    epoch: int
+    iteration: int
+    env_steps: int
+    before_rollout: bool
+
+    @property
+    def position(self) -> tuple[int, bool]:
+        return self.epoch, not self.before_rollout
+
+
+@dataclass(frozen=True)
+class Request:
+    values: dict[str, Any]
+    source: str
+    reply: Callable[[dict[str, Any]], None] = lambda answer: None
+    in_record: bool = False
+
+
+@dataclass
+class SteeringState:
+    schedule_points_passed: int = 0
+    auto_is_off: bool = False
+    measurements_at_last_move: int = 0
+    # Recorded changes still ahead, of another run that this one repeats.
+    script: list[dict[str, Any]] = field(default_factory=list)
+
+
+def position_of(row: dict[str, Any]) -> tuple[int, bool]:
+    return row["epoch"], not row["before_rollout"]
+
+
+class Steering:
+    """Turns requests, the schedule and the controller into the next plan."""
+
+    def __init__(
+        self,
+        config: Config,
+        state: SteeringState,
+        lost_changes: Iterable[dict[str, Any]],
+        *,
+        check_memory: Callable[[Plan], None],
+        record: Callable[[dict[str, Any]], None],
+        say: Callable[[str], None],
+        warn: Callable[[str], None],
+    ) -> None:
+        """`lost_changes` are this run's recorded changes that came after its checkpoint."""
+        self.config, self.state, self.plan = config, state, plan_for(config)
+        self._lost = list(lost_changes)
+        self._waiting: list[Request] = []
+        self._schedule = schedule_points(config.batch_schedule) if config.batch_schedule else []
+        self._check_memory, self._record, self._say, self._warn = check_memory, record, say, warn
+        self._explain()
+
+    def ask(self, request: Request) -> None:
+        self._waiting.append(request)
+
+    def waiting_values(self) -> dict[str, Any]:
+        return {key: value for request in self._waiting for key, value in request.values.items()}
+
+    def decide(self, at: Boundary, noise: NoiseEstimate) -> Plan:
+        """Apply all that is due at this boundary. Explicit requests come last, so they win."""
+        if at.before_rollout or self.config.batch_scaling == "none":
+            self._follow_schedule(at)
+        if at.before_rollout and not self._size_is_about_to_be_set(at):
+            self._follow_noise(at, noise)
+        self._repeat_record(at)
+        # Requests keep their order: once one waits for the rollout, so do later ones for its keys.
+        waiting, self._waiting = self._waiting, []
+        for request in waiting:
+            blocked = request.values.keys() & self.waiting_values().keys()
+            if at.before_rollout or not (blocked or self._needs_new_rollout(request.values)):
+                self._apply(request, at)
+            else:
+                self._waiting.append(request)
+        return self.plan
+
+    def refuse_waiting(self, reason: str) -> None:
+        for request in self._waiting:
+            request.reply({"refused": reason})
+        self._waiting = []
+
+    def _needs_new_rollout(self, values: dict[str, Any]) -> bool:
+        if any(OPTIONS[name].change == "iteration" for name in values):
+            return True
+        if "batch_size" not in values:
+            return False
+        # A batch may be too large for this rollout and yet fit the one already asked for.
+        grows = {"num_envs", "rollout_steps"} & self.waiting_values().keys()
+        too_large = values["batch_size"] > self.plan.num_envs * self.plan.rollout_steps
+        return self.config.batch_scaling == "invariant" or bool(grows and too_large)
+
+    def _follow_schedule(self, at: Boundary) -> None:
+        passed = [size for step, size in self._schedule if step <= at.env_steps]
+        if len(passed) > self.state.schedule_points_passed:
+            self.state.schedule_points_passed = len(passed)
+            self._apply(Request({"batch_size": passed[-1]}, "schedule"), at)
+
+    def _size_is_about_to_be_set(self, at: Boundary) -> bool:
+        """If the controller moved to that size first, the request would not turn it off."""
+        rows = (*self.state.script, *self._lost) if self.config.batch_auto else ()
+        due = [row["values"] for row in rows if position_of(row) <= at.position]
+        for values in *due, *(request.values for request in self._waiting):
+            if values.get("batch_size", self.config.batch_size) != self.config.batch_size:
+                with suppress(UsageError):
+                    self._checked(replace(self.config, **values))
+                    return True
+        return False
+
+    def _follow_noise(self, at: Boundary, noise: NoiseEstimate) -> None:
+        fresh = noise.measurements - self.state.measurements_at_last_move
+        if not self.config.batch_auto or self.state.auto_is_off or fresh < auto.PATIENCE:
+            return
+        size = auto.next_batch_size(self.config, noise)
+        if size != self.config.batch_size:
+            self.state.measurements_at_last_move = noise.measurements
+            self._apply(Request({"batch_size": size}, "auto"), at)
+
+    def _repeat_record(self, at: Boundary) -> None:
+        # A resumed run has already recorded the part of its script that followed its checkpoint.
+        for rows in self.state.script, self._lost:
+            while rows and position_of(rows[0]) <= at.position:
+                if self._needs_new_rollout(rows[0]["values"]) and not at.before_rollout:
+                    break
+                in_record = any(_is_record_of(lost, rows[0], at) for lost in self._lost)
+                row = rows.pop(0)
+                self._apply(Request(row["values"], row["source"], in_record=in_record), at)
+
+    def _apply(self, request: Request, at: Boundary) -> None:
+        values = {k: v for k, v in request.values.items() if v != getattr(self.config, k)}
+        if not values:
+            request.reply({"epoch": at.epoch, "changed": ""})
+            return
+        config = replace(self.config, **values)
+        try:
+            plan = self._checked(config)
+        except UsageError as error:
+            asked = ", ".join(f"{name}={value}" for name, value in values.items())
+            self._warn(f"Refused {asked} ({request.source}); the run goes on. {error}")
+            request.reply({"refused": str(error)})
+            return
+        changed = _describe_change(self.plan, plan, config)
+        self.config, self.plan = config, plan
+        self._say(f"From epoch {at.epoch} ({request.source}): {changed}")
+        if "batch_size" in values and request.source not in DERIVED_SOURCES:
+            if config.batch_auto and not self.state.auto_is_off:
+                self._say("The batch size was set explicitly, so batch_auto is now off.")
+            self.state.auto_is_off = True
+        self._explain()
+        if not request.in_record:
+            self._record(asdict(at) | {"source": request.source, "values": values})
+        request.reply({"epoch": at.epoch, "changed": changed})
+
+    def _checked(self, config: Config) -> Plan:
+        plan = plan_for(config)
+        check_plan(plan, config)
+        self._check_memory(plan)
+        return plan
+
+    def _explain(self) -> None:
+        config, plan = self.config, self.plan
+        sizes = rounding_notice(plan.batch_size, config), padding_notice(plan.rollout_steps, config)
+        for warning in broken_assumptions(config), *sizes:
+            if warning:
+                self._warn(warning)
+
+
+def _is_record_of(recorded: dict[str, Any], row: dict[str, Any], at: Boundary) -> bool:
+    return (
+        position_of(recorded) <= at.position and recorded["values"].items() <= row["values"].items()
+    )
+
+
+def _describe_change(old: Plan, new: Plan, config: Config) -> str:
+    def text(value: Any) -> str:
+        return f"{value:.6g}" if isinstance(value, float) else str(value).lower()
+
+    unused = inert_options(config)
+    return ", ".join(
+        f"{name} {text(before)} -> {text(getattr(new, name))}"
+        for name, before in vars(old).items()
+        if before != getattr(new, name) and name not in unused
+    )

@@ -1,0 +1,1 @@
+"""The usual task: an actor-critic in Gymnasium environments."""

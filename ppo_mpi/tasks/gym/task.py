@@ -1,0 +1,144 @@
+"""The usual task: an actor-critic in Gymnasium environments."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ppo_mpi.backends.choice import choose_backend, make_backend
+from ppo_mpi.backends.interface import use_moments
+from ppo_mpi.batch.plan import Plan
+from ppo_mpi.config import Config
+from ppo_mpi.envs.group import Seeds
+from ppo_mpi.envs.source import EnvSource
+from ppo_mpi.functional.moments import merge_moments
+from ppo_mpi.functional.streams import stream
+from ppo_mpi.models.mlp import MlpLayout
+from ppo_mpi.models.spec import ModelSpec
+from ppo_mpi.options.naming import name_of
+from ppo_mpi.parallel.world import World
+from ppo_mpi.state import RunState
+from ppo_mpi.storage.names import BEST_POLICY, POLICY
+from ppo_mpi.tasks.gym.collector import EnvCollector
+from ppo_mpi.tasks.gym.warm_start import warm_start
+from ppo_mpi.tasks.play import play_episodes
+from ppo_mpi.tasks.policy_file import StoredPolicy
+from ppo_mpi.tasks.ram import available_bytes, check_fits, typical_growth
+from ppo_mpi.tasks.rollout import Report, envs_of_shard
+
+# Beside its observation and action, a step holds about this many bytes of scalars at the peak.
+_SCALAR_BYTES = 160
+_ENVS_MEASURED = 5
+
+
+class EnvTask:
+    def __init__(
+        self, config: Config, state: RunState, world: World, warn: Callable[[str], None]
+    ) -> None:
+        self.config, self._state, self._world = config, state, world
+        self.collectors: list[EnvCollector] = []
+        self._available, self._env_bytes = available_bytes(), 0
+        self._best: StoredPolicy | None = None
+        self._source = EnvSource(config, state.plan.num_envs // config.shards, warn)
+        try:
+            self._build(warn)
+        except BaseException:
+            self.close()
+            raise
+
+    def _build(self, warn: Callable[[str], None]) -> None:
+        config, state, world, source = self.config, self._state, self._world, self._source
+        self._spec = ModelSpec(config, source.codecs)
+        name, self.why_this_backend = choose_backend(self._spec)
+        if source.vector == "sync":
+            ahead = min(_ENVS_MEASURED, state.plan.num_envs // config.shards - 1)
+            self._env_bytes = typical_growth(source.make_ahead, ahead)
+        self.check_memory(state.plan)
+        seeds = Seeds(config.seed, "env", state.generation)
+        for shard in world.shards_of(config.shards):
+            indices = envs_of_shard(shard, config.shards, state.plan.num_envs)
+            rng = stream(config.seed, "actions", state.generation, shard)
+            make = partial(source.group, indices, seeds)
+            self.collectors.append(
+                EnvCollector(make, indices, source.codecs, config, rng, world.pulse, warn)
+            )
+        self.config = replace(config, backend=name, vector=source.vector)
+        self._spec = ModelSpec(self.config, source.codecs, "mask" in self.collectors[0].envs.obs)
+        self.backend = make_backend(name, self._spec, world.host_rank)
+        self._normalize()
+        self.title = f"{name_of(config.env)} ({source.vector} environments)"
+
+    def check_memory(self, plan: Plan) -> None:
+        config, codecs, world = self.config, self._spec.codecs, self._world
+        step = codecs.observation.row_bytes + 16 * codecs.action.width + codecs.action.logits
+        copies = 1 + (4 * config.replay_iterations if config.replay_iterations > 1 else 0)
+        copies += 2 * plan.phase_iterations if config.has_auxiliary_phase else 0
+        envs = plan.num_envs * world.host_size / world.size
+        what, remedy = f"num_envs={plan.num_envs}", "Lower it, or use more hosts."
+        check_fits(what, envs * self._env_bytes, self._available, remedy)
+        check_fits(
+            f"The rollout (num_envs={plan.num_envs} × rollout_steps={plan.rollout_steps})",
+            envs * (self._env_bytes + plan.rollout_steps * (step + _SCALAR_BYTES) * copies),
+            self._available,
+            "Lower either, keep fewer rollouts for reuse, or use more hosts.",
+        )
+        if not config.model:
+            vectors = 8 * world.host_size + 2 * config.shards * world.host_size / world.size
+            needed = 4 * MlpLayout(self._spec).size * vectors
+            what = f"A network with hidden={list(config.hidden)}"
+            check_fits(what, needed, self._available, "Make it smaller.")
+
+    def begin(self) -> None:
+        path, world = self.config.warm_start, self._world
+        if path:
+            stored = world.broadcast(world.on_root(lambda: StoredPolicy.read(Path(path))))
+            world.together(partial(self._warm_start, stored))
+
+    def end_iteration(self, reports: Sequence[Report]) -> dict[str, Any]:
+        config, state = self.config, self._state
+        # Only now, so that every epoch scored the data as it was collected.
+        state.observations = merge_moments([state.observations, *(r.observations for r in reports)])
+        self._normalize()
+        if not state.passed_multiple_of(config.eval_every):
+            return {"eval_return": None} if config.eval_every else {}
+        seeds, count = Seeds(config.seed, "evaluation"), config.eval_episodes
+        episodes = play_episodes(self._source, self.backend, seeds, count, self._world)
+        return {"eval_return": sum(episode.total for episode in episodes) / count}
+
+    def log_rows(self) -> list[tuple[str, dict[str, Any]]]:
+        return []
+
+    def remember_as_best(self) -> None:
+        self._best = self._snapshot()
+
+    def save_policy(self, folder: Path) -> None:
+        latest = self._snapshot()
+        latest.write(folder / POLICY)
+        if self._best or self._state.best_return is None:
+            (self._best or latest).write(folder / BEST_POLICY)
+            self._best = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+    def close(self) -> None:
+        while self.collectors:
+            self.collectors.pop().close()
+        self._source.close()
+
+    def _normalize(self) -> None:
+        if self.config.normalize_obs:
+            use_moments(self.backend, self._state.observations)
+
+    def _snapshot(self) -> StoredPolicy:
+        tensors = {name: array.copy() for name, array in self.backend.tensors().items()}
+        return StoredPolicy(
+            tensors, self._spec.stored, self._state.observations, self._state.returns
+        )
+
+    def _warm_start(self, stored: Any) -> None:
+        warm_start(stored, self._spec, self.backend, self._state)

@@ -1,0 +1,106 @@
+"""Policy files: the weights and the normaliser, with what is needed to build the network."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ppo_mpi.backends.interface import Backend
+from ppo_mpi.config import Named
+from ppo_mpi.errors import UsageError
+from ppo_mpi.functional.moments import Moments
+from ppo_mpi.models.spec import ModelSpec
+from ppo_mpi.options.files import read_config
+from ppo_mpi.options.naming import is_placeholder
+from ppo_mpi.storage.bundles import read_bundle, write_bundle
+from ppo_mpi.storage.encoding import Arrays
+from ppo_mpi.storage.names import BEST_POLICY, CONFIG, POLICY, holds_run
+
+
+@dataclass(frozen=True)
+class StoredPolicy:
+    tensors: Arrays
+    spec: dict[str, Any]
+    # A warm start goes on from these, so that its first rollout does not replace the normalisers.
+    observations: Moments
+    returns: Moments
+
+    def write(self, path: Path) -> None:
+        moments = {
+            name: [np.asarray(part).tolist() for part in getattr(self, name)]
+            for name in ("observations", "returns")
+        }
+        write_bundle(path, self.tensors, {"policy": self.spec} | moments)
+
+    @classmethod
+    def read(cls, path: Path, best: bool = False) -> "StoredPolicy":
+        """`path` is a policy file or a run folder."""
+        file = _policy_file(path, best)
+        tensors, found = read_bundle(file, "policy")
+        if "lm" in found["policy"]:
+            raise _text_run(file.parent)
+        weight, mean, variance = found["observations"]
+        observations = Moments(weight, np.array(mean), np.array(variance))
+        return cls(tensors, found["policy"], observations, Moments(*found["returns"]))
+
+    def model_spec(self, **given: Named | None) -> ModelSpec:
+        """Options that are given, and not None, replace the stored ones."""
+        spec = ModelSpec.from_json(self.spec, **{k: v for k, v in given.items() if v is not None})
+        if is_placeholder(spec.config.model):
+            raise UsageError(
+                f"This run's model is {spec.config.model}, which cannot be imported by name. "
+                "Name it with --model module:factory, or from Python pass model=..."
+            )
+        return spec
+
+    def load_into(self, backend: Backend) -> None:
+        if misfit := first_misfit(self.tensors, backend.tensors()):
+            raise UsageError(
+                f"The policy does not fit the network: {misfit}. "
+                "Use the model that it was trained with."
+            )
+        backend.load_tensors(self.tensors)
+
+
+def first_misfit(stored: Arrays, own: Arrays) -> str | None:
+    for name in own | stored:
+        there, here = (side[name].shape if name in side else "absent" for side in (stored, own))
+        if there != here:
+            return f"{name} is {there} in the file and {here} in the network"
+    return None
+
+
+def _policy_file(path: Path, best: bool) -> Path:
+    if not path.exists():
+        raise UsageError(f"{path} does not exist. Name a run folder or a policy file.")
+    if not path.is_dir():
+        if best and path.name != BEST_POLICY:
+            raise UsageError(f"best picks a policy in a run folder, but {path} is a file.")
+        return path
+    _refuse_text_run(path)
+    file = path / (BEST_POLICY if best else POLICY)
+    if file.exists():
+        return file
+    if not holds_run(path):
+        raise UsageError(f"There is no run in {path}. Name a run folder or a policy file.")
+    raise UsageError(
+        f"{path} holds no {file.name}, which a run writes once it has started. "
+        "Ask a live run for one with: ppo-mpi control RUN checkpoint"
+    )
+
+
+def _refuse_text_run(folder: Path) -> None:
+    is_text = False
+    with suppress(UsageError):  # the policy does not depend on this file
+        is_text = holds_run(folder) and bool(read_config(folder / CONFIG).get("lm"))
+    if is_text:
+        raise _text_run(folder)
+
+
+def _text_run(folder: Path) -> UsageError:
+    return UsageError(
+        f"{folder} is a text run, which has no policy for an environment. Load its model with "
+        f"transformers: AutoModelForCausalLM.from_pretrained({str(folder / 'model')!r})."
+    )

@@ -1,0 +1,75 @@
+"""The torch backend for a language model, with the frozen model that it started as."""
+
+import copy
+import zlib
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+
+from ppo_mpi.backends.autograd import TorchBackend, seeded
+from ppo_mpi.backends.interface import Objective
+from ppo_mpi.config import Config
+from ppo_mpi.functional.streams import derived_seed
+from ppo_mpi.functional.trees import Tree, tree_map
+from ppo_mpi.parallel.world import Pulse
+from ppo_mpi.tasks.text.decoding import Completions, Decoder, fitted
+from ppo_mpi.tasks.text.model import TextPolicy, halve_frozen_layers, with_adapters
+
+
+class TextBackend(TorchBackend):
+    def __init__(
+        self, lm: Any, stops: list[int], config: Config, device: torch.device, pulse: Pulse
+    ) -> None:
+        self.start_checksum = _checksum(lm)
+        self._micro_batch_size, self._pulse = config.micro_batch_size, pulse
+        # With LoRA, the starting model is this one with its adapters off.
+        self._reference = None
+        if config.lora_rank:
+            with seeded(derived_seed(config.seed, "weights")):
+                lm = with_adapters(lm, config.lora_rank)
+        else:
+            frozen = copy.deepcopy(lm).requires_grad_(False)
+            self._reference = TextPolicy(frozen, config.temperature).to(device)
+        super().__init__(TextPolicy(lm, config.temperature), config, device)
+        self.decoder = fitted(Decoder(self.module, stops, config.decode_batch_size, pulse))
+        if config.precision == "bf16":
+            halve_frozen_layers((self._reference or self.module).lm)
+
+    def decode(self, prompts: list[np.ndarray], noise: np.ndarray) -> Completions:
+        with self.autocast():
+            return self.decoder.decode(prompts, noise.shape[1], noise)
+
+    def reference_logp(self, rows: Tree) -> np.ndarray:
+        """[rows, tokens]: the starting model's log-probabilities of the completions."""
+        model, parts = self._reference or self.module, []
+        adapters_off = nullcontext() if self._reference else self.module.lm.disable_adapter()
+        with torch.no_grad(), self.autocast(), adapters_off:
+            for batch in self._micro_batches(self.place(rows)):
+                parts.append(model.assess(batch, entropy=False)["logp"].cpu().numpy())
+                self._pulse.beats += 1
+        return np.concatenate(parts)
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        """The trained ones alone."""
+        trained = ((k, p) for k, p in self.module.named_parameters() if p.requires_grad)
+        return {name: parameter.detach().cpu().numpy() for name, parameter in trained}
+
+    def _micro_batches(self, rows: Tree) -> list[Tree]:
+        size = self._micro_batch_size
+        starts = range(0, len(rows["action"]), size)
+        return [tree_map(lambda tensor: tensor[at : at + size], rows) for at in starts]  # noqa: B023
+
+    def _add_gradient(
+        self, batch: Tree, objective: Objective, key: int
+    ) -> tuple[float, dict[str, float]]:
+        self._pulse.beats += 1
+        return super()._add_gradient(batch, objective, key)
+
+
+def _checksum(lm: Any) -> int:
+    total = 0
+    for parameter in lm.parameters():
+        total = zlib.crc32(parameter.detach().cpu().contiguous().numpy().data, total)
+    return total

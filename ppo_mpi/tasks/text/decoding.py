@@ -1,0 +1,144 @@
+"""Batched decoding with the key-value cache."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppo_mpi.errors import TrainingError, UsageError
+from ppo_mpi.parallel.world import Pulse
+from ppo_mpi.tasks.text.model import CACHE_NAMES, TextPolicy
+from ppo_mpi.tasks.text.tokens import right_padded
+
+
+class Completions(NamedTuple):
+    """Each is [prompts, limit], and 0 past a completion's end. Its stop token is part of it."""
+
+    action: np.ndarray
+    logp: np.ndarray
+    value: np.ndarray
+    valid: np.ndarray
+
+
+@dataclass(frozen=True)
+class Decoder:
+    policy: TextPolicy
+    stops: Sequence[int] = ()
+    batch_size: int = 64
+    pulse: Pulse = field(default_factory=Pulse)
+    # Whether the model gives the right answers with a cache, and with prompts padded on the left.
+    cached: bool = True
+    padded: bool = True
+
+    @torch.no_grad()
+    def decode(
+        self, prompts: Sequence[np.ndarray], limit: int, noise: np.ndarray | None = None
+    ) -> Completions:
+        """`noise` is [prompts, limit], uniform in (0, 1]. With none, decoding is greedy."""
+        kinds = np.int64, np.float32, np.float32, bool
+        found = Completions(*(np.zeros((len(prompts), limit), kind) for kind in kinds))
+        # Like lengths go together, which leaves the least padding.
+        by_length = sorted(range(len(prompts)), key=lambda row: len(prompts[row]))
+        for _, alike in groupby(by_length, lambda row: 0 if self.padded else len(prompts[row])):
+            rows = np.array(list(alike))
+            for part in np.array_split(rows, -(-len(rows) // self.batch_size)):
+                self._decode_into(found, part, [prompts[row] for row in part], noise)
+        return found
+
+    def _decode_into(
+        self,
+        found: Completions,
+        rows: np.ndarray,
+        prompts: list[np.ndarray],
+        noise: np.ndarray | None,
+    ) -> None:
+        device = self.policy.value_bias.device
+        tokens, mask = (torch.tensor(array, device=device) for array in _left_padded(prompts))
+        has_padding, cache = not mask.all(), None
+        parameters = _parameters(self.policy)
+        cache_name = next((name for name in CACHE_NAMES if name in parameters), "past_key_values")
+        for step in range(found.action.shape[1]):
+            unseen = slice(None) if cache is None else slice(-1, None)
+            inputs = {"input_ids": tokens[:, unseen], "use_cache": self.cached}
+            inputs |= {} if cache is None else {cache_name: cache}
+            inputs |= {"attention_mask": mask} if has_padding else {}
+            if has_padding and "position_ids" in parameters:
+                inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, unseen]
+            log_probs, value, cache = self.policy((slice(None), -1), **inputs)
+            cache = cache if self.cached else None
+            uniform = None if noise is None else torch.tensor(noise[rows, step], device=device)
+            chosen = draw(log_probs, uniform)
+            logp = log_probs.gather(1, chosen)[:, 0]
+            if not logp.isfinite().all():
+                raise TrainingError("The model's logits are not finite: it diverged. Lower --lr.")
+            for array, column in zip(found, (chosen[:, 0], logp, value), strict=False):
+                array[rows, step] = column.cpu().numpy()
+            found.valid[rows, step] = True
+            self.pulse.beats += 1
+
+            tokens = torch.cat([tokens, chosen], 1)
+            mask = torch.nn.functional.pad(mask, (0, 1), value=1)
+            going_on = np.isin(found.action[rows, step], self.stops, invert=True).nonzero()[0]
+            if len(going_on) == 0:
+                return
+            if len(going_on) < len(rows):
+                kept = torch.tensor(going_on, device=device)
+                rows, tokens, mask = rows[going_on], tokens[kept], mask[kept]
+                if cache is not None:
+                    cache.reorder_cache(kept)
+
+
+def draw(log_probs: Tensor, uniform: Tensor | None) -> Tensor:
+    """[rows, 1]: the first token at which the cumulative probability reaches `uniform`."""
+    if uniform is None:
+        return log_probs.argmax(1, keepdim=True)
+    cumulative = log_probs.exp().cumsum(1)
+    reached = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:])
+    return reached.clamp(max=log_probs.shape[1] - 1)
+
+
+def fitted(decoder: Decoder) -> Decoder:
+    """The fastest way of decoding whose log-probabilities equal those of the training pass.
+
+    Architectures differ in how they treat a cache, a mask and positions, and some silently ignore
+    one. A short trial finds out, where a list of architectures would go stale.
+    """
+    policy = TextPolicy(decoder.policy.lm, temperature=1.0).to(decoder.policy.value_bias.device)
+    prompts = [np.array(tokens) % policy.vocabulary for tokens in ([11, 12, 13, 14], [15], [16])]
+    noise, problem = np.linspace(0.5, 0.99, 9, dtype=np.float32).reshape(3, 3), None
+    for cached, padded in (True, True), (True, False), (False, True), (False, False):
+        trial = Decoder(policy, cached=cached, padded=padded)
+        try:
+            # The first trial tells which token to stop at, so that the second drops a row early.
+            stop = trial.decode(prompts, 1, noise).action[1, 0]
+            found = replace(trial, stops=[stop]).decode(prompts, 3, noise)
+            batch = found._asdict() | right_padded(prompts)
+            batch = {k: torch.tensor(v, device=policy.value_bias.device) for k, v in batch.items()}
+            with torch.no_grad():
+                error = (policy.assess(batch, entropy=False)["logp"] - batch["logp"]).abs().max()
+        except Exception as failure:  # a model's own code may raise anything
+            problem = failure
+            continue
+        if error < 1e-3:
+            return replace(decoder, cached=cached, padded=padded)
+        problem = None
+    cause = f"it fails with {problem!r}" if problem else "its predictions depend on later tokens"
+    raise UsageError(f"lm cannot decode: {cause}. Name a causal language model.") from problem
+
+
+def _parameters(policy: TextPolicy) -> Sequence[str]:
+    lm = policy.lm.get_base_model() if hasattr(policy.lm, "get_base_model") else policy.lm
+    return list(inspect.signature(lm.forward).parameters)
+
+
+def _left_padded(prompts: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    lengths = np.array([len(prompt) for prompt in prompts])
+    mask = np.arange(lengths.max(), 0, -1) <= lengths[:, None]
+    tokens = np.zeros(mask.shape, np.int64)
+    tokens[mask] = np.concatenate(prompts)
+    return tokens, mask.astype(np.int64)

@@ -1,0 +1,126 @@
+import csv
+import io
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ppo_mpi.errors import UsageError
+from ppo_mpi.tasks.text.prompts import read_prompts
+
+TEXTS = ["Well, it was; fine", 'She said "да"', "这部电影"]
+
+
+def read(name, content, column=None, warnings=None):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    warn = pytest.fail if warnings is None else warnings.append
+    return read_prompts(name, column, warn)
+
+
+def texts(*arguments, **keywords):
+    return [prompt.text for prompt in read(*arguments, **keywords)]
+
+
+FILES = [
+    ("p.txt", 'Well, it was; fine  \n\n \t\nShe said "да"\n这部电影'),
+    ("p.csv", 'prompt\nWell, it was; fine\n"She said ""да"""\n\n这部电影\n'),
+    ("p.csv", 'id,Prompt\n1,"Well, it was; fine"\n,\n2, "She said ""да"""\n3,这部电影,\n'),
+    ("p.csv", 'text ;id\n"Well, it was; fine";1\nShe said "да";2\ntext;id\n这部电影;3\n'),
+    ("p.CSV", 'sep=|\nid|prompt\n1|Well, it was; fine\n2|She said "да"\n3|这部电影\n'),
+    ("p.tsv", '\t\n\nid\tprompt\n1\tWell, it was; fine\n2\tShe said "да"\n3\t这部电影\n'),
+    ("p.jsonl", "\n\n".join(json.dumps({"id": 1, "prompt": text}) for text in TEXTS)),
+    ("p.jsonl", "\n".join(json.dumps(text, ensure_ascii=False) for text in TEXTS)),
+    ("p.txt", "\n".join(json.dumps({"question": text}) for text in TEXTS)),
+    ("p.json", json.dumps([{"text": text} for text in TEXTS], indent=1)),
+]
+
+
+@pytest.mark.parametrize(("name", "content"), FILES)
+def test_every_layout_gives_the_same_prompts_in_every_encoding(name, content):
+    for encoding, line_end in ("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r"):
+        assert texts(name, content.replace("\n", line_end).encode(encoding)) == TEXTS
+
+
+def test_a_title_above_the_header_is_skipped_with_a_warning():
+    warnings = []
+    assert texts("p.csv", "Prompts\n\nid;prompt\n1;a", warnings=warnings) == ["a"]
+    assert warnings == ["p.csv has its header on line 3. The lines above it are skipped."]
+
+
+def test_a_prompt_knows_the_line_that_it_starts_on():
+    found = read("p.csv", '\nid,prompt\n\n1,"two\nlines"\n2,next\n')
+    assert [(p.line, p.text) for p in found] == [(4, "two\nlines"), (6, "next")]
+    assert [p.line for p in read("p.txt", "a\u2028b\fc\n\nd")] == [1, 3]
+    assert [p.line for p in read("p.json", '\n[\n"a",\n\n"b"]')] == [3, 5]
+
+
+def test_prompt_column_picks_a_column_or_a_key():
+    assert texts("p.csv", "prompt;Frage\na;b\n", "frage") == ["b"]
+    assert texts("p.txt", "prompt\tFrage\na\tb\n", "Frage") == ["b"]
+    assert texts("p.jsonl", '{"prompt": "a", "Frage": "b"}', "Frage") == ["b"]
+
+
+def test_one_column_with_no_header_keeps_its_first_row_and_says_so():
+    warnings = []
+    assert texts("p.csv", 'One, two\n"Three"\nFour', warnings=warnings) == [
+        "One, two",
+        "Three",
+        "Four",
+    ]
+    assert ["'One, two'" in warning for warning in warnings] == [True]
+
+
+def test_a_prompt_that_reads_like_a_header_loses_no_row_above_it():
+    assert texts("p.csv", "prompt\nfirst\nquestion\nan, input") == [
+        "first",
+        "question",
+        "an, input",
+    ]
+
+
+def test_a_conversation_keeps_its_messages_and_is_known_by_the_last():
+    messages = [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]
+    for record in {"messages": messages}, {"prompt": messages}, messages:
+        assert read("p.jsonl", json.dumps(record)) == [(1, "b", messages)]
+        assert len(read("p.jsonl", f"{json.dumps(record)}\n" * 2)) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("p.jsonl", '{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}', "line 3: this is not"),
+        ("p.jsonl", '{"prompt": "a"}\n{"promt": "b"}', "line 2: found 'promt'.*--prompt-column"),
+        ("p.jsonl", '{"prompt": "a"}\n{"prompt": null}', "line 2: the prompt is null"),
+        ("p.jsonl", '{"prompt": " "}', "line 1: the prompt is"),
+        ("p.jsonl", '"a"\n"\\ud83d"', "line 2: it holds a NUL or half a character"),
+        ("p.jsonl", "[" * 100_000, "line 1: this is not JSON"),
+        ("p.csv", "id,Frage\n1,a\n", "line 1: found 'id', 'Frage'.*--prompt-column"),
+        ("p.csv", "id,prompt\n1,a\n2,b, c\n", "line 3: it has 3 cells"),
+        ("p.csv", "id,prompt\n1,a\n2,\n", "line 3: its 'prompt' is empty"),
+        ("p.csv", 'id,prompt\n1,a\n2,"b\n3,c\n', "line 3: its quotes do not pair up"),
+        ("p.csv", "prompt\n" + "a" * 200_000, "line 2: a cell is too long"),
+        ("p.txt", b"a\ncaf\xe9\n", "line 2: .*UTF-8"),
+        ("p.csv", "prompt\nThe movie was\0\nNext\n", "line 2: .*NUL"),
+        ("p.txt", "\n \n", "holds no prompts"),
+        ("p.csv", "prompt\n", "holds no prompts"),
+        ("p.csv", "", "holds no prompts"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_a_bad_file_is_refused_with_its_line(name, content, message):
+    with pytest.raises(UsageError, match=f"{name}.*{message}"):
+        read(name, content)
+
+
+@given(
+    st.lists(st.text('ab ,;"|\t\né', min_size=1).map(lambda t: f"<{t}>"), min_size=1, max_size=4),
+    st.sampled_from(",;\t"),
+    st.sampled_from([["prompt"], ["id", "prompt"]]),
+)
+def test_what_the_csv_module_writes_is_read_back(prompts, delimiter, header):
+    file = io.StringIO()
+    rows = [header, *(["7", prompt][-len(header) :] for prompt in prompts)]
+    csv.writer(file, delimiter=delimiter).writerows(rows)
+    assert texts("p.csv", file.getvalue()) == prompts

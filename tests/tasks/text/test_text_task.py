@@ -1,0 +1,325 @@
+import json
+import math
+import random
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from ppo_mpi import Trainer, load_policy
+from ppo_mpi.errors import TrainingError, UsageError
+from ppo_mpi.tasks.text import saving
+from tests.support.jobs import command
+from tests.support.runs import assert_same_run, rows, summary
+from tests.support.text import PROMPTS, saved, text_options, text_trainer, tiny_model
+
+TOKENS = torch.tensor([[6, 7, 8, 4]])
+
+
+def column(name, log="metrics", run="run"):
+    return [row[name] for row in rows(run, log)]
+
+
+def assert_same_text_run(first, second):
+    assert_same_run(first, second)
+    for name in "samples.jsonl", "model/model.safetensors":
+        assert Path(first, name).read_bytes() == Path(second, name).read_bytes()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"lora_rank": 4},
+        {"algo": "ppo-ewma", "staleness": 1},
+        {"precision": "bf16", "lora_rank": 4},
+        {"precision": "bf16", "normalize_reward": True},
+    ],
+    ids=str,
+)
+def test_the_model_learns_to_say_the_rewarded_word(lm, options):
+    sizes = {"num_envs": 32, "batch_size": 16, "total_steps": 384, "logged_samples": 32}
+    text_trainer(lm, **sizes, **options).fit()
+    rewards = column("reward", "samples")
+    assert np.mean(rewards[:32]) < 0.2
+    assert np.mean(rewards[-32:]) > 0.5
+
+
+def test_the_kl_penalty_holds_the_model_near_its_start(lm):
+    for out, coefficient in ("free", 0), ("held", 1):
+        sizes = {"num_envs": 32, "batch_size": 16, "total_steps": 256}
+        text_trainer(lm, out, **sizes, reference_kl_coef=coefficient, lr=5e-3).fit()
+    free, held = (column("reference_kl", run=out) for out in ("free", "held"))
+    assert free[0] == pytest.approx(0, abs=1e-4)
+    assert held[-1] < free[-1] / 3
+
+
+def test_the_adaptive_coefficient_falls_below_its_target_and_rises_above(lm):
+    text_trainer(lm, total_steps=36, reference_kl_coef=0.1, reference_kl_target=1e-3).fit()
+    step = math.exp(0.2 * 12 / 128)
+    assert column("reference_kl_coef") == pytest.approx([0.1, 0.1 / step, 0.1])
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0.6}, {"lora_rank": 2, "shards": 3}], ids=str)
+def test_the_first_training_pass_finds_a_ratio_of_one(lm, options):
+    text_trainer(lm, batch_size=12, epochs=2, **options).fit()
+    kls = column("approx_kl", "epochs")
+    assert max(kls[::2]) < 1e-9
+    assert min(kls[1::2]) > 1e-5
+
+
+def test_losses_are_means_over_the_real_tokens_of_all_shards(lm):
+    def reward(prompts, completions):
+        return [len(prompt) for prompt in prompts]
+
+    options = {"reward": reward, "batch_size": 12, "total_steps": 12, "logged_samples": 12}
+    for shards in 1, 5:
+        text_trainer(lm, f"by{shards}", shards=shards, clip_reward=9, **options).fit()
+    # The values start at 0, so each token's error is its completion's clipped reward.
+    samples = rows("by5", "samples")
+    lengths = [row["tokens"] for row in samples]
+    assert len(set(lengths)) > 1
+    expected = np.average([min(row["reward"], 9) ** 2 for row in samples], weights=lengths)
+    one, five = rows("by1", "epochs")[0], rows("by5", "epochs")[0]
+    assert five["loss_value"] == pytest.approx(expected, rel=1e-4)
+    assert five["grad_norm"] == pytest.approx(one["grad_norm"], rel=1e-4)
+    assert (five["samples"], summary("by5")["tokens"]) == (12, sum(lengths))
+    assert summary("by5")["episode_return"] == np.mean([row["reward"] for row in samples])
+
+
+def test_twenty_epochs_over_small_batches_stay_finite_with_a_large_vocabulary():
+    lm = saved("wide", tiny_model(vocab_size=50_257, hidden_size=4, num_hidden_layers=1))
+    sizes = {"num_envs": 100, "batch_size": 10, "epochs": 20, "total_steps": 100}
+
+    def reward(prompts, completions):
+        return np.arange(len(prompts)) % 3
+
+    found = text_trainer(lm, **sizes, max_new_tokens=2, reward=reward).fit()
+    assert (found["grad_steps"], found["skipped_steps"]) == (200, 0)
+    assert all(None not in row.values() for row in rows("run", "epochs"))
+    assert all(
+        p.isfinite().all() for p in AutoModelForCausalLM.from_pretrained("run/model").parameters()
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"num_envs": 10, "batch_size": 2000, "epochs": 20}, "batch_size=2000.*num_envs=10"),
+        ({"prompts": None}, "--prompts"),
+        ({"reward": None}, "--reward"),
+        ({"reward": "score"}, "module:name"),
+        ({"reward_label": "GLAD"}, "reward_label has no effect"),
+        ({"backend": "fused"}, "backend=fused cannot be combined with lm"),
+        ({"batch_auto": True}, "lm cannot be combined with batch_auto"),
+        ({"algo": "ppg"}, "lm cannot be combined with algo=ppg"),
+        ({"reference_kl_target": 1, "reference_kl_coef": 0}, "cannot adapt"),
+        ({"max_new_tokens": 26}, "prompts.txt, line 6: the prompt has 7 tokens.*32 positions"),
+        ({"max_new_tokens": 32}, "leaves no room"),
+        ({"lm": "./absent"}, "not a folder on this host"),
+        ({"lm": "."}, "holds no config.json"),
+    ],
+    ids=str,
+)
+def test_what_cannot_work_is_refused_before_the_folder_is_made(lm, options, message):
+    with pytest.raises(UsageError, match=message):
+        Trainer(out="run", **text_options(lm) | options).fit()
+    assert not Path("run").exists()
+
+
+def test_a_prompt_that_just_fits_is_trained_on():
+    lm = saved("endless", tiny_model(vocab_size=2000))
+    text_trainer(lm, max_new_tokens=25, logged_samples=12).fit()
+    assert 25 in [row["tokens"] for row in rows("run", "samples") if row["prompt"] == PROMPTS[5]]
+
+
+def test_a_micro_batch_too_large_for_the_host_is_refused(lm, monkeypatch):
+    monkeypatch.setattr("ppo_mpi.tasks.text.task.available_bytes", lambda: 2**21)
+    sizes = {"num_envs": 1500, "batch_size": 1500, "micro_batch_size": 1500, "total_steps": 1500}
+    with pytest.raises(UsageError, match="Lower --micro-batch-size"):
+        text_trainer(lm, **sizes).fit()
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("tokenizer*", "tokenizer"), ("*.safetensors", "cannot be loaded")]
+)
+def test_a_model_folder_with_a_part_missing_is_refused(lm, name, message):
+    shutil.copytree(lm, "lm", ignore=shutil.ignore_patterns(name))
+    with pytest.raises(UsageError, match=message):
+        text_trainer("lm").fit()
+
+
+def test_a_models_own_code_runs_only_when_it_is_trusted(lm, monkeypatch, tmp_path):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "m"))
+    monkeypatch.syspath_prepend(tmp_path / "m")
+    shutil.copytree(lm, "lm")
+    Path("lm/mine.py").write_text(
+        "from transformers import GPT2Config, GPT2LMHeadModel\n"
+        "open('it-ran', 'w').close()\n"
+        "class Mine(GPT2Config):\n    model_type = 'mine'\n"
+        "class Model(GPT2LMHeadModel):\n    config_class = Mine\n"
+    )
+    classes = {"AutoConfig": "mine.Mine", "AutoModelForCausalLM": "mine.Model"}
+    config = json.loads(Path("lm/config.json").read_text())
+    Path("lm/config.json").write_text(
+        json.dumps(config | {"model_type": "mine", "auto_map": classes})
+    )
+    with pytest.raises(UsageError, match="--trust-remote-code"):
+        text_trainer("lm").fit()
+    assert not Path("it-ran").exists()
+    assert text_trainer("lm", trust_remote_code=True).fit()["status"] == "finished"
+    assert Path("it-ran").exists()
+
+
+def test_each_pass_over_the_file_uses_every_prompt_once_in_a_new_order(lm):
+    text_trainer(lm, shards=3, logged_samples=12).fit()
+    used = column("prompt", "samples")
+    assert Counter(used[:7]) == Counter(used[7:14]) == Counter(used[14:21]) == Counter(PROMPTS)
+    assert used[:7] != used[7:14]
+
+
+def test_a_chat_template_wraps_prompts_and_conversations_for_the_model_alone(lm):
+    turns = [("user", "b"), ("assistant", "c"), ("user", "d")]
+    records = ["a", {"messages": [{"role": role, "content": text} for role, text in turns]}]
+    Path("p.jsonl").write_text("\n".join(map(json.dumps, records)))
+    seen = set()
+
+    def note(batch, outputs):
+        pairs = zip(batch["prompt"].tolist(), batch["prompt_length"], strict=True)
+        seen.update(tuple(tokens[:length]) for tokens, length in pairs)
+        return {}
+
+    text_trainer(lm, prompts="p.jsonl", chat_template=True, extra_loss=note).fit()
+    assert seen == {(2, 6, 3), (2, 7, 3, 8, 2, 9, 3)}
+    assert set(column("prompt", "samples")) == {"a", "d"}
+    with pytest.raises(UsageError, match=r"line 2: .*--chat-template"):
+        text_trainer(lm, "other", prompts="p.jsonl").fit()
+    with pytest.raises(UsageError, match="has no chat template"):
+        text_trainer(saved("bare", chat_template=None), "other", chat_template=True).fit()
+
+
+def test_an_extra_loss_on_tokens_is_trained_and_logged(lm):
+    def likelihood(batch, outputs):
+        return {"likelihood": -10 * outputs["logp"]}
+
+    text_trainer(lm, extra_loss=likelihood, epochs=3, total_steps=12).fit()
+    logged = column("likelihood", "epochs")
+    assert logged[2] < 0.8 * logged[0]
+
+
+@pytest.mark.parametrize(("architecture", "lora_rank"), [("gpt2", 0), ("gpt2", 2), ("llama", 2)])
+def test_the_result_loads_with_from_pretrained_and_is_the_trained_model(architecture, lora_rank):
+    lm = saved("lm", tiny_model(architecture))
+    trainer = text_trainer(lm, lora_rank=lora_rank, checkpoint_every=12)
+    trainer.fit()
+    trained = trainer.model.lm(TOKENS).logits
+    assert (trained - tiny_model(architecture)(TOKENS).logits).abs().max() > 0.05
+    loaded = [AutoModelForCausalLM.from_pretrained("run/model")]
+    if lora_rank:
+        from peft import PeftModel
+
+        loaded.append(PeftModel.from_pretrained(tiny_model(architecture), "run/model/adapter"))
+    for model in loaded:
+        torch.testing.assert_close(model(TOKENS).logits, trained, atol=1e-4, rtol=0)
+    assert AutoTokenizer.from_pretrained("run/model").encode("a good") == [6, 4]
+
+
+def test_a_save_that_fails_leaves_the_model_before_it(lm, monkeypatch):
+    text_trainer(lm).fit()
+    before = Path("run/model/model.safetensors").read_bytes()
+
+    def disk_full(path):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(saving, "sync_path", disk_full)
+    with pytest.raises(TrainingError, match="No space left"):
+        Trainer(resume="run", total_steps=36).fit()
+    assert Path("run/model/model.safetensors").read_bytes() == before
+    assert not list(Path("run").glob(".model*"))
+
+
+def test_a_new_run_does_not_overwrite_a_model_in_its_folder(lm):
+    shutil.copytree(lm, "run/model")
+    with pytest.raises(UsageError, match="already holds model"):
+        text_trainer("run/model").fit()
+
+
+def test_load_policy_points_to_from_pretrained(lm):
+    text_trainer(lm).fit()
+    with pytest.raises(UsageError, match="from_pretrained"):
+        load_policy("run")
+
+
+def test_terminal_escapes_stay_inert_in_the_samples_log(lm):
+    Path("prompts.txt").write_text("a \x1b]0;title\x07 \x9b2J \u202e \x7f b")
+    text_trainer(lm).fit()
+    assert Path("run/samples.jsonl").read_text().replace("\n", "").isprintable()
+    assert column("prompt", "samples") == [Path("prompts.txt").read_text()] * 16
+
+
+def test_a_reward_that_draws_from_a_global_generator_earns_one_warning(lm, capsys):
+    text_trainer(lm, reward=lambda prompts, _: [random.random() for _ in prompts]).fit()
+    assert capsys.readouterr().err.count("global generator of random") == 1
+
+
+def test_the_batch_and_the_rollout_resize_while_it_runs(lm):
+    trainer = text_trainer(lm, epochs=2, total_steps=30, shards=2)
+    for epoch, _ in trainer.fitter():
+        trainer.set_params(**{"batch_size": 3} if epoch == 1 else {"num_envs": 18})
+    found = [(r["batch_size"], r["minibatches"], r["samples"]) for r in rows("run", "epochs")]
+    assert found == [(6, 2, 12), (3, 4, 12), (3, 6, 18), (3, 6, 18)]
+
+
+def test_invariant_scaling_resizes_the_completions_with_the_batch(lm):
+    text_trainer(lm, batch_scaling="invariant", batch_schedule="0:6,12:3", algo="ppo-ewma").fit()
+    assert column("samples", "epochs") == [12, 6, 6]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"reference_kl_target": 0.01}, {"lora_rank": 2, "algo": "ppo-ewma", "staleness": 1}],
+    ids=str,
+)
+def test_a_resumed_run_equals_one_that_never_stopped(lm, options):
+    text_trainer(lm, "whole", total_steps=48, shards=2, **options).fit()
+    trainer = text_trainer(lm, total_steps=48, shards=2, **options)
+    trainer.fit(lambda trainer, epoch, _: epoch == 2 and trainer.stop())
+    assert summary("run")["env_steps"] == 24
+    Trainer(resume="run").fit()
+    assert_same_text_run("whole", "run")
+
+
+def test_changed_prompts_are_taken_on_resume_with_a_warning(lm, capsys):
+    text_trainer(lm).fit()
+    Path("prompts.txt").write_text("\r\n\r\n".join(PROMPTS))
+    Trainer(resume="run", total_steps=36).fit()
+    assert "have changed" not in capsys.readouterr().err
+    Path("prompts.txt").write_text("j j")
+    Trainer(resume="run", total_steps=48).fit()
+    assert "prompts.txt have changed since the checkpoint" in capsys.readouterr().err
+    assert column("prompt", "samples")[-8:] == ["j j"] * 8
+
+
+def test_a_changed_starting_model_is_refused_on_resume():
+    text_trainer(saved("lm")).fit()
+    saved("lm", tiny_model(seed=1))
+    with pytest.raises(UsageError, match="other weights than this run started from"):
+        Trainer(resume="run", total_steps=36).fit()
+
+
+def test_two_ranks_resume_and_resize_to_the_bits_of_one_and_print_nothing_twice(lm):
+    # With a batch of 2, some shard has no share. Each rank imports transformers, so this is the
+    # only job.
+    options = {"shards": 3, "num_envs": 11, "batch_schedule": "0:6,22:2", "lora_rank": 2}
+    options |= {"reference_kl_target": 0.01, "quiet": False}
+    text_trainer(lm, "one", total_steps=44, **options).fit()
+    text_trainer(lm, "two", total_steps=44, **options).fit(lambda trainer, *_: trainer.stop())
+    result = command("train", "--resume", "two", ranks=2)
+    assert summary("two")["ranks"] == 2
+    assert_same_text_run("one", "two")
+    assert result.stderr == ""
+    assert max(Counter(result.stdout.splitlines()).values()) == 1
