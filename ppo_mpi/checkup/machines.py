@@ -15,6 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ppo_mpi.checkup.finding import Finding
+from ppo_mpi.config import VERSION
 
 _PACKAGES = ("torch", "numpy", "numba", "gymnasium", "mpi4py", "safetensors")
 EXTRAS = {
