@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from ppo_mpi import Trainer
-from ppo_mpi.algorithms.learner import Learner
+from ppo_mpi.algorithms.noise_meter import NoiseMeter
 
 PENDULUM: dict[str, Any] = {"env": "Pendulum-v1", "num_envs": 16, "rollout_steps": 256}
 WORKLOADS: dict[str, dict[str, Any]] = {
@@ -38,7 +38,7 @@ def estimate(folder: str, **options: Any) -> float:
 
 def cost(folder: str, **options: Any) -> float:
     """The extra passes' share of the CPU time between a run's first and last epoch."""
-    variance, spent, marks = Learner._variance, [0.0], []
+    variance, spent, marks = NoiseMeter.variance, [0.0], []
 
     def timed(*arguments: Any) -> float | None:
         start = time.process_time()
@@ -46,12 +46,12 @@ def cost(folder: str, **options: Any) -> float:
         spent[0] += time.process_time() - start
         return found
 
-    Learner._variance = timed  # type: ignore[method-assign, assignment]
+    NoiseMeter.variance = timed  # type: ignore[method-assign, assignment]
     try:
         for _ in trainer(folder, **options).fitter():
             marks.append((spent[0], time.process_time()))
     finally:
-        Learner._variance = variance  # type: ignore[method-assign]
+        NoiseMeter.variance = variance  # type: ignore[method-assign]
     return (marks[-1][0] - marks[0][0]) / (marks[-1][1] - marks[0][1])
 
 

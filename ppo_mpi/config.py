@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 VERSION = "0.1.0"
 
@@ -10,9 +10,16 @@ Change = Literal["epoch", "iteration", "resume", "never"]
 Named = str | Callable[..., Any]
 
 
+class Needs(NamedTuple):
+    """What an option has no effect without."""
+
+    what: str
+    is_met: Callable[["Config"], object]
+
+
 @dataclass(frozen=True)
 class Option:
-    """How an option is read and documented, and when it may change in a run."""
+    """All that the trainer knows about an option but its effect."""
 
     group: str
     kind: str
@@ -23,11 +30,30 @@ class Option:
     above: float | None = None
     choices: tuple[str, ...] = ()
     optional: bool = False
+    # The one kind of task that it applies to. Another kind refuses it.
+    task: Literal["gym", "text"] | None = None
+    needs: Needs | None = None
+    # What it helps to build again, which is why a policy file stores it.
+    builds: Literal["environment", "network"] | None = None
+    # With another value, weights of the same shape mean something else: a warm start must match it.
+    must_match: bool = False
+    # False if the kernels cover its default alone. For the network they keep their own list.
+    fused: bool = True
+
+
+_EWMA = Needs("an -ewma algo", lambda config: config.has_ewma)
+_PPG = Needs("a ppg algo", lambda config: config.has_auxiliary_phase)
+_BUILT_IN_MODEL = Needs("the built-in model", lambda config: not config.model)
+
+
+def _with(name: str) -> Needs:
+    return Needs(name, lambda config: getattr(config, name))
 
 
 def _group(name: str) -> Callable[..., Any]:
     def option(default: Any, kind: str, help: str, **rules: Any) -> Any:
         rules.setdefault("optional", default is None)
+        rules.setdefault("task", "text" if name == "Text" else None)
         metadata = {"option": Option(name, kind, help, **rules)}
         if isinstance(default, dict):
             return field(default_factory=dict, metadata=metadata)
@@ -47,20 +73,20 @@ _run, _sizes, _limits, _learning, _model, _text, _resizing, _reuse, _output, _ma
 class Config:
     """A run's resolved options. Every size is global: it counts over all ranks."""
 
-    env: Named = _run("CartPole-v1", "callable", "Gymnasium id, module:Id or module:factory")
-    env_kwargs: dict[str, Any] = _run({}, "table", "keyword arguments for the environment, as JSON or key=value pairs")
-    wrappers: tuple[Named, ...] = _run((), "callables", "module:wrapper, applied to each environment in order")
-    atari_preprocessing: bool = _run(False, "bool", "for ALE games: random no-op starts, 4 frames a step, 84 × 84 grey")
-    frame_stack: int = _run(1, "int", "observations stacked into one", low=1, high=64)
-    episodic_life: bool = _run(False, "bool", "learn as if a drop in info['lives'] ended the episode")
-    info_keys: tuple[str, ...] = _run((), "words", "info values logged as means over episode ends", change="resume")
+    env: Named = _run("CartPole-v1", "callable", "Gymnasium id, module:Id or module:factory", task="gym", builds="environment")
+    env_kwargs: dict[str, Any] = _run({}, "table", "keyword arguments for the environment, as JSON or key=value pairs", task="gym", builds="environment")
+    wrappers: tuple[Named, ...] = _run((), "callables", "module:wrapper, applied to each environment in order", task="gym", builds="environment")
+    atari_preprocessing: bool = _run(False, "bool", "for ALE games: random no-op starts, 4 frames a step, 84 × 84 grey", task="gym", builds="environment")
+    frame_stack: int = _run(1, "int", "observations stacked into one", low=1, high=64, task="gym", builds="environment", must_match=True)
+    episodic_life: bool = _run(False, "bool", "learn as if a drop in info['lives'] ended the episode", task="gym", builds="environment")
+    info_keys: tuple[str, ...] = _run((), "words", "info values logged as means over episode ends", change="resume", task="gym")
     seed: int = _run(0, "int", "root of every random stream", low=0, high=2**63 - 1)
     out: str | None = _run(None, "path", "run folder; by default a new one under runs/")
     config: str | None = _run(None, "path", "TOML file of options; flags beat it")
     preset: str | None = _run("auto", "text", "tuned options: auto picks by environment, none turns them off", optional=True)
     resume: str | None = _run(None, "path", "run folder to continue; with a different out, a copy of it continues there")
     scratch: bool = _run(False, "bool", "resume in a temporary copy and leave the run folder untouched")
-    warm_start: str | None = _run(None, "path", "run folder or policy file whose weights and normaliser start this run")
+    warm_start: str | None = _run(None, "path", "run folder or policy file whose weights and normaliser start this run", task="gym")
     checkpoint_every: int | None = _run(None, "int", "env steps between checkpoints", change="resume", low=1)
     checkpoint_minutes: float | None = _run(5.0, "float", "longest time between checkpoints", change="resume", above=0, optional=True)
     keep_checkpoints: int = _run(3, "int", "how many checkpoints stay on disk", change="resume", low=2)
@@ -76,7 +102,7 @@ class Config:
     max_minutes: float | None = _limits(None, "float", "wall time since this start or resume", change="epoch", above=0)
     target_return: float | None = _limits(None, "float", "finish when episode_return reaches this, over at least 10 episodes", change="epoch")
 
-    algo: str = _learning("ppo", "choice", "what to optimise", choices=("ppo", "ppo-ewma", "ppg", "ppg-ewma"))
+    algo: str = _learning("ppo", "choice", "what to optimise", choices=("ppo", "ppo-ewma", "ppg", "ppg-ewma"), builds="network")
     lr: float = _learning(3e-4, "float", "Adam step size", change="epoch", low=0)
     lr_schedule: str = _learning("constant", "choice", "linear decays the step size to 0 over total_steps", change="epoch", choices=("constant", "linear"))
     adam_epsilon: float = _learning(1e-5, "float", "added to Adam's denominator", above=0)
@@ -89,27 +115,27 @@ class Config:
     kl_coef: float = _learning(0.0, "float", "weight of the penalty ½(log ratio)²", change="epoch", low=0)
     max_grad_norm: float | None = _learning(0.5, "float", "largest norm of the gradient", change="epoch", above=0, optional=True)
     target_kl: float | None = _learning(None, "float", "end an iteration's updates at a minibatch whose KL exceeds this", change="epoch", above=0)
-    normalize_obs: bool = _learning(False, "bool", "standardise vector observations with running moments")
+    normalize_obs: bool = _learning(False, "bool", "standardise vector observations with running moments", task="gym", builds="network", must_match=True)
     normalize_reward: bool = _learning(False, "bool", "divide rewards by the running deviation of the discounted return")
     normalize_advantage: bool = _learning(True, "bool", "standardise advantages over the whole rollout")
     clip_reward: float | None = _learning(None, "float", "learn from rewards clipped to ± this; reported returns stay raw", above=0)
-    recompute_advantages: bool = _learning(False, "bool", "recompute values and advantages before each epoch")
-    ewma_decay: float = _learning(8 / 9, "float", "decay of the proximal policy per gradient step (ppo-ewma, ppg-ewma)", low=0, high=0.999999)
-    advantage_decay: float = _learning(0.0, "float", "decay of the advantage statistics per iteration", low=0, high=0.999999)
-    phase_iterations: int = _learning(32, "int", "policy iterations before each auxiliary phase (ppg)", low=1, high=2**20)
-    aux_epochs: int = _learning(6, "int", "epochs of each auxiliary phase (ppg)", low=1, high=10_000)
-    clone_coef: float = _learning(1.0, "float", "weight of the clone loss (ppg)", low=0)
-    extra_loss: Named | None = _learning(None, "callable", "module:function(batch, outputs) that returns named per-sample loss terms")
+    recompute_advantages: bool = _learning(False, "bool", "recompute values and advantages before each epoch", task="gym")
+    ewma_decay: float = _learning(8 / 9, "float", "decay of the proximal policy per gradient step (ppo-ewma, ppg-ewma)", low=0, high=0.999999, needs=_EWMA)
+    advantage_decay: float = _learning(0.0, "float", "decay of the advantage statistics per iteration", low=0, high=0.999999, needs=_with("normalize_advantage"))
+    phase_iterations: int = _learning(32, "int", "policy iterations before each auxiliary phase (ppg)", low=1, high=2**20, needs=_PPG)
+    aux_epochs: int = _learning(6, "int", "epochs of each auxiliary phase (ppg)", low=1, high=10_000, needs=_PPG)
+    clone_coef: float = _learning(1.0, "float", "weight of the clone loss (ppg)", low=0, needs=_PPG)
+    extra_loss: Named | None = _learning(None, "callable", "module:function(batch, outputs) that returns named per-sample loss terms", fused=False)
 
-    model: Named | None = _model(None, "callable", "module:factory(observation_space, action_space) of your own network")
-    hidden: tuple[int, ...] = _model((64, 64), "ints", "widths of the layers that read vector observations", low=1, high=2**14)
-    activation: str = _model("tanh", "choice", "nonlinearity of those layers", choices=("tanh", "relu"))
-    encoder: str = _model("auto", "choice", "image encoder; auto takes nature above 64 pixels a side", choices=("auto", "nature", "impala"))
-    networks: str = _model("auto", "choice", "how policy and value share layers; auto is dual for vector observations", choices=("auto", "shared", "detached", "dual"))
-    recurrent: str | None = _model(None, "choice", "memory cell", choices=("lstm", "gru"))
-    memory_size: int = _model(64, "int", "width of the memory cell", low=1, high=2**14)
-    chunk_steps: int = _model(16, "int", "length of the sequences that a recurrent policy trains on", low=1, high=2**16)
-    log_std: float = _model(0.0, "float", "starting log deviation of Gaussian actions, whose bounds count as ±1", low=-10, high=1)
+    model: Named | None = _model(None, "callable", "module:factory(observation_space, action_space) of your own network", task="gym", builds="network")
+    hidden: tuple[int, ...] = _model((64, 64), "ints", "widths of the layers that read vector observations", low=1, high=2**14, task="gym", needs=_BUILT_IN_MODEL, builds="network", must_match=True)
+    activation: str = _model("tanh", "choice", "nonlinearity of those layers", choices=("tanh", "relu"), needs=_BUILT_IN_MODEL, builds="network", must_match=True)
+    encoder: str = _model("auto", "choice", "image encoder; auto takes nature above 64 pixels a side", choices=("auto", "nature", "impala"), needs=_BUILT_IN_MODEL, builds="network")
+    networks: str = _model("auto", "choice", "how policy and value share layers; auto is dual for vector observations", choices=("auto", "shared", "detached", "dual"), task="gym", builds="network")
+    recurrent: str | None = _model(None, "choice", "memory cell", choices=("lstm", "gru"), task="gym", builds="network", must_match=True)
+    memory_size: int = _model(64, "int", "width of the memory cell", low=1, high=2**14, needs=_with("recurrent"), builds="network")
+    chunk_steps: int = _model(16, "int", "length of the sequences that a recurrent policy trains on", low=1, high=2**16, needs=_with("recurrent"))
+    log_std: float = _model(0.0, "float", "starting log deviation of Gaussian actions, whose bounds count as ±1", low=-10, high=1, builds="network")
 
     lm: str | None = _text(None, "text", "causal language model to fine-tune: a name or a folder")
     prompts: str | None = _text(None, "path", "file of prompts: plain text with one a line, JSON Lines or CSV", change="resume")
@@ -128,21 +154,21 @@ class Config:
     trust_remote_code: bool = _text(False, "bool", "run the Python code that comes with the model or classifier")
 
     batch_schedule: str | None = _resizing(None, "schedule", "batch sizes by env step, such as 0:256,50000:1024", change="resume")
-    batch_auto: bool = _resizing(False, "bool", "follow the gradient noise scale; implies invariant scaling")
-    batch_min: int = _resizing(64, "int", "smallest size that batch_auto picks", change="resume", low=1, high=2**24)
-    batch_max: int = _resizing(8192, "int", "largest size that batch_auto picks", change="resume", low=1, high=2**24)
-    batch_overhead: float = _resizing(512.0, "float", "r in batch_auto's target √(r × noise scale): a step's fixed cost, in samples", change="resume", above=0)
+    batch_auto: bool = _resizing(False, "bool", "follow the gradient noise scale; implies invariant scaling", task="gym")
+    batch_min: int = _resizing(64, "int", "smallest size that batch_auto picks", change="resume", low=1, high=2**24, needs=_with("batch_auto"))
+    batch_max: int = _resizing(8192, "int", "largest size that batch_auto picks", change="resume", low=1, high=2**24, needs=_with("batch_auto"))
+    batch_overhead: float = _resizing(512.0, "float", "r in batch_auto's target √(r × noise scale): a step's fixed cost, in samples", change="resume", above=0, needs=_with("batch_auto"))
     batch_scaling: str = _resizing("none", "choice", "invariant also scales the rollout, step size and decays with the batch", choices=("none", "invariant"))
     reference_batch_size: int | None = _resizing(None, "int", "size for which the other values are given; by default the starting size", low=1, high=2**24)
     replay_changes: str | None = _resizing(None, "path", "run folder or changes.jsonl whose live changes this run repeats")
 
-    replay_iterations: int = _reuse(1, "int", "train on this many latest rollouts", low=1, high=1024)
+    replay_iterations: int = _reuse(1, "int", "train on this many latest rollouts", low=1, high=1024, task="gym")
     prioritized: bool = _reuse(False, "bool", "draw replayed steps by the size of their advantage")
     staleness: int = _reuse(0, "int", "collect with the policy of this many iterations ago", low=0, high=1024)
     prefetch: int = _reuse(0, "int", "minibatches gathered ahead on a thread", change="resume", low=0, high=64)
 
-    eval_every: int | None = _output(None, "int", "env steps between evaluations, which pick the best policy", change="resume", low=1)
-    eval_episodes: int = _output(10, "int", "episodes in each evaluation", change="resume", low=1, high=10**6)
+    eval_every: int | None = _output(None, "int", "env steps between evaluations, which pick the best policy", change="resume", low=1, task="gym")
+    eval_episodes: int = _output(10, "int", "episodes in each evaluation", change="resume", low=1, high=10**6, needs=_with("eval_every"))
     tensorboard: bool = _output(True, "bool", "write TensorBoard events into the run folder", change="resume")
     sinks: tuple[Named, ...] = _output((), "callables", "module:factory(folder, options) of other trackers", change="resume")
     verbose: bool = _output(False, "bool", "print each epoch's mean losses as a table", change="resume")
@@ -150,10 +176,10 @@ class Config:
 
     backend: str = _machine("auto", "choice", "auto takes fused where it applies", change="resume", choices=("auto", "fused", "torch"))
     reduce: str = _machine("ordered", "choice", "native uses the library's Allreduce and gives up equal bits", change="resume", choices=("ordered", "native"))
-    vector: str = _machine("auto", "choice", "how a shard steps its environments", choices=("auto", "sync", "native", "envpool"))
-    device: str = _machine("cpu", "choice", "cuda gives each rank a GPU by its local rank", change="resume", choices=("cpu", "cuda"))
+    vector: str = _machine("auto", "choice", "how a shard steps its environments", choices=("auto", "sync", "native", "envpool"), task="gym", builds="environment")
+    device: str = _machine("cpu", "choice", "cuda gives each rank a GPU by its local rank", change="resume", choices=("cpu", "cuda"), fused=False)
     threads: int = _machine(1, "int", "compute threads of each rank; it changes the bits", change="resume", low=1, high=1024)
-    precision: str = _machine("fp32", "choice", "arithmetic of the network", change="resume", choices=("fp32", "bf16"))
+    precision: str = _machine("fp32", "choice", "arithmetic of the network", change="resume", choices=("fp32", "bf16"), fused=False)
     timeout: float | None = _machine(None, "float", "seconds a rank may be stuck; by default 1800 with several ranks, no limit with one", change="resume", above=0)
 
     @property
@@ -163,9 +189,19 @@ class Config:
     @property
     def has_auxiliary_phase(self) -> bool:
         return self.algo.startswith("ppg")
+
+    def is_set(self, name: str) -> bool:
+        """Whether the option differs from its default."""
+        return bool(getattr(self, name) != getattr(_DEFAULTS, name))
+
+    def inert_options(self) -> dict[str, str]:
+        """Each option that has no effect in this run, with what it lacks."""
+        needs = {name: option.needs for name, option in OPTIONS.items() if option.needs}
+        return {name: need.what for name, need in needs.items() if not need.is_met(self)}
 # fmt: on
 
 
+_DEFAULTS = Config()
 OPTIONS: dict[str, Option] = {item.name: item.metadata["option"] for item in fields(Config)}
 LIVE_OPTIONS = tuple(name for name, o in OPTIONS.items() if o.change in ("epoch", "iteration"))
 # These say where a run is read from and written to, so they are no part of what it stores.

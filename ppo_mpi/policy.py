@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mpi.backends.autograd import actor_critic_backend
+from ppo_mpi.backends.torch_backend import actor_critic_backend
 from ppo_mpi.config import Named
 from ppo_mpi.errors import UsageError
 from ppo_mpi.models.spec import ModelSpec

@@ -35,7 +35,7 @@ def main(words: Sequence[str]) -> int:
     print(
         f"Replaying {len(episode['actions'])} steps of environment {episode['index']}.", flush=True
     )
-    with closing(EnvSource(Config(**options, vector="sync"))) as source:
+    with closing(EnvSource(Config(**options | {"vector": "sync"}))) as source:
         replay_failure(source, episode)
     print("The episode ran with no failure: its cause lies outside the episode's own steps.")
     return 0

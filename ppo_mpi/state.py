@@ -1,8 +1,11 @@
-"""The state that all ranks hold alike. With the weights and the shards, it is a checkpoint."""
+"""The state that all ranks hold alike. With the shards', it is a checkpoint."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
+import numpy as np
+
+from ppo_mpi.backends.interface import Actor, Trainable
 from ppo_mpi.batch.plan import Plan
 from ppo_mpi.envs.group import Call
 from ppo_mpi.functional.moments import Moments
@@ -14,6 +17,48 @@ _MIN_EPISODES = 10
 
 
 @dataclass
+class PolicyState:
+    """All that training changes about one policy."""
+
+    # It holds the weights, the optimiser's state and the moving average.
+    backend: Trainable
+    # The actor whose normaliser follows `observations`, if one does.
+    normalized: Actor | None = None
+    adam_steps: dict[str, int] = field(default_factory=dict)
+    skipped_in_a_row: int = 0
+    # The total weight in the proximal policy's moving average; 0 until it is first set.
+    ewma_weight: float = 0.0
+    noise: NoiseEstimate = field(default_factory=NoiseEstimate)
+    observations: Moments = field(default_factory=Moments)
+    returns: Moments = field(default_factory=Moments)
+    advantages: Moments = field(default_factory=Moments)
+
+    def set_observations(self, moments: Moments) -> None:
+        self.observations = moments
+        if self.normalized:
+            scale = 1 / moments.deviation if moments.weight else 1
+            mean = np.asarray(moments.mean, np.float32)
+            self.normalized.set_normalizer(mean, np.asarray(scale, np.float32))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Its parts of a checkpoint, where `run` also holds the RunState."""
+        figures = {name: getattr(self, name) for name in POLICY_FIELDS}
+        return {"run": figures, "vectors": self.backend.vectors()}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.backend.load_vectors(saved["vectors"])
+        for name in saved["run"].keys() & POLICY_FIELDS:
+            value, kind = saved["run"][name], type(getattr(self, name))
+            setattr(self, name, kind(*value) if isinstance(value, tuple) else value)
+        self.set_observations(self.observations)
+
+
+POLICY_FIELDS = [
+    item.name for item in fields(PolicyState) if item.name not in ("backend", "normalized")
+]
+
+
+@dataclass
 class RunState:
     plan: Plan
     iteration: int = 0
@@ -22,14 +67,6 @@ class RunState:
     env_steps_before_rollout: int = 0
     grad_steps: int = 0
     skipped_steps: int = 0
-    skipped_in_a_row: int = 0
-    adam_steps: dict[str, int] = field(default_factory=dict)
-    # The total weight in the proximal policy's moving average; 0 until it is first set.
-    ewma_weight: float = 0.0
-    noise: NoiseEstimate = field(default_factory=NoiseEstimate)
-    observations: Moments = field(default_factory=Moments)
-    returns: Moments = field(default_factory=Moments)
-    advantages: Moments = field(default_factory=Moments)
     episodes: EpisodeWindow = field(default_factory=EpisodeWindow)
     best_return: float | None = None
     # How often the run was re-sharded; each time, the shards get new random streams.
@@ -44,13 +81,9 @@ class RunState:
     @classmethod
     def from_dict(cls, saved: dict[str, Any], plan: Plan) -> "RunState":
         """The plan follows from the config. A field that `saved` lacks takes its default."""
-        rebuilt: dict[str, Any] = {
-            "plan": plan,
-            "episodes": EpisodeWindow(**saved["episodes"]),
-            "noise": NoiseEstimate(*saved["noise"]),
-            **{name: Moments(*saved[name]) for name in ("observations", "returns", "advantages")},
-        }
-        return cls(**(saved | rebuilt))
+        own = {name: value for name, value in saved.items() if name not in POLICY_FIELDS}
+        own |= {"plan": plan, "episodes": EpisodeWindow(**saved["episodes"])}
+        return cls(**own)
 
     @property
     def lr(self) -> float:

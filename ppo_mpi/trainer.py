@@ -61,10 +61,7 @@ class Trainer:
         with Job(self._start, state, pending, self._world, self._console).running() as run:
             self._config, self._backend = run.context.config, run.context.backend
             while run.begin_iteration():
-                for epoch in run.algorithm.epochs(run.collect()):
-                    if not run.begin_epoch():
-                        break
-                    row = run.recorder.end_epoch(run.learner.train(epoch, after_step))
+                for row in run.update(run.collect(), after_step):
                     try:
                         if not pending.left:
                             yield state.epoch, row
@@ -72,7 +69,6 @@ class Trainer:
                         if STOP_SIGNALS.insisted:
                             raise
                         pending.left = True
-                del epoch  # or its rollout would stay in memory through the next one
                 run.end_iteration()
         self._summary = run.recorder.summary
 

@@ -1,22 +1,27 @@
 """What an algorithm works with, and what it hands to the learner."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from ppo_mpi.backends.interface import Backend
+from ppo_mpi.backends.interface import Trainable
 from ppo_mpi.config import Config
 from ppo_mpi.functional.trees import Tree
 from ppo_mpi.parallel.world import World
-from ppo_mpi.state import RunState
+from ppo_mpi.state import PolicyState, RunState
 
 
 @dataclass(frozen=True)
 class Context:
     config: Config
     state: RunState
-    backend: Backend
+    policy: PolicyState
     world: World
+
+    @property
+    def backend(self) -> Trainable:
+        return self.policy.backend
 
     @property
     def shards(self) -> range:
@@ -24,7 +29,7 @@ class Context:
         return self.world.shards_of(self.config.shards)
 
 
-@dataclass
+@dataclass(frozen=True)
 class EpochData:
     """One epoch. `data` and `rows` have an entry for each of this rank's shards."""
 
@@ -34,5 +39,7 @@ class EpochData:
     # How many rows each shard of the run brings.
     counts: list[int]
     phase: str = "policy"
-    # Set by the learner when the KL limit ended the epoch early.
-    kl_stop: bool = False
+
+
+# Epochs of one kind. The learner trains on each before it asks for the next, and may leave early.
+Phase = Iterator[EpochData]

@@ -2,17 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from ppo_mpi.algorithms.interface import Context, EpochData
-from ppo_mpi.backends.interface import ADAM_BETAS, Objective, Update
+from ppo_mpi.algorithms.noise_meter import NoiseMeter
+from ppo_mpi.backends.interface import Objective, Update, Vector
 from ppo_mpi.batch.plan import batch_rows, row_samples
 from ppo_mpi.errors import TrainingError
-from ppo_mpi.functional.noise import updated_noise, variance_from_halves
 from ppo_mpi.functional.streams import derived_seed, stream
-from ppo_mpi.functional.trees import Tree, tree_map
+from ppo_mpi.functional.trees import Tree
 from ppo_mpi.metrics.tally import Entry
 from ppo_mpi.minibatch import Source, StepResult, exact_splits, run_epoch
 from ppo_mpi.parallel.sums import ShardSum
@@ -21,9 +19,12 @@ from ppo_mpi.parallel.sums import ShardSum
 # weight, its KL sum, and its estimate of the gradient variance with a 1 if it has one.
 TRAILER = 4
 MAX_SKIPS_IN_A_ROW = 5
-# The extra pass that measures the noise takes at most this many of a shard's samples, and comes
-# seldom enough to add this share of samples to an epoch.
-_NOISE_SAMPLES, _NOISE_SHARE = 64, 1 / 62
+
+
+class Trained(NamedTuple):
+    row: dict[str, Any]  # of epochs.jsonl
+    # Whether the KL limit ended the epoch, and with it the phase.
+    kl_stop: bool
 
 
 class Learner:
@@ -34,7 +35,7 @@ class Learner:
         self._keys = [
             derived_seed(config.seed, "model", generation, s) << 31 for s in context.shards
         ]
-        self._scratch: Any = None
+        self._noise = NoiseMeter(context)
         # An average or a stale policy is some way off before the first step. Only steps can close
         # that gap, so counting it against target_kl would stop every later iteration at once.
         self._starts_apart = config.has_ewma or config.staleness > 0
@@ -49,48 +50,41 @@ class Learner:
         self.cut_short |= self._context.state.out_of_grad_steps
         return not self.cut_short
 
-    def train(self, epoch: EpochData, after_step: Callable[[], object] | None) -> dict[str, Any]:
-        """Run one epoch under the present plan. Returns its row of epochs.jsonl."""
-        config, state, backend = self._context.config, self._context.state, self._context.backend
-        plan, size = state.plan, batch_rows(state.plan.batch_size, config)
+    def train(self, epoch: EpochData, after_step: Callable[[], object] | None) -> Trained:
+        """Run one epoch under the present plan."""
+        context, config, state = self._context, self._context.config, self._context.state
         state.epoch += 1
-        if config.has_ewma and not state.ewma_weight:
-            backend.load_vectors({"proximal": backend.vectors()["weights"]})
-            state.ewma_weight = 1.0
+        size, objective = batch_rows(state.plan.batch_size, config), self._objective(epoch.phase)
         in_policy_phase = epoch.phase == "policy"
-        objective = Objective(
-            *(plan.clip, plan.value_clip, plan.vf_coef, plan.ent_coef, plan.kl_coef),
-            ewma=config.has_ewma and in_policy_phase,
-            clone_coef=None if in_policy_phase else config.clone_coef,
-        )
-        noise_interval = self._noise_interval(size) if in_policy_phase else 0
+        noise_interval = self._noise.interval(size) if in_policy_phase else 0
         norms: list[float] = []
+        kl_stop = False
 
         def step(shares: Sequence[Tree]) -> StepResult:
+            nonlocal kl_stop
             measuring = noise_interval and state.grad_steps % noise_interval == 0
             losses, total = self._add_gradients(shares, objective, bool(measuring))
             count, kl, variances, measured = total[-TRAILER:].tolist()
-            if in_policy_phase and self._exceeds_target(kl / count):
-                epoch.kl_stop = True
+            if kl_stop := in_policy_phase and self._exceeds_target(kl / count):
                 return losses, True
             norm = self._apply(total[:-TRAILER], count, epoch.phase, objective.ewma)
             if not math.isfinite(norm):
                 self._count_skip(losses)
                 return [(rows, weight, {}) for rows, weight, _ in losses], False
             norms.append(norm)
-            if measured and math.isfinite(variances):
-                state.noise = updated_noise(state.noise, variances / measured, norm**2, count)
+            if measured:
+                self._noise.record(variances / measured, norm, count)
             if after_step:
                 after_step()
             return losses, state.out_of_grad_steps
 
         sources = list(map(Source, epoch.data, self.shuffles, epoch.rows))
-        splits = exact_splits(epoch.counts, self._context.shards, size)
-        world = self._context.world
-        result = run_epoch(step, sources, splits, world, prefetch=config.prefetch, constant=True)
-        self.cut_short = not epoch.kl_stop and sum(result.sizes) < sum(epoch.counts)
+        splits = exact_splits(epoch.counts, context.shards, size)
+        gathering = {"prefetch": config.prefetch, "constant": True}
+        result = run_epoch(step, sources, splits, context.world, **gathering)
+        self.cut_short = not kl_stop and sum(result.sizes) < sum(epoch.counts)
         self.measured_batch_size = result.sizes[0] * row_samples(config) if result.sizes else None
-        return {
+        row = {
             "epoch": state.epoch,
             "iteration": state.iteration,
             **({"phase": epoch.phase} if config.has_auxiliary_phase else {}),
@@ -100,8 +94,21 @@ class Learner:
             "lr": state.lr,
             **result.means,
             "grad_norm": sum(norms) / len(norms) if norms else None,
-            **({} if plan.target_kl is None else {"kl_stop": epoch.kl_stop}),
+            **({} if state.plan.target_kl is None else {"kl_stop": kl_stop}),
         }
+        return Trained(row, kl_stop)
+
+    def _objective(self, phase: str) -> Objective:
+        """The epoch's loss. A moving average that it needs starts here, at the present weights."""
+        config, plan, policy = self._context.config, self._context.state.plan, self._context.policy
+        if config.has_ewma and not policy.ewma_weight:
+            policy.backend.load_vectors({"proximal": policy.backend.vectors()["weights"]})
+            policy.ewma_weight = 1.0
+        return Objective(
+            *(plan.clip, plan.value_clip, plan.vf_coef, plan.ent_coef, plan.kl_coef),
+            ewma=config.has_ewma and phase == "policy",
+            clone_coef=None if phase == "policy" else config.clone_coef,
+        )
 
     def _exceeds_target(self, kl: float) -> bool:
         state, target = self._context.state, self._context.state.plan.target_kl
@@ -113,7 +120,7 @@ class Learner:
 
     def _add_gradients(
         self, shares: Sequence[Tree], objective: Objective, measuring: bool
-    ) -> tuple[list[Entry], Any]:
+    ) -> tuple[list[Entry], Vector]:
         gradient, step = self._context.backend.gradient, self._context.state.grad_steps
         losses: list[Entry] = []
         for position, vector in enumerate(self._summed.rows()):
@@ -124,37 +131,38 @@ class Learner:
                 losses.append((0, 0, {}))
                 continue
             weight, sums = gradient(share, objective, out, key)
-            variance = self._variance(share, objective, out, weight, key) if measuring else None
+            variance = (
+                self._noise.variance(share, objective, out, weight, key) if measuring else None
+            )
             vector[-4], vector[-3] = weight, sums.get("approx_kl", 0.0)
             vector[-2], vector[-1] = (0.0, 0.0) if variance is None else (variance, 1.0)
             losses.append((rows, weight, sums))
         return losses, self._summed.total()
 
-    def _apply(self, total: Any, count: float, phase: str, ewma: bool) -> float:
-        state, plan = self._context.state, self._context.state.plan
-        steps = state.adam_steps.get(phase, 0) + 1
-        spread = math.sqrt(1 - ADAM_BETAS[1] ** steps)
-        ewma_weight = 1 + plan.ewma_decay * state.ewma_weight
+    def _apply(self, total: Vector, count: float, phase: str, ewma: bool) -> float:
+        config, state, policy = self._context.config, self._context.state, self._context.policy
+        ewma_weight = 1 + state.plan.ewma_decay * policy.ewma_weight
         update = Update(
-            state.lr * spread / (1 - ADAM_BETAS[0] ** steps),
-            self._context.config.adam_epsilon * spread,
-            plan.max_grad_norm or math.inf,
-            1 / ewma_weight if ewma else 0.0,
-            phase,
+            lr=state.lr,
+            step=policy.adam_steps.get(phase, 0) + 1,
+            phase=phase,
+            epsilon=config.adam_epsilon,
+            max_norm=state.plan.max_grad_norm or math.inf,
+            ewma_share=1 / ewma_weight if ewma else 0.0,
         )
-        norm = self._context.backend.apply(total, count, update)
+        norm = policy.backend.apply(total, count, update)
         if math.isfinite(norm):
-            state.adam_steps[phase], state.skipped_in_a_row = steps, 0
+            policy.adam_steps[phase], policy.skipped_in_a_row = update.step, 0
             state.grad_steps += 1
             if ewma:
-                state.ewma_weight = ewma_weight
+                policy.ewma_weight = ewma_weight
         return norm
 
     def _count_skip(self, losses: list[Entry]) -> None:
-        state = self._context.state
+        state, policy = self._context.state, self._context.policy
         state.skipped_steps += 1
-        state.skipped_in_a_row += 1
-        if state.skipped_in_a_row < MAX_SKIPS_IN_A_ROW:
+        policy.skipped_in_a_row += 1
+        if policy.skipped_in_a_row < MAX_SKIPS_IN_A_ROW:
             return
         own = [[name for name, v in sums.items() if not math.isfinite(v)] for *_, sums in losses]
         shards = self._context.world.allgather_shards(own)
@@ -165,28 +173,3 @@ class Learner:
             f"epoch {state.epoch}. Not finite: {where}. Lower --lr; if rewards or observations are "
             "large, pass --normalize-reward and --normalize-obs; check your own model or loss."
         )
-
-    def _noise_interval(self, size: int) -> int:
-        config = self._context.config
-        share = max(2, size // config.shards)
-        interval = self._first_half(share) / share / _NOISE_SHARE
-        # The controller steers by the estimate, so it pays for more of it. The floor is for the
-        # fixed cost of a pass, which outweighs its few samples in a large batch.
-        return math.ceil(interval / 3 - 1e-9 if config.batch_auto else max(4, interval - 1e-9))
-
-    def _first_half(self, rows: int) -> int:
-        return min(rows // 2, max(1, _NOISE_SAMPLES // row_samples(self._context.config)))
-
-    def _variance(
-        self, share: Tree, objective: Objective, whole: Any, weight: float, key: int
-    ) -> float | None:
-        """The per-sample gradient variance. A share is shuffled, so its first rows are random."""
-        rows = self._first_half(len(share["target"]))
-        if rows == 0:
-            return None
-        if self._scratch is None:
-            self._scratch = whole + 0  # a copy, whether it is an array or a tensor
-        first = tree_map(lambda tensor: tensor[:rows], share)
-        first_weight, _ = self._context.backend.gradient(first, objective, self._scratch, key)
-        with np.errstate(all="ignore"):
-            return variance_from_halves(self._scratch, first_weight, whole, weight)

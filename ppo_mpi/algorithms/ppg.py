@@ -1,13 +1,12 @@
 """Phasic policy gradient: PPO iterations, then an auxiliary phase over all of their rollouts."""
 
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from ppo_mpi.algorithms.interface import Context, EpochData
+from ppo_mpi.algorithms.interface import Context, EpochData, Phase
 from ppo_mpi.algorithms.ppo import Ppo, training_rows
-from ppo_mpi.backends.autograd import TorchBackend
 from ppo_mpi.functional.trees import Tree, tree_map
 from ppo_mpi.tasks.rollout import Rollout
 
@@ -22,14 +21,14 @@ class Ppg(Ppo):
         # The part of the phase that is done. A count of iterations would not survive a rescaling.
         self._progress = 0.0
 
-    def epochs(self, rollouts: list[Rollout]) -> Iterator[EpochData]:
-        yield from super().epochs(rollouts)
+    def phases(self, rollouts: list[Rollout]) -> Iterator[Phase]:
+        yield from super().phases(rollouts)
         for stored, rollout in zip(self._phase, rollouts, strict=True):
             stored.append(_kept_rows(rollout))
         self._progress += 1 / self.context.state.plan.phase_iterations
         if self._progress > 1 - 1e-9:
             self._progress = 0.0
-            yield from self._auxiliary_epochs()
+            yield self._auxiliary_epochs()
 
     def shard_state(self, position: int) -> Any:
         return {"rollouts": self._phase[position], "progress": self._progress}
@@ -37,8 +36,8 @@ class Ppg(Ppo):
     def load_shard_state(self, position: int, state: Any) -> None:
         self._phase[position], self._progress = state["rollouts"], state["progress"]
 
-    def _auxiliary_epochs(self) -> Iterator[EpochData]:
-        backend = cast(TorchBackend, self.context.backend)
+    def _auxiliary_epochs(self) -> Phase:
+        backend = self.context.backend
         data = []
         for stored in self._phase:
             rows = tree_map(lambda *arrays: np.concatenate(arrays), *stored)
@@ -49,7 +48,7 @@ class Ppg(Ppo):
         for _ in range(self.context.config.aux_epochs):
             yield EpochData(data, [None] * len(data), counts, "auxiliary")
         # The average would otherwise mix networks whose features no longer agree.
-        self.context.state.ewma_weight = 0.0
+        self.context.policy.ewma_weight = 0.0
 
 
 def _kept_rows(rollout: Rollout) -> Tree:

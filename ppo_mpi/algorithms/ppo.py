@@ -5,37 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mpi.algorithms.interface import Context, EpochData
-from ppo_mpi.backends.interface import Backend
+from ppo_mpi.algorithms.interface import Context, EpochData, Phase
 from ppo_mpi.functional.advantages import generalized_advantages
 from ppo_mpi.functional.moments import decayed_moments, merge_moments, moments_of
 from ppo_mpi.functional.trees import Tree, tree_map
-from ppo_mpi.tasks.rollout import Rollout, next_values
+from ppo_mpi.tasks.rollout import Rollout
 
 # Early on the returns' deviation can be near 0; this bounds a reward that is divided by it.
 SCALED_REWARD_CLIP = 10.0
-_TRAINED_ON = ("obs", "action", "logp", "value", "advantage", "target", "logp_proximal")
+# Every field of a rollout reaches the loss, but for these, which only the advantages read.
+_FOR_ADVANTAGES = {"reward", "next_value", "terminated", "done", "cut", "ratio"}
 
 
 class Ppo:
     def __init__(self, context: Context) -> None:
         self.context = context
 
-    def epochs(self, rollouts: list[Rollout]) -> Iterator[EpochData]:
-        """The iteration's epochs. The learner trains on each before the next is asked for."""
-        config, state = self.context.config, self.context.state
-        earlier = state.advantages
-        for epoch in range(state.plan.epochs):
-            if config.recompute_advantages if epoch else self._values_are_old(rollouts):
-                for rollout in rollouts:
-                    reassess(rollout, self.context.backend)
-            if epoch == 0 or config.recompute_advantages:
-                state.advantages = earlier
-                data, rows, counts = self._prepare(rollouts)
-            work = self._drawn(EpochData(data, rows, counts), rollouts)
-            yield work
-            if work.kl_stop:
-                return
+    def phases(self, rollouts: list[Rollout]) -> Iterator[Phase]:
+        """What an iteration trains on."""
+        yield self._epochs(rollouts)
 
     def report(self) -> list[Any]:
         """For each of this rank's shards, buffer metrics to merge into the metrics row."""
@@ -47,16 +35,26 @@ class Ppo:
     def load_shard_state(self, position: int, state: Any) -> None:
         pass
 
+    def _epochs(self, rollouts: list[Rollout]) -> Phase:
+        config, policy = self.context.config, self.context.policy
+        earlier = policy.advantages
+        for epoch in range(self.context.state.plan.epochs):
+            if config.recompute_advantages if epoch else self._values_are_old(rollouts):
+                for rollout in rollouts:
+                    rollout.reassess()
+            if epoch == 0 or config.recompute_advantages:
+                policy.advantages = earlier
+                prepared = self._prepare(rollouts)
+            yield self._drawn(prepared, rollouts)
+
     def _values_are_old(self, rollouts: list[Rollout]) -> bool:
         return bool(self.context.config.staleness) and rollouts[0].row_steps is None
 
-    def _drawn(self, work: EpochData, rollouts: list[Rollout]) -> EpochData:
-        return work
+    def _drawn(self, epoch: EpochData, rollouts: list[Rollout]) -> EpochData:
+        return epoch
 
-    def _prepare(
-        self, rollouts: list[Rollout]
-    ) -> tuple[list[Tree], list[np.ndarray | None], list[int]]:
-        config, state = self.context.config, self.context.state
+    def _prepare(self, rollouts: list[Rollout]) -> EpochData:
+        config, state, policy = self.context.config, self.context.state, self.context.policy
         rows, facts = [], []
         for rollout in rollouts:
             steps = rollout.steps
@@ -68,18 +66,19 @@ class Ppo:
             facts.append((count, moments_of(real)))
         counts, moments = zip(*self.context.world.allgather_shards(facts), strict=True)
         decay = state.plan.advantage_decay
-        state.advantages = decayed_moments(state.advantages, merge_moments(moments), decay)
+        policy.advantages = decayed_moments(policy.advantages, merge_moments(moments), decay)
         for rollout in rollouts:
             advantage = rollout.steps["advantage"]
             if config.normalize_advantage:
-                advantage = (advantage - state.advantages.mean) / state.advantages.deviation
+                advantage = (advantage - policy.advantages.mean) / policy.advantages.deviation
             rollout.steps["advantage"] = advantage.astype(np.float32)
-        return [self.context.backend.place(training_rows(r)) for r in rollouts], rows, list(counts)
+        data = [self.context.backend.place(training_rows(rollout)) for rollout in rollouts]
+        return EpochData(data, rows, list(counts))
 
     def _add_advantages(self, steps: Tree) -> None:
         config, reward = self.context.config, steps["reward"]
         if config.normalize_reward:
-            reward = reward / self.context.state.returns.deviation
+            reward = reward / self.context.policy.returns.deviation
             reward = reward.clip(-SCALED_REWARD_CLIP, SCALED_REWARD_CLIP)
         steps["advantage"], target = generalized_advantages(
             reward,
@@ -94,22 +93,11 @@ class Ppo:
         steps["target"] = target.astype(np.float32)
 
 
-def reassess(rollout: Rollout, backend: Backend) -> np.ndarray:
-    """Give the steps the present network's values. Returns its log-probabilities."""
-    steps = rollout.steps
-    assert rollout.tails
-    logp, steps["value"] = backend.score(steps["obs"], steps["action"])
-    steps["next_value"] = next_values(backend, steps["value"], rollout.tails)
-    if "ratio" in steps:
-        steps["ratio"] = np.exp(np.minimum(logp - steps["logp"], 0))
-    return logp
-
-
 def training_rows(rollout: Rollout) -> Tree:
     """The rollout tensordict: views with one step, or one sequence, in each row."""
     length = rollout.row_steps
-    names = _TRAINED_ON if length is None else (*_TRAINED_ON, "first", "valid")
-    rows = {name: rollout.steps[name] for name in names if name in rollout.steps}
+    unread = _FOR_ADVANTAGES if length else _FOR_ADVANTAGES | {"first", "valid"}
+    rows = {name: field for name, field in rollout.steps.items() if name not in unread}
     if length is None:
         return rows
     return tree_map(lambda a: a.reshape(-1, length, *a.shape[1:]), rows) | rollout.context

@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mpi.algorithms.interface import Context, EpochData
-from ppo_mpi.algorithms.ppo import Ppo, reassess
+from ppo_mpi.algorithms.interface import Context, EpochData, Phase
+from ppo_mpi.algorithms.ppo import Ppo
 from ppo_mpi.buffers import ReplayBuffer
 from ppo_mpi.functional.streams import derived_seed
 from ppo_mpi.functional.trees import tree_map
-from ppo_mpi.tasks.rollout import Rollout
+from ppo_mpi.tasks.rollout import Rollout, Tails
 
-_STORED = ("obs", "action", "logp", "reward", "terminated", "done", "cut")
+# Values are computed anew in each iteration, and only real steps of a policy with no memory stay.
+_NOT_STORED = ("value", "next_value", "first", "valid")
 # Keeps a step whose advantage is 0 within reach of a prioritised draw.
 _LEAST_PRIORITY = 1e-3
 
@@ -28,8 +29,8 @@ class ReplayPpo(Ppo):
         if 0 in context.shards:  # re-sharding drops the rows; other resumes load over this
             self._buffers[0].continue_totals(context.state.metrics)
 
-    def epochs(self, rollouts: list[Rollout]) -> Iterator[EpochData]:
-        return super().epochs([self._pooled(*pair) for pair in enumerate(rollouts)])
+    def phases(self, rollouts: list[Rollout]) -> Iterator[Phase]:
+        return super().phases([self._pooled(*pair) for pair in enumerate(rollouts)])
 
     def report(self) -> list[Any]:
         return [buffer.report() for buffer in self._buffers]
@@ -48,10 +49,10 @@ class ReplayPpo(Ppo):
         """Store the rollout, and return all that the shard's buffer now holds."""
         buffer, window = self._buffers[position], self.context.config.replay_iterations
         assert rollout.tails
-        steps = {name: rollout.steps[name] for name in _STORED}
-        steps["next_obs"] = {name: np.zeros_like(steps["obs"][name]) for name in rollout.tails[1]}
-        for name, obs in rollout.tails[1].items():
-            steps["next_obs"][name][rollout.tails[0]] = obs
+        steps = {name: field for name, field in rollout.steps.items() if name not in _NOT_STORED}
+        steps["next_obs"] = {name: np.zeros_like(steps["obs"][name]) for name in rollout.tails.obs}
+        for name, obs in rollout.tails.obs.items():
+            steps["next_obs"][name][rollout.tails.rows] = obs
         if "valid" in rollout.steps:
             steps = tree_map(lambda array: array[rollout.steps["valid"]], steps)
         lengths = self._lengths[position] = [*self._lengths[position], len(steps["cut"])][-window:]
@@ -60,9 +61,10 @@ class ReplayPpo(Ppo):
 
         steps = buffer.contents()
         rows = (steps["cut"] & ~steps["terminated"]).nonzero()[0]
-        tails = rows, {name: obs[rows] for name, obs in steps.pop("next_obs").items()}
-        pool = Rollout(steps | {"ratio": None}, rollout.report, tails=tails)
-        logp = reassess(pool, self.context.backend)
+        after = {name: obs[rows] for name, obs in steps.pop("next_obs").items()}
+        tails, shape = Tails(rollout.tails.actor, rows, after), (1, len(steps["cut"]))
+        pool = Rollout(steps | {"ratio": None}, rollout.report, shape, tails=tails)
+        logp = pool.reassess()
         if not self.context.config.has_ewma:
             pool.steps["logp_proximal"] = logp
         return pool

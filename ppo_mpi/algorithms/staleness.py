@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from ppo_mpi.algorithms.interface import Context
-from ppo_mpi.backends.interface import use_moments
 from ppo_mpi.functional.moments import Moments
 
 
@@ -24,10 +23,8 @@ class PolicyHistory:
         if not staleness:
             yield
             return
-        present = (
-            self._context.backend.vectors()["weights"].copy(),
-            self._context.state.observations,
-        )
+        policy = self._context.policy
+        present = policy.backend.vectors()["weights"].copy(), policy.observations
         self.entries.append(present)
         self._become(*self.entries[0])
         self.entries = self.entries[-staleness:]
@@ -38,5 +35,4 @@ class PolicyHistory:
 
     def _become(self, weights: np.ndarray, observations: Any) -> None:
         self._context.backend.load_vectors({"weights": weights})
-        if self._context.config.normalize_obs:
-            use_moments(self._context.backend, Moments(*observations))
+        self._context.policy.set_observations(Moments(*observations))

@@ -1,39 +1,27 @@
-"""The torch backend: autograd on any model and device. It is the reference."""
+"""Learning by autograd, on any model and device. It is the reference for the kernels."""
 
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import itemgetter
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ppo_mpi.backends.interface import ADAM_BETAS, Acted, Objective, Slots, Update
+from ppo_mpi.backends.interface import ADAM_BETAS, Objective, Update, Vector
 from ppo_mpi.backends.objective import auxiliary_phase_loss, checked_extra_terms, policy_phase_loss
 from ppo_mpi.config import Config
 from ppo_mpi.errors import UsageError
-from ppo_mpi.functional.streams import derived_seed
 from ppo_mpi.functional.trees import Tree, tree_map
-from ppo_mpi.models.actor_critic import ActorCritic
-from ppo_mpi.models.encoders import steps_at_once
-from ppo_mpi.models.mlp import MlpLayout
-from ppo_mpi.models.spec import ModelSpec
+from ppo_mpi.models.assessor import Assessor
 from ppo_mpi.options.naming import load_named
-from ppo_mpi.spaces.observations import Observations
 
 # Bounds the activations of a pass that needs no gradient.
 _ROWS_AT_ONCE = 256
 
-
-def actor_critic_backend(spec: ModelSpec, host_rank: int = 0) -> "TorchBackend":
-    device = pick_device(spec.config.device, host_rank)
-    with seeded(derived_seed(spec.config.seed, "weights")):
-        backend = TorchBackend(ActorCritic(spec), spec.config, device, steps_at_once(spec))
-    if spec.is_two_mlps:
-        backend.load_vectors({"weights": MlpLayout(spec).initial_weights()})
-    return backend
+M = TypeVar("M", bound=Assessor)
 
 
 def pick_device(name: str, host_rank: int) -> torch.device:
@@ -64,13 +52,11 @@ def seeded(key: int, device: torch.device | None = None) -> Iterator[None]:
         generator.set_state(before)
 
 
-class TorchBackend:
-    """Training needs `assess`, `as_user_sees` and `constrain` of the module; see ActorCritic."""
-
-    name = "torch"
+class Autograd(Generic[M]):
+    """A Trainable."""
 
     def __init__(
-        self, module: Any, config: Config, device: torch.device, steps_at_once: int | None = None
+        self, module: M, config: Config, device: torch.device, steps_at_once: int | None = None
     ) -> None:
         self.module, self.device = module.to(device), device
         self._steps_at_once = steps_at_once
@@ -88,37 +74,6 @@ class TorchBackend:
         # At this step Adam's own bias corrections are 1; an Update already holds the real ones.
         self._late_step = torch.tensor(1e9, device=device)
 
-    def initial_memory(self, count: int) -> np.ndarray | None:
-        size = self.module.memory_size
-        return np.zeros((count, size), np.float32) if size else None
-
-    def act(
-        self, obs: Observations, noise: np.ndarray | None, memory: np.ndarray | None, key: int
-    ) -> Acted:
-        module, copy = self.module, self._copy
-        # Inference mode is quicker, but what a user's model caches under it cannot be trained on.
-        with torch.no_grad() if self._draws else torch.inference_mode(), self._seeded(key):
-            inputs = {name: copy(array) for name, array in obs.items()}
-            with self.autocast():
-                params, value, _, _, state = module(inputs, tree_map(copy, memory))
-            distribution = module.distribution
-            draws = None if noise is None else torch.from_numpy(noise).to(self.device)
-            action = distribution.sample(params, draws)
-            logp = distribution.log_prob(params, action)
-            memory = None if state is None else state.cpu().numpy()
-            return Acted(action.cpu().numpy(), logp.cpu().numpy(), value.cpu().numpy(), memory)
-
-    def act_into(
-        self, obs: Observations, noise: np.ndarray, memory: np.ndarray | None, key: int, out: Slots
-    ) -> np.ndarray | None:
-        out[0][:], out[1][:], out[2][:], memory = self.act(obs, noise, memory, key)
-        return memory
-
-    def score(self, obs: Observations, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        rows = {"obs": obs, "action": action, "target": action[:, 0]}
-        found = self.infer(rows, "logp", "value")
-        return found["logp"], found["value"]
-
     def infer(self, rows: Tree, *names: str) -> dict[str, np.ndarray]:
         """Entries of the module's `assess`, for any number of rows."""
         parts, step = [], max(1, _ROWS_AT_ONCE // math.prod(rows["target"].shape[1:]))
@@ -133,7 +88,7 @@ class TorchBackend:
         return tree_map(lambda array: torch.from_numpy(array).to(self.device), rows)
 
     def gradient(
-        self, rows: Tree, objective: Objective, out: Any, key: int
+        self, rows: Tree, objective: Objective, out: Vector, key: int
     ) -> tuple[float, dict[str, float]]:
         self._gradient.zero_()
         weight = 0.0
@@ -145,21 +100,22 @@ class TorchBackend:
         torch.as_tensor(out).copy_(self._gradient)
         return weight, sums
 
-    def apply(self, total: Any, count: float, update: Update) -> float:
+    def apply(self, total: Vector, count: float, update: Update) -> float:
         gradient = self._gradient.copy_(torch.as_tensor(total))
         norm = float(torch.linalg.vector_norm(gradient)) / count
         if not math.isfinite(norm):
             return norm
         gradient.mul_(min(1.0, update.max_norm / (norm + 1e-6)) / count)
         mean, square = (self._vector(f"{update.phase}_{name}") for name in ("mean", "square"))
+        step_size, epsilon = update.bias_corrected()
         # The one-pass kernel of torch.optim.Adam(fused=True), which takes seconds to construct.
         torch._fused_adam_(
             *([self._vectors["weights"]], [gradient], [mean], [square], [], [self._late_step]),
-            lr=update.step_size,
+            lr=step_size,
             beta1=ADAM_BETAS[0],
             beta2=ADAM_BETAS[1],
             weight_decay=0.0,
-            eps=update.epsilon,
+            eps=epsilon,
             amsgrad=False,
             maximize=False,
         )
@@ -167,10 +123,6 @@ class TorchBackend:
         if update.ewma_share:
             self._vector("proximal").lerp_(self._vectors["weights"], update.ewma_share)
         return norm
-
-    def set_normalizer(self, mean: np.ndarray, scale: np.ndarray) -> None:
-        self.module.obs_mean.copy_(torch.as_tensor(mean))
-        self.module.obs_scale.copy_(torch.as_tensor(scale))
 
     def vectors(self) -> dict[str, np.ndarray]:
         return {name: vector.cpu().numpy() for name, vector in self._vectors.items()}

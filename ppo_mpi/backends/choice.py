@@ -1,24 +1,19 @@
 """Pick a backend, and say why."""
 
+from collections.abc import Iterator
+
 from ppo_mpi.backends.interface import Backend
+from ppo_mpi.config import OPTIONS
 from ppo_mpi.errors import UsageError
 from ppo_mpi.models.spec import ModelSpec
+
+# The kinds of part in `Network.parts` that the kernels have. Any other goes to torch.
+_FUSED_PARTS = {"dual", "tanh", "relu"}
 
 
 def choose_backend(spec: ModelSpec) -> tuple[str, str]:
     """The backend's name, and the reason for it."""
-    config = spec.config
-    obstacles = {
-        "image observations": spec.codecs.observation.images,
-        "model": config.model,
-        "extra_loss": config.extra_loss,
-        f"recurrent={config.recurrent}": config.recurrent,
-        f"algo={config.algo}": config.has_auxiliary_phase,
-        f"networks={config.networks}": spec.networks != "dual",
-        f"device={config.device}": config.device != "cpu",
-        f"precision={config.precision}": config.precision != "fp32",
-    }
-    obstacle = next((name for name, present in obstacles.items() if present), None)
+    config, obstacle = spec.config, next(_beyond_the_kernels(spec), None)
     if obstacle and config.backend == "fused":
         raise UsageError(f"backend=fused cannot be combined with {obstacle}. Use --backend torch.")
     if obstacle:
@@ -26,6 +21,13 @@ def choose_backend(spec: ModelSpec) -> tuple[str, str]:
     if config.backend == "torch":
         return "torch", "as asked"
     return "fused", "an MLP policy on a CPU"
+
+
+def _beyond_the_kernels(spec: ModelSpec) -> Iterator[str]:
+    yield from (words for kind, words in spec.network.parts().items() if kind not in _FUSED_PARTS)
+    for name, option in OPTIONS.items():
+        if not option.fused and spec.config.is_set(name):
+            yield f"{name}={getattr(spec.config, name)}" if option.choices else name
 
 
 def cpu_lacks_bfloat16() -> bool:
@@ -44,6 +46,6 @@ def make_backend(name: str, spec: ModelSpec, host_rank: int = 0) -> Backend:
         from ppo_mpi.backends.fused.backend import FusedBackend
 
         return FusedBackend(spec)
-    from ppo_mpi.backends.autograd import actor_critic_backend
+    from ppo_mpi.backends.torch_backend import actor_critic_backend
 
     return actor_critic_backend(spec, host_rank)

@@ -1,15 +1,20 @@
-"""What the trainer asks of a backend."""
+"""What the trainer asks of a backend: to act, and to learn."""
 
-from typing import Any, NamedTuple, Protocol
+import math
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from ppo_mpi.functional.moments import Moments
 from ppo_mpi.functional.trees import Tree
 from ppo_mpi.spaces.observations import Observations
 
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
 ADAM_BETAS = (0.9, 0.999)
 
+# A flat gradient. It is a tensor where the sum over shards stays on the device.
+Vector: TypeAlias = "np.ndarray | Tensor"
 # Contiguous arrays for an Acted's action, logp and value.
 Slots = tuple[np.ndarray, np.ndarray, np.ndarray]
 
@@ -39,24 +44,25 @@ class Objective(NamedTuple):
 
 
 class Update(NamedTuple):
-    """One Adam step. Its bias corrections are already folded into the first two figures."""
+    """One step of the optimiser."""
 
-    step_size: float
-    epsilon: float
-    max_norm: float
+    lr: float
+    # Counted from 1 in each phase, which has an optimiser state of its own.
+    step: int = 1
+    phase: str = "policy"
+    epsilon: float = 1e-5
+    max_norm: float = math.inf
     # The new weights' share in the moving average; 0 leaves it alone.
     ewma_share: float = 0.0
-    # Each phase has Adam moments of its own.
-    phase: str = "policy"
+
+    def bias_corrected(self) -> tuple[float, float]:
+        """Adam's step size and epsilon, with both of its bias corrections folded in."""
+        spread = math.sqrt(1 - ADAM_BETAS[1] ** self.step)
+        return self.lr * spread / (1 - ADAM_BETAS[0] ** self.step), self.epsilon * spread
 
 
-class Backend(Protocol):
-    name: str
-    size: int  # of the flat vector of trained weights
-
-    @property
-    def module(self) -> Any:
-        """The torch.nn.Module, whose parameters view the flat vector."""
+class Actor(Protocol):
+    """A network, as those who play with it see it."""
 
     def initial_memory(self, count: int) -> np.ndarray | None: ...
 
@@ -73,18 +79,31 @@ class Backend(Protocol):
     def score(self, obs: Observations, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """(log-probability, value) of stored steps, for a policy with no memory."""
 
+    def set_normalizer(self, mean: np.ndarray, scale: np.ndarray) -> None: ...
+
+
+class Trainable(Protocol):
+    """A network, as the learner sees it."""
+
+    size: int  # of the flat vector of trained weights
+
+    @property
+    def module(self) -> "nn.Module":
+        """Its parameters view the flat vector."""
+
     def place(self, rows: Tree) -> Tree:
         """A tensordict of arrays in the form, and on the device, that `gradient` reads."""
 
+    def infer(self, rows: Tree, *names: str) -> dict[str, np.ndarray]:
+        """Those of the network's outputs that the losses read, for any number of rows."""
+
     def gradient(
-        self, rows: Tree, objective: Objective, out: Any, key: int
+        self, rows: Tree, objective: Objective, out: Vector, key: int
     ) -> tuple[float, dict[str, float]]:
         """Write the sum of the rows' gradients to `out`. Returns their weight and loss sums."""
 
-    def apply(self, total: Any, count: float, update: Update) -> float:
+    def apply(self, total: Vector, count: float, update: Update) -> float:
         """Divide once, clip, and step. Returns the norm; if that is not finite, nothing changed."""
-
-    def set_normalizer(self, mean: np.ndarray, scale: np.ndarray) -> None: ...
 
     def vectors(self) -> dict[str, np.ndarray]:
         """The flat weights, Adam's moments and the moving average. They may be views."""
@@ -98,7 +117,5 @@ class Backend(Protocol):
     def load_tensors(self, tensors: dict[str, np.ndarray]) -> None: ...
 
 
-def use_moments(backend: Backend, moments: Moments) -> None:
-    """Make the backend standardise observations with these moments."""
-    scale = 1 / moments.deviation if moments.weight else 1
-    backend.set_normalizer(np.asarray(moments.mean, np.float32), np.asarray(scale, np.float32))
+class Backend(Actor, Trainable, Protocol):
+    """An actor-critic, which does both."""

@@ -4,8 +4,9 @@ import time
 from functools import partial
 from typing import Any, NamedTuple
 
+from ppo_mpi.algorithms.interface import Context
 from ppo_mpi.batch.plan import Plan, most_steps_ahead
-from ppo_mpi.config import LIVE_OPTIONS, Config
+from ppo_mpi.config import LIVE_OPTIONS
 from ppo_mpi.envs.group import Call
 from ppo_mpi.errors import UsageError
 from ppo_mpi.job.requests import PendingRequests
@@ -32,12 +33,13 @@ class Decision(NamedTuple):
 class Leader:
     """Rank 0's part: it hears every source of change, and decides."""
 
-    def __init__(self, steering: Steering, inbox: Inbox, config: Config, state: RunState) -> None:
-        self.steering, self._inbox, self._config, self._state = steering, inbox, config, state
+    def __init__(self, steering: Steering, inbox: Inbox, context: Context) -> None:
+        self.steering, self._inbox = steering, inbox
+        self._config, self._state, self._policy = context.config, context.state, context.policy
         self.stop: str | None = None
         self.wants_checkpoint = False
         self._started = self._checkpointed = time.monotonic()
-        self._first_iteration = state.iteration
+        self._first_iteration = context.state.iteration
         self._awaiting_checkpoint: list[Reply] = []
         self._awaiting_stop: list[Reply] = []
         self._asked_of: Any = None
@@ -52,7 +54,7 @@ class Leader:
         at = Boundary(
             state.epoch + 1, state.iteration + before_rollout, state.env_steps, before_rollout
         )
-        plan = steering.decide(at, state.noise)
+        plan = steering.decide(at, self._policy.noise)
         self._publish()
         asked, asked_of = None, (steering.config, steering.waiting_values())
         if asked_of != self._asked_of:

@@ -85,7 +85,7 @@ class Job:
         sinks = world.on_root(lambda: Sinks(start.config, console.warn))
         task = world.together(lambda: resources.enter_context(closing(self._task())))
         resources.enter_context(compute_threads(start.config.threads))  # for what the task loaded
-        context = Context(task.config, state, task.backend, world)
+        context = Context(task.config, state, task.policy, world)
         algorithm, history = _algorithm(context), PolicyHistory(context)
         learner = Learner(context, _gradient_sum(context, resources))
         checkpointer = Checkpointer(context, task, algorithm, history, learner, console)
@@ -94,8 +94,8 @@ class Job:
         else:
             task.begin()
             if task.config.model:  # a factory may draw from generators that we do not seed
-                weights = world.broadcast(task.backend.vectors()["weights"])
-                task.backend.load_vectors({"weights": weights})
+                weights = world.broadcast(context.backend.vectors()["weights"])
+                context.backend.load_vectors({"weights": weights})
         saved_iteration, start.checkpoint = state.iteration if start.checkpoint else None, None
 
         folder = world.on_root(lambda: self._folder(task.config, resources))
@@ -107,7 +107,7 @@ class Job:
                 [TensorBoardSink(folder.path, state.env_steps)] if task.config.tensorboard else []
             )
             sinks.open(folder.path, [*events])
-        leader = self._leader(task, folder) if folder else None
+        leader = self._leader(context, task, folder) if folder else None
         resume = {"iteration": state.iteration, "env_steps": state.env_steps, "ranks": world.size}
         facts = {name: getattr(task.config, name) for name in ("shards", "backend", "vector")}
         facts |= {"ranks": world.size, "out": str(start.out), "started_at": started_at}
@@ -147,7 +147,7 @@ class Job:
         folder.rewind(self._state.iteration, start.held_changes + start.lost_changes)
         return folder
 
-    def _leader(self, task: Task, folder: RunFolder) -> Leader:
+    def _leader(self, context: Context, task: Task, folder: RunFolder) -> Leader:
         start, console = self._start, self._console
         steering = Steering(
             task.config,
@@ -160,7 +160,7 @@ class Job:
         )
         if live := {k: v for k, v in start.overrides.items() if k in LIVE_OPTIONS}:
             steering.ask(Request(live, "resume"))
-        leader = Leader(steering, Inbox(folder.path), task.config, self._state)
+        leader = Leader(steering, Inbox(folder.path), context)
         leader.wants_checkpoint = bool(start.overrides or start.resharded)
         return leader
 

@@ -52,12 +52,12 @@ class Checkpointer:
         if not (folder and leader):
             return
         state = self._context.state
-        record = {
+        policy = self._context.policy.state_dict()
+        record = policy | {
             "config": storable(leader.steering.config),
             "given": given,
             "steering": vars(leader.steering.state),
-            "run": state.to_dict() | {"user_state": self._storable_user_state()},
-            "vectors": self._context.backend.vectors(),
+            "run": policy["run"] | state.to_dict() | {"user_state": self._storable_user_state()},
             "history": self._history.entries,
             "task": self._task.state_dict(),
             "shards": [shard for shards in ranks for shard in shards],
@@ -92,7 +92,7 @@ class Checkpointer:
         saved, world, config = start.checkpoint, self._context.world, self._context.config
         assert saved
         world.together(lambda: self._check_size(saved["vectors"]["weights"].size))
-        self._context.backend.load_vectors(saved["vectors"])
+        self._context.policy.load_state_dict(saved)
         self._history.entries = saved["history"]
         self._task.load_state_dict(saved["task"])
         if start.resharded:
@@ -111,7 +111,7 @@ class Checkpointer:
         vectors, digest = self._context.backend.vectors(), hashlib.sha256()
         for name in sorted(vectors):
             digest.update(vectors[name].data)
-        digest.update(np.asarray(self._context.state.observations.mean).tobytes())
+        digest.update(np.asarray(self._context.policy.observations.mean).tobytes())
         digests = self._context.world.allgather(digest.digest())
         if differing := [rank for rank, other in enumerate(digests) if other != digests[0]]:
             raise TrainingError(

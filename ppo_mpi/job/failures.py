@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ppo_mpi.config import Config
+from ppo_mpi.config import OPTIONS, Config
 from ppo_mpi.job.start import DEBUG_VARIABLE
 from ppo_mpi.options.files import storable
 from ppo_mpi.options.naming import is_placeholder
@@ -14,7 +14,7 @@ from ppo_mpi.storage.bundles import write_bundle
 from ppo_mpi.storage.encoding import Arrays, encode
 from ppo_mpi.storage.names import FAILED_EPISODE
 
-_ENV_OPTIONS = ("env", "env_kwargs", "wrappers", "atari_preprocessing", "frame_stack")
+_ENV_OPTIONS = [name for name, option in OPTIONS.items() if option.builds == "environment"]
 
 
 def debugging_advice(folder: Path, config: Config, episode: dict[str, Any] | None) -> str:

@@ -1,5 +1,6 @@
 """A live run: the steps of an iteration that the trainer's loop names."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -76,7 +77,6 @@ class Run:
         with self.history.behaviour_policy():
             rollouts = [
                 collector.collect(
-                    self.context.backend,
                     envs_of_shard(s, config.shards, plan.num_envs),
                     self._steps,
                 )
@@ -92,14 +92,24 @@ class Run:
         self._reports = list(reports)
         state.env_steps_before_rollout = state.env_steps
         state.env_steps += sum(report.env_steps for report in reports)
-        state.returns = merge_moments([state.returns, *(report.returns for report in reports)])
+        policy = self.context.policy
+        policy.returns = merge_moments([policy.returns, *(report.returns for report in reports)])
         state.episodes.add((report.episodes for report in reports), sum(finished))
         return rollouts
 
-    def begin_epoch(self) -> bool:
-        """Agree on the plan. False if no gradient step is left for another epoch."""
-        self.coordinator.agree(before_rollout=False)
-        return self.learner.may_go_on()
+    def update(
+        self, rollouts: list[Rollout], after_step: Callable[[], object] | None
+    ) -> Iterator[dict[str, Any]]:
+        """Train on the rollouts, and yield each epoch's row. Each epoch has its own plan."""
+        for phase in self.algorithm.phases(rollouts):
+            for epoch in phase:
+                self.coordinator.agree(before_rollout=False)
+                if not self.learner.may_go_on():
+                    return
+                row, kl_stop = self.learner.train(epoch, after_step)
+                yield self.recorder.end_epoch(row)
+                if kl_stop:
+                    break
 
     def end_iteration(self) -> None:
         config, state, world = self.context.config, self.context.state, self.context.world
@@ -121,7 +131,7 @@ class Run:
             "num_envs": state.plan.num_envs,
             "rollout_steps": self._steps,
             "lr": state.lr,
-            "noise_scale": state.noise.scale,
+            "noise_scale": self.context.policy.noise.scale,
             **(merge_reports([r for reports in buffers for r in reports]) if buffers[0] else {}),
             "seconds": round(seconds, 6),
             "steps_per_second": round((state.env_steps - state.env_steps_before_rollout) / lap, 3),

@@ -18,7 +18,7 @@ from ppo_mpi.options.naming import is_placeholder
 from ppo_mpi.options.resolve import check_config, check_schedule, fit_shards, resolve
 from ppo_mpi.options.values import read_options
 from ppo_mpi.parallel.world import World
-from ppo_mpi.state import RunState
+from ppo_mpi.state import POLICY_FIELDS, RunState
 from ppo_mpi.storage import checkpoints
 from ppo_mpi.storage.encoding import encode
 from ppo_mpi.storage.files import check_format, read_json
@@ -28,7 +28,7 @@ from ppo_mpi.storage.names import CHANGES, CONFIG, GIVEN, SUMMARY, holds_run
 # Set to a run folder, it makes a script's Trainer resume that run in a temporary copy.
 DEBUG_VARIABLE = "PPO_MPI_DEBUG"
 _NOT_THE_RUN = ("Output", "Machine")
-_PYTHON_OBJECTS = ("env", "env_kwargs", "wrappers", "model", "extra_loss", "sinks", "reward")
+_PYTHON_OBJECTS = [n for n, o in OPTIONS.items() if o.kind in ("callable", "callables", "table")]
 
 
 @dataclass
@@ -178,7 +178,8 @@ def _continue(
 def _check_known(checkpoint: dict[str, Any], path: Path | None) -> None:
     """Options and state fields are added without a new format, but cannot be ignored."""
     for part, record in ("config", Config), ("run", RunState), ("steering", SteeringState):
-        if unknown := sorted(checkpoint[part].keys() - {item.name for item in fields(record)}):
+        known = [item.name for item in fields(record)] + (POLICY_FIELDS if part == "run" else [])
+        if unknown := sorted(checkpoint[part].keys() - known):
             raise UsageError(
                 f"{path} comes from a newer version of ppo_mpi: this one does not know "
                 f"{', '.join(unknown)}. Upgrade ppo_mpi."

@@ -11,7 +11,6 @@ from ppo_mpi.batch.scaling import broken_assumptions, plan_for
 from ppo_mpi.config import OPTIONS, Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.functional.noise import NoiseEstimate
-from ppo_mpi.options.relevance import inert_options
 from ppo_mpi.options.values import schedule_points
 
 # Changes from these sources follow from the config, so a resumed run derives them again.
@@ -198,7 +197,7 @@ def _describe_change(old: Plan, new: Plan, config: Config) -> str:
     def text(value: Any) -> str:
         return f"{value:.6g}" if isinstance(value, float) else str(value).lower()
 
-    unused = inert_options(config)
+    unused = config.inert_options()
     return ", ".join(
         f"{name} {text(before)} -> {text(getattr(new, name))}"
         for name, before in vars(old).items()

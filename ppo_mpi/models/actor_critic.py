@@ -7,10 +7,12 @@ from torch import Tensor, nn
 
 from ppo_mpi.errors import UsageError
 from ppo_mpi.functional.trees import Tree
+from ppo_mpi.models.assessor import Assessor
 from ppo_mpi.models.custom import UserEncoder, nested_inputs
 from ppo_mpi.models.distribution import Distribution
 from ppo_mpi.models.encoders import Encoder, orthogonal
 from ppo_mpi.models.mlp import POLICY_GAIN, VALUE_GAIN
+from ppo_mpi.models.network import Torso
 from ppo_mpi.models.recurrent import Memory
 from ppo_mpi.models.spec import OBSERVATION_CLIP, ModelSpec
 from ppo_mpi.spaces.observations import MASK_KEY
@@ -28,19 +30,22 @@ class Outputs(NamedTuple):
 
 
 class Trunk(nn.Module):
-    def __init__(self, spec: ModelSpec, example: dict[str, Tensor]) -> None:
+    """A Torso, in torch."""
+
+    def __init__(self, torso: Torso, spec: ModelSpec, example: dict[str, Tensor]) -> None:
         super().__init__()
-        config = spec.config
-        self.encoder = (UserEncoder if config.model else Encoder)(spec).eval()
+        self.encoder = (
+            UserEncoder(torso, spec.codecs.action.space) if torso.model else Encoder(torso)
+        )
         with torch.no_grad():
-            output = self.encoder(example)
+            output = self.encoder.eval()(example)
         self.has_own_heads = isinstance(output, (tuple, list))
         _check_output(output, spec)
         self.width = 0 if self.has_own_heads else output.shape[1]
         self.memory = None
-        if config.recurrent:
-            self.memory = Memory(config.recurrent, self.width, config.memory_size)
-            self.width = config.memory_size
+        if torso.cell:
+            self.memory = Memory(torso.cell.kind, self.width, torso.cell.size)
+            self.width = torso.cell.size
 
     def forward(
         self, inputs: dict[str, Tensor], state: Tensor | None, first: Tensor | None
@@ -49,15 +54,16 @@ class Trunk(nn.Module):
         return self.memory(features, state, first) if self.memory else (features, None)
 
 
-class ActorCritic(nn.Module):
+class ActorCritic(Assessor):
     obs_mean: Tensor
     obs_scale: Tensor
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        self.spec, self._networks = spec, spec.networks
+        network = spec.network
+        self.spec, self._networks = spec, network.sharing
         codec, action = spec.codecs.observation, spec.codecs.action
-        self._has_auxiliary_phase = spec.config.has_auxiliary_phase
+        self._has_auxiliary_phase = bool(network.auxiliary_value)
         self._images = [(image.key, image.scale) for image in codec.images]
         self._may_autocast = spec.config.precision == "bf16"
         self.register_buffer("obs_mean", torch.zeros(codec.features))
@@ -66,8 +72,10 @@ class ActorCritic(nn.Module):
         example = {image.key: torch.zeros(2, *image.shape) for image in codec.images}
         example |= {"vector": torch.zeros(2, codec.features)} if codec.features else {}
         example |= {"mask": torch.ones(2, action.logits, dtype=torch.bool)} if spec.masked else {}
-        self.trunk = Trunk(spec, self.inputs(example))
-        self.value_trunk = Trunk(spec, self.inputs(example)) if self._networks == "dual" else None
+        self.trunk = Trunk(network.policy, spec, self.inputs(example))
+        self.value_trunk = (
+            Trunk(network.value, spec, self.inputs(example)) if network.value else None
+        )
         self.auxiliary_head = None
         if not self.trunk.has_own_heads:
             self.policy_head = orthogonal(nn.Linear(self.trunk.width, action.outputs), POLICY_GAIN)
@@ -131,7 +139,6 @@ class ActorCritic(nn.Module):
         return Outputs(params, value, auxiliary, features, memory)
 
     def assess(self, batch: Tree) -> Tree:
-        """What the losses need to know of a minibatch, each shaped like its `target`."""
         shape = batch["target"].shape
         obs = {key: tensor.flatten(0, len(shape) - 1) for key, tensor in batch["obs"].items()}
         outputs = self(obs, batch.get("memory"), batch.get("first"))._asdict()
@@ -146,7 +153,7 @@ class ActorCritic(nn.Module):
         return found
 
     def as_user_sees(self, batch: Tree) -> Tree:
-        """The minibatch for `extra_loss`, with observations as a user's network gets them."""
+        """Observations come as a user's network gets them."""
         shape = batch["target"].shape
         obs = {key: tensor.flatten(0, len(shape) - 1) for key, tensor in batch["obs"].items()}
         inputs = {key: tensor.unflatten(0, shape) for key, tensor in self.inputs(obs).items()}
@@ -154,7 +161,6 @@ class ActorCritic(nn.Module):
         return batch | mask | {"obs": nested_inputs(self.spec.codecs.observation, inputs)}
 
     def constrain(self) -> None:
-        """Called after each optimiser step."""
         if self.distribution.continuous:
             self.distribution.constrain()
 
@@ -171,10 +177,10 @@ def _check_output(output: Any, spec: ModelSpec) -> None:
         )
     for name, needs in (
         ("recurrent", spec.config.recurrent),
-        ("networks", spec.networks == "detached"),
+        ("networks", spec.network.sharing == "detached"),
     ):
         if needs and not is_features:
-            value = spec.config.recurrent if name == "recurrent" else spec.networks
+            value = spec.config.recurrent if name == "recurrent" else spec.network.sharing
             raise UsageError(
                 f"{name}={value} cannot be combined with a model that has its own heads. "
                 "Return features from the model, or choose another value."

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from ppo_mpi.errors import UsageError
-from ppo_mpi.models.spec import ModelSpec
+from ppo_mpi.models.network import Torso
 from ppo_mpi.options.naming import load_named, name_of
 from ppo_mpi.spaces.nesting import nest
 from ppo_mpi.spaces.observations import ObservationCodec
@@ -17,17 +17,17 @@ from ppo_mpi.spaces.observations import ObservationCodec
 class UserEncoder(nn.Module):
     """Hands the user's module observations in the nesting of their space."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, torso: Torso, action_space: spaces.Space) -> None:
         super().__init__()
-        assert spec.config.model
-        self._codec = spec.codecs.observation
-        factory = load_named(spec.config.model, "model")
+        assert torso.model
+        self._codec = torso.reads
+        factory = load_named(torso.model, "model")
         if isinstance(factory, nn.Module):
             raise UsageError(
                 "model is a module, but it must be a factory, so that it is built from the seed. "
                 "Pass a function of (observation_space, action_space) that returns the module."
             )
-        name, both = name_of(spec.config.model), (self._codec.input_space, spec.codecs.action.space)
+        name, both = name_of(torso.model), (self._codec.input_space, action_space)
         try:
             inspect.signature(factory).bind(*both)
         except TypeError as error:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ppo_mpi.errors import UsageError
 from ppo_mpi.models.mlp import HIDDEN_GAIN
+from ppo_mpi.models.network import Torso
 from ppo_mpi.models.products import linear
 from ppo_mpi.models.spec import ModelSpec
 from ppo_mpi.spaces.observations import ImageLeaf
@@ -20,13 +21,13 @@ _PIXELS_AT_ONCE = {"nature": 2**20, "impala": 2**17}
 class Encoder(nn.Module):
     """Takes `vector` [n, features] and each image as [n, channels, height, width]."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, torso: Torso) -> None:
         super().__init__()
-        config, codec = spec.config, spec.codecs.observation
+        codec = torso.reads
         if codec.features:
-            self.vector = mlp([codec.features, *config.hidden], config.activation)
+            self.vector = mlp([codec.features, *torso.hidden], torso.activation)
         for image in codec.images:
-            self.add_module(image.key, _image_encoder(image, config.encoder))
+            self.add_module(image.key, _image_encoder(image, torso.encoder))
 
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
         features = [part(inputs[key]) for key, part in self.named_children()]

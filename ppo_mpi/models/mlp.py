@@ -10,9 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ppo_mpi.functional.streams import stream
+from ppo_mpi.models.network import Network
 from ppo_mpi.models.spec import ModelSpec
 
 HIDDEN_GAIN, POLICY_GAIN, VALUE_GAIN = math.sqrt(2), 0.01, 1.0
+
+
+def is_two_mlps(network: Network) -> bool:
+    return network.parts().keys() <= {"dual", "tanh", "relu"}
 
 
 class Layer(NamedTuple):
@@ -30,17 +35,20 @@ class Layer(NamedTuple):
 class MlpLayout:
     def __init__(self, spec: ModelSpec) -> None:
         self._spec, self.size = spec, 0
-        widths = [spec.codecs.observation.features, *spec.config.hidden]
+        network = spec.network
+        torsos = {"trunk": network.policy, "value_trunk": network.value or network.policy}
+        widths = {name: [torso.reads.features, *torso.hidden] for name, torso in torsos.items()}
         self.policy, self.value = (
             [
                 self._layer(f"{trunk}.encoder.vector.{2 * depth}", inputs, outputs, HIDDEN_GAIN)
-                for depth, (inputs, outputs) in enumerate(pairwise(widths))
+                for depth, (inputs, outputs) in enumerate(pairwise(widths[trunk]))
             ]
-            for trunk in ("trunk", "value_trunk")
+            for trunk in torsos
         )
         action = spec.codecs.action
-        self.policy.append(self._layer("policy_head", widths[-1], action.outputs, POLICY_GAIN))
-        self.value.append(self._layer("value_head", widths[-1], 1, VALUE_GAIN))
+        *_, policy_width = widths["trunk"]
+        self.policy.append(self._layer("policy_head", policy_width, action.outputs, POLICY_GAIN))
+        self.value.append(self._layer("value_head", widths["value_trunk"][-1], 1, VALUE_GAIN))
         self.log_std = slice(self.size, self.size + action.continuous)
         self.size += action.continuous
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from ppo_mpi.config import Config
+from ppo_mpi.config import OPTIONS, Config
+from ppo_mpi.models.network import Network, describe_network
 from ppo_mpi.options.files import storable
 from ppo_mpi.options.values import read_options
 from ppo_mpi.spaces.actions import ActionCodec
@@ -14,11 +15,7 @@ from ppo_mpi.spaces.observations import ObservationCodec
 from ppo_mpi.storage.encoding import decode, encode
 
 OBSERVATION_CLIP = 10.0
-# The options that shape the network, and those that make its environment.
-_STORED = (
-    "model hidden activation encoder networks recurrent memory_size algo normalize_obs log_std "
-    "env env_kwargs wrappers atari_preprocessing frame_stack episodic_life vector"
-)
+_STORED = [name for name, option in OPTIONS.items() if option.builds]
 
 
 @dataclass(frozen=True)
@@ -27,23 +24,13 @@ class ModelSpec:
     codecs: Codecs
     masked: bool = False
 
-    @property
-    def networks(self) -> str:
-        if self.config.networks != "auto":
-            return self.config.networks
-        if self.codecs.observation.images or self.config.model:
-            return "detached" if self.config.has_auxiliary_phase else "shared"
-        return "dual"
-
-    @property
-    def is_two_mlps(self) -> bool:
-        config = self.config
-        plain = not (config.model or config.recurrent or self.codecs.observation.images)
-        return plain and self.networks == "dual" and not config.has_auxiliary_phase
+    @cached_property
+    def network(self) -> Network:
+        return describe_network(self.config, self.codecs)
 
     @cached_property
     def stored(self) -> dict[str, Any]:
-        options = storable({name: getattr(self.config, name) for name in _STORED.split()})
+        options = storable({name: getattr(self.config, name) for name in _STORED})
         return {
             "options": encode(options, {}),
             "observation_space": space_to_json(self.codecs.observation.space),

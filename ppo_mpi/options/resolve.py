@@ -10,11 +10,9 @@ from ppo_mpi.config import OPTIONS, Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.metrics.columns import EPOCH_COLUMNS, METRIC_COLUMNS
 from ppo_mpi.options.presets import find_preset
-from ppo_mpi.options.relevance import inert_options
 from ppo_mpi.options.values import schedule_points
 
 Say = Callable[[str], None]
-_DEFAULTS = Config()
 
 
 def resolve(given: dict[str, Any], ranks: int, say: Say) -> Config:
@@ -28,8 +26,8 @@ def resolve(given: dict[str, Any], ranks: int, say: Say) -> Config:
         config = replace(config, rollout_steps=given.get("rollout_steps", 1))
     if config.recurrent and "recompute_advantages" not in given:
         config = replace(config, recompute_advantages=False)  # a preset's choice gives way
-    for option, needed in inert_options(config).items():
-        if option in given and _is_set(config, option):
+    for option, needed in config.inert_options().items():
+        if option in given and config.is_set(option):
             say(f"{option} has no effect without {needed}.")
     config = fit_shards(replace(config, shards=config.shards or ranks), given, ranks, say)
 
@@ -100,8 +98,10 @@ def check_config(config: Config) -> None:
     for key in sorted(set(config.info_keys) & (METRIC_COLUMNS | EPOCH_COLUMNS)):
         raise UsageError(f"info_keys: the trainer logs {key} itself. Rename it in the environment.")
     for name, option in OPTIONS.items():
-        if option.group == "Text" and not config.lm and _is_set(config, name):
+        if option.task == "text" and not config.lm and config.is_set(name):
             raise UsageError(f"{name} has no effect without lm. Name a model with --lm.")
+        if option.task == "gym" and config.lm and config.is_set(name):
+            raise UsageError(f"lm cannot be combined with {name}. Leave out one of them.")
     if config.prioritized and config.replay_iterations == 1:
         raise UsageError("prioritized has no effect without replay. Raise --replay-iterations.")
     for (first, has_first), (second, has_second) in _exclusive_pairs(config):
@@ -109,25 +109,15 @@ def check_config(config: Config) -> None:
             raise UsageError(f"{first} cannot be combined with {second}. Leave out one of them.")
 
 
-def _is_set(config: Config, name: str) -> bool:
-    return bool(getattr(config, name) != getattr(_DEFAULTS, name))
-
-
 def _exclusive_pairs(config: Config) -> list[tuple[tuple[str, Any], tuple[str, Any]]]:
     def used(name: str) -> tuple[str, Any]:
-        return name, _is_set(config, name)
+        return name, config.is_set(name)
 
     ppg = (f"algo={config.algo}", config.has_auxiliary_phase)
-    not_for_text = (
-        "env wrappers frame_stack episodic_life info_keys model recurrent networks normalize_obs "
-        "recompute_advantages replay_iterations eval_every warm_start batch_auto env_kwargs "
-        "atari_preprocessing hidden vector"
-    )
     return [
         (used("batch_auto"), used("batch_schedule")),
         (used("replay_iterations"), used("recurrent")),
         (used("replay_iterations"), ppg),
         (used("recompute_advantages"), used("recurrent")),
         (used("lm"), ppg),
-        *((used("lm"), used(name)) for name in not_for_text.split()),
     ]

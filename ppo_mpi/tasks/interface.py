@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from ppo_mpi.backends.interface import Backend
 from ppo_mpi.batch.plan import Plan
 from ppo_mpi.config import Config
+from ppo_mpi.state import PolicyState
+from ppo_mpi.tasks.policy_file import StoredPolicy
 from ppo_mpi.tasks.rollout import Collector, Report
 
 
 class Task(Protocol):
     # With the choices that "auto" left open, such as backend and vector, now made.
     config: Config
-    backend: Backend
+    policy: PolicyState
     # For the first lines of output.
     title: str
     why_this_backend: str
@@ -37,11 +38,14 @@ class Task(Protocol):
     def remember_as_best(self) -> None:
         """On rank 0: the present policy is the best so far."""
 
+    def snapshot(self) -> StoredPolicy:
+        """The present policy, as its file holds it."""
+
     def save_policy(self, folder: Path) -> None:
         """On rank 0."""
 
     def state_dict(self) -> dict[str, Any]:
-        """State that all ranks hold alike, beyond the backend's vectors."""
+        """State that all ranks hold alike, beyond the policy's."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mpi.backends.interface import Backend
+from ppo_mpi.backends.interface import Trainable
 from ppo_mpi.config import Named
 from ppo_mpi.errors import UsageError
 from ppo_mpi.functional.moments import Moments
@@ -55,7 +55,7 @@ class StoredPolicy:
             )
         return spec
 
-    def load_into(self, backend: Backend) -> None:
+    def load_into(self, backend: Trainable) -> None:
         if misfit := first_misfit(self.tensors, backend.tensors()):
             raise UsageError(
                 f"The policy does not fit the network: {misfit}. "

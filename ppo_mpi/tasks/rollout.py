@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ppo_mpi.backends.interface import Backend
+from ppo_mpi.backends.interface import Actor
 from ppo_mpi.envs.group import Call
 from ppo_mpi.functional.moments import Moments
 from ppo_mpi.functional.trees import Tree
@@ -25,6 +25,23 @@ class Report(NamedTuple):
     extra: Any = None
 
 
+class Tails(NamedTuple):
+    """The steps that are cut but bootstrap, the observation after each, and who values it."""
+
+    actor: Actor
+    rows: np.ndarray
+    obs: Observations
+
+    def next_values(
+        self, value: np.ndarray, memory: np.ndarray | None = None, key: int = 0
+    ) -> np.ndarray:
+        """The value of the observation after each step: the next row's, unless the step is cut."""
+        following = np.append(value[1:], np.float32(0))
+        if len(self.rows):
+            following[self.rows] = self.actor.act(self.obs, None, memory, key).value
+        return following
+
+
 @dataclass
 class Rollout:
     """`steps` is flat: all of the first environment's steps, then the second's, and so on.
@@ -36,19 +53,30 @@ class Rollout:
 
     steps: Tree
     report: Report
+    # Environments, and the steps of each without the padding to whole rows.
+    shape: tuple[int, int]
     # Steps in one training row. None makes each step a row; sequences also get `context`, which
     # has one entry a row, such as the memory that the sequence starts from.
     row_steps: int | None = None
     context: Tree = field(default_factory=dict)
-    # The steps that are cut but bootstrap, and the observation after each.
-    tails: tuple[np.ndarray, Observations] | None = None
+    tails: Tails | None = None
     seconds_in_env: float = 0.0
+
+    def reassess(self) -> np.ndarray:
+        """Give the steps the present network's values. Returns its log-probabilities."""
+        steps = self.steps
+        assert self.tails
+        logp, steps["value"] = self.tails.actor.score(steps["obs"], steps["action"])
+        steps["next_value"] = self.tails.next_values(steps["value"])
+        if "ratio" in steps:
+            steps["ratio"] = np.exp(np.minimum(logp - steps["logp"], 0))
+        return logp
 
 
 class Collector(Protocol):
     """The source of one shard's rollouts."""
 
-    def collect(self, backend: Backend, indices: Sequence[int], steps: int) -> Rollout:
+    def collect(self, indices: Sequence[int], steps: int) -> Rollout:
         """`indices` are the shard's environments, which may have changed since the last call."""
 
     def call(self, call: Call) -> None: ...
@@ -57,23 +85,6 @@ class Collector(Protocol):
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
-    def close(self) -> None: ...
-
 
 def envs_of_shard(shard: int, shards: int, num_envs: int) -> range:
     return range(shard, num_envs, shards)
-
-
-def next_values(
-    backend: Backend,
-    value: np.ndarray,
-    tails: tuple[np.ndarray, Observations],
-    memory: np.ndarray | None = None,
-    key: int = 0,
-) -> np.ndarray:
-    """The value of the observation after each step: the next row's, unless the step is cut."""
-    rows, obs = tails
-    following = np.append(value[1:], np.float32(0))
-    if len(rows):
-        following[rows] = backend.act(obs, None, memory, key).value
-    return following

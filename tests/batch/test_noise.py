@@ -2,7 +2,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from ppo_mpi.algorithms.learner import Learner
+from ppo_mpi.algorithms.noise_meter import NoiseMeter
 from ppo_mpi.backends.fused.backend import FusedBackend
 from ppo_mpi.functional.noise import NoiseEstimate, updated_noise, variance_from_halves
 from tests.support.runs import rows, tiny
@@ -58,7 +58,7 @@ def test_the_two_parts_are_averaged_and_a_negative_signal_has_no_scale():
 @pytest.mark.parametrize("backend", ["fused", "torch"])
 def test_measuring_changes_no_bit(monkeypatch, backend, tmp_path):
     for name, interval in ("never", 0), ("always", 1):
-        monkeypatch.setattr(Learner, "_noise_interval", lambda *_, every=interval: every)
+        monkeypatch.setattr(NoiseMeter, "interval", lambda *_, every=interval: every)
         tiny(name, backend=backend, algo="ppo-ewma", shards=3).fit()
     assert rows("never", "metrics")[-1]["noise_scale"] is None
     assert rows("always", "metrics")[-1]["noise_scale"] > 0

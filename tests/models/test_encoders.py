@@ -7,8 +7,8 @@ import torch
 from gymnasium import spaces
 
 from ppo_mpi import UsageError
-from ppo_mpi.backends.autograd import actor_critic_backend
 from ppo_mpi.backends.interface import Objective
+from ppo_mpi.backends.torch_backend import actor_critic_backend
 from ppo_mpi.config import Config
 from ppo_mpi.models.encoders import steps_at_once
 from ppo_mpi.models.spec import ModelSpec

@@ -24,7 +24,7 @@ def watch_shares(monkeypatch, backend="fused"):
     if backend == "fused":
         from ppo_mpi.backends.fused.backend import FusedBackend as Backend
     else:
-        from ppo_mpi.backends.autograd import TorchBackend as Backend
+        from ppo_mpi.backends.torch_backend import TorchBackend as Backend
     gradient, shares, keys = Backend.gradient, [], set()
 
     def watched(self, rows, objective, out, key):

@@ -1,24 +1,26 @@
 """The fused backend: hands arrays to the kernels."""
 
-from functools import cached_property, lru_cache
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ppo_mpi.backends.fused import settings
 from ppo_mpi.backends.fused.cache import load_kernels
-from ppo_mpi.backends.interface import Acted, Objective, Slots, Update
+from ppo_mpi.backends.interface import Acted, Objective, Slots, Update, Vector
 from ppo_mpi.functional.trees import Tree
 from ppo_mpi.models.mlp import MlpLayout
 from ppo_mpi.models.spec import OBSERVATION_CLIP, ModelSpec
 from ppo_mpi.spaces.observations import Observations
+
+if TYPE_CHECKING:
+    from torch import nn
 
 _NO_MASK, _NO_NOISE = np.zeros((0, 0), bool), np.zeros((0, 0), np.float32)
 _NONE = np.zeros(0, np.float32)
 
 
 class FusedBackend:
-    name = "fused"
-
     def __init__(self, spec: ModelSpec) -> None:
         self._spec, self._layout, self._kernels = spec, MlpLayout(spec), load_kernels()
         layout, config, action = self._layout, spec.config, spec.codecs.action
@@ -35,9 +37,8 @@ class FusedBackend:
         features = spec.codecs.observation.features
         self._normalizer = np.array([[0] * features, [1] * features], np.float32)
         limit = OBSERVATION_CLIP if config.normalize_obs else np.inf
-        self._settings = np.array(
-            [self.size, action.continuous, config.activation == "relu", limit]
-        )
+        is_relu = spec.network.policy.activation == "relu"
+        self._settings = settings.of_model(self.size, action.continuous, is_relu, limit)
         sizes = np.array(action.sizes, np.int64)
         lines = _aligned_rows(self._kernels.LINES, self._kernels.BLOCK)
         self._model = self._nets, sizes, self._stack, work, lines, self._normalizer, self._settings
@@ -47,7 +48,7 @@ class FusedBackend:
         self.load_vectors({"weights": layout.initial_weights()})
 
     @cached_property
-    def module(self) -> Any:
+    def module(self) -> "nn.Module":
         import torch
 
         from ppo_mpi.backends.autograd import seeded
@@ -87,8 +88,12 @@ class FusedBackend:
     def place(self, rows: Tree) -> Tree:
         return rows
 
+    def infer(self, rows: Tree, *names: str) -> dict[str, np.ndarray]:
+        found = dict(zip(("logp", "value"), self.score(rows["obs"], rows["action"]), strict=True))
+        return {name: found[name] for name in names}
+
     def gradient(
-        self, rows: Tree, objective: Objective, out: Any, key: int
+        self, rows: Tree, objective: Objective, out: Vector, key: int
     ) -> tuple[float, dict[str, float]]:
         obs, proximal = rows["obs"], rows.get("logp_proximal", _NONE)
         policy, value, entropy, kl, beyond = self._kernels.gradient(
@@ -102,7 +107,7 @@ class FusedBackend:
             rows["target"],
             proximal,
             rows.get("importance", _NONE),
-            _objective_array(objective, proximal is not _NONE),
+            settings.of_objective(objective, proximal is not _NONE),
             out,
         )
         return len(rows["logp"]), {
@@ -113,18 +118,16 @@ class FusedBackend:
             "clip_fraction": beyond,
         }
 
-    def apply(self, total: Any, count: float, update: Update) -> float:
-        size, epsilon, max_norm, share, _ = update
+    def apply(self, total: Vector, count: float, update: Update) -> float:
         return self._kernels.apply(
             self._nets,
             self._stack,
             self._settings,
             total,
             float(count),
-            size,
-            epsilon,
-            max_norm,
-            share,
+            *update.bias_corrected(),
+            update.max_norm,
+            update.ewma_share,
         )
 
     def set_normalizer(self, mean: np.ndarray, scale: np.ndarray) -> None:
@@ -151,13 +154,6 @@ class FusedBackend:
         if self._module_is_out:  # whoever holds it may have written to the weights
             self._kernels.refresh(self._nets, self._stack, False)
         return self._model
-
-
-@lru_cache(maxsize=4)
-def _objective_array(objective: Objective, has_stored_proximal: bool) -> np.ndarray:
-    clip, value_clip, vf_coef, ent_coef, kl_coef, ewma, _ = objective
-    proximal = 2 if ewma else has_stored_proximal
-    return np.array([clip, value_clip or 0, vf_coef, ent_coef, kl_coef, proximal], np.float64)
 
 
 def _aligned_rows(rows: int, length: int) -> np.ndarray:

@@ -20,6 +20,17 @@ from ppo_mpi.backends.fused.network import (
     load_inputs,
     output_gradient,
 )
+from ppo_mpi.backends.fused.settings import (
+    AVERAGE,
+    DEVIATIONS,
+    ENT_COEF,
+    IS_RELU,
+    OBS_LIMIT,
+    PROXIMAL,
+    SIZE,
+    STORED,
+    VF_COEF,
+)
 from ppo_mpi.backends.interface import ADAM_BETAS
 from ppo_mpi.spaces.actions import LOG_STD_BOUNDS
 
@@ -34,14 +45,14 @@ VECTORS = (
 _WEIGHTS, _PROXIMAL, _MEAN, _SQUARE, _GRADIENT = 0, 2, 4, 5, 6
 
 _F1, _F2 = "f4[::1]", "f4[:, ::1]"
-# nets, sizes, vectors, work, lines, normalizer, and settings: size, deviations, relu, obs limit
+# nets, sizes, vectors, work, lines, normalizer, settings
 _MODEL = f"i8[:, :, ::1], i8[::1], {_F2}, {_F2}, {_F2}, {_F2}, f8[::1]"
 _OBS = f"{_F2}, b1[:, ::1]"
 
 
 @inner
 def _log_std(vector: Any, settings: Any) -> Any:
-    return vector[int(settings[0] - settings[1]) : int(settings[0])]
+    return vector[int(settings[SIZE] - settings[DEVIATIONS]) : int(settings[SIZE])]
 
 
 @inner
@@ -86,11 +97,11 @@ def act(
     value: Any,
 ) -> None:
     """TorchBackend.act if `choose`; otherwise TorchBackend.score of the given actions."""
-    log_std, relu = _log_std(vectors[_WEIGHTS], settings), settings[2] > 0
+    log_std, relu = _log_std(vectors[_WEIGHTS], settings), settings[IS_RELU] > 0
     for start in range(0, len(obs), BLOCK):
         end = min(start + BLOCK, len(obs))
         rows, chosen = end - start, action[start:end]
-        load_inputs(obs[start:end], normalizer, settings[3], work[0])
+        load_inputs(obs[start:end], normalizer, settings[OBS_LIMIT], work[0])
         outputs = _policy(nets, sizes, vectors, i64(0), work, lines, relu, mask[start:end], rows)
         if choose:
             p = output_gradient(nets[0], work, rows)
@@ -123,7 +134,7 @@ def gradient(
     out: Any,
 ) -> tuple[float, ...]:
     """TorchBackend.gradient, with the `objective` of `losses`. Returns the loss sums."""
-    weights, d_flipped, relu = vectors[_WEIGHTS], vectors[_GRADIENT], settings[2] > 0
+    weights, d_flipped, relu = vectors[_WEIGHTS], vectors[_GRADIENT], settings[IS_RELU] > 0
     log_std, d_log_std = _log_std(weights, settings), _log_std(out, settings)
     policy_loss = value_loss = entropy = kl = beyond = 0.0
     out[:] = 0
@@ -132,10 +143,10 @@ def gradient(
         legal, chosen, behaviour = mask[block], action[block], old_logp[block]
         rows, weight = len(chosen), importance[block]
         logp, d_logp, d_entropy = lines[3][:rows], lines[4][:rows], lines[5][:rows]
-        load_inputs(obs[block], normalizer, settings[3], work[0])
+        load_inputs(obs[block], normalizer, settings[OBS_LIMIT], work[0])
 
-        proximal = stored_proximal[block] if objective[5] == 1 else behaviour
-        if objective[5] == 2:
+        proximal = stored_proximal[block] if objective[PROXIMAL] == STORED else behaviour
+        if objective[PROXIMAL] == AVERAGE:
             proximal = lines[6][:rows]
             outputs = _policy(nets, sizes, vectors, i64(_PROXIMAL), work, lines, relu, legal, rows)
             heads.log_prob(outputs, sizes, _log_std(vectors[_PROXIMAL], settings), chosen, proximal)
@@ -147,7 +158,7 @@ def gradient(
         policy_loss, kl, beyond = policy_loss + sums[0], kl + sums[1], beyond + sums[2]
         d_entropy[:] = 1
         _scale_(d_logp, f32(1), weight)
-        _scale_(d_entropy, f32(-objective[3]), weight)
+        _scale_(d_entropy, f32(-objective[ENT_COEF]), weight)
         d_outputs = output_gradient(nets[0], work, rows)
         entropy += heads.backward_(
             outputs, d_outputs, sizes, log_std, chosen, d_logp, d_entropy, d_log_std, lines
@@ -159,7 +170,7 @@ def gradient(
         value_loss += losses.value_error(
             value, target[block], old_value[block], objective, d_value, lines
         )
-        _scale_(d_value, f32(objective[2]), weight)
+        _scale_(d_value, f32(objective[VF_COEF]), weight)
         backward(nets[1], weights, relu, work, rows, out, d_flipped)
     for net in nets:
         finish_backward(net, out, d_flipped)

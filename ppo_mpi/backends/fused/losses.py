@@ -1,7 +1,6 @@
 """The losses of `functional/losses.py` on a block of rows, with their derivatives.
 
-`objective` is clip, value_clip, vf_coef, ent_coef, kl_coef, and the proximal policy: 0 behaviour,
-1 stored, 2 moving average. `spare` has three rows to work in.
+`spare` has three rows to work in.
 """
 
 import math
@@ -9,6 +8,13 @@ from typing import Any
 
 from ppo_mpi.backends.fused.compiler import f32, inner
 from ppo_mpi.backends.fused.elementary import exp, total
+from ppo_mpi.backends.fused.settings import (
+    BEHAVIOUR,
+    CLIP,
+    KL_COEF,
+    PROXIMAL,
+    VALUE_CLIP,
+)
 
 _MAX_LOG_IMPORTANCE = math.log(100.0)
 
@@ -21,9 +27,9 @@ def surrogate(
 
     Returns the sums of the loss, the KL estimate, and the ratios beyond the clip range.
     """
-    rows, clip, kl_coef = len(logp), f32(objective[0]), f32(objective[4])
+    rows, clip, kl_coef = len(logp), f32(objective[CLIP]), f32(objective[KL_COEF])
     loss, kl, beyond = spare[0][:rows], spare[1][:rows], spare[2][:rows]
-    ratios, decoupled = slope, objective[5] > 0
+    ratios, decoupled = slope, objective[PROXIMAL] != BEHAVIOUR
     for row in range(rows):
         log_ratio = logp[row] - proximal[row]
         ratios[row] = ratio = exp(log_ratio)
@@ -46,7 +52,7 @@ def surrogate(
 @inner
 def value_error(value: Any, target: Any, old: Any, objective: Any, slope: Any, spare: Any) -> float:
     """Returns the sum of value_error, and writes its d/dvalue to `slope`."""
-    clip, loss = f32(objective[1]), spare[0][: len(target)]
+    clip, loss = f32(objective[VALUE_CLIP]), spare[0][: len(target)]
     for row in range(len(target)):
         error, change = value[row] - target[row], value[row] - old[row]
         held = old[row] + (clip if change > 0 else -clip) - target[row]

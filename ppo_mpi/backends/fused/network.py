@@ -15,6 +15,12 @@ from ppo_mpi.backends.fused.activations import RELU, RELU_SLOPE, TANH, TANH_SLOP
 from ppo_mpi.backends.fused.compiler import i64, inner
 from ppo_mpi.backends.fused.elementary import clamp, total
 from ppo_mpi.backends.fused.matmul import add_product, matmul
+from ppo_mpi.backends.fused.settings import (
+    BIAS,
+    INPUTS,
+    OUTPUTS,
+    WEIGHT,
+)
 from ppo_mpi.backends.fused.simd import LANES
 from ppo_mpi.backends.fused.transpose import transpose
 
@@ -26,7 +32,7 @@ def address(array: Any, index: int = 0) -> int:
 
 @inner
 def _by_output(layers: Any, memory: Any, rows: int) -> Any:
-    outputs, padded = layers[-1, 1], -(-rows // LANES) * LANES
+    outputs, padded = layers[-1, OUTPUTS], -(-rows // LANES) * LANES
     return memory[: outputs * padded].reshape(outputs, padded)
 
 
@@ -44,17 +50,20 @@ def forward(layers: Any, weights: Any, flipped: Any, relu: bool, work: Any, rows
     """nn.Sequential of Linear and activation, from work[0]. Returns the outputs."""
     last, activation = len(layers) - 1, RELU if relu else TANH
     for depth in range(last):
-        inputs, outputs = layers[depth, 0], layers[depth, 1]
-        weight, bias = address(flipped, layers[depth, 2]), address(weights, layers[depth, 3])
+        inputs, outputs = layers[depth, INPUTS], layers[depth, OUTPUTS]
+        weight, bias = (
+            address(flipped, layers[depth, WEIGHT]),
+            address(weights, layers[depth, BIAS]),
+        )
         x, y = address(work[depth]), address(work[depth + 1])
         matmul(x, inputs, 1, weight, bias, 0, y, rows, inputs, outputs, activation, 0)
 
     out, columns = _by_output(layers, work[last + 1], rows), work[-3]
-    (outputs, padded), inputs = out.shape, layers[last, 0]
+    (outputs, padded), inputs = out.shape, layers[last, INPUTS]
     for output in range(outputs):
-        out[output] = weights[layers[last, 3] + output]
+        out[output] = weights[layers[last, BIAS] + output]
     transpose(work[last], columns, padded, inputs)
-    weight = address(weights, layers[last, 2])
+    weight = address(weights, layers[last, WEIGHT])
     add_product(weight, inputs, 1, address(columns), address(out), outputs, inputs, padded)
     return out
 
@@ -77,11 +86,15 @@ def backward(
     above, below, zeros, ones = work[-4], work[-3], address(work[-2]), address(work[-1])
     d_outputs = output_gradient(layers, work, rows)
     for output in range(len(d_outputs)):
-        gradient[layers[-1, 3] + output] += total(d_outputs[output][:rows])
+        gradient[layers[-1, BIAS] + output] += total(d_outputs[output][:rows])
     by_row, by_output = 1, d_outputs.shape[1]  # the strides of `above`
     slope = RELU_SLOPE if relu else TANH_SLOPE
     for depth in range(len(layers) - 1, -1, -1):
-        inputs, outputs, start = layers[depth, 0], layers[depth, 1], layers[depth, 2]
+        inputs, outputs, start = (
+            layers[depth, INPUTS],
+            layers[depth, OUTPUTS],
+            layers[depth, WEIGHT],
+        )
         x, d_x, d_y = address(work[depth]), address(below), address(above)
         if depth == 0 and len(layers) > 1:
             add_product(x, 1, inputs, d_y, address(d_flipped, start), inputs, rows, outputs)
@@ -91,7 +104,7 @@ def backward(
             break
         weight = address(weights, start)
         matmul(d_y, by_row, by_output, weight, zeros, 0, d_x, rows, outputs, inputs, slope, x)
-        add_product(ones, 0, 1, d_x, address(gradient, layers[depth - 1, 3]), 1, rows, inputs)
+        add_product(ones, 0, 1, d_x, address(gradient, layers[depth - 1, BIAS]), 1, rows, inputs)
         above, below, by_row, by_output = below, above, inputs, 1
 
 
@@ -99,12 +112,12 @@ def backward(
 def finish_backward(layers: Any, gradient: Any, d_flipped: Any) -> None:
     """Move the first weight's gradient into place, and leave `d_flipped` all zero."""
     if len(layers) > 1:
-        start, end = layers[0, 2], layers[0, 3]
-        transpose(d_flipped[start:], gradient[start:], layers[0, 0], layers[0, 1])
+        start, end = layers[0, WEIGHT], layers[0, BIAS]
+        transpose(d_flipped[start:], gradient[start:], layers[0, INPUTS], layers[0, OUTPUTS])
         d_flipped[start:end] = 0
 
 
 @inner
 def flip_weights(layers: Any, weights: Any, flipped: Any) -> None:
     for layer in layers[:-1]:
-        transpose(weights[layer[2] :], flipped[layer[2] :], layer[1], layer[0])
+        transpose(weights[layer[WEIGHT] :], flipped[layer[WEIGHT] :], layer[OUTPUTS], layer[INPUTS])

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ppo_mpi.backends.choice import choose_backend, make_backend
-from ppo_mpi.backends.interface import use_moments
-from ppo_mpi.batch.plan import Plan
+from ppo_mpi.batch.plan import Plan, row_samples
 from ppo_mpi.config import Config
-from ppo_mpi.envs.group import Seeds
+from ppo_mpi.envs.group import EnvGroup, Seeds
 from ppo_mpi.envs.source import EnvSource
 from ppo_mpi.functional.moments import merge_moments
 from ppo_mpi.functional.streams import stream
@@ -18,9 +17,10 @@ from ppo_mpi.models.mlp import MlpLayout
 from ppo_mpi.models.spec import ModelSpec
 from ppo_mpi.options.naming import name_of
 from ppo_mpi.parallel.world import World
-from ppo_mpi.state import RunState
+from ppo_mpi.state import PolicyState, RunState
 from ppo_mpi.storage.names import BEST_POLICY, POLICY
 from ppo_mpi.tasks.gym.collector import EnvCollector
+from ppo_mpi.tasks.gym.player import StepPlayer
 from ppo_mpi.tasks.gym.warm_start import warm_start
 from ppo_mpi.tasks.play import play_episodes
 from ppo_mpi.tasks.policy_file import StoredPolicy
@@ -38,6 +38,7 @@ class EnvTask:
     ) -> None:
         self.config, self._state, self._world = config, state, world
         self.collectors: list[EnvCollector] = []
+        self._groups: list[EnvGroup] = []
         self._available, self._env_bytes = available_bytes(), 0
         self._best: StoredPolicy | None = None
         self._source = EnvSource(config, state.plan.num_envs // config.shards, warn)
@@ -56,17 +57,22 @@ class EnvTask:
             self._env_bytes = typical_growth(source.make_ahead, ahead)
         self.check_memory(state.plan)
         seeds = Seeds(config.seed, "env", state.generation)
-        for shard in world.shards_of(config.shards):
-            indices = envs_of_shard(shard, config.shards, state.plan.num_envs)
-            rng = stream(config.seed, "actions", state.generation, shard)
-            make = partial(source.group, indices, seeds)
-            self.collectors.append(
-                EnvCollector(make, indices, source.codecs, config, rng, world.pulse, warn)
-            )
+        shards = world.shards_of(config.shards)
+        indices = [envs_of_shard(shard, config.shards, state.plan.num_envs) for shard in shards]
+        for own in indices:
+            self._groups.append(source.group(own, seeds))
         self.config = replace(config, backend=name, vector=source.vector)
-        self._spec = ModelSpec(self.config, source.codecs, "mask" in self.collectors[0].envs.obs)
-        self.backend = make_backend(name, self._spec, world.host_rank)
-        self._normalize()
+        self._spec = ModelSpec(self.config, source.codecs, "mask" in self._groups[0].obs)
+        self._backend = backend = make_backend(name, self._spec, world.host_rank)
+        self.policy = PolicyState(backend, backend if config.normalize_obs else None)
+        for shard, own, envs in zip(shards, indices, self._groups, strict=True):
+            player = StepPlayer(
+                envs, backend, source.codecs.action, row_samples(config), world.pulse
+            )
+            rng = stream(config.seed, "actions", state.generation, shard)
+            self.collectors.append(
+                EnvCollector(player, backend, own, source.codecs, config, rng, warn)
+            )
         self.title = f"{name_of(config.env)} ({source.vector} environments)"
 
     def check_memory(self, plan: Plan) -> None:
@@ -93,27 +99,28 @@ class EnvTask:
         path, world = self.config.warm_start, self._world
         if path:
             stored = world.broadcast(world.on_root(lambda: StoredPolicy.read(Path(path))))
-            world.together(partial(self._warm_start, stored))
+            assert stored
+            world.together(partial(warm_start, stored, self._spec, self.policy))
 
     def end_iteration(self, reports: Sequence[Report]) -> dict[str, Any]:
         config, state = self.config, self._state
         # Only now, so that every epoch scored the data as it was collected.
-        state.observations = merge_moments([state.observations, *(r.observations for r in reports)])
-        self._normalize()
+        moments = [self.policy.observations, *(report.observations for report in reports)]
+        self.policy.set_observations(merge_moments(moments))
         if not state.passed_multiple_of(config.eval_every):
             return {"eval_return": None} if config.eval_every else {}
         seeds, count = Seeds(config.seed, "evaluation"), config.eval_episodes
-        episodes = play_episodes(self._source, self.backend, seeds, count, self._world)
+        episodes = play_episodes(self._source, self._backend, seeds, count, self._world)
         return {"eval_return": sum(episode.total for episode in episodes) / count}
 
     def log_rows(self) -> list[tuple[str, dict[str, Any]]]:
         return []
 
     def remember_as_best(self) -> None:
-        self._best = self._snapshot()
+        self._best = self.snapshot()
 
     def save_policy(self, folder: Path) -> None:
-        latest = self._snapshot()
+        latest = self.snapshot()
         latest.write(folder / POLICY)
         if self._best or self._state.best_return is None:
             (self._best or latest).write(folder / BEST_POLICY)
@@ -126,19 +133,12 @@ class EnvTask:
         pass
 
     def close(self) -> None:
-        while self.collectors:
-            self.collectors.pop().close()
+        self.collectors.clear()
+        while self._groups:
+            self._groups.pop().close()
         self._source.close()
 
-    def _normalize(self) -> None:
-        if self.config.normalize_obs:
-            use_moments(self.backend, self._state.observations)
-
-    def _snapshot(self) -> StoredPolicy:
-        tensors = {name: array.copy() for name, array in self.backend.tensors().items()}
-        return StoredPolicy(
-            tensors, self._spec.stored, self._state.observations, self._state.returns
-        )
-
-    def _warm_start(self, stored: Any) -> None:
-        warm_start(stored, self._spec, self.backend, self._state)
+    def snapshot(self) -> StoredPolicy:
+        tensors = {name: array.copy() for name, array in self._backend.tensors().items()}
+        moments = self.policy.observations, self.policy.returns
+        return StoredPolicy(tensors, self._spec.stored, *moments)

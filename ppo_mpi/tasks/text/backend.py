@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ppo_mpi.backends.autograd import TorchBackend, seeded
+from ppo_mpi.backends.autograd import Autograd, seeded
 from ppo_mpi.backends.interface import Objective
 from ppo_mpi.config import Config
 from ppo_mpi.functional.streams import derived_seed
@@ -18,7 +18,7 @@ from ppo_mpi.tasks.text.decoding import Completions, Decoder, fitted
 from ppo_mpi.tasks.text.model import TextPolicy, halve_frozen_layers, with_adapters
 
 
-class TextBackend(TorchBackend):
+class TextBackend(Autograd[TextPolicy]):
     def __init__(
         self, lm: Any, stops: list[int], config: Config, device: torch.device, pulse: Pulse
     ) -> None:

@@ -18,6 +18,7 @@ from ppo_mpi.functional.streams import derived_seed, stream
 from ppo_mpi.metrics.episodes import Episode
 from ppo_mpi.state import RunState
 from ppo_mpi.tasks.rollout import Report, Rollout
+from ppo_mpi.tasks.text.backend import TextBackend
 from ppo_mpi.tasks.text.penalty import token_rewards
 from ppo_mpi.tasks.text.prompts import Prompt
 from ppo_mpi.tasks.text.rewards import Reward
@@ -39,6 +40,7 @@ class TextCollector:
 
     config: Config
     state: RunState
+    backend: TextBackend
     prompts: Sequence[Prompt]
     encoded: Sequence[np.ndarray]
     tokenizer: Any
@@ -46,8 +48,8 @@ class TextCollector:
     kl_coefficient: Callable[[], float]
     warn: Callable[[str], None]
 
-    def collect(self, backend: Any, indices: Sequence[int], steps: int) -> Rollout:
-        config, limit = self.config, self.config.max_new_tokens
+    def collect(self, indices: Sequence[int], steps: int) -> Rollout:
+        config, backend, limit = self.config, self.backend, self.config.max_new_tokens
         numbers = [self.state.env_steps + index for index in indices]
         picked = [prompt_index(config.seed, len(self.prompts), number) for number in numbers]
         prompts, encoded = [self.prompts[i] for i in picked], [self.encoded[i] for i in picked]
@@ -93,7 +95,7 @@ class TextCollector:
         extra = TextReport(float(kl.sum()), int(lengths.sum()), int(ended), samples)
         report = Report(len(indices), episodes, moments_of(reward.sum(1)), extra=extra)
         flat = {name: array.reshape(-1) for name, array in tokens.items()}
-        return Rollout(flat, report, limit, context, seconds_in_env=seconds)
+        return Rollout(flat, report, (len(indices), limit), limit, context, seconds_in_env=seconds)
 
     def call(self, call: Call) -> None:
         raise UsageError("With lm there are no environments to call. Leave out call_envs.")
@@ -102,9 +104,6 @@ class TextCollector:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
-
-    def close(self) -> None:
         pass
 
     def _score(self, prompts: list[Prompt], texts: list[str], number: int) -> np.ndarray:

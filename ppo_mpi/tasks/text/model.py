@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ppo_mpi.errors import UsageError, import_extra
 from ppo_mpi.functional.trees import Tree
+from ppo_mpi.models.assessor import Assessor
 from ppo_mpi.models.products import FastProducts
 
 # The value head reads features whose magnitudes add up to this. So an Adam step on it moves the
@@ -23,7 +24,7 @@ class Prediction(NamedTuple):
     cache: Any
 
 
-class TextPolicy(nn.Module):
+class TextPolicy(Assessor):
     def __init__(self, lm: Any, temperature: float) -> None:
         super().__init__()
         self.lm, self.temperature = lm, temperature
@@ -80,12 +81,6 @@ class TextPolicy(nn.Module):
             finite = found.log_probs.clamp(min=-1e30)  # a model may ban a token with −∞
             flat["entropy"] = -(finite.exp() * finite).sum(1)
         return {k: v.new_zeros(valid.shape).index_put((rows, steps), v) for k, v in flat.items()}
-
-    def as_user_sees(self, batch: Tree) -> Tree:
-        return batch
-
-    def constrain(self) -> None:
-        pass
 
 
 def with_adapters(lm: Any, rank: int) -> Any:

@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from ppo_mpi.backends.autograd import pick_device
-from ppo_mpi.backends.interface import Backend
 from ppo_mpi.batch.plan import Plan
 from ppo_mpi.config import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.options.naming import is_placeholder, load_named, name_of
 from ppo_mpi.parallel.world import World
-from ppo_mpi.state import RunState
+from ppo_mpi.state import PolicyState, RunState
 from ppo_mpi.storage.names import MODEL, POLICY, SAMPLES, holds_run
 from ppo_mpi.tasks.policy_file import StoredPolicy
 from ppo_mpi.tasks.ram import available_bytes, check_fits
@@ -86,7 +85,7 @@ class TextTask:
                     f"the model knows only {known}. Give the model its own tokenizer."
                 )
         self._backend = TextBackend(lm, stop_tokens(tokenizer, lm), config, device, pulse)
-        self.backend: Backend = self._backend
+        self.policy = PolicyState(self._backend)
         self.check_memory(self._state.plan)
         if not self._backend.decoder.cached:
             self._warn("This model has no usable key-value cache, so decoding is slower.")
@@ -95,7 +94,7 @@ class TextTask:
 
         reward = Reward(score, name_of(config.reward), config.prompts)
         collector = TextCollector(
-            *(config, self._state, prompts, encoded, tokenizer, reward),
+            *(config, self._state, self._backend, prompts, encoded, tokenizer, reward),
             *(self._kl_coefficient, self._warn),
         )
         self.collectors = [collector for _ in world.shards_of(config.shards)]
@@ -145,11 +144,14 @@ class TextTask:
         """Only the latest model is kept: the best reward alone would favour the most drifted."""
 
     def save_policy(self, folder: Path) -> None:
-        config, state = self.config, self._state
+        config = self.config
         save_model(self._backend.module.lm, self._tokenizer, bool(config.lora_rank), folder / MODEL)
         self._world.pulse.beats += 1
-        stored = self._backend.tensors(), {"lm": config.lm}, state.observations, state.returns
-        StoredPolicy(*stored).write(folder / POLICY)
+        self.snapshot().write(folder / POLICY)
+
+    def snapshot(self) -> StoredPolicy:
+        moments = self.policy.observations, self.policy.returns
+        return StoredPolicy(self._backend.tensors(), {"lm": self.config.lm}, *moments)
 
     def state_dict(self) -> dict[str, Any]:
         return {

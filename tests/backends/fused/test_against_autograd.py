@@ -165,8 +165,7 @@ def test_apply_is_clip_grad_norm_then_adam_then_the_moving_average(name, max_nor
         true_norm = torch.nn.utils.clip_grad_norm_([weights], max_norm)
         adam.step()
         proximal = 0.75 * proximal + 0.25 * weights.detach().numpy()
-        spread = math.sqrt(1 - 0.999**step)
-        update = Update(0.01 * spread / (1 - 0.9**step), 1e-3 * spread, max_norm, 0.25)
+        update = Update(0.01, step, epsilon=1e-3, max_norm=max_norm, ewma_share=0.25)
         assert backend.apply(total, 10, update) == pytest.approx(float(true_norm), rel=1e-5)
     np.testing.assert_allclose(backend.vectors()["weights"], weights.detach(), atol=1e-6)
     np.testing.assert_allclose(backend.vectors()["proximal"], proximal, atol=1e-6)
@@ -176,7 +175,7 @@ def test_gradients_still_agree_after_steps_and_after_a_write_through_the_module(
     pair = Pair("mixed")
     total = pair.normal(pair.fused.size)
     for backend in pair.both:
-        backend.apply(total, 1, Update(0.02, 1e-5, 0.5, 0.5))
+        backend.apply(total, 1, Update(0.02, max_norm=0.5, ewma_share=0.5))
     pair.assert_same_gradient(pair.minibatch(30), Objective(ewma=True))
     for backend in pair.both:
         backend.module.policy_head.weight.data.mul_(1.5)
@@ -190,5 +189,5 @@ def test_a_gradient_that_is_not_finite_changes_nothing(name, bad):
     before = {key: vector.copy() for key, vector in backend.vectors().items()}
     total = np.ones(backend.size, np.float32)
     total[3] = bad
-    assert not math.isfinite(backend.apply(total, 1, Update(0.1, 1e-5, 0.5, 0.5)))
+    assert not math.isfinite(backend.apply(total, 1, Update(0.1, max_norm=0.5, ewma_share=0.5)))
     np.testing.assert_equal(backend.vectors(), before)

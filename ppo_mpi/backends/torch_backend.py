@@ -1,0 +1,60 @@
+"""The torch backend: an ActorCritic that acts, on top of autograd's learning."""
+
+import numpy as np
+import torch
+
+from ppo_mpi.backends.autograd import Autograd, pick_device, seeded
+from ppo_mpi.backends.interface import Acted, Slots
+from ppo_mpi.functional.streams import derived_seed
+from ppo_mpi.functional.trees import tree_map
+from ppo_mpi.models.actor_critic import ActorCritic
+from ppo_mpi.models.encoders import steps_at_once
+from ppo_mpi.models.mlp import MlpLayout, is_two_mlps
+from ppo_mpi.models.spec import ModelSpec
+from ppo_mpi.spaces.observations import Observations
+
+
+def actor_critic_backend(spec: ModelSpec, host_rank: int = 0) -> "TorchBackend":
+    device = pick_device(spec.config.device, host_rank)
+    with seeded(derived_seed(spec.config.seed, "weights")):
+        backend = TorchBackend(ActorCritic(spec), spec.config, device, steps_at_once(spec))
+    if is_two_mlps(spec.network):
+        backend.load_vectors({"weights": MlpLayout(spec).initial_weights()})
+    return backend
+
+
+class TorchBackend(Autograd[ActorCritic]):
+    def initial_memory(self, count: int) -> np.ndarray | None:
+        size = self.module.memory_size
+        return np.zeros((count, size), np.float32) if size else None
+
+    def act(
+        self, obs: Observations, noise: np.ndarray | None, memory: np.ndarray | None, key: int
+    ) -> Acted:
+        module, copy = self.module, self._copy
+        # Inference mode is quicker, but what a user's model caches under it cannot be trained on.
+        with torch.no_grad() if self._draws else torch.inference_mode(), self._seeded(key):
+            inputs = {name: copy(array) for name, array in obs.items()}
+            with self.autocast():
+                params, value, _, _, state = module(inputs, tree_map(copy, memory))
+            distribution = module.distribution
+            draws = None if noise is None else torch.from_numpy(noise).to(self.device)
+            action = distribution.sample(params, draws)
+            logp = distribution.log_prob(params, action)
+            memory = None if state is None else state.cpu().numpy()
+            return Acted(action.cpu().numpy(), logp.cpu().numpy(), value.cpu().numpy(), memory)
+
+    def act_into(
+        self, obs: Observations, noise: np.ndarray, memory: np.ndarray | None, key: int, out: Slots
+    ) -> np.ndarray | None:
+        out[0][:], out[1][:], out[2][:], memory = self.act(obs, noise, memory, key)
+        return memory
+
+    def score(self, obs: Observations, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows = {"obs": obs, "action": action, "target": action[:, 0]}
+        found = self.infer(rows, "logp", "value")
+        return found["logp"], found["value"]
+
+    def set_normalizer(self, mean: np.ndarray, scale: np.ndarray) -> None:
+        self.module.obs_mean.copy_(torch.as_tensor(mean))
+        self.module.obs_scale.copy_(torch.as_tensor(scale))

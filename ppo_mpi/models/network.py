@@ -1,0 +1,75 @@
+"""The description of a policy's network, from which both backends build it. It needs no torch."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ppo_mpi.config import Config, Named
+from ppo_mpi.spaces.codecs import Codecs
+from ppo_mpi.spaces.observations import ObservationCodec
+
+
+class Cell(NamedTuple):
+    kind: str
+    size: int
+
+
+@dataclass(frozen=True)
+class Torso:
+    """From observations to features: the user's `model` or the built-in layers, then a cell."""
+
+    reads: ObservationCodec
+    model: Named | None
+    # The dense layers for vectors, and the encoder for images.
+    hidden: tuple[int, ...]
+    activation: str
+    encoder: str
+    cell: Cell | None
+
+    def parts(self) -> dict[str, str]:
+        parts = {"images": "image observations"} if self.reads.images else {}
+        if self.model:
+            parts["model"] = "model"
+        else:
+            parts[self.activation] = f"activation={self.activation}"
+        return parts | ({self.cell.kind: f"recurrent={self.cell.kind}"} if self.cell else {})
+
+
+@dataclass(frozen=True)
+class Network:
+    policy: Torso
+    # None where the value head reads the policy's torso.
+    value: Torso | None
+    # "dual", "shared", or "detached": shared, but the value's gradient stops at the torso.
+    sharing: str
+    # The algo that also reads a value from the policy's features, if one does.
+    auxiliary_value: str | None
+
+    def parts(self) -> dict[str, str]:
+        """Each kind of part that a backend must cover, with the words that a user knows it by."""
+        parts = self.policy.parts() | (self.value.parts() if self.value else {})
+        if self.auxiliary_value:
+            parts["auxiliary value"] = f"algo={self.auxiliary_value}"
+        return parts | {self.sharing: f"networks={self.sharing}"}
+
+
+def describe_network(config: Config, codecs: Codecs) -> Network:
+    cell = Cell(config.recurrent, config.memory_size) if config.recurrent else None
+
+    def torso(reads: ObservationCodec) -> Torso:
+        return Torso(reads, config.model, config.hidden, config.activation, config.encoder, cell)
+
+    sharing = _sharing(config, codecs.observation)
+    return Network(
+        policy=torso(codecs.observation),
+        value=torso(codecs.observation) if sharing == "dual" else None,
+        sharing=sharing,
+        auxiliary_value=config.algo if config.has_auxiliary_phase else None,
+    )
+
+
+def _sharing(config: Config, observation: ObservationCodec) -> str:
+    if config.networks != "auto":
+        return config.networks
+    if observation.images or config.model:
+        return "detached" if config.has_auxiliary_phase else "shared"
+    return "dual"
