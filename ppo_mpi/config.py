@@ -43,6 +43,8 @@ class Option:
 
 _EWMA = Needs("an -ewma algo", lambda config: config.has_ewma)
 _PPG = Needs("a ppg algo", lambda config: config.has_auxiliary_phase)
+_ADAM = Needs("optimizer=adam", lambda config: config.optimizer == "adam")
+_GAUSSIAN = Needs("distribution=gaussian or tanh", lambda config: config.has_log_std)
 _BUILT_IN_MODEL = Needs("the built-in model", lambda config: not config.model)
 
 
@@ -103,11 +105,14 @@ class Config:
     target_return: float | None = _limits(None, "float", "finish when episode_return reaches this, over at least 10 episodes", change="epoch")
 
     algo: str = _learning("ppo", "choice", "what to optimise", choices=("ppo", "ppo-ewma", "ppg", "ppg-ewma"), builds="network")
-    lr: float = _learning(3e-4, "float", "Adam step size", change="epoch", low=0)
+    lr: float = _learning(3e-4, "float", "step size", change="epoch", low=0)
     lr_schedule: str = _learning("constant", "choice", "linear decays the step size to 0 over total_steps", change="epoch", choices=("constant", "linear"))
-    adam_epsilon: float = _learning(1e-5, "float", "added to Adam's denominator", above=0)
-    gamma: float = _learning(0.99, "float", "discount", low=0, high=1)
-    gae_lambda: float = _learning(0.95, "float", "λ of generalised advantage estimation", low=0, high=1)
+    schedule: dict[str, str] = _learning({}, "schedules", "live numbers by env step, linear between the points, such as clip=0:0.2,1e6:0", change="resume")
+    optimizer: Named = _learning("adam", "callable", "or module:function(named_parameters) that returns a torch optimiser, or several", choices=("adam",), fused=False)
+    weight_decay: float = _learning(0.0, "float", "decoupled weight decay, which makes Adam AdamW", change="epoch", low=0)
+    adam_epsilon: float = _learning(1e-5, "float", "added to Adam's denominator", above=0, needs=_ADAM)
+    gamma: float = _learning(0.99, "float", "discount", change="iteration", low=0, high=1)
+    gae_lambda: float = _learning(0.95, "float", "λ of generalised advantage estimation", change="iteration", low=0, high=1)
     clip: float = _learning(0.2, "float", "clip range of the probability ratio", change="epoch", above=0)
     value_clip: float | None = _learning(None, "float", "clip range of the value's change", change="epoch", above=0)
     vf_coef: float = _learning(0.5, "float", "weight of the squared value error", change="epoch", low=0)
@@ -126,6 +131,9 @@ class Config:
     aux_epochs: int = _learning(6, "int", "epochs of each auxiliary phase (ppg)", low=1, high=10_000, needs=_PPG)
     clone_coef: float = _learning(1.0, "float", "weight of the clone loss (ppg)", low=0, needs=_PPG)
     extra_loss: Named | None = _learning(None, "callable", "module:function(batch, outputs) that returns named per-sample loss terms", fused=False)
+    policy_loss: Named | None = _learning(None, "callable", "module:function(batch, outputs) that returns the per-sample loss, in place of the clipped objective", fused=False)
+    extra_reward: Named | None = _learning(None, "callable", "module:function(rollout) that returns named terms, added to the reward that is learned from", task="gym")
+    advantages: Named | None = _learning(None, "callable", "module:function(rollout) that returns (advantage, target), in place of GAE")
 
     model: Named | None = _model(None, "callable", "module:factory(observation_space, action_space) of your own network", task="gym", builds="network")
     hidden: tuple[int, ...] = _model((64, 64), "ints", "widths of the layers that read vector observations", low=1, high=2**14, task="gym", needs=_BUILT_IN_MODEL, builds="network", must_match=True)
@@ -135,7 +143,9 @@ class Config:
     recurrent: str | None = _model(None, "choice", "memory cell", choices=("lstm", "gru"), task="gym", builds="network", must_match=True)
     memory_size: int = _model(64, "int", "width of the memory cell", low=1, high=2**14, needs=_with("recurrent"), builds="network")
     chunk_steps: int = _model(16, "int", "length of the sequences that a recurrent policy trains on", low=1, high=2**16, needs=_with("recurrent"))
-    log_std: float = _model(0.0, "float", "starting log deviation of Gaussian actions, whose bounds count as ±1", low=-10, high=1, builds="network")
+    log_std: float = _model(0.0, "float", "starting log deviation of Gaussian actions, whose bounds count as ±1", low=-10, high=1, needs=_GAUSSIAN, builds="network")
+    distribution: Named = _model("gaussian", "callable", "of continuous actions; or module:Class of your own", choices=("gaussian", "tanh", "beta"), task="gym", builds="network", must_match=True)
+    critic_keys: tuple[str, ...] = _model((), "words", "keys of a Dict observation that only the value network sees", task="gym", builds="network", must_match=True)
 
     lm: str | None = _text(None, "text", "causal language model to fine-tune: a name or a folder")
     prompts: str | None = _text(None, "path", "file of prompts: plain text with one a line, JSON Lines or CSV", change="resume")
@@ -190,6 +200,18 @@ class Config:
     def has_auxiliary_phase(self) -> bool:
         return self.algo.startswith("ppg")
 
+    @property
+    def has_log_std(self) -> bool:
+        return self.distribution in ("gaussian", "tanh")
+
+    @property
+    def has_loss_hook(self) -> bool:
+        return self.extra_loss is not None or self.policy_loss is not None
+
+    @property
+    def has_rollout_hook(self) -> bool:
+        return self.extra_reward is not None or self.advantages is not None
+
     def is_set(self, name: str) -> bool:
         """Whether the option differs from its default."""
         return bool(getattr(self, name) != getattr(_DEFAULTS, name))
@@ -204,5 +226,6 @@ class Config:
 _DEFAULTS = Config()
 OPTIONS: dict[str, Option] = {item.name: item.metadata["option"] for item in fields(Config)}
 LIVE_OPTIONS = tuple(name for name, o in OPTIONS.items() if o.change in ("epoch", "iteration"))
+HOOKS = ("extra_reward", "advantages", "extra_loss", "policy_loss")
 # These say where a run is read from and written to, so they are no part of what it stores.
 LOCATION_OPTIONS = ("out", "config", "resume", "scratch")

@@ -17,21 +17,26 @@ from ppo_mpi.tasks.policy_file import StoredPolicy
 
 
 def load_policy(
-    path: str | os.PathLike[str], *, best: bool = False, model: Named | None = None
+    path: str | os.PathLike[str],
+    *,
+    best: bool = False,
+    model: Named | None = None,
+    distribution: Named | None = None,
 ) -> "Policy":
     """The latest policy of a run folder, its best one, or a policy file.
 
-    Pass `model` again if the run's network factory cannot be imported by name.
+    Pass `model` or `distribution` again if the run's own cannot be imported by name.
     """
     stored = StoredPolicy.read(Path(path), best)
-    return Policy(stored.model_spec(model=model), stored)
+    return Policy(stored.model_spec(model=model, distribution=distribution), stored)
 
 
 class Policy:
     def __init__(self, spec: ModelSpec, stored: StoredPolicy) -> None:
-        self.observation_space = spec.codecs.observation.space
+        self.observation_space = spec.codecs.observation.of_policy.space
         self.action_space = spec.codecs.action.space
-        self._codecs, self._backend = spec.codecs, actor_critic_backend(spec)
+        self._codecs, self._backend = spec.codecs.of_policy, actor_critic_backend(spec)
+        self._with_blanks = spec.codecs.observation.with_blanks
         stored.load_into(self._backend)
         self._memory: np.ndarray | None = None
 
@@ -55,7 +60,7 @@ class Policy:
         count = self._batch_size(observation)
         obs = self._encoded(observation, action_mask, count)
         memory = self._memory_for(count or 1, np.asarray(episode_start, bool))
-        action, _, _, self._memory = self._backend.act(obs, None, memory, 0)
+        action, _, _, self._memory = self._backend.act(self._with_blanks(obs), None, memory, 0)
         if count is None:
             return self._codecs.action.decode_each(action)[0]
         return self._codecs.action.decode_batch(action)

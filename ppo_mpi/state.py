@@ -11,6 +11,7 @@ from ppo_mpi.envs.group import Call
 from ppo_mpi.functional.moments import Moments
 from ppo_mpi.functional.noise import NoiseEstimate
 from ppo_mpi.metrics.episodes import EpisodeWindow
+from ppo_mpi.models.user_modules import UserModules
 
 # A mean over fewer episodes than this says too little to finish a run or to name a best policy.
 _MIN_EPISODES = 10
@@ -24,6 +25,7 @@ class PolicyState:
     backend: Trainable
     # The actor whose normaliser follows `observations`, if one does.
     normalized: Actor | None = None
+    user_modules: UserModules = field(default_factory=UserModules)
     adam_steps: dict[str, int] = field(default_factory=dict)
     skipped_in_a_row: int = 0
     # The total weight in the proximal policy's moving average; 0 until it is first set.
@@ -33,20 +35,31 @@ class PolicyState:
     returns: Moments = field(default_factory=Moments)
     advantages: Moments = field(default_factory=Moments)
 
+    @property
+    def normalizer(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean that is taken from observations, and the factor that then scales them."""
+        moments = self.observations
+        scale = 1 / moments.deviation if moments.weight else 1
+        return np.asarray(moments.mean, np.float32), np.asarray(scale, np.float32)
+
     def set_observations(self, moments: Moments) -> None:
         self.observations = moments
         if self.normalized:
-            scale = 1 / moments.deviation if moments.weight else 1
-            mean = np.asarray(moments.mean, np.float32)
-            self.normalized.set_normalizer(mean, np.asarray(scale, np.float32))
+            self.normalized.set_normalizer(*self.normalizer)
 
     def state_dict(self) -> dict[str, Any]:
         """Its parts of a checkpoint, where `run` also holds the RunState."""
         figures = {name: getattr(self, name) for name in POLICY_FIELDS}
-        return {"run": figures, "vectors": self.backend.vectors()}
+        users = {
+            "modules": self.user_modules.state_dict(),
+            "optimizer": self.backend.optimizer_state(),
+        }
+        return {"run": figures, "vectors": self.backend.vectors()} | users
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.user_modules.load_state_dict(saved.get("modules", {}))
         self.backend.load_vectors(saved["vectors"])
+        self.backend.load_optimizer_state(saved.get("optimizer", {}))
         for name in saved["run"].keys() & POLICY_FIELDS:
             value, kind = saved["run"][name], type(getattr(self, name))
             setattr(self, name, kind(*value) if isinstance(value, tuple) else value)
@@ -54,7 +67,9 @@ class PolicyState:
 
 
 POLICY_FIELDS = [
-    item.name for item in fields(PolicyState) if item.name not in ("backend", "normalized")
+    item.name
+    for item in fields(PolicyState)
+    if item.name not in ("backend", "normalized", "user_modules")
 ]
 
 

@@ -1,6 +1,7 @@
 """The training loop, and the handle that callbacks steer it by."""
 
 import atexit
+import os
 from collections.abc import Callable, Generator
 from difflib import get_close_matches
 from pathlib import Path
@@ -15,6 +16,7 @@ from ppo_mpi.metrics.console import Console
 from ppo_mpi.parallel.signals import STOP_SIGNALS
 from ppo_mpi.parallel.watchdog import Watchdog, end_job_if_script_fails
 from ppo_mpi.parallel.world import World
+from ppo_mpi.tasks.interface import Task
 
 Row = dict[str, Any]
 Callback = Callable[["Trainer", int, int], object]
@@ -36,7 +38,7 @@ class Trainer:
         self._config, self._state = self._start.config, self._start.run_state()
         asked = vars(self._config) | self._start.overrides
         self._pending = PendingRequests({name: asked[name] for name in LIVE_OPTIONS})
-        self._backend: Any = None
+        self._task: Task | None = None
         self._summary: Row | None = None
 
     def fit(self, callback: Callback | None = None) -> Row:
@@ -59,7 +61,7 @@ class Trainer:
         state, pending = self._state, self._pending
         after_step = (lambda: callback(self, state.epoch, state.grad_steps)) if callback else None
         with Job(self._start, state, pending, self._world, self._console).running() as run:
-            self._config, self._backend = run.context.config, run.context.backend
+            self._config, self._task = run.context.config, run.task
             while run.begin_iteration():
                 for row in run.update(run.collect(), after_step):
                     try:
@@ -88,12 +90,14 @@ class Trainer:
         """Add columns to this iteration's row of metrics.jsonl."""
         self._pending.log(values)
 
+    def save_policy(self, path: str | os.PathLike[str]) -> None:
+        """Write the present weights as a policy file, for `load_policy` and `warm_start`."""
+        self._begun_task().snapshot().write_for_user(Path(path), self.rank)
+
     @property
     def model(self) -> Any:
         """The torch.nn.Module, once training has begun."""
-        if self._backend is None:
-            raise UsageError("The model is built when training begins. Read it in a callback.")
-        return self._backend.module
+        return self._begun_task().policy.backend.module
 
     @property
     def rank(self) -> int:
@@ -108,6 +112,13 @@ class Trainer:
     env_steps: int
     grad_steps: int
     user_state: Row  # rank 0's is checkpointed
+
+    def _begun_task(self) -> Task:
+        if self._task is None:
+            raise UsageError(
+                "The model is built when training begins. Use it in a callback, or after fit()."
+            )
+        return self._task
 
     def __getattr__(self, name: str) -> Any:
         if name in ("metrics", "env_steps", "grad_steps", "user_state"):

@@ -39,6 +39,7 @@ class EpochData:
     # How many rows each shard of the run brings.
     counts: list[int]
     phase: str = "policy"
+    explained_variance: float | None = None
 
 
 # Epochs of one kind. The learner trains on each before it asks for the next, and may leave early.

@@ -87,11 +87,13 @@ class Learner:
         row = {
             "epoch": state.epoch,
             "iteration": state.iteration,
+            "env_steps": state.env_steps,
             **({"phase": epoch.phase} if config.has_auxiliary_phase else {}),
             "batch_size": self.measured_batch_size,
             "minibatches": len(result.sizes),
             "samples": sum(result.sizes) if config.lm else int(result.weight),
             "lr": state.lr,
+            **({"explained_variance": epoch.explained_variance} if in_policy_phase else {}),
             **result.means,
             "grad_norm": sum(norms) / len(norms) if norms else None,
             **({} if state.plan.target_kl is None else {"kl_stop": kl_stop}),
@@ -148,6 +150,7 @@ class Learner:
             phase=phase,
             epsilon=config.adam_epsilon,
             max_norm=state.plan.max_grad_norm or math.inf,
+            weight_decay=state.plan.weight_decay,
             ewma_share=1 / ewma_weight if ewma else 0.0,
         )
         norm = policy.backend.apply(total, count, update)

@@ -7,8 +7,15 @@ import numpy as np
 
 from ppo_mpi.algorithms.interface import Context, EpochData, Phase
 from ppo_mpi.functional.advantages import generalized_advantages
-from ppo_mpi.functional.moments import decayed_moments, merge_moments, moments_of
+from ppo_mpi.functional.moments import (
+    columns_of,
+    decayed_moments,
+    explained_variance,
+    merge_moments,
+    moments_of,
+)
 from ppo_mpi.functional.trees import Tree, tree_map
+from ppo_mpi.tasks.hooks import RolloutHooks
 from ppo_mpi.tasks.rollout import Rollout
 
 # Early on the returns' deviation can be near 0; this bounds a reward that is divided by it.
@@ -20,6 +27,9 @@ _FOR_ADVANTAGES = {"reward", "next_value", "terminated", "done", "cut", "ratio"}
 class Ppo:
     def __init__(self, context: Context) -> None:
         self.context = context
+        self._hooks = RolloutHooks(context.config, context.state, context.policy)
+        # How much of the latest targets' variance the values that they began from account for.
+        self.explained_variance: float | None = None
 
     def phases(self, rollouts: list[Rollout]) -> Iterator[Phase]:
         """What an iteration trains on."""
@@ -56,40 +66,43 @@ class Ppo:
     def _prepare(self, rollouts: list[Rollout]) -> EpochData:
         config, state, policy = self.context.config, self.context.state, self.context.policy
         rows, facts = [], []
-        for rollout in rollouts:
+        for shard, rollout in zip(self.context.shards, rollouts, strict=True):
             steps = rollout.steps
-            self._add_advantages(steps)
+            self._add_advantages(rollout, shard)
             valid, length = steps.get("valid"), rollout.row_steps or 1
             rows.append(None if valid is None else valid.reshape(-1, length).any(1).nonzero()[0])
             count = len(steps["logp"]) // length if rows[-1] is None else len(rows[-1])
-            real = steps["advantage"] if valid is None else steps["advantage"][valid]
-            facts.append((count, moments_of(real)))
+            figures = np.array(
+                [steps["advantage"], steps["target"], steps["target"] - steps["value"]]
+            )
+            facts.append((count, moments_of((figures if valid is None else figures[:, valid]).T)))
         counts, moments = zip(*self.context.world.allgather_shards(facts), strict=True)
-        decay = state.plan.advantage_decay
-        policy.advantages = decayed_moments(policy.advantages, merge_moments(moments), decay)
+        advantages, targets, errors = columns_of(merge_moments(moments), 3)
+        policy.advantages = decayed_moments(
+            policy.advantages, advantages, state.plan.advantage_decay
+        )
+        self.explained_variance = explained_variance(targets, errors)
         for rollout in rollouts:
             advantage = rollout.steps["advantage"]
             if config.normalize_advantage:
                 advantage = (advantage - policy.advantages.mean) / policy.advantages.deviation
             rollout.steps["advantage"] = advantage.astype(np.float32)
         data = [self.context.backend.place(training_rows(rollout)) for rollout in rollouts]
-        return EpochData(data, rows, list(counts))
+        return EpochData(data, rows, list(counts), explained_variance=self.explained_variance)
 
-    def _add_advantages(self, steps: Tree) -> None:
-        config, reward = self.context.config, steps["reward"]
+    def _add_advantages(self, rollout: Rollout, shard: int) -> None:
+        config, plan, steps = self.context.config, self.context.state.plan, rollout.steps
+        reward = steps["reward"]
         if config.normalize_reward:
             reward = reward / self.context.policy.returns.deviation
             reward = reward.clip(-SCALED_REWARD_CLIP, SCALED_REWARD_CLIP)
-        steps["advantage"], target = generalized_advantages(
-            reward,
-            steps["value"],
-            steps["next_value"],
-            steps["terminated"],
-            steps["cut"],
-            config.gamma,
-            config.gae_lambda,
-            steps.get("ratio"),
-        )
+        if config.advantages is not None:
+            steps["advantage"], target = self._hooks.advantages(rollout, reward, shard)
+        else:
+            steps["advantage"], target = generalized_advantages(
+                *(reward, steps["value"], steps["next_value"], steps["terminated"], steps["cut"]),
+                *(plan.gamma, plan.gae_lambda, steps.get("ratio")),
+            )
         steps["target"] = target.astype(np.float32)
 
 

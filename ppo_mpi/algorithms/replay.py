@@ -1,6 +1,7 @@
 """PPO on the last K rollouts, under the decoupled objective, with V-trace advantages."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -50,9 +51,7 @@ class ReplayPpo(Ppo):
         buffer, window = self._buffers[position], self.context.config.replay_iterations
         assert rollout.tails
         steps = {name: field for name, field in rollout.steps.items() if name not in _NOT_STORED}
-        steps["next_obs"] = {name: np.zeros_like(steps["obs"][name]) for name in rollout.tails.obs}
-        for name, obs in rollout.tails.obs.items():
-            steps["next_obs"][name][rollout.tails.rows] = obs
+        steps["next_obs"] = rollout.next_obs()
         if "valid" in rollout.steps:
             steps = tree_map(lambda array: array[rollout.steps["valid"]], steps)
         lengths = self._lengths[position] = [*self._lengths[position], len(steps["cut"])][-window:]
@@ -61,9 +60,13 @@ class ReplayPpo(Ppo):
 
         steps = buffer.contents()
         rows = (steps["cut"] & ~steps["terminated"]).nonzero()[0]
-        after = {name: obs[rows] for name, obs in steps.pop("next_obs").items()}
+        after = {name: obs[rows] for name, obs in steps["next_obs"].items()}
+        if not self.context.config.has_rollout_hook:
+            del steps["next_obs"]
         tails, shape = Tails(rollout.tails.actor, rows, after), (1, len(steps["cut"]))
-        pool = Rollout(steps | {"ratio": None}, rollout.report, shape, tails=tails)
+        pool = Rollout(
+            steps | {"ratio": None}, rollout.report, shape, tails=tails, codec=rollout.codec
+        )
         logp = pool.reassess()
         if not self.context.config.has_ewma:
             pool.steps["logp_proximal"] = logp
@@ -74,7 +77,7 @@ class ReplayPpo(Ppo):
             for buffer in self._buffers:
                 buffer.count_sampled(buffer.ids())
             return epoch
-        drawn = EpochData([], [], epoch.counts)
+        drawn = replace(epoch, data=[], rows=[])
         for buffer, pool, data in zip(self._buffers, rollouts, epoch.data, strict=True):
             ids = buffer.ids()
             buffer.update_priorities(ids, np.abs(pool.steps["advantage"]) + _LEAST_PRIORITY)

@@ -8,15 +8,16 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ppo_mpi.backends.interface import ADAM_BETAS, Objective, Update, Vector
-from ppo_mpi.backends.objective import auxiliary_phase_loss, checked_extra_terms, policy_phase_loss
+from ppo_mpi.backends.loss_hooks import Loss
+from ppo_mpi.backends.optimizer import UserOptimizer
 from ppo_mpi.config import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.functional.trees import Tree, tree_map
 from ppo_mpi.models.assessor import Assessor
-from ppo_mpi.options.naming import load_named
+from ppo_mpi.models.user_modules import hook_modules
 
 # Bounds the activations of a pass that needs no gradient.
 _ROWS_AT_ONCE = 256
@@ -61,11 +62,22 @@ class Autograd(Generic[M]):
         self.module, self.device = module.to(device), device
         self._steps_at_once = steps_at_once
         self._bf16 = config.precision == "bf16"
-        self._draws = bool(config.model or config.extra_loss)
-        self._extra_loss = config.extra_loss and load_named(config.extra_loss, "extra_loss")
-        self._trained = [p for p in module.parameters() if p.requires_grad]
+        users = config.model or config.has_loss_hook
+        self._draws = bool(users) or not config.has_log_std
+        self._loss = Loss(config, module.as_user_sees)
+        # Hooks' parameters follow the network's in the flat vector.
+        owners = nn.ModuleDict(
+            {"network": module} | (hook_modules(config) if config.has_loss_hook else {})
+        )
+        every = owners.to(device).named_parameters()
+        named: dict[str, Tensor] = {
+            n.removeprefix("network."): p for n, p in every if p.requires_grad
+        }
+        self._trained = list(named.values())
         if any(p.dtype != torch.float32 for p in self._trained):
-            raise UsageError("The model's trained parameters must be float32. Call .float() on it.")
+            raise UsageError(
+                "The trained parameters of a model or hook must be float32. Call .float() on it."
+            )
         weights = torch.cat([p.detach().reshape(-1) for p in self._trained])
         self.size = len(weights)
         self._vectors, self._gradient = {"weights": weights}, torch.zeros_like(weights)
@@ -73,6 +85,10 @@ class Autograd(Generic[M]):
         self._view("weights")
         # At this step Adam's own bias corrections are 1; an Update already holds the real ones.
         self._late_step = torch.tensor(1e9, device=device)
+        self._optimizer = None
+        if config.optimizer != "adam":
+            self._optimizer = UserOptimizer(config, named)
+        self.notices = self._optimizer.notices if self._optimizer else []
 
     def infer(self, rows: Tree, *names: str) -> dict[str, np.ndarray]:
         """Entries of the module's `assess`, for any number of rows."""
@@ -106,19 +122,10 @@ class Autograd(Generic[M]):
         if not math.isfinite(norm):
             return norm
         gradient.mul_(min(1.0, update.max_norm / (norm + 1e-6)) / count)
-        mean, square = (self._vector(f"{update.phase}_{name}") for name in ("mean", "square"))
-        step_size, epsilon = update.bias_corrected()
-        # The one-pass kernel of torch.optim.Adam(fused=True), which takes seconds to construct.
-        torch._fused_adam_(
-            *([self._vectors["weights"]], [gradient], [mean], [square], [], [self._late_step]),
-            lr=step_size,
-            beta1=ADAM_BETAS[0],
-            beta2=ADAM_BETAS[1],
-            weight_decay=0.0,
-            eps=epsilon,
-            amsgrad=False,
-            maximize=False,
-        )
+        if self._optimizer:
+            self._optimizer.step(self._views["gradient"], update)
+        else:
+            self._adam(gradient, update)
         self.module.constrain()
         if update.ewma_share:
             self._vector("proximal").lerp_(self._vectors["weights"], update.ewma_share)
@@ -131,6 +138,13 @@ class Autograd(Generic[M]):
         for name, vector in vectors.items():
             self._vector(name).copy_(torch.as_tensor(vector))
 
+    def optimizer_state(self) -> dict[str, object]:
+        return self._optimizer.state_dict() if self._optimizer else {}
+
+    def load_optimizer_state(self, state: dict[str, object]) -> None:
+        if self._optimizer:
+            self._optimizer.load_state_dict(state)
+
     def tensors(self) -> dict[str, np.ndarray]:
         return {name: t.cpu().numpy() for name, t in self.module.state_dict().items()}
 
@@ -139,6 +153,23 @@ class Autograd(Generic[M]):
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16) if self._bf16 else nullcontext()
+
+    def _adam(self, gradient: Tensor, update: Update) -> None:
+        weights, (step_size, epsilon) = self._vectors["weights"], update.bias_corrected()
+        mean, square = (self._vector(f"{update.phase}_{name}") for name in ("mean", "square"))
+        if update.weight_decay:
+            weights.mul_(1 - update.lr * update.weight_decay)
+        # The one-pass kernel of torch.optim.Adam(fused=True), which takes seconds to construct.
+        torch._fused_adam_(
+            *([weights], [gradient], [mean], [square], [], [self._late_step]),
+            lr=step_size,
+            beta1=ADAM_BETAS[0],
+            beta2=ADAM_BETAS[1],
+            weight_decay=0.0,
+            eps=epsilon,
+            amsgrad=False,
+            maximize=False,
+        )
 
     def _micro_batches(self, rows: Tree) -> list[Tree]:
         """The parts of a share that go through the network at once."""
@@ -163,13 +194,7 @@ class Autograd(Generic[M]):
         with torch.enable_grad(), self._seeded(key):
             with self.autocast():
                 outputs = self.module.assess(batch)
-            is_policy_phase = objective.clone_coef is None
-            phase_loss = policy_phase_loss if is_policy_phase else auxiliary_phase_loss
-            loss, figures = phase_loss(batch, outputs, objective)
-            if self._extra_loss and is_policy_phase:
-                terms = self._extra_loss(self.module.as_user_sees(batch), outputs)
-                terms = checked_extra_terms(terms, loss)
-                loss, figures = sum(terms.values(), loss), figures | terms
+            loss, figures = self._loss(batch, outputs, objective)
             loss = loss * batch["importance"] if "importance" in batch else loss
             logged = torch.stack([figure.detach() for figure in figures.values()]).flatten(1)
             if "valid" in batch:

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 
 from ppo_mpi.backends.interface import Backend
+from ppo_mpi.backends.reference import edited_file
 from ppo_mpi.config import OPTIONS
 from ppo_mpi.errors import UsageError
 from ppo_mpi.models.spec import ModelSpec
+from ppo_mpi.options.naming import name_of
 
 # The kinds of part in `Network.parts` that the kernels have. Any other goes to torch.
-_FUSED_PARTS = {"dual", "tanh", "relu"}
+_FUSED_PARTS = {"dual", "tanh", "relu", "gaussian head"}
 
 
 def choose_backend(spec: ModelSpec) -> tuple[str, str]:
@@ -27,7 +29,9 @@ def _beyond_the_kernels(spec: ModelSpec) -> Iterator[str]:
     yield from (words for kind, words in spec.network.parts().items() if kind not in _FUSED_PARTS)
     for name, option in OPTIONS.items():
         if not option.fused and spec.config.is_set(name):
-            yield f"{name}={getattr(spec.config, name)}" if option.choices else name
+            yield f"{name}={name_of(getattr(spec.config, name))}" if option.choices else name
+    if path := edited_file():
+        yield f"your edit to {path}"
 
 
 def cpu_lacks_bfloat16() -> bool:

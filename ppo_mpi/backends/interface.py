@@ -52,6 +52,7 @@ class Update(NamedTuple):
     phase: str = "policy"
     epsilon: float = 1e-5
     max_norm: float = math.inf
+    weight_decay: float = 0.0
     # The new weights' share in the moving average; 0 leaves it alone.
     ewma_share: float = 0.0
 
@@ -86,6 +87,8 @@ class Trainable(Protocol):
     """A network, as the learner sees it."""
 
     size: int  # of the flat vector of trained weights
+    # What a user should be told once, as the run starts.
+    notices: list[str]
 
     @property
     def module(self) -> "nn.Module":
@@ -110,6 +113,11 @@ class Trainable(Protocol):
 
     def load_vectors(self, vectors: dict[str, np.ndarray]) -> None:
         """Set those that are given."""
+
+    def optimizer_state(self) -> dict[str, object]:
+        """That of a user's optimiser. Adam's is among the vectors."""
+
+    def load_optimizer_state(self, state: dict[str, object]) -> None: ...
 
     def tensors(self) -> dict[str, np.ndarray]:
         """The module's state by name, as a policy file holds it. They may be views."""

@@ -1,28 +1,25 @@
-"""The loss of a minibatch, in torch. Change it here, and run with --backend torch."""
+"""The loss of a minibatch, in torch. An edit here sends runs to the torch backend."""
 
-from collections.abc import Mapping
-from typing import Any
-
-import torch
 from torch import Tensor
 
 from ppo_mpi.backends.interface import Objective
-from ppo_mpi.errors import UsageError
 from ppo_mpi.functional import losses
 from ppo_mpi.functional.trees import Tree
-from ppo_mpi.metrics.columns import EPOCH_COLUMNS
 
 # The per-sample loss, and the per-sample figures that are logged.
 Terms = tuple[Tensor, dict[str, Tensor]]
 
 
-def policy_phase_loss(batch: Tree, outputs: Tree, objective: Objective) -> Terms:
+def policy_phase_loss(
+    batch: Tree, outputs: Tree, objective: Objective, policy: Tensor | None = None
+) -> Terms:
+    """`policy` is the result of a user's `policy_loss`, which replaces the surrogate."""
     logp, advantage, clip = outputs["logp"], batch["advantage"], objective.clip
     log_ratio = logp - batch.get("logp_proximal", batch["logp"])
-    if "logp_proximal" in batch:
+    if policy is None and "logp_proximal" in batch:
         proximal = batch["logp_proximal"]
         policy = losses.decoupled_surrogate(logp, proximal, batch["logp"], advantage, clip)
-    else:
+    elif policy is None:
         policy = losses.clipped_surrogate(log_ratio, advantage, clip)
     if objective.kl_coef:
         policy = policy + 0.5 * objective.kl_coef * log_ratio.square()
@@ -52,20 +49,3 @@ def auxiliary_phase_loss(batch: Tree, outputs: Tree, objective: Objective) -> Te
         "loss_auxiliary": auxiliary,
         "loss_clone": outputs["clone_kl"],
     }
-
-
-def checked_extra_terms(terms: Any, like: Tensor) -> dict[str, Tensor]:
-    if not isinstance(terms, Mapping):
-        raise UsageError(
-            f"extra_loss returned a {type(terms).__name__}. Return a dict of per-sample terms."
-        )
-    for name, term in terms.items():
-        if name in EPOCH_COLUMNS or not isinstance(name, str):
-            raise UsageError(f"extra_loss cannot name a term {name!r}. Choose another name.")
-        if not torch.is_tensor(term) or term.shape != like.shape:
-            found = list(term.shape) if torch.is_tensor(term) else type(term).__name__
-            raise UsageError(
-                f"extra_loss term {name!r} is {found}, but it must be a tensor with one value a "
-                f"sample, {list(like.shape)}. Leave the mean to the trainer."
-            )
-    return {name: term.float() for name, term in terms.items()}

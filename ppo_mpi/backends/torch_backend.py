@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from ppo_mpi.backends.autograd import Autograd, pick_device, seeded
+from ppo_mpi.backends.autograd import Autograd, pick_device
 from ppo_mpi.backends.interface import Acted, Slots
-from ppo_mpi.functional.streams import derived_seed
+from ppo_mpi.functional.streams import borrowed_global_generators, derived_seed
 from ppo_mpi.functional.trees import tree_map
 from ppo_mpi.models.actor_critic import ActorCritic
 from ppo_mpi.models.encoders import steps_at_once
@@ -16,7 +16,7 @@ from ppo_mpi.spaces.observations import Observations
 
 def actor_critic_backend(spec: ModelSpec, host_rank: int = 0) -> "TorchBackend":
     device = pick_device(spec.config.device, host_rank)
-    with seeded(derived_seed(spec.config.seed, "weights")):
+    with borrowed_global_generators(derived_seed(spec.config.seed, "weights")):
         backend = TorchBackend(ActorCritic(spec), spec.config, device, steps_at_once(spec))
     if is_two_mlps(spec.network):
         backend.load_vectors({"weights": MlpLayout(spec).initial_weights()})

@@ -19,6 +19,9 @@ class Plan:
     epochs: int
     lr: float
     lr_schedule: str
+    weight_decay: float
+    gamma: float
+    gae_lambda: float
     clip: float
     value_clip: float | None
     vf_coef: float
@@ -106,6 +109,10 @@ def check_plan(plan: Plan, config: Config) -> None:
         raise UsageError(
             f"num_envs={plan.num_envs} is fewer than the {config.shards} shards, and each shard "
             f"needs an environment. Keep it at {config.shards} or more."
+        )
+    if plan.weight_decay and config.optimizer != "adam":
+        raise UsageError(
+            "weight_decay is Adam's. Pass it to your own optimizer where you make that."
         )
     if plan.lr_schedule == "linear" and plan.total_steps is None:
         raise UsageError(

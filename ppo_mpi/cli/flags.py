@@ -10,8 +10,15 @@ from ppo_mpi.config import OPTIONS, Config
 from ppo_mpi.errors import UsageError, did_you_mean
 from ppo_mpi.options.values import flag_of
 
-_METAVARS = {"int": "N", "ints": "N", "float": "X", "path": "PATH", "table": "KEY=VALUE"}
-_LISTS = ("ints", "words", "callables", "table")
+_METAVARS = {
+    "int": "N",
+    "ints": "N",
+    "float": "X",
+    "path": "PATH",
+    "table": "KEY=VALUE",
+    "schedules": "NAME=POINTS",
+}
+_LISTS = ("ints", "words", "callables", "table", "schedules")
 
 
 def default_text(name: str) -> str:
@@ -63,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
             add(flag_of(f"no_{name}"), dest=name, action="store_false", help=argparse.SUPPRESS)
         else:
             metavar = "|".join(option.choices) or _METAVARS.get(option.kind, "TEXT")
+            metavar += "|MODULE:NAME" if option.choices and option.kind == "callable" else ""
             nargs = "*" if option.kind in _LISTS else None
             add(flag_of(name), nargs=nargs, metavar=metavar, help=text)
     return parser

@@ -34,6 +34,8 @@ class Step(NamedTuple):
 class EnvGroup(Protocol):
     # What the policy acts on next: after an ending, the new episode's first observation.
     obs: Observations
+    # Set it to get the last observation of terminated episodes too.
+    keeps_every_final: bool
 
     def step(self, actions: np.ndarray) -> Step:
         """The group may keep `actions`, so the caller must not reuse the array."""

@@ -12,9 +12,7 @@ from ppo_mpi.envs.library_warnings import warnings_to
 from ppo_mpi.envs.sync import SyncEnvs
 from ppo_mpi.envs.vector import VectorEnvs
 from ppo_mpi.errors import UsageError
-from ppo_mpi.spaces.actions import ActionCodec
 from ppo_mpi.spaces.codecs import Codecs
-from ppo_mpi.spaces.observations import ObservationCodec
 
 # From this many environments in a shard, Gymnasium's vector CartPole beats stepping each one.
 NATIVE_CARTPOLE_FROM = 8
@@ -47,10 +45,11 @@ class EnvSource:
         self._spares = [self._new(*{"sync": (), "native": (1,), "envpool": ([0],)}[self.vector])]
         prefix = "" if self.vector == "sync" else "single_"
         try:
-            self.codecs = Codecs(
-                ObservationCodec(self._space(f"{prefix}observation_space"), config.frame_stack),
-                ActionCodec(self._space(f"{prefix}action_space")),
+            observations, actions = (
+                self._space(f"{prefix}observation_space"),
+                self._space(f"{prefix}action_space"),
             )
+            self.codecs = Codecs.of(observations, actions, config)
         finally:
             if self.vector != "sync" or not hasattr(self, "codecs"):
                 self.close()

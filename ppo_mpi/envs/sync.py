@@ -17,6 +17,8 @@ _METHOD = "action_masks"
 class SyncEnvs:
     """It records how each episode began and the actions since, from which it can be replayed."""
 
+    keeps_every_final = False
+
     def __init__(
         self,
         make: Callable[[], Any],
@@ -57,7 +59,8 @@ class SyncEnvs:
                 obs, reward, terminated, truncated, info = self._envs[position].step(action)
                 rewards.append(float(reward) if isinstance(reward, float) else _as_float(reward))
                 if terminated or truncated:
-                    final = None if terminated else self._checked_final(obs, position)
+                    kept = self.keeps_every_final or not terminated
+                    final = self._checked_final(obs, position) if kept else None
                     endings.append(Ending(position, bool(terminated), final, dict(info)))
                     obs, info = self._next_episode(position)
                 elif self._episodic_life and self._lost_life(position, info):

@@ -17,6 +17,7 @@ from ppo_mpi.storage.encoding import Unstorable, storable_copy
 
 class VectorEnvs:
     why_not_saved = "its vector environment has no state_dict of arrays and plain values"
+    keeps_every_final = False
 
     def __init__(
         self,
@@ -130,7 +131,7 @@ class VectorEnvs:
     def _ending(self, position: int, terminated: bool, info: Mapping[str, Any]) -> Ending:
         same_step = self._mode == AutoresetMode.SAME_STEP
         final = None
-        if not terminated:
+        if self.keeps_every_final or not terminated:
             final = {key: array[position : position + 1].copy() for key, array in self.obs.items()}
             if same_step:
                 final = self._codecs.observation.encode_each([info["final_obs"][position]])

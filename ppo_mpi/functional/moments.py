@@ -46,3 +46,15 @@ def merge_moments(parts: Iterable[Moments]) -> Moments:
 def decayed_moments(old: Moments, new: Moments, decay: float) -> Moments:
     """A bias-corrected moving average: the old data's weight is multiplied by `decay`."""
     return merge_moments([old._replace(weight=old.weight * decay), new])
+
+
+def columns_of(moments: Moments, count: int) -> list[Moments]:
+    """The moments of each of `count` features."""
+    means, variances = (np.broadcast_to(part, count) for part in moments[1:])
+    return [Moments(moments.weight, *pair) for pair in zip(means, variances, strict=True)]
+
+
+def explained_variance(targets: Moments, errors: Moments) -> float | None:
+    """1 − Var(target − value) / Var(target). None where the targets do not vary."""
+    is_defined = targets.weight and targets.variance > 0
+    return float(1 - errors.variance / targets.variance) if is_defined else None

@@ -1,6 +1,10 @@
 """Random streams, each derived from the seed, a purpose and indices: never from rank or clock."""
 
+import random
+import sys
 import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
@@ -12,6 +16,20 @@ def stream(seed: int, purpose: str, *indices: int) -> np.random.Generator:
 def derived_seed(seed: int, purpose: str, *indices: int) -> int:
     """A seed below 2³¹, which every environment library accepts."""
     return int(_sequence(seed, purpose, indices).generate_state(1)[0] >> 1)
+
+
+@contextmanager
+def borrowed_global_generators(seed: int) -> Iterator[None]:
+    """Users' code that draws from these must neither disturb the process nor depend on its rank."""
+    with ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state(legacy=False))
+        random.seed(seed)
+        np.random.seed(seed)
+        if torch := sys.modules.get("torch"):
+            undo.callback(torch.set_rng_state, torch.get_rng_state())
+            torch.default_generator.manual_seed(seed)
+        yield
 
 
 def _sequence(seed: int, purpose: str, indices: tuple[int, ...]) -> np.random.SeedSequence:

@@ -93,9 +93,9 @@ class Job:
             checkpointer.restore(start)
         else:
             task.begin()
-            if task.config.model:  # a factory may draw from generators that we do not seed
-                weights = world.broadcast(context.backend.vectors()["weights"])
-                context.backend.load_vectors({"weights": weights})
+            if task.policy.user_modules.modules:  # each rank may have drawn its own weights
+                first = world.broadcast(task.policy.state_dict())
+                world.together(partial(task.policy.load_state_dict, first))
         saved_iteration, start.checkpoint = state.iteration if start.checkpoint else None, None
 
         folder = world.on_root(lambda: self._folder(task.config, resources))

@@ -18,7 +18,7 @@ from ppo_mpi.job.start import RunStart
 from ppo_mpi.metrics.console import Console
 from ppo_mpi.options.files import storable
 from ppo_mpi.storage.checkpoints import write_checkpoint
-from ppo_mpi.storage.encoding import Unstorable, storable_copy
+from ppo_mpi.storage.encoding import Arrays, Unstorable, encode, storable_copy
 from ppo_mpi.storage.folder import RunFolder
 from ppo_mpi.tasks.interface import Task
 
@@ -92,7 +92,7 @@ class Checkpointer:
         saved, world, config = start.checkpoint, self._context.world, self._context.config
         assert saved
         world.together(lambda: self._check_size(saved["vectors"]["weights"].size))
-        self._context.policy.load_state_dict(saved)
+        world.together(lambda: self._context.policy.load_state_dict(saved))
         self._history.entries = saved["history"]
         self._task.load_state_dict(saved["task"])
         if start.resharded:
@@ -112,12 +112,16 @@ class Checkpointer:
         for name in sorted(vectors):
             digest.update(vectors[name].data)
         digest.update(np.asarray(self._context.policy.observations.mean).tobytes())
+        arrays: Arrays = {}
+        digest.update(repr(encode(self._context.policy.user_modules.state_dict(), arrays)).encode())
+        for array in arrays.values():
+            digest.update(array.tobytes())
         digests = self._context.world.allgather(digest.digest())
         if differing := [rank for rank, other in enumerate(digests) if other != digests[0]]:
             raise TrainingError(
-                f"The replicas have diverged: the weights of ranks {differing} differ from rank "
-                "0's. Change the model alike on every rank or on none, and use one CPU type and "
-                "one set of library versions. No checkpoint was saved."
+                f"The replicas have diverged: the weights or buffers of ranks {differing} differ "
+                "from rank 0's. Change the model and hooks alike on every rank or on none, and use "
+                "one CPU type and one set of library versions. No checkpoint was saved."
             )
         if not np.isfinite(vectors["weights"]).all():
             raise TrainingError("The weights are no longer finite, and were not saved. Lower --lr.")
@@ -140,7 +144,8 @@ class Checkpointer:
         if size != self._context.backend.size:
             raise UsageError(
                 f"The checkpoint has {size:,} weights, but the network now has "
-                f"{self._context.backend.size:,}. Resume with the run's own model and environment."
+                f"{self._context.backend.size:,}. Resume with the run's own model, hooks and "
+                "environment."
             )
 
     def _storable_user_state(self) -> dict[str, Any]:

@@ -141,6 +141,10 @@ def _continue(
     config = replace(stored, **{k: v for k, v in overrides.items() if k not in live})
     if "batch_schedule" in overrides:
         steering.schedule_points_passed = 0
+    if "schedule" in overrides:
+        steering.unscheduled = []
+        if "lr" in config.schedule and "lr_schedule" not in last_given | given:
+            config = replace(config, lr_schedule="constant")  # a preset's choice gives way
 
     if "shards" not in asked:
         config = replace(config, shards=max(config.shards, ranks))
@@ -148,7 +152,10 @@ def _continue(
         config = replace(config, num_envs=live["num_envs"])
     config = fit_shards(config, given, ranks, console.say)
     check_config(replace(config, **live))
-    if "batch_schedule" in overrides:  # the stored one's passed points need no longer fit
+    if overrides.keys() & {
+        "batch_schedule",
+        "schedule",
+    }:  # the stored one's passed points need no longer fit
         check_schedule(replace(config, **live))
     for name in sorted(overrides.keys() - live.keys()):
         console.say(f"{name} changes from {getattr(stored, name)} to {overrides[name]}.")

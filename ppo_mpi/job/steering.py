@@ -11,6 +11,7 @@ from ppo_mpi.batch.scaling import broken_assumptions, plan_for
 from ppo_mpi.config import OPTIONS, Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.functional.noise import NoiseEstimate
+from ppo_mpi.options.schedule import scheduled_values
 from ppo_mpi.options.values import schedule_points
 
 # Changes from these sources follow from the config, so a resumed run derives them again.
@@ -44,6 +45,8 @@ class SteeringState:
     schedule_points_passed: int = 0
     auto_is_off: bool = False
     measurements_at_last_move: int = 0
+    # Options of `schedule` that were set explicitly since, and so no longer follow it.
+    unscheduled: list[str] = field(default_factory=list)
     # Recorded changes still ahead, of another run that this one repeats.
     script: list[dict[str, Any]] = field(default_factory=list)
 
@@ -70,6 +73,7 @@ class Steering:
         self.config, self.state, self.plan = config, state, plan_for(config)
         self._lost = list(lost_changes)
         self._waiting: list[Request] = []
+        self._curves_were_refused = False
         self._schedule = schedule_points(config.batch_schedule) if config.batch_schedule else []
         self._check_memory, self._record, self._say, self._warn = check_memory, record, say, warn
         self._explain()
@@ -82,6 +86,8 @@ class Steering:
 
     def decide(self, at: Boundary, noise: NoiseEstimate) -> Plan:
         """Apply all that is due at this boundary. Explicit requests come last, so they win."""
+        if at.before_rollout and self.config.schedule:
+            self._follow_curves(at)
         if at.before_rollout or self.config.batch_scaling == "none":
             self._follow_schedule(at)
         if at.before_rollout and not self._size_is_about_to_be_set(at):
@@ -117,6 +123,20 @@ class Steering:
         if len(passed) > self.state.schedule_points_passed:
             self.state.schedule_points_passed = len(passed)
             self._apply(Request({"batch_size": passed[-1]}, "schedule"), at)
+
+    def _follow_curves(self, at: Boundary) -> None:
+        """These move at every iteration, so they are logged as columns and not as changes."""
+        due = scheduled_values(self.config.schedule, at.env_steps)
+        values: dict[str, Any] = {k: v for k, v in due.items() if k not in self.state.unscheduled}
+        config = replace(self.config, **values)
+        if all(value == getattr(self.config, name) for name, value in values.items()):
+            return
+        try:
+            self.config, self.plan = config, self._checked(config)
+        except UsageError as error:
+            if not self._curves_were_refused:
+                self._warn(f"The schedule stays where it is while its values are refused. {error}")
+            self._curves_were_refused = True
 
     def _size_is_about_to_be_set(self, at: Boundary) -> bool:
         """If the controller moved to that size first, the request would not turn it off."""
@@ -168,6 +188,9 @@ class Steering:
             if config.batch_auto and not self.state.auto_is_off:
                 self._say("The batch size was set explicitly, so batch_auto is now off.")
             self.state.auto_is_off = True
+        for name in sorted(values.keys() & config.schedule.keys() - set(self.state.unscheduled)):
+            self._say(f"{name} was set explicitly, so it no longer follows its schedule.")
+            self.state.unscheduled.append(name)
         self._explain()
         if not request.in_record:
             self._record(asdict(at) | {"source": request.source, "values": values})

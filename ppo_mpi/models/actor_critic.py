@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ppo_mpi.errors import UsageError
 from ppo_mpi.functional.trees import Tree
 from ppo_mpi.models.assessor import Assessor
-from ppo_mpi.models.custom import UserEncoder, nested_inputs
+from ppo_mpi.models.custom import UserEncoder
 from ppo_mpi.models.distribution import Distribution
 from ppo_mpi.models.encoders import Encoder, orthogonal
 from ppo_mpi.models.mlp import POLICY_GAIN, VALUE_GAIN
@@ -32,7 +32,9 @@ class Outputs(NamedTuple):
 class Trunk(nn.Module):
     """A Torso, in torch."""
 
-    def __init__(self, torso: Torso, spec: ModelSpec, example: dict[str, Tensor]) -> None:
+    def __init__(
+        self, torso: Torso, spec: ModelSpec, example: dict[str, Tensor], outputs: int
+    ) -> None:
         super().__init__()
         self.encoder = (
             UserEncoder(torso, spec.codecs.action.space) if torso.model else Encoder(torso)
@@ -40,7 +42,7 @@ class Trunk(nn.Module):
         with torch.no_grad():
             output = self.encoder.eval()(example)
         self.has_own_heads = isinstance(output, (tuple, list))
-        _check_output(output, spec)
+        _check_output(output, spec, outputs)
         self.width = 0 if self.has_own_heads else output.shape[1]
         self.memory = None
         if torso.cell:
@@ -72,17 +74,17 @@ class ActorCritic(Assessor):
         example = {image.key: torch.zeros(2, *image.shape) for image in codec.images}
         example |= {"vector": torch.zeros(2, codec.features)} if codec.features else {}
         example |= {"mask": torch.ones(2, action.logits, dtype=torch.bool)} if spec.masked else {}
-        self.trunk = Trunk(network.policy, spec, self.inputs(example))
-        self.value_trunk = (
-            Trunk(network.value, spec, self.inputs(example)) if network.value else None
-        )
+        distribution = Distribution(action, spec.config.log_std, network.distribution)
+        inputs, outputs = self.inputs(example), distribution.outputs
+        self.trunk = Trunk(network.policy, spec, inputs, outputs)
+        self.value_trunk = Trunk(network.value, spec, inputs, outputs) if network.value else None
         self.auxiliary_head = None
         if not self.trunk.has_own_heads:
-            self.policy_head = orthogonal(nn.Linear(self.trunk.width, action.outputs), POLICY_GAIN)
+            self.policy_head = orthogonal(nn.Linear(self.trunk.width, outputs), POLICY_GAIN)
             self.value_head = orthogonal(nn.Linear(self.trunk.width, 1), VALUE_GAIN)
             if self._has_auxiliary_phase and self.value_trunk:
                 self.auxiliary_head = orthogonal(nn.Linear(self.trunk.width, 1), VALUE_GAIN)
-        self.distribution = Distribution(action, spec.config.log_std)
+        self.distribution = distribution  # last, where the flat vector has its parameters
         trunks = filter(None, [self.trunk, self.value_trunk])
         self.memory_size = sum(trunk.memory.state_size for trunk in trunks if trunk.memory)
         # Dropout or batch statistics would score a step differently from how it was collected.
@@ -154,19 +156,31 @@ class ActorCritic(Assessor):
 
     def as_user_sees(self, batch: Tree) -> Tree:
         """Observations come as a user's network gets them."""
-        shape = batch["target"].shape
-        obs = {key: tensor.flatten(0, len(shape) - 1) for key, tensor in batch["obs"].items()}
-        inputs = {key: tensor.unflatten(0, shape) for key, tensor in self.inputs(obs).items()}
-        mask = {MASK_KEY: inputs["mask"]} if "mask" in inputs else {}
-        return batch | mask | {"obs": nested_inputs(self.spec.codecs.observation, inputs)}
+        shape, seen = batch["target"].shape, dict(batch)
+        for name in batch.keys() & {"obs", "next_obs"}:
+            obs = {key: tensor.flatten(0, len(shape) - 1) for key, tensor in batch[name].items()}
+            inputs = {key: tensor.unflatten(0, shape) for key, tensor in self.inputs(obs).items()}
+            seen[name] = self.spec.codecs.observation.nested(inputs)
+        return seen | ({MASK_KEY: batch["obs"]["mask"]} if "mask" in batch["obs"] else {})
+
+    def log_prob(self, observations: Any, actions: Any) -> Tensor:
+        """Of a batch of raw observations and the environment's actions, to train on yourself."""
+        codecs, device = self.spec.codecs, self.obs_mean.device
+        if self.memory_size:
+            raise UsageError("log_prob takes single steps, which a recurrent policy cannot score.")
+        rows = codecs.action.encode_batch(actions)
+        seen = codecs.observation.of_policy.encode_batch(observations, len(rows))
+        obs = {
+            k: torch.tensor(a, device=device)
+            for k, a in codecs.observation.with_blanks(seen).items()
+        }
+        return self.distribution.log_prob(self(obs).params, torch.tensor(rows, device=device))
 
     def constrain(self) -> None:
-        if self.distribution.continuous:
-            self.distribution.constrain()
+        self.distribution.constrain()
 
 
-def _check_output(output: Any, spec: ModelSpec) -> None:
-    wanted = spec.codecs.action.outputs
+def _check_output(output: Any, spec: ModelSpec, wanted: int) -> None:
     parts = output if isinstance(output, (tuple, list)) else [output]
     shapes = [tuple(part.shape) if isinstance(part, Tensor) else type(part) for part in parts]
     is_features = isinstance(output, Tensor) and output.ndim == 2 and len(output) == 2

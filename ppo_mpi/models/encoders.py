@@ -23,13 +23,17 @@ class Encoder(nn.Module):
 
     def __init__(self, torso: Torso) -> None:
         super().__init__()
-        codec = torso.reads
+        codec, self._features = torso.reads, torso.reads.features
         if codec.features:
             self.vector = mlp([codec.features, *torso.hidden], torso.activation)
         for image in codec.images:
             self.add_module(image.key, _image_encoder(image, torso.encoder))
 
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
+        if (
+            self._features and inputs["vector"].shape[1] > self._features
+        ):  # the rest is the critic's
+            inputs = inputs | {"vector": inputs["vector"][:, : self._features]}
         features = [part(inputs[key]) for key, part in self.named_children()]
         return features[0] if len(features) == 1 else torch.cat(features, -1)
 

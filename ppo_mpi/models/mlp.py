@@ -17,7 +17,7 @@ HIDDEN_GAIN, POLICY_GAIN, VALUE_GAIN = math.sqrt(2), 0.01, 1.0
 
 
 def is_two_mlps(network: Network) -> bool:
-    return network.parts().keys() <= {"dual", "tanh", "relu"}
+    return network.parts().keys() <= {"dual", "tanh", "relu", "gaussian head"}
 
 
 class Layer(NamedTuple):

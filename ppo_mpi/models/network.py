@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ppo_mpi.config import Config, Named
+from ppo_mpi.config import OPTIONS, Config, Named
+from ppo_mpi.options.naming import name_of
 from ppo_mpi.spaces.codecs import Codecs
 from ppo_mpi.spaces.observations import ObservationCodec
 
@@ -43,12 +44,20 @@ class Network:
     sharing: str
     # The algo that also reads a value from the policy's features, if one does.
     auxiliary_value: str | None
+    # Of the continuous actions.
+    distribution: Named
+
+    @property
+    def has_user_code(self) -> bool:
+        return bool(self.policy.model) or self.distribution not in OPTIONS["distribution"].choices
 
     def parts(self) -> dict[str, str]:
         """Each kind of part that a backend must cover, with the words that a user knows it by."""
         parts = self.policy.parts() | (self.value.parts() if self.value else {})
         if self.auxiliary_value:
             parts["auxiliary value"] = f"algo={self.auxiliary_value}"
+        name = name_of(self.distribution)
+        parts[f"{name} head"] = f"distribution={name}"
         return parts | {self.sharing: f"networks={self.sharing}"}
 
 
@@ -60,16 +69,17 @@ def describe_network(config: Config, codecs: Codecs) -> Network:
 
     sharing = _sharing(config, codecs.observation)
     return Network(
-        policy=torso(codecs.observation),
+        policy=torso(codecs.observation.of_policy),
         value=torso(codecs.observation) if sharing == "dual" else None,
         sharing=sharing,
         auxiliary_value=config.algo if config.has_auxiliary_phase else None,
+        distribution=config.distribution,
     )
 
 
 def _sharing(config: Config, observation: ObservationCodec) -> str:
     if config.networks != "auto":
         return config.networks
-    if observation.images or config.model:
+    if (observation.images or config.model) and not config.critic_keys:
         return "detached" if config.has_auxiliary_phase else "shared"
     return "dual"

@@ -8,10 +8,8 @@ from ppo_mpi.config import OPTIONS, Config
 from ppo_mpi.models.network import Network, describe_network
 from ppo_mpi.options.files import storable
 from ppo_mpi.options.values import read_options
-from ppo_mpi.spaces.actions import ActionCodec
 from ppo_mpi.spaces.codecs import Codecs
 from ppo_mpi.spaces.nesting import space_from_json, space_to_json
-from ppo_mpi.spaces.observations import ObservationCodec
 from ppo_mpi.storage.encoding import decode, encode
 
 OBSERVATION_CLIP = 10.0
@@ -41,8 +39,7 @@ class ModelSpec:
     @classmethod
     def from_json(cls, saved: dict[str, Any], **given: Any) -> "ModelSpec":
         config = replace(Config(), **read_options(decode(saved["options"], {}) | given))
-        codecs = Codecs(
-            ObservationCodec(space_from_json(saved["observation_space"]), config.frame_stack),
-            ActionCodec(space_from_json(saved["action_space"])),
+        seen, actions = (
+            space_from_json(saved[f"{role}_space"]) for role in ("observation", "action")
         )
-        return cls(config, codecs, saved["masked"])
+        return cls(config, Codecs.of(seen, actions, config), saved["masked"])

@@ -1,6 +1,7 @@
 """Users' callables by name: "module:attribute" and back."""
 
 import importlib
+import inspect
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
@@ -63,3 +64,17 @@ def load_named(name: Named, option: str) -> Callable[..., Any]:
     if not callable(found):
         raise UsageError(f"{option}={name!r} is not callable. Name a function or a class.")
     return found
+
+
+def check_signature(function: Callable[..., Any], option: str, *parameters: str) -> None:
+    """Refuse a callable that cannot take these positional arguments."""
+    # A torch module takes anything, and passes it on to `forward`.
+    called = function if isinstance(function, type) else getattr(function, "forward", function)
+    try:
+        inspect.signature(called).bind(*parameters)
+    except ValueError:  # some built-in callables have no signature
+        pass
+    except TypeError as error:
+        raise UsageError(
+            f"{option}={name_of(function)} must take ({', '.join(parameters)}): {error}."
+        ) from None

@@ -10,6 +10,7 @@ from ppo_mpi.config import OPTIONS, Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.metrics.columns import EPOCH_COLUMNS, METRIC_COLUMNS
 from ppo_mpi.options.presets import find_preset
+from ppo_mpi.options.schedule import points_of, scheduled_values
 from ppo_mpi.options.values import schedule_points
 
 Say = Callable[[str], None]
@@ -29,6 +30,8 @@ def resolve(given: dict[str, Any], ranks: int, say: Say) -> Config:
     for option, needed in config.inert_options().items():
         if option in given and config.is_set(option):
             say(f"{option} has no effect without {needed}.")
+    config = _at_start_of_schedule(config, given, say)
+    given = given | scheduled_values(config.schedule, 0)
     config = fit_shards(replace(config, shards=config.shards or ranks), given, ranks, say)
 
     if config.batch_schedule and schedule_points(config.batch_schedule)[0][0] == 0:
@@ -63,6 +66,16 @@ def resolve(given: dict[str, Any], ranks: int, say: Say) -> Config:
     return config
 
 
+def _at_start_of_schedule(config: Config, given: dict[str, Any], say: Say) -> Config:
+    first: dict[str, Any] = scheduled_values(config.schedule, 0)
+    for name, value in first.items():
+        if given.get(name, value) != value:
+            say(f"{name} starts at {value:g}, the schedule's value for step 0.")
+    if "lr" in first and "lr_schedule" not in given:
+        first["lr_schedule"] = "constant"  # a preset's choice gives way
+    return replace(config, **first)
+
+
 def fit_shards(config: Config, given: dict[str, Any], ranks: int, say: Say) -> Config:
     """Hold to ranks ≤ shards ≤ num_envs."""
     if config.shards < ranks:
@@ -87,6 +100,14 @@ def check_schedule(config: Config) -> None:
             check_plan(plan_for(replace(config, batch_size=size)), config)
         except UsageError as error:
             raise UsageError(f"batch_schedule at step {step}: {error}") from None
+    for step in sorted(
+        {step for curve in config.schedule.values() for step, _ in points_of(curve)}
+    ):
+        values: dict[str, Any] = scheduled_values(config.schedule, step)
+        try:
+            check_plan(plan_for(replace(config, **values)), config)
+        except UsageError as error:
+            raise UsageError(f"schedule at step {step}: {error}") from None
 
 
 def check_config(config: Config) -> None:
@@ -114,7 +135,18 @@ def _exclusive_pairs(config: Config) -> list[tuple[tuple[str, Any], tuple[str, A
         return name, config.is_set(name)
 
     ppg = (f"algo={config.algo}", config.has_auxiliary_phase)
+
+    def scheduled(name: str) -> tuple[str, Any]:
+        return f"a schedule for {name}", name in config.schedule
+
     return [
+        (scheduled("batch_size"), used("batch_auto")),
+        (scheduled("batch_size"), used("batch_schedule")),
+        (scheduled("lr"), used("lr_schedule")),
+        (
+            used("critic_keys"),
+            (f"networks={config.networks}", config.networks in ("shared", "detached")),
+        ),
         (used("batch_auto"), used("batch_schedule")),
         (used("replay_iterations"), used("recurrent")),
         (used("replay_iterations"), ppg),

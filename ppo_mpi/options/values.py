@@ -15,6 +15,7 @@ from ppo_mpi.errors import UsageError, did_you_mean
 _NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+_SCHEDULED = [name for name in LIVE_OPTIONS if OPTIONS[name].kind in ("int", "float")]
 
 
 class _Unreadable(Exception):
@@ -60,7 +61,7 @@ def read_value(name: str, value: Any) -> Any:
     if _is_none(value):
         if option.optional:
             return None
-        if option.kind in ("table", "words", "callables"):
+        if option.kind in ("table", "schedules", "words", "callables"):
             return _READERS[option.kind]([], option)
         if "none" not in option.choices:
             raise UsageError(f"{name} cannot be none. Give a value, or leave the option out.")
@@ -171,7 +172,8 @@ def _path(value: Any, option: Option) -> str:
 def _choice(value: Any, option: Option) -> str:
     word = str(value).strip().lower().replace("_", "-")
     if word not in option.choices:
-        raise _Unreadable(f"must be one of: {', '.join(option.choices)}.")
+        own = ", or module:name" if option.kind == "callable" else ""
+        raise _Unreadable(f"must be one of: {', '.join(option.choices)}{own}.")
     return word
 
 
@@ -180,6 +182,8 @@ def _callable(value: Any, option: Option) -> Any:
         return value
     if not isinstance(value, str):
         raise _Unreadable("must be a name, or a function that makes a new one on each call.")
+    if option.choices and not re.search("[:<]", value):
+        return _choice(value, option)
     return _text(value, option).strip()
 
 
@@ -187,6 +191,42 @@ def _schedule(value: Any, option: Option) -> str:
     if isinstance(value, Mapping):
         value = ",".join(f"{step}:{size}" for step, size in value.items())
     return ",".join(f"{step}:{size}" for step, size in schedule_points(_text(value, option)))
+
+
+def _schedules(value: Any, option: Option) -> dict[str, str]:
+    try:
+        table = _table(value, option)
+    except _Unreadable:
+        raise _Unreadable("must name each option's points, such as clip=0:0.2,1e6:0.") from None
+    curves = {}
+    for key, curve in table.items():
+        name = option_name(str(key))
+        if name not in _SCHEDULED:
+            raise _Unreadable(
+                f"names {name}. These can follow a schedule: {', '.join(_SCHEDULED)}."
+            )
+        if name in curves:
+            raise _Unreadable(f"names {name} twice. Keep one.")
+        curves[name] = ",".join(f"{step}:{number!r}" for step, number in _curve(name, curve))
+    return curves
+
+
+def _curve(name: str, typed: Any) -> list[tuple[int, float]]:
+    if isinstance(typed, str):
+        typed = [part.split(":") for part in re.split(r"[,;]", typed.strip().rstrip(",;"))]
+    pairs = list(typed.items()) if isinstance(typed, Mapping) else typed
+    is_list = isinstance(pairs, (list, tuple)) and pairs
+    if not (is_list and all(isinstance(p, (list, tuple)) and len(p) == 2 for p in pairs)):
+        raise _Unreadable(f"must give {name} as step:value pairs, such as 0:0.2,1e6:0.1.")
+    steps = [_whole(step) for step, _ in pairs]
+    values: list[float] = []
+    if steps != sorted(set(steps)) or steps[0] < 0:
+        raise _Unreadable("must list env steps from 0 up, in rising order.")
+    for _, number in pairs:
+        # A clip range may close as a run goes on, though no run can start without one.
+        closes = name == "clip" and values and _number(number) == 0
+        values.append(0.0 if closes else read_value(name, str(_number(number))))
+    return list(zip(steps, values, strict=True))
 
 
 def _table(value: Any, option: Option) -> dict[str, Any]:
@@ -234,6 +274,7 @@ _READERS: dict[str, Callable[[Any, Option], Any]] = {
     "choice": _choice,
     "callable": _callable,
     "schedule": _schedule,
+    "schedules": _schedules,
     "table": _table,
     "ints": _ints,
     "words": _several(_text),

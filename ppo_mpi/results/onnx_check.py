@@ -34,7 +34,7 @@ class Samples:
 
     def __init__(self, spec: ModelSpec, ports: Ports, moments: Moments) -> None:
         self._spec, self._ports, self._rng = spec, ports, stream(0, "export")
-        codec = spec.codecs.observation
+        codec = spec.codecs.observation.of_policy
         self._spaces = dict(leaves(copy.deepcopy(codec.space), "observation"))
         for space in self._spaces.values():
             space.seed(int(self._rng.integers(2**31)))

@@ -18,6 +18,7 @@ from ppo_mpi.policy import Policy
 from ppo_mpi.results.onnx_check import Agreement, Samples, check_export
 from ppo_mpi.results.onnx_graph import RawPolicy
 from ppo_mpi.results.outputs import check_output, output_file
+from ppo_mpi.spaces.nesting import space_to_json
 from ppo_mpi.tasks.policy_file import StoredPolicy
 
 OPSET = 18
@@ -43,7 +44,8 @@ def export_onnx(
     samples = Samples(spec, raw.ports, stored.observations)
     with output_file(path) as partial:
         graph = _traced(raw, samples.draw(_TRACED_BATCH_SIZE))
-        described = {key: stored.spec[key] for key in ("observation_space", "action_space")}
+        described = {"observation_space": space_to_json(policy.observation_space)}
+        described |= {"action_space": stored.spec["action_space"]}
         described |= {"observations": raw.ports.observations, "actions": raw.ports.actions}
         graph.metadata_props.add(key="ppo_mpi", value=json.dumps(described))
         graph.producer_name, graph.producer_version = "ppo_mpi", VERSION

@@ -38,7 +38,7 @@ class RawPolicy(nn.Module):
     def __init__(self, spec: ModelSpec, network: Any) -> None:
         super().__init__()
         self.network, self._spec = network, spec
-        observation, action = spec.codecs.observation, spec.codecs.action
+        observation, action = spec.codecs.observation.of_policy, spec.codecs.action
         self.ports = Ports(
             _port_names(observation.space, "observation"),
             _port_names(action.space, "action"),
@@ -52,15 +52,24 @@ class RawPolicy(nn.Module):
         obs = self._encoded({path: named[name] for name, path in ports.observations.items()})
         if ports.takes_mask:
             obs["mask"] = named[MASK_KEY]
-        outputs = self.network(obs, named.get(STATE))
+        outputs = self.network(self._with_blanks(obs), named.get(STATE))
         rows = self.network.distribution.sample(outputs.params, None)
         action_leaves = self._spec.codecs.action.leaves
         actions = [_decoded(rows, action_leaves[path]) for path in ports.actions.values()]
         return (*actions, outputs.memory) if ports.state_size else tuple(actions)
 
+    def _with_blanks(self, seen: dict[str, Tensor]) -> dict[str, Tensor]:
+        """As `ObservationCodec.with_blanks`."""
+        codec, count = self._spec.codecs.observation, next(iter(seen.values())).shape[0]
+        blanks = {i.key: torch.zeros(count, *i.shape) for i in codec.images if i.key not in seen}
+        if missing := codec.features - codec.of_policy.features:
+            parts = [seen["vector"]] if "vector" in seen else []
+            blanks["vector"] = torch.cat([*parts, torch.zeros(count, missing)], 1)
+        return seen | blanks
+
     def _encoded(self, raw: dict[Path, Tensor]) -> dict[str, Tensor]:
         """As `ObservationCodec.encode_batch`."""
-        codec, obs = self._spec.codecs.observation, {}
+        codec, obs = self._spec.codecs.observation.of_policy, {}
         if codec.features:
             obs["vector"] = torch.cat([_features(raw[x.path], x) for x in codec.vectors], 1)
         for image in codec.images:
@@ -91,7 +100,7 @@ def _decoded(rows: Tensor, leaf: ActionLeaf) -> Tensor:
     if leaf.scale is None:
         values = values.long() + offset
     else:
-        values = offset + torch.tensor(leaf.scale) * values
+        values = offset + torch.tensor(leaf.scale) * (values.tanh() if leaf.squashed else values)
         # Many runtimes have no float64, so only a space that needs it brings it into the graph.
         wide = torch.float64 if space.dtype == np.float64 else torch.float32
         low, high = (torch.tensor(np.ravel(bound)).to(wide) for bound in (space.low, space.high))

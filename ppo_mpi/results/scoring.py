@@ -44,12 +44,13 @@ def evaluate_policy(
     env: Named | None = None,
     env_kwargs: dict[str, Any] | None = None,
     model: Named | None = None,
+    distribution: Named | None = None,
     comm: Any = None,
 ) -> dict[str, Any]:
     """Play whole episodes with a run's policy, and return what `evaluate --json` prints.
 
-    Collective over `comm`, with the same result on any rank count. `env` and `model` replace the
-    run's own, and `env_kwargs` are laid over its own.
+    Collective over `comm`, with the same result on any rank count. `env`, `model` and `distribution`
+    replace the run's own, and `env_kwargs` are laid over its own.
     """
     world = World(comm)
     watchdog = Watchdog(world)
@@ -69,7 +70,9 @@ def evaluate_policy(
         # Read once: a live run may replace the file between two ranks' reads.
         stored = world.broadcast(world.on_root(lambda: StoredPolicy.read(Path(path), best)))
         assert stored
-        spec = world.together(lambda: _spec(stored, env, env_kwargs, model))
+        spec = world.together(
+            lambda: _spec(stored, env_kwargs, env=env, model=model, distribution=distribution)
+        )
         resources.enter_context(compute_threads(1))
         source = world.together(lambda: resources.enter_context(closing(EnvSource(spec.config))))
         backend = world.together(lambda: _backend(spec, stored, source))
@@ -107,9 +110,9 @@ def _check_counts(episodes: Any, max_steps: Any, seed: Any) -> None:
 
 
 def _spec(
-    stored: StoredPolicy, env: Named | None, env_kwargs: Any, model: Named | None
+    stored: StoredPolicy, env_kwargs: Any, env: Named | None, **network: Named | None
 ) -> ModelSpec:
-    spec = stored.model_spec(env=env, model=model)
+    spec = stored.model_spec(env=env, **network)
     config = spec.config
     if is_placeholder(config.env):
         raise UsageError(

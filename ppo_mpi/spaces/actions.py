@@ -1,7 +1,7 @@
 """Actions as float32 rows: one index for each categorical choice, then the Gaussian values.
 
 A Gaussian value of ±1 means the bound of its Box. Rows keep the unclipped sample, whose
-log-probability is the right one; only the environment sees it clipped.
+log-probability is the right one; only the environment sees it clipped, or squashed by tanh.
 """
 
 from collections.abc import Callable, Mapping
@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from ppo_mpi.errors import UsageError
-from ppo_mpi.spaces.nesting import Path, leaves, nest, path_name
+from ppo_mpi.spaces.nesting import Path, leaves, nest, path_name, pick
 
 LOG_STD_BOUNDS = (-10.0, 1.0)
 _MAX_CHOICES = 2**20
@@ -29,6 +29,8 @@ class ActionLeaf:
     columns: slice
     offset: np.ndarray
     scale: np.ndarray | None = None
+    # Whether the values pass through tanh first.
+    squashed: bool = False
     _repeated: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict, init=False)
 
     def decode(self, rows: np.ndarray) -> np.ndarray:
@@ -36,11 +38,20 @@ class ActionLeaf:
         if self.scale is None:
             values = (values.astype(np.int64) + self.offset).astype(space.dtype, copy=False)
             return values.reshape(len(rows), *space.shape)
+        if self.squashed:
+            values = np.tanh(values)
         if not self._is_unscaled:
             values = self.offset + self.scale * values
         low, high = self._bounds(len(rows))
         values = values.astype(space.dtype, copy=False).reshape(low.shape)
         return np.minimum(np.maximum(values, low), high)
+
+    def encode(self, actions: Any) -> np.ndarray:
+        """The inverse of `decode`. A value on a bound moves inside it, for tanh to reach."""
+        values = np.reshape(np.asarray(actions, np.float64), (-1, len(self.offset))) - self.offset
+        if self.scale is not None:
+            values /= np.where(self.scale, self.scale, 1)
+        return np.arctanh(values.clip(-0.999, 0.999)) if self.squashed else values
 
     def _bounds(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Repeated for each row, since broadcasting costs more than clipping a few values."""
@@ -56,8 +67,8 @@ class ActionLeaf:
 
 
 class ActionCodec:
-    def __init__(self, space: Space) -> None:
-        self.space = space
+    def __init__(self, space: Space, distribution: object = "gaussian") -> None:
+        self.space, self.squashed = space, distribution == "tanh"
         self.sizes: list[int] = []
         self.leaves: dict[Path, ActionLeaf] = {}
         found = list(leaves(space, "action"))
@@ -71,12 +82,14 @@ class ActionCodec:
         self.width = len(self.sizes)
         for path, leaf in gaussian:
             columns = slice(self.width, self.width + leaf.low.size)
-            self.leaves[path] = ActionLeaf(leaf, columns, *_centre_and_radius(leaf))
+            self.leaves[path] = ActionLeaf(leaf, columns, *_centre_and_radius(leaf), self.squashed)
             self.width = columns.stop
         self.logits, self.continuous = sum(self.sizes), self.width - len(self.sizes)
         self.outputs = self.logits + self.continuous
         if self.width == 0:
             raise UsageError(f"The action space {space} is empty. Give it at least one action.")
+        if distribution != "gaussian":
+            _check_continuous(space, gaussian, distribution)
         self._only = self.leaves.get(())
         self._plain = isinstance(space, spaces.Discrete) and space.start == 0
 
@@ -85,6 +98,11 @@ class ActionCodec:
         if self._plain:
             return rows[:, 0].astype(self.space.dtype)
         return nest(self.space, lambda path: self.leaves[path].decode(rows))
+
+    def encode_batch(self, actions: Any) -> np.ndarray:
+        """Rows from a batch of the environment's own actions."""
+        parts = [leaf.encode(pick(actions, path)) for path, leaf in self.leaves.items()]
+        return np.concatenate(parts, axis=1, dtype=np.float32)
 
     def decode_each(self, rows: np.ndarray) -> Any:
         """A sequence with one action for each row."""
@@ -147,6 +165,19 @@ def _flat_mask(mask: Any, space: Any) -> np.ndarray:
 
 def _is_gaussian(leaf: Any) -> bool:
     return isinstance(leaf, spaces.Box) and leaf.dtype.kind == "f"
+
+
+def _check_continuous(space: Space, boxes: list[tuple[Path, Any]], distribution: object) -> None:
+    if not boxes:
+        raise UsageError(
+            f"distribution is for continuous actions, and {space} has none. Leave it out."
+        )
+    for path, box in boxes if distribution in ("tanh", "beta") else ():
+        if not (box.high.astype(np.float64) - box.low < _MAX_SCALED_WIDTH).all():
+            raise UsageError(
+                f"distribution={distribution} needs bounded actions, and the "
+                f"{path_name('action', path)} space is {box}. Give it bounds, or use gaussian."
+            )
 
 
 def _choices(path: Path, leaf: Any) -> tuple[list[int], np.ndarray]:

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 
+from ppo_mpi.config import Config
 from ppo_mpi.spaces.actions import ActionCodec
 from ppo_mpi.spaces.observations import ObservationCodec, Observations
 
@@ -19,6 +21,18 @@ _TOP_BYTE = 3 if sys.byteorder == "little" else 0
 class Codecs:
     observation: ObservationCodec
     action: ActionCodec
+
+    @classmethod
+    def of(cls, observation_space: Space, action_space: Space, config: Config) -> "Codecs":
+        return cls(
+            ObservationCodec(observation_space, config.frame_stack, config.critic_keys),
+            ActionCodec(action_space, config.distribution),
+        )
+
+    @property
+    def of_policy(self) -> "Codecs":
+        """Without what only the critic sees."""
+        return Codecs(self.observation.of_policy, self.action)
 
     def fault_in(self, obs: Observations, reward: Any = ()) -> tuple[int, str] | None:
         """The position of an environment with a bad reward, observation or mask, and what it is."""

@@ -5,7 +5,7 @@ image0…   [n, height, width, channels], still uint8 if the space is
 mask      bool [n, logits]        legal actions, if the environment gives them
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from ppo_mpi.errors import UsageError
-from ppo_mpi.spaces.nesting import Path, leaves, path_name, pick
+from ppo_mpi.spaces.nesting import Path, leaves, nest, path_name, pick
 
 Observations = dict[str, np.ndarray]
 MASK_KEY = "action_mask"
@@ -47,7 +47,7 @@ class ImageLeaf:
 
 
 class ObservationCodec:
-    def __init__(self, space: Space, frame_stack: int = 1) -> None:
+    def __init__(self, space: Space, frame_stack: int = 1, critic_keys: Sequence[str] = ()) -> None:
         self.space, self._frame_stack = space, frame_stack
         self.vectors: list[VectorLeaf] = []
         self.images: list[ImageLeaf] = []
@@ -59,7 +59,14 @@ class ObservationCodec:
             self.input_space = spaces.Dict([item for item in space.items() if item[0] != MASK_KEY])
         mask_space = pick(space, (MASK_KEY,)) if self.has_mask else spaces.Tuple([])
         self._mask_paths = [path for path, _ in leaves(mask_space, "observation", (MASK_KEY,))]
-        for path, leaf in leaves(self.input_space, "observation"):
+        # The codec of what the policy sees. The critic's own leaves come after all of those.
+        self.of_policy = (
+            ObservationCodec(_without(space, critic_keys), frame_stack) if critic_keys else self
+        )
+        found = leaves(self.input_space, "observation")
+        for path, leaf in sorted(
+            found, key=lambda item: bool(item[0]) and str(item[0][0]) in critic_keys
+        ):
             self._add(path, leaf)
         if self.features > _MAX_FEATURES or not (self.features or self.images):
             raise UsageError(
@@ -80,6 +87,43 @@ class ObservationCodec:
         if self._plain:
             return {"vector": np.array(batch, np.float32, order="C").reshape(count, self.features)}
         return self._encode(lambda path: np.asarray(pick(batch, path)), count)
+
+    def with_blanks(self, seen: Observations) -> Observations:
+        """An encoding of `of_policy`, with zeros for what only the critic sees."""
+        count = len(next(iter(seen.values())))
+        blanks = {
+            i.key: np.zeros((count, *i.shape), np.uint8) for i in self.images if i.key not in seen
+        }
+        if missing := self.features - self.of_policy.features:
+            vector = seen.get("vector", np.zeros((count, 0), np.float32))
+            blanks["vector"] = np.pad(vector, ((0, 0), (0, missing)))
+        return seen | blanks
+
+    def decode(self, encoded: Observations) -> Any:
+        """Back to the environment's own form, with a leading axis and without the mask."""
+        found = {}
+        for image in self.images:
+            sides = [image.space.shape[axis - 1] for axis in image.axes[1:]]
+            found[image.path] = (
+                encoded[image.key].reshape(-1, *sides).transpose(np.argsort(image.axes))
+            )
+        for leaf in self.vectors:
+            values = encoded["vector"][:, leaf.columns]
+            if leaf.shift is not None:
+                hot = np.argsort(-values, axis=1, kind="stable")[:, : len(leaf.shift)]
+                values = hot - leaf.shift
+            dtype = np.float32 if leaf.space.dtype.kind == "f" else leaf.space.dtype
+            found[leaf.path] = values.astype(dtype).reshape(len(values), *leaf.space.shape)
+        return nest(self.input_space, found.__getitem__)
+
+    def nested(self, inputs: Mapping[str, Any]) -> Any:
+        """A network's inputs, arrays or tensors, in the nesting of their space."""
+        found = {image.path: inputs[image.key] for image in self.images}
+        for leaf in self.vectors:
+            columns = inputs["vector"][..., leaf.columns]
+            shape = leaf.space.shape if leaf.shift is None else ()
+            found[leaf.path] = columns.reshape(*columns.shape[:-1], *shape) if shape else columns
+        return nest(self.input_space, found.__getitem__)
 
     def field_at(self, key: str, column: int) -> str:
         """The name of the leaf behind a column of an encoded array, for error messages."""
@@ -127,6 +171,21 @@ class ObservationCodec:
             parts = [values_at(p).reshape(count, self._frame_stack, -1) for p in self._mask_paths]
             encoded["mask"] = np.concatenate([part[:, -1] for part in parts], axis=1) != 0
         return encoded
+
+
+def _without(space: Space, critic_keys: Sequence[str]) -> spaces.Dict:
+    if not isinstance(space, spaces.Dict):
+        raise UsageError(f"critic_keys needs a Dict observation, and the space is {space}.")
+    names = [str(key) for key in space if key != MASK_KEY]
+    for key in critic_keys:
+        if key not in names:
+            raise UsageError(
+                f"critic_keys names {key!r}, but the observation has: {', '.join(names)}. "
+                "Choose from those."
+            )
+    if set(names) <= set(critic_keys):
+        raise UsageError("critic_keys leaves the policy nothing to see. Leave a key out of it.")
+    return spaces.Dict([item for item in space.items() if str(item[0]) not in critic_keys])
 
 
 def _set_one_hot(columns: np.ndarray, values: np.ndarray, leaf: VectorLeaf) -> None:

@@ -1,9 +1,7 @@
 """Play whole episodes with a policy that does not learn."""
 
-import random
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +9,7 @@ import numpy as np
 from ppo_mpi.backends.interface import Actor
 from ppo_mpi.envs.group import Seeds
 from ppo_mpi.envs.source import EnvSource
-from ppo_mpi.functional.streams import stream
+from ppo_mpi.functional.streams import borrowed_global_generators, stream
 from ppo_mpi.parallel.world import World
 
 # A deterministic policy can go round in circles forever where there is no time limit.
@@ -61,7 +59,7 @@ def play_episode(
     """`watch` gets a picture before each step."""
     total, memory, key = 0.0, actor.initial_memory(1), seeds.of(index)
     rng = stream(key, "played actions") if rules.stochastic else None
-    with _borrowed_global_generators(key), closing(source.group([index], seeds)) as envs:
+    with borrowed_global_generators(key), closing(source.group([index], seeds)) as envs:
         for length in range(1, rules.max_steps + 1):
             if watch:
                 watch(envs.render())
@@ -75,17 +73,3 @@ def play_episode(
             if endings:
                 memory = actor.initial_memory(1)
     return Played(total, rules.max_steps, False)
-
-
-@contextmanager
-def _borrowed_global_generators(seed: int) -> Iterator[None]:
-    """An environment that draws from these must neither disturb training nor depend on its rank."""
-    with ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state(legacy=False))
-        random.seed(seed)
-        np.random.seed(seed)
-        if torch := sys.modules.get("torch"):
-            undo.callback(torch.set_rng_state, torch.get_rng_state())
-            torch.default_generator.manual_seed(seed)
-        yield

@@ -34,6 +34,20 @@ class StoredPolicy:
         }
         write_bundle(path, self.tensors, {"policy": self.spec} | moments)
 
+    def write_for_user(self, path: Path, rank: int) -> None:
+        """All ranks may at once: their weights are equal, and each replaces the file whole."""
+        own = path.with_name(f".{path.name}.{rank}")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self.write(own)
+            own.replace(path)
+        except OSError as error:
+            with suppress(OSError):
+                own.unlink()
+            raise UsageError(
+                f"Cannot write {path}: {error.strerror}. Name a file such as policy.safetensors."
+            ) from None
+
     @classmethod
     def read(cls, path: Path, best: bool = False) -> "StoredPolicy":
         """`path` is a policy file or a run folder."""

@@ -11,7 +11,7 @@ from ppo_mpi.envs.group import Call
 from ppo_mpi.functional.moments import Moments
 from ppo_mpi.functional.trees import Tree
 from ppo_mpi.metrics.episodes import Episode
-from ppo_mpi.spaces.observations import Observations
+from ppo_mpi.spaces.observations import ObservationCodec, Observations
 
 
 class Report(NamedTuple):
@@ -21,12 +21,14 @@ class Report(NamedTuple):
     episodes: list[Episode]
     returns: Moments = Moments()
     observations: Moments = Moments()
+    # The sum of each term of `extra_reward`.
+    reward_terms: dict[str, float] | None = None
     # Anything else that the task wants from all shards.
     extra: Any = None
 
 
 class Tails(NamedTuple):
-    """The steps that are cut but bootstrap, the observation after each, and who values it."""
+    """Steps whose next observation is not the next row's, that observation, and who values it."""
 
     actor: Actor
     rows: np.ndarray
@@ -60,7 +62,19 @@ class Rollout:
     row_steps: int | None = None
     context: Tree = field(default_factory=dict)
     tails: Tails | None = None
+    codec: ObservationCodec | None = None
     seconds_in_env: float = 0.0
+
+    def next_obs(self) -> Observations:
+        """The observation after each step. After a terminated one it is right only if a hook
+        had the environments keep it."""
+        if "next_obs" in self.steps:
+            return self.steps["next_obs"]
+        assert self.tails
+        following = {name: np.roll(self.steps["obs"][name], -1, 0) for name in self.tails.obs}
+        for name, obs in self.tails.obs.items():
+            following[name][self.tails.rows] = obs
+        return following
 
     def reassess(self) -> np.ndarray:
         """Give the steps the present network's values. Returns its log-probabilities."""

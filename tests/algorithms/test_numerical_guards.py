@@ -11,7 +11,7 @@ from tests.support.runs import rows, summary, tiny
 
 def poison(trainer, calls):
     """From the next call on, the gradients of this rank's calls with these numbers are NaN."""
-    backend, made = trainer._backend, []
+    backend, made = trainer._task.policy.backend, []
     gradient = backend.gradient
 
     def poisoned(share, *arguments):
@@ -51,9 +51,9 @@ def test_replicas_that_differ_in_one_bit_end_the_job_and_are_not_saved():
         "from tests.support.runs import tiny\n"
         "def nudge(trainer, epoch, step):\n"
         "    if (trainer.rank, step) == (1, 16):\n"
-        "        weights = trainer._backend.vectors()['weights'].copy()\n"
+        "        weights = trainer._task.policy.backend.vectors()['weights'].copy()\n"
         "        weights[0] = np.nextafter(weights[0], np.float32(9))\n"
-        "        trainer._backend.load_vectors({'weights': weights})\n"
+        "        trainer._task.policy.backend.load_vectors({'weights': weights})\n"
         "tiny('run', checkpoint_every=128).fit(nudge)\n"
     )
     result = python("-c", script, ranks=2)

@@ -45,6 +45,7 @@ class FusedBackend:
         self._saved = ["weights", "policy_mean", "policy_square"]
         self._saved += ["proximal"] if config.has_ewma else []
         self._module_is_out = False
+        self.notices: list[str] = []
         self.load_vectors({"weights": layout.initial_weights()})
 
     @cached_property
@@ -127,6 +128,7 @@ class FusedBackend:
             float(count),
             *update.bias_corrected(),
             update.max_norm,
+            1 - update.lr * update.weight_decay,
             update.ewma_share,
         )
 
@@ -140,6 +142,12 @@ class FusedBackend:
         for name, vector in vectors.items():
             self._vectors[name][:] = vector
         self._kernels.refresh(self._nets, self._stack, True)
+
+    def optimizer_state(self) -> dict[str, object]:
+        return {}
+
+    def load_optimizer_state(self, state: dict[str, object]) -> None:
+        pass
 
     def tensors(self) -> dict[str, np.ndarray]:
         normalizer = {"obs_mean": self._normalizer[0], "obs_scale": self._normalizer[1]}

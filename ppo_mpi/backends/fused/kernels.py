@@ -24,6 +24,7 @@ from ppo_mpi.backends.fused.settings import (
     AVERAGE,
     DEVIATIONS,
     ENT_COEF,
+    INPUTS,
     IS_RELU,
     OBS_LIMIT,
     PROXIMAL,
@@ -101,12 +102,14 @@ def act(
     for start in range(0, len(obs), BLOCK):
         end = min(start + BLOCK, len(obs))
         rows, chosen = end - start, action[start:end]
-        load_inputs(obs[start:end], normalizer, settings[OBS_LIMIT], work[0])
+        load_inputs(nets[0], obs[start:end], normalizer, settings[OBS_LIMIT], work[0])
         outputs = _policy(nets, sizes, vectors, i64(0), work, lines, relu, mask[start:end], rows)
         if choose:
             p = output_gradient(nets[0], work, rows)
             heads.sample(outputs, p, sizes, log_std, noise[start:end], chosen)
         heads.log_prob(outputs, sizes, log_std, chosen, logp[start:end])
+        if nets[1, 0, INPUTS] > nets[0, 0, INPUTS]:
+            load_inputs(nets[1], obs[start:end], normalizer, settings[OBS_LIMIT], work[0])
         values = forward(nets[1], vectors[_WEIGHTS], vectors[_WEIGHTS + 1], relu, work, rows)
         for row in range(rows):
             value[start + row] = values[0, row]
@@ -143,7 +146,7 @@ def gradient(
         legal, chosen, behaviour = mask[block], action[block], old_logp[block]
         rows, weight = len(chosen), importance[block]
         logp, d_logp, d_entropy = lines[3][:rows], lines[4][:rows], lines[5][:rows]
-        load_inputs(obs[block], normalizer, settings[OBS_LIMIT], work[0])
+        load_inputs(nets[0], obs[block], normalizer, settings[OBS_LIMIT], work[0])
 
         proximal = stored_proximal[block] if objective[PROXIMAL] == STORED else behaviour
         if objective[PROXIMAL] == AVERAGE:
@@ -165,6 +168,8 @@ def gradient(
         )
         backward(nets[0], weights, relu, work, rows, out, d_flipped)
 
+        if nets[1, 0, INPUTS] > nets[0, 0, INPUTS]:
+            load_inputs(nets[1], obs[block], normalizer, settings[OBS_LIMIT], work[0])
         value = forward(nets[1], weights, vectors[_WEIGHTS + 1], relu, work, rows)[0]
         d_value = output_gradient(nets[1], work, rows)[0][:rows]
         value_loss += losses.value_error(
@@ -186,7 +191,7 @@ def refresh(nets: Any, vectors: Any, proximal_too: bool) -> None:
         flip_weights(nets[0], vectors[_PROXIMAL], vectors[_PROXIMAL + 1])
 
 
-@kernel(f"f8(i8[:, :, ::1], {_F2}, f8[::1], {_F1}, f8, f4, f4, f8, f4)")
+@kernel(f"f8(i8[:, :, ::1], {_F2}, f8[::1], {_F1}, f8, f4, f4, f8, f4, f4)")
 def apply(
     nets: Any,
     vectors: Any,
@@ -196,9 +201,10 @@ def apply(
     step_size: float,
     epsilon: float,
     max_norm: float,
+    kept: float,
     ewma_share: float,
 ) -> float:
-    """TorchBackend.apply: clip_grad_norm_, then torch.optim.Adam, then the moving average."""
+    """TorchBackend.apply: clip_grad_norm_, then torch.optim.AdamW, then the moving average."""
     length = norm(total) / count
     if not math.isfinite(length):
         return length
@@ -208,7 +214,7 @@ def apply(
         g = total[i] * scale
         mean[i] += f32(1 - ADAM_BETAS[0]) * (g - mean[i])
         square[i] += f32(1 - ADAM_BETAS[1]) * (g * g - square[i])
-        weights[i] -= step_size * mean[i] / (np.sqrt(square[i]) + epsilon)
+        weights[i] = kept * weights[i] - step_size * mean[i] / (np.sqrt(square[i]) + epsilon)
     log_std = _log_std(weights, settings)
     for i in range(len(log_std)):
         log_std[i] = clamp(log_std[i], LOG_STD_BOUNDS[0], LOG_STD_BOUNDS[1])

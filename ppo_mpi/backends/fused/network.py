@@ -37,11 +37,12 @@ def _by_output(layers: Any, memory: Any, rows: int) -> Any:
 
 
 @inner
-def load_inputs(obs: Any, normalizer: Any, limit: float, inputs: Any) -> None:
-    """((obs − mean) × scale).clamp(−limit, limit), flat."""
-    mean, scale, x = normalizer[0], normalizer[1], inputs[: obs.size].reshape(obs.shape)
+def load_inputs(layers: Any, obs: Any, normalizer: Any, limit: float, inputs: Any) -> None:
+    """((obs − mean) × scale).clamp(−limit, limit), flat: the first columns, which `layers` read."""
+    mean, scale, width = normalizer[0], normalizer[1], layers[0, INPUTS]
+    x = inputs[: len(obs) * width].reshape(len(obs), width)
     for row in range(len(obs)):
-        for i in range(len(mean)):
+        for i in range(width):
             x[row, i] = clamp((obs[row, i] - mean[i]) * scale[i], -limit, limit)
 
 

@@ -14,7 +14,9 @@ from ppo_mpi.functional.moments import Moments, moments_of
 from ppo_mpi.functional.trees import Tree, tree_map
 from ppo_mpi.metrics.episodes import Episode, info_values
 from ppo_mpi.spaces.codecs import Codecs
+from ppo_mpi.state import RunState
 from ppo_mpi.tasks.gym.player import Play, Player
+from ppo_mpi.tasks.hooks import RolloutHooks
 from ppo_mpi.tasks.rollout import Report, Rollout, Tails
 
 _CARRIED = {"under_way": bool, "earned": np.float64, "lasted": np.int64, "discounted": np.float64}
@@ -28,11 +30,13 @@ class EnvCollector:
         indices: Sequence[int],
         codecs: Codecs,
         config: Config,
+        state: RunState,
+        hooks: RolloutHooks,
         rng: np.random.Generator,
         warn: Callable[[str], None],
     ) -> None:
         self._player, self._actor, self._codecs, self._config = player, actor, codecs, config
-        self._rng, self._warn = rng, warn
+        self._state, self._hooks, self._rng, self._warn = state, hooks, rng, warn
         self._indices, self._rollouts = list(indices), 0
         # What each environment carries from one rollout into the next.
         self._carried = {name: np.zeros(len(indices), dtype) for name, dtype in _CARRIED.items()}
@@ -89,10 +93,6 @@ class EnvCollector:
         first = np.column_stack([~self._carried["under_way"], cut[:, :-1]])
         self._carried["under_way"] = ~cut[:, length - 1]
         cut[:, length - 1] = True
-        episodes = self._episodes(play)  # on raw rewards
-        if config.clip_reward:
-            play.reward.clip(-config.clip_reward, config.clip_reward, out=play.reward)
-
         played = ("obs", "action", "logp", "value", "reward", "terminated")
         steps: Tree = {name: getattr(play, name) for name in played}
         steps |= {"done": done, "cut": cut, "first": first}
@@ -100,30 +100,42 @@ class EnvCollector:
         tails, memory = self._tails(play, length)
         steps["next_value"] = tails.next_values(steps["value"], memory, key)
 
-        observations = Moments()
-        if config.normalize_obs and "vector" in play.obs:
-            observations = moments_of(play.obs["vector"][valid])
-        report = Report(
-            int(valid.sum()), episodes, self._returns(play, first, length), observations
-        )
+        report = Report(int(valid.sum()), self._episodes(play))
         rollout = Rollout(steps, report, (len(valid), length), tails=tails)
-        rollout.seconds_in_env = play.seconds_in_env
+        rollout.codec, rollout.seconds_in_env = self._codecs.observation, play.seconds_in_env
         if play.memory_starts is not None:
             rollout.row_steps = config.chunk_steps
             rollout.context = {"memory": _flat(play.memory_starts)}
+        terms = self._learned_reward(rollout)
+        rollout.report = report._replace(
+            returns=self._returns(steps["reward"].reshape(valid.shape), first, valid, length),
+            observations=self._observations(play),
+            reward_terms=terms,
+        )
         return rollout
 
+    def _learned_reward(self, rollout: Rollout) -> dict[str, float] | None:
+        """Clip the environment's reward, and add the extra terms. Returns their sums."""
+        config, steps, terms = self._config, rollout.steps, {}
+        if config.extra_reward is not None:
+            if config.has_loss_hook:  # so that the loss can train what the hook predicts
+                steps["next_obs"] = rollout.next_obs()
+            terms = self._hooks.extra_rewards(rollout, shard=self._indices[0])
+        if config.clip_reward:
+            steps["reward"] = steps["reward"].clip(-config.clip_reward, config.clip_reward)
+        steps["reward"] = sum(terms.values(), steps["reward"])
+        return {name: float(term.sum()) for name, term in terms.items()} or None
+
     def _tails(self, play: Play, length: int) -> tuple[Tails, np.ndarray | None]:
-        """Bootstrap from each truncated episode's last observation, and where the rollout ends."""
+        """Each last observation that was kept, and where the rollout ends; with their memory."""
         padded, going_on = play.valid.shape[1], self._carried["under_way"]
         steps, envs = play.has_final.T.nonzero()
-        truncated = play.truncated[envs, steps]
         ends = going_on.nonzero()[0] * padded + length - 1
 
         def joined(final: np.ndarray, last: np.ndarray) -> np.ndarray:
-            return np.concatenate([final[truncated], last[going_on]])
+            return np.concatenate([final, last[going_on]])
 
-        rows = np.concatenate([(envs * padded + steps)[truncated], ends])
+        rows = np.concatenate([envs * padded + steps, ends])
         tails = Tails(self._actor, rows, tree_map(joined, play.final_obs, play.last_obs))
         return tails, tree_map(joined, play.final_memory, play.last_memory)
 
@@ -143,14 +155,21 @@ class EnvCollector:
         carried["lasted"] = lasted[:, -1] - [duration for _, duration in counted]
         return episodes
 
-    def _returns(self, play: Play, first: np.ndarray, length: int) -> Moments:
+    def _returns(
+        self, reward: np.ndarray, first: np.ndarray, valid: np.ndarray, length: int
+    ) -> Moments:
         """Of the running discounted return, whose deviation scales the rewards."""
         if not self._config.normalize_reward:
             return Moments()
-        before = self._carried["discounted"]
-        running = running_returns(play.reward, first, before, self._config.gamma)
+        running = running_returns(
+            reward, first, self._carried["discounted"], self._state.plan.gamma
+        )
         self._carried["discounted"] = running[:, length - 1].copy()
-        return moments_of(running[play.valid])
+        return moments_of(running[valid])
+
+    def _observations(self, play: Play) -> Moments:
+        is_needed = self._config.normalize_obs and "vector" in play.obs
+        return moments_of(play.obs["vector"][play.valid]) if is_needed else Moments()
 
 
 def _flat(array: np.ndarray) -> np.ndarray:

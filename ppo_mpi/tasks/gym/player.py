@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from time import perf_counter
 from typing import Any, Protocol
 
@@ -32,7 +33,8 @@ class Play:
     game_over: np.ndarray
     # False for padding, and for a step that an environment spent on its reset.
     valid: np.ndarray
-    # Where an episode's last observation was kept. `final_obs` has those, by step and then by env.
+    # Where an episode's last observation was kept: if it was truncated, or for a hook.
+    # `final_obs` has those, by step and then by env.
     has_final: np.ndarray
     final_obs: Observations
     # The last info of each game, by (env, step).
@@ -100,6 +102,10 @@ class StepPlayer:
             self.pulse.beats += 1
             if resetting is not None:
                 idle[t] = resetting
+            if ended and envs.keeps_every_final:
+                ended = [
+                    _with_final(ending, envs.obs) for ending in sorted(ended, key=itemgetter(0))
+                ]
             for ending in ended:
                 endings.append((t, ending))
             if memory is not None:
@@ -137,6 +143,12 @@ class StepPlayer:
 
     def load_state_dict(self, state: dict[str, Any]) -> dict[int, str]:
         return self.envs.load_state_dict(state)
+
+
+def _with_final(ending: Ending, obs: Observations) -> Ending:
+    """After a lost life the game goes on, so the last observation is the present one."""
+    present = {name: array[ending.env][None].copy() for name, array in obs.items()}
+    return ending._replace(final=ending.final or present)
 
 
 def _marks(endings: list[tuple[int, Ending]], shape: tuple[int, int]) -> dict[str, np.ndarray]:

@@ -15,6 +15,7 @@ from ppo_mpi.functional.moments import merge_moments
 from ppo_mpi.functional.streams import stream
 from ppo_mpi.models.mlp import MlpLayout
 from ppo_mpi.models.spec import ModelSpec
+from ppo_mpi.models.user_modules import UserModules
 from ppo_mpi.options.naming import name_of
 from ppo_mpi.parallel.world import World
 from ppo_mpi.state import PolicyState, RunState
@@ -22,6 +23,7 @@ from ppo_mpi.storage.names import BEST_POLICY, POLICY
 from ppo_mpi.tasks.gym.collector import EnvCollector
 from ppo_mpi.tasks.gym.player import StepPlayer
 from ppo_mpi.tasks.gym.warm_start import warm_start
+from ppo_mpi.tasks.hooks import RolloutHooks
 from ppo_mpi.tasks.play import play_episodes
 from ppo_mpi.tasks.policy_file import StoredPolicy
 from ppo_mpi.tasks.ram import available_bytes, check_fits, typical_growth
@@ -64,14 +66,19 @@ class EnvTask:
         self.config = replace(config, backend=name, vector=source.vector)
         self._spec = ModelSpec(self.config, source.codecs, "mask" in self._groups[0].obs)
         self._backend = backend = make_backend(name, self._spec, world.host_rank)
-        self.policy = PolicyState(backend, backend if config.normalize_obs else None)
+        users = UserModules.of(config, backend.module if self._spec.network.has_user_code else None)
+        self.policy = PolicyState(backend, backend if config.normalize_obs else None, users)
+        hooks = RolloutHooks(config, state, self.policy)
+        for notice in backend.notices if state.iteration == 0 else ():
+            warn(notice)
         for shard, own, envs in zip(shards, indices, self._groups, strict=True):
+            envs.keeps_every_final = config.has_rollout_hook
             player = StepPlayer(
                 envs, backend, source.codecs.action, row_samples(config), world.pulse
             )
             rng = stream(config.seed, "actions", state.generation, shard)
             self.collectors.append(
-                EnvCollector(player, backend, own, source.codecs, config, rng, warn)
+                EnvCollector(player, backend, own, source.codecs, config, state, hooks, rng, warn)
             )
         self.title = f"{name_of(config.env)} ({source.vector} environments)"
 
@@ -107,11 +114,12 @@ class EnvTask:
         # Only now, so that every epoch scored the data as it was collected.
         moments = [self.policy.observations, *(report.observations for report in reports)]
         self.policy.set_observations(merge_moments(moments))
+        columns = _mean_reward_terms(reports)
         if not state.passed_multiple_of(config.eval_every):
-            return {"eval_return": None} if config.eval_every else {}
+            return columns | ({"eval_return": None} if config.eval_every else {})
         seeds, count = Seeds(config.seed, "evaluation"), config.eval_episodes
         episodes = play_episodes(self._source, self._backend, seeds, count, self._world)
-        return {"eval_return": sum(episode.total for episode in episodes) / count}
+        return columns | {"eval_return": sum(episode.total for episode in episodes) / count}
 
     def log_rows(self) -> list[tuple[str, dict[str, Any]]]:
         return []
@@ -142,3 +150,10 @@ class EnvTask:
         tensors = {name: array.copy() for name, array in self._backend.tensors().items()}
         moments = self.policy.observations, self.policy.returns
         return StoredPolicy(tensors, self._spec.stored, *moments)
+
+
+def _mean_reward_terms(reports: Sequence[Report]) -> dict[str, Any]:
+    terms = [report.reward_terms for report in reports if report.reward_terms]
+    steps = max(1, sum(report.env_steps for report in reports))
+    names = {name: None for sums in terms for name in sums}
+    return {name: sum(sums.get(name, 0.0) for sums in terms) / steps for name in names}

@@ -3,6 +3,7 @@
 from ppo_mpi.config import OPTIONS
 from ppo_mpi.errors import UsageError
 from ppo_mpi.models.spec import ModelSpec
+from ppo_mpi.options.files import storable
 from ppo_mpi.options.values import flag_of
 from ppo_mpi.state import PolicyState
 from ppo_mpi.tasks.policy_file import StoredPolicy, first_misfit
@@ -13,7 +14,8 @@ _MUST_MATCH = [name for name, option in OPTIONS.items() if option.must_match]
 def warm_start(stored: StoredPolicy, spec: ModelSpec, policy: PolicyState) -> None:
     """The optimiser, the counters and the schedules start anew."""
     prefix, theirs = f"warm_start={spec.config.warm_start}", ModelSpec.from_json(stored.spec)
-    settings = {n: (getattr(theirs.config, n), getattr(spec.config, n)) for n in _MUST_MATCH}
+    stored_options, options = storable(theirs.config), storable(spec.config)
+    settings = {name: (stored_options[name], options[name]) for name in _MUST_MATCH}
     # Shared and detached networks have the same layers, and differ only in their gradients.
     if (theirs.network.sharing == "dual") != (spec.network.sharing == "dual"):
         settings["networks"] = theirs.network.sharing, spec.network.sharing

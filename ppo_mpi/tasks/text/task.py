@@ -12,6 +12,7 @@ from ppo_mpi.backends.autograd import pick_device
 from ppo_mpi.batch.plan import Plan
 from ppo_mpi.config import Config
 from ppo_mpi.errors import UsageError
+from ppo_mpi.models.user_modules import UserModules
 from ppo_mpi.options.naming import is_placeholder, load_named, name_of
 from ppo_mpi.parallel.world import World
 from ppo_mpi.state import PolicyState, RunState
@@ -85,7 +86,9 @@ class TextTask:
                     f"the model knows only {known}. Give the model its own tokenizer."
                 )
         self._backend = TextBackend(lm, stop_tokens(tokenizer, lm), config, device, pulse)
-        self.policy = PolicyState(self._backend)
+        self.policy = PolicyState(self._backend, user_modules=UserModules.of(config))
+        for notice in self._backend.notices if self._state.iteration == 0 else ():
+            self._warn(notice)
         self.check_memory(self._state.plan)
         if not self._backend.decoder.cached:
             self._warn("This model has no usable key-value cache, so decoding is slower.")
