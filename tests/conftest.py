@@ -33,6 +33,11 @@ def least_ranks(item):
     return item.get_closest_marker("mpi").kwargs.get("min_size", 1)
 
 
+def most_ranks(item):
+    """A test that uses three ranks of any launch gains nothing from a launch on eight."""
+    return item.get_closest_marker("mpi").kwargs.get("max_size", max(RANK_COUNTS))
+
+
 def pytest_ignore_collect(collection_path, config):
     # Each rank would otherwise import every test module, with all that those import.
     if config.getoption("--only-mpi") and collection_path.match("test_*.py"):
@@ -50,7 +55,11 @@ def pytest_collection_modifyitems(config, items):
     if under_mpi(config):
         from mpi4py import MPI
 
-        elsewhere = [item for item in marked if least_ranks(item) > MPI.COMM_WORLD.size]
+        elsewhere = [
+            item
+            for item in marked
+            if not least_ranks(item) <= MPI.COMM_WORLD.size <= most_ranks(item)
+        ]
         if config.getoption("--only-mpi"):
             elsewhere += [item for item in items if item not in marked]
         else:

@@ -1,14 +1,22 @@
 import re
+from pathlib import Path
 
 import pytest
 
 from tests.support.jobs import ROOT, python
+from tests.support.runs import rows
 
 EXAMPLES = sorted(p.stem for p in ROOT.glob("examples/*.py") if not p.stem.startswith("text_"))
 RANKS = {"own_loop": 2}
-# The least that an example's output must last give for each word. Chance returns 22 on CartPole.
+# The least that an example's output must last give for each word. Chance returns 22 on CartPole,
+# −1,200 on Pendulum and −200 on MountainCar.
 FLOORS = {
     "batch_size_rule": {"batch_size": 64, "return": 60},
+    "behaviour_cloning": {"return": 300},
+    "beta_policy": {"return": -900},
+    "curiosity": {"novelty": 0.1, "return": -199},
+    "muon": {"return": 60},
+    "surrogate": {"clip": 0.1, "return": 60},
     "curriculum": {"level": 12, "success": 0.8},
     "network_and_loss": {"loss_features": 1e-5, "return": 40},
     "optuna_search": {"pruned": 1, "return": 40},
@@ -22,4 +30,7 @@ def test_the_example_runs_and_does_what_it_says(name):
     assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout
     for word, floor in FLOORS.get(name, {}).items():
-        assert float(re.findall(rf"{word} ([\d.]+)", result.stdout)[-1]) >= floor, result.stdout
+        assert float(re.findall(rf"{word} (-?[\d.]+)", result.stdout)[-1]) >= floor, result.stdout
+    if name == "curiosity":  # each step costs 1, whatever the novelty adds
+        (last,) = (rows(run, "metrics")[-1] for run in Path("runs").iterdir())
+        assert last["episode_return"] == -last["episode_length"]

@@ -59,6 +59,6 @@ def _checked(what: str, term: Any, batch: Tree, outputs: Tree) -> Tensor:
         if not real.isfinite().all() and all(tensor.isfinite().all() for tensor in given):
             raise UsageError(
                 f"{what} holds {real[~real.isfinite()][0].item()}, though the network's outputs "
-                f"are finite. It must be finite in all of {list(shape)}: guard its logs and divisions."
+                f"are finite. It must be finite in all of {list(shape)}: guard logs and divisions."
             )
     return term.float()

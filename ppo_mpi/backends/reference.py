@@ -12,7 +12,7 @@ RESTATED = {
     "backends.objective": "efe3ad54423f",
     "functional.losses": "f506ea27fe38",
     "models.distribution": "bd9ec5aa5b88",
-    "models.continuous": "84d2371a4181",
+    "models.continuous": "82f97aa4a3e0",
 }
 
 

@@ -19,7 +19,8 @@ def actor_critic_backend(spec: ModelSpec, host_rank: int = 0) -> "TorchBackend":
     with borrowed_global_generators(derived_seed(spec.config.seed, "weights")):
         backend = TorchBackend(ActorCritic(spec), spec.config, device, steps_at_once(spec))
     if is_two_mlps(spec.network):
-        backend.load_vectors({"weights": MlpLayout(spec).initial_weights()})
+        layout = MlpLayout(spec)
+        backend.load_tensors(backend.tensors() | layout.views(layout.initial_weights()))
     return backend
 
 

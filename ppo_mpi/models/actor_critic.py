@@ -81,7 +81,8 @@ class ActorCritic(Assessor):
         self.auxiliary_head = None
         if not self.trunk.has_own_heads:
             self.policy_head = orthogonal(nn.Linear(self.trunk.width, outputs), POLICY_GAIN)
-            self.value_head = orthogonal(nn.Linear(self.trunk.width, 1), VALUE_GAIN)
+            value_width = (self.value_trunk or self.trunk).width
+            self.value_head = orthogonal(nn.Linear(value_width, 1), VALUE_GAIN)
             if self._has_auxiliary_phase and self.value_trunk:
                 self.auxiliary_head = orthogonal(nn.Linear(self.trunk.width, 1), VALUE_GAIN)
         self.distribution = distribution  # last, where the flat vector has its parameters

@@ -124,7 +124,7 @@ class UserDistribution(nn.Module):
         return [self.own(outputs)]
 
     def sample(self, params: Tensor, noise: Tensor | None) -> Tensor:
-        found = self.own.distribution(params)
+        found = self._of(params)
         if noise is None:
             return found.mode
         action = found.sample()
@@ -137,15 +137,22 @@ class UserDistribution(nn.Module):
         return action
 
     def log_prob(self, params: Tensor, action: Tensor) -> Tensor:
-        return _as_terms(self.own.distribution(params).log_prob(action), params)
+        return _as_terms(self._of(params).log_prob(action), params)
 
     def entropy(self, params: Tensor) -> Tensor:
-        return _as_terms(self.own.distribution(params).entropy(), params)
+        return _as_terms(self._of(params).entropy(), params)
 
     def kl(self, old: Tensor, new: Tensor) -> Tensor:
-        return _as_terms(
-            torch.distributions.kl_divergence(*map(self.own.distribution, (old, new))), new
-        )
+        return _as_terms(torch.distributions.kl_divergence(*map(self._of, (old, new))), new)
+
+    def _of(self, params: Tensor) -> torch.distributions.Distribution:
+        # Torch's checks of the arguments branch on their values, which no export can.
+        before = torch.distributions.Distribution._validate_args
+        torch.distributions.Distribution.set_default_validate_args(False)
+        try:
+            return self.own.distribution(params)
+        finally:
+            torch.distributions.Distribution.set_default_validate_args(before)
 
     def _try_out(self) -> None:
         rows, size = self._size + 2, self._size  # unlike any other axis
@@ -154,7 +161,7 @@ class UserDistribution(nn.Module):
             raise self._refusal(
                 f"must turn outputs [batch, {self.outputs}] into a tensor [batch, any]"
             )
-        found = self.own.distribution(params)
+        found = self._of(params)
         try:
             action = found.sample()
             shapes = {"sample": action.shape, "mode": found.mode.shape}

@@ -49,8 +49,8 @@ def evaluate_policy(
 ) -> dict[str, Any]:
     """Play whole episodes with a run's policy, and return what `evaluate --json` prints.
 
-    Collective over `comm`, with the same result on any rank count. `env`, `model` and `distribution`
-    replace the run's own, and `env_kwargs` are laid over its own.
+    Collective over `comm`, with the same result on any rank count. `env`, `model` and
+    `distribution` replace the run's own, and `env_kwargs` are laid over its own.
     """
     world = World(comm)
     watchdog = Watchdog(world)

@@ -1,0 +1,36 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from ppo_mpi import UsageError
+from ppo_mpi.backends import reference
+from tests.support.jobs import ROOT, command
+from tests.support.runs import rows, summary, tiny, tiny_flags
+
+
+@pytest.mark.parametrize("name", reference.RESTATED)
+def test_the_kernels_were_last_matched_to_the_present_torch_code(name):
+    assert reference.digest_of(name) == reference.RESTATED[name], (
+        "Change the kernels alike, then paste in: python -m ppo_mpi.backends.reference"
+    )
+
+
+def test_an_edit_to_the_torch_loss_takes_effect_in_a_default_run():
+    shutil.copytree(ROOT / "ppo_mpi", "ppo_mpi")
+    path = Path("ppo_mpi/backends/objective.py")
+    path.write_text(
+        path.read_text().replace('"loss_value": value,', '"loss_value": 0 * value + 7,')
+    )
+    result = command("train", *tiny_flags(out="run", quiet=False, total_steps=128))
+    assert "backend torch" in result.stdout
+    assert "your edit to backends/objective.py" in result.stdout
+    assert rows("run", "epochs")[0]["loss_value"] == 7
+
+
+def test_a_function_replaced_in_the_process_takes_effect_or_fused_is_refused(monkeypatch):
+    monkeypatch.setattr("ppo_mpi.functional.losses.value_error", lambda value, *_: 0 * value + 7)
+    tiny("run", total_steps=128).fit()
+    assert (summary("run")["backend"], rows("run", "epochs")[0]["loss_value"]) == ("torch", 7)
+    with pytest.raises(UsageError, match=r"backend=fused.*functional/losses\.py"):
+        tiny("other", backend="fused").fit()
