@@ -27,7 +27,7 @@ class Novelty(nn.Module):
 
     def reward(self, rollout: Any) -> dict[str, Tensor]:
         error = self.error(torch.from_numpy(rollout["next_inputs"]))
-        return {"novelty": (error / error.mean()).clamp(max=5)}
+        return {"novelty": ((error - error.mean()) / error.std()).clamp(0, 5)}
 
     def loss(self, batch: dict[str, Any], outputs: dict[str, Tensor]) -> dict[str, Tensor]:
         return {"loss_predictor": self.error(batch["next_obs"])}
@@ -40,10 +40,10 @@ if __name__ == "__main__":
         env="MountainCar-v0",
         extra_reward=novelty.reward,
         extra_loss=novelty.loss,
-        num_envs=64,
+        rollout_steps=64,
         batch_size=256,
         lr=3e-3,
-        total_steps=100_000,
+        total_steps=50_000,
         quiet=True,
     ).fit()
     # The return is the environment's own: −1 a step, with no novelty in it.

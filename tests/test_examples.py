@@ -14,7 +14,7 @@ FLOORS = {
     "batch_size_rule": {"batch_size": 64, "return": 60},
     "behaviour_cloning": {"return": 300},
     "beta_policy": {"return": -900},
-    "curiosity": {"novelty": 0.1, "return": -199},
+    "curiosity": {"novelty": 0.1, "return": -195},
     "muon": {"return": 60},
     "surrogate": {"clip": 0.1, "return": 60},
     "curriculum": {"level": 12, "success": 0.8},
