@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -7,27 +6,10 @@ import pytest
 from PIL import Image
 
 from ppo_mpi import Trainer, UsageError, plot
-from ppo_mpi.results.curves import Curve, band_of, group_runs, read_run
+from ppo_mpi.results.curves import Curve, band_of, group_runs, read_run, read_runs
 from ppo_mpi.results.figure import draw
+from tests.support.logs import returns, written
 from tests.support.runs import rows, tiny
-
-
-def written(name, config="", **logs):
-    """A run folder with these rows in its logs."""
-    folder = Path(name)
-    folder.mkdir(parents=True)
-    (folder / "config.toml").write_text(f'env = "CartPole-v1"\n{config}')
-    (folder / "summary.json").write_text("{}")
-    for log, lines in logs.items():
-        (folder / f"{log}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    return folder
-
-
-def returns(*values):
-    return [
-        {"iteration": i, "env_steps": 10 * i, "episode_return": value}
-        for i, value in enumerate(values, 1)
-    ]
 
 
 def drawn(figure, name):
@@ -67,6 +49,34 @@ def test_seeds_become_a_band_of_their_mean_and_range():
     assert line.get_xydata().tolist() == [[10, 2], [20, 20], [30, 20]]
     corners = {tuple(point) for point in line.axes.collections[0].get_paths()[0].vertices}
     assert corners == {(10, 0), (10, 4), (20, 10), (20, 30), (30, 20)}
+
+
+def test_an_interval_is_students_t_over_the_seeds_that_reach_a_step():
+    curves = [Curve(np.array([1.0, 2][: len(v)]), np.array(v)) for v in ([1, 5], [2], [6])]
+    band = band_of(curves, interval=True)
+    assert (band.low[0], band.high[0]) == pytest.approx((-3.5724, 9.5724), abs=1e-3)  # from SciPy
+    assert band.mean[1] == 5
+    assert np.isnan(band.low[1])
+
+
+def test_chosen_columns_of_either_log_get_a_panel_each():
+    for seed in 1, 2:
+        epochs = [{"iteration": 1, "approx_kl": seed}, {"iteration": 1, "approx_kl": 0}]
+        written(f"s/{seed}", f"seed = {seed}", metrics=returns(seed), epochs=epochs)
+    plot.main(["s", "--columns", "approx_kl,episode_return", "--interval", "--out", "a.svg"])
+    texts = {node.text for node in ElementTree.parse("a.svg").iterfind(".//{*}text")}
+    assert texts >= {"approx_kl", "episode_return", "95% interval of the mean"}
+    assert "Entropy" not in texts
+    figure = draw(group_runs(read_runs([Path("s")])), columns=["approx_kl"])
+    assert drawn(figure, "approx_kl")[0].get_xydata().tolist() == [[10, 0.75]]
+
+
+def test_options_that_follow_from_the_given_ones_do_not_name_a_group():
+    for env, gamma in ("A-v0", 0.9), ("B-v0", 0.8):
+        for seed in 1, 2:
+            run = written(f"{env}/{seed}", f"env = '{env}'\ngamma = {gamma}\nseed = {seed}")
+            (run / "given.json").write_text('{"env": "", "seed": 0}')
+    assert [group.name for group in group_runs(read_runs([Path()]))] == ["env=A-v0", "env=B-v0"]
 
 
 def test_groups_are_named_by_the_options_that_tell_them_apart():
@@ -134,6 +144,7 @@ def test_names_stay_text_in_labels(capsys):
         ("a --out a/metrics.jsonl", r"must end in \.png or \.svg or \.pdf"),
         ("a --out a/config.toml/b.png", "Cannot write"),
         ("a", "--out"),
+        ("a --out a.png --columns absent", "No run has logged 'absent'"),
     ],
 )
 def test_bad_input_is_refused_by_name(words, message):

@@ -3,7 +3,7 @@
 import json
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,16 @@ from ppo_mpi.options.values import read_options
 
 _GROUPS = {option.group.lower() for option in OPTIONS.values()}
 _BACKSLASHES = "Put a path with backslashes in 'single quotes'."
+# These leave a run's weights as they are.
+INCIDENTAL_OPTIONS = (
+    *(name for name, option in OPTIONS.items() if option.group == "Output"),
+    *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "timeout"),
+)
+
+
+def read_given(keywords: dict[str, Any], warn: Callable[[str], None]) -> dict[str, Any]:
+    """Checked keywords, laid over the options of the file that they name."""
+    return (read_config(keywords["config"]) if keywords.get("config") else {}) | keywords
 
 
 def read_config(path: str | Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Draw groups of runs on one page."""
 
+import math
 import textwrap
 import warnings
 from collections.abc import Sequence
@@ -49,8 +50,8 @@ def check_figure(path: Path) -> str:
     return check_output(path, "--out", (".png", ".svg", ".pdf"))
 
 
-def write_figure(groups: Sequence[Group], path: Path, title: str | None = None) -> bool:
-    """False if the font lacks some character of a label."""
+def write_figure(groups: Sequence[Group], path: Path, **choices: Any) -> bool:
+    """`choices` are those of `draw`. False if the font lacks some character of a label."""
     kind = check_figure(path)
     from matplotlib import style
 
@@ -59,16 +60,33 @@ def write_figure(groups: Sequence[Group], path: Path, title: str | None = None) 
         warnings.catch_warnings(record=True, action="always") as caught,
         output_file(path) as partial,
     ):
-        draw(groups, title).savefig(partial, format=kind, dpi=130)
+        draw(groups, **choices).savefig(partial, format=kind, dpi=130)
     return kind == "svg" or not any("Glyph" in str(warning.message) for warning in caught)
 
 
-def draw(groups: Sequence[Group], title: str | None = None) -> Any:
+def draw(
+    groups: Sequence[Group],
+    title: str | None = None,
+    columns: Sequence[str] = (),
+    interval: bool = False,
+) -> Any:
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
-    figure = Figure(figsize=(12, 6.2 + 0.2 * (len(groups) // 3)), layout="constrained")
-    panels = dict(zip(_PANELS, figure.subplots(2, 3, sharex=True).flat, strict=True))
+    titles, guests = ({name: name for name in columns}, {}) if columns else (_PANELS, _GUESTS)
+    across = min(len(titles), 3)
+    down = math.ceil(len(titles) / across)
+    size = 3 + 3 * across, 1 + 2.6 * down + 0.2 * (len(groups) // across)
+    figure = Figure(figsize=size, layout="constrained")
+    panels: dict[str, Any] = {}
+    for place, (name, text) in enumerate(titles.items(), 1):
+        first = next(iter(panels.values()), None)
+        panels[name] = figure.add_subplot(down, across, place, sharex=first)
+        panels[name].set_title(_label(text, 40), pad=8)
+        if place + across > len(titles):
+            panels[name].set_xlabel("env steps")
+        else:
+            panels[name].tick_params(labelbottom=False)
     legend = []
     for number, group in enumerate(groups):
         look: dict[str, Any] = {
@@ -76,11 +94,11 @@ def draw(groups: Sequence[Group], title: str | None = None) -> Any:
             "ls": ("-", "-.", ":")[number // 10 % 3],
         }
         for name, panel in panels.items():
-            _draw_band(panel, group, name, look)
-        for name, (host, _, guest_look) in _GUESTS.items():
-            _draw_band(panels[host], group, name, look | guest_look)
+            _draw_band(panel, group, name, look, interval)
+        for name, (host, _, guest_look) in guests.items():
+            _draw_band(panels[host], group, name, look | guest_look, shaded=False)
         legend.append((Line2D([], [], **look), _label(group.label, 48)))
-    for name, (_, text, guest_look) in _GUESTS.items():
+    for name, (_, text, guest_look) in guests.items():
         if any(name in run.curves for group in groups for run in group.runs):
             legend.append((Line2D([], [], color="0.3", **guest_look), text))
     for panel in panels.values():
@@ -88,33 +106,42 @@ def draw(groups: Sequence[Group], title: str | None = None) -> Any:
     for text, mark in ("resize", {"ls": "--", "lw": 1}), ("resume", _RESUME):
         if any(getattr(run, f"{text}s") for group in groups for run in group.runs):
             legend.append((Line2D([], [], color="0.3", **mark), text))
-    _label_axes(panels)
-    columns = max(1, 150 // (8 + max(len(text.partition("\n")[0]) for _, text in legend)))
+    if interval:
+        legend.append((Line2D([], [], color="0.3", alpha=0.18, lw=8), "95% interval of the mean"))
+    _scale_axes(panels)
+    widest = max(len(text.partition("\n")[0]) for _, text in legend)
     entries = figure.legend(
         [line for line, _ in legend],
         ["?"] * len(legend),
         loc="outside lower center",
-        ncols=min(columns, len(legend)),
+        ncols=min(max(1, int(12.5 * size[0]) // (8 + widest)), len(legend)),
         frameon=False,
     )
     # Set afterwards, since matplotlib may drop a label that begins with an underscore.
     for entry, (_, text) in zip(entries.get_texts(), legend, strict=True):
         entry.set_text(text)
-    tasks = (run.options.get("lm") or run.options.get("env") for g in groups for run in g.runs)
-    figure.suptitle(_label(title or ", ".join(dict.fromkeys(map(str, tasks))), 110), size=13)
+    tasks = dict.fromkeys(run.task for group in groups for run in group.runs)
+    figure.suptitle(_label(title or ", ".join(tasks), 9 * size[0]), size=13)
     return figure
 
 
-def _draw_band(panel: Any, group: Group, name: str, look: dict[str, Any]) -> None:
+def _draw_band(
+    panel: Any,
+    group: Group,
+    name: str,
+    look: dict[str, Any],
+    interval: bool = False,
+    shaded: bool = True,
+) -> None:
     curves = [run.curves[name] for run in group.runs if name in run.curves]
     if not curves:
         return
     stepwise = name == "batch_size"
-    band = band_of(curves, stepwise)
+    band = band_of(curves, stepwise, interval and not stepwise)
     look = ({"marker": "."} if len(band.steps) == 1 else {}) | look
     drawstyle = "steps-pre" if stepwise else "default"
     panel.plot(band.steps, band.mean, drawstyle=drawstyle, gid=name, **look)
-    if len(curves) > 1 and name not in _GUESTS:
+    if len(curves) > 1 and shaded:
         shade = {"color": look["color"], "alpha": 0.18, "lw": 0}
         panel.fill_between(band.steps, *band[2:], step="pre" if stepwise else None, **shade)
 
@@ -130,25 +157,23 @@ def _draw_marks(panel: Any, groups: Sequence[Group]) -> None:
             panel.plot(resumes, [1] * len(resumes), gid="resume", **_RESUME, **look)
 
 
-def _label_axes(panels: dict[str, Any]) -> None:
+def _scale_axes(panels: dict[str, Any]) -> None:
     from matplotlib.ticker import EngFormatter, FuncFormatter, NullLocator
 
-    for name, panel in panels.items():
-        panel.set_title(_PANELS[name], pad=8)
+    for panel in panels.values():
         panel.xaxis.set_major_formatter(EngFormatter(sep=""))
         panel.set_xlim(left=0)
-        if panel.get_subplotspec().is_last_row():
-            panel.set_xlabel("env steps")
-    sizes, speed = panels["batch_size"], panels["steps_per_second"]
-    if any(line.get_gid() == "batch_size" for line in sizes.lines):
+    sizes, speed = panels.get("batch_size"), panels.get("steps_per_second")
+    if sizes and any(line.get_gid() == "batch_size" for line in sizes.lines):
         sizes.set_yscale("log", base=2, nonpositive="mask")
         low, high = sizes.get_ylim()
         sizes.set_ylim(low / 1.5, high * 1.5)  # so that a constant size has a tick beside it
         sizes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
         sizes.yaxis.set_minor_locator(NullLocator())
-    speed.set_ylim(0, speed.get_ylim()[1] * 1.05)
-    if speed.get_ylim()[1] > 10:
-        speed.yaxis.set_major_formatter(EngFormatter(sep=""))
+    if speed:
+        speed.set_ylim(0, speed.get_ylim()[1] * 1.05)
+        if speed.get_ylim()[1] > 10:
+            speed.yaxis.set_major_formatter(EngFormatter(sep=""))
 
 
 def _label(text: str, width: int) -> str:

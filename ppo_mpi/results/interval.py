@@ -1,11 +1,12 @@
-"""The confidence interval of a mean."""
+"""Statistics of a few samples, and their confidence intervals."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 CONFIDENCE = 0.95
+_RESAMPLES = 20_000
 
 
 def mean_interval(samples: Sequence[float]) -> tuple[float, float] | None:
@@ -16,6 +17,29 @@ def mean_interval(samples: Sequence[float]) -> tuple[float, float] | None:
     mean, error = float(np.mean(samples)), float(np.std(samples, ddof=1)) / math.sqrt(count)
     radius = student_quantile(count - 1) * error
     return mean - radius, mean + radius
+
+
+def interquartile_mean(samples: np.ndarray, axis: int = -1) -> np.ndarray:
+    """The mean of what is left without the lowest and the highest ⌊n/4⌋ samples."""
+    count = samples.shape[axis]
+    return np.sort(samples, axis).take(range(count // 4, count - count // 4), axis).mean(axis)
+
+
+def bootstrap_interval(
+    samples: Sequence[float], statistic: Callable[..., np.ndarray]
+) -> tuple[float, float] | None:
+    """Percentiles of `statistic(resamples, axis=1)`. The same samples give the same interval."""
+    if len(samples) < 2:
+        return None
+    resamples = np.random.default_rng(0).choice(sorted(samples), (_RESAMPLES, len(samples)))
+    tail = (1 - CONFIDENCE) / 2
+    low, high = np.quantile(statistic(resamples, axis=1), [tail, 1 - tail])
+    return float(low), float(high)
+
+
+def chance_of_beating(first: Sequence[float], second: Sequence[float]) -> float:
+    """P(X > Y) + ½·P(X = Y) over all pairs: Mann and Whitney's U, divided by their number."""
+    return float(np.sign(np.subtract.outer(first, second)).mean() + 1) / 2
 
 
 def student_quantile(freedom: int) -> float:

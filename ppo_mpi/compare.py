@@ -1,0 +1,42 @@
+"""Compare settings over their seeds: mean, interquartile mean, intervals, and who beats whom."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ppo_mpi.cli.command import Parser, run_command
+from ppo_mpi.errors import UsageError
+from ppo_mpi.metrics.console import Console
+from ppo_mpi.options.values import read_value
+from ppo_mpi.parallel.launcher import launcher_rank
+from ppo_mpi.parallel.printing import show
+
+
+def main(words: Sequence[str]) -> int:
+    parser = Parser("compare", __doc__)
+    add = parser.add_argument
+    add("runs", type=Path, nargs="+", metavar="RUN", help="runs, or folders of them")
+    add("--column", default="episode_return", metavar="NAME", help="the score (episode_return)")
+    add("--at", metavar="STEPS", help="score each run at this env step, not at its end")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--format", choices=("table", "markdown", "latex", "csv", "json"), type=str.lower)
+    add("--json", dest="format", action="store_const", const="json", help="as --format json")
+    flags = parser.parse_intermixed_args(words)
+    try:
+        at = read_value("total_steps", flags.at)
+    except UsageError as error:
+        raise UsageError(str(error).replace("total_steps=", "--at ", 1)) from None
+    if launcher_rank() != 0:
+        return 0
+
+    from ppo_mpi.results.comparison import compare_runs
+    from ppo_mpi.results.curves import read_runs
+    from ppo_mpi.results.tables import FORMATS
+
+    settings = compare_runs(read_runs(flags.runs), flags.column, at, Console(True, 1).warn)
+    show(FORMATS[flags.format or "table"](settings), sys.stdout)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(main))
