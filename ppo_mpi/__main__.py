@@ -7,7 +7,17 @@ from importlib import import_module
 from ppo_mpi.cli.command import Parser, run_command
 from ppo_mpi.config import VERSION
 
-COMMANDS = ("train", "control", "evaluate", "export", "plot", "replay", "doctor")
+COMMANDS = (
+    "train",
+    "sweep",
+    "control",
+    "evaluate",
+    "export",
+    "compare",
+    "plot",
+    "replay",
+    "doctor",
+)
 
 
 def _dispatch(words: Sequence[str]) -> int:

@@ -1,0 +1,130 @@
+"""The points of a sweep, and what is left to do for each."""
+
+import hashlib
+import itertools
+import json
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from ppo_mpi.config import LOCATION_OPTIONS, OPTIONS
+from ppo_mpi.errors import UsageError
+from ppo_mpi.options.files import INCIDENTAL_OPTIONS, read_given, storable
+from ppo_mpi.options.values import flag_of, option_name, read_options, read_value
+from ppo_mpi.storage.encoding import decode
+from ppo_mpi.storage.files import read_json
+from ppo_mpi.storage.names import GIVEN, SUMMARY, holds_run
+
+_MAX_POINTS = 100_000
+_LONGEST_NAME = 200
+# A value of the grid ends at a comma that is in no quotes and no brackets.
+_TOKEN = re.compile(r""""[^"]*"|'[^']*'|.""", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Point:
+    folder: Path
+    # Its own flags for the train command, beside those that all points share.
+    flags: list[str]
+    options: dict[str, Any]
+
+    @property
+    def is_finished(self) -> bool:
+        """A run that finished under other limits is not."""
+        summary = read_json(self.folder / SUMMARY)
+        limits = (name for name in self.options if OPTIONS[name].group == "Limits")
+        plan = summary.get("plan", {})
+        return summary.get("status") == "finished" and all(
+            self.options[name] == plan.get(name) for name in limits
+        )
+
+
+def grid_points(
+    grid: Sequence[str], seeds: Sequence[str], shared: dict[str, Any], out: Path
+) -> list[Point]:
+    """Each seed's settings come before the next seed's, so a sweep that is cut short is even."""
+    shared = read_options(shared)
+    axes: dict[str, dict[str, str]] = {}
+    for word in [*grid, f"seed={','.join(seeds)}"] if seeds else grid:
+        name, values = _axis(word)
+        if name in axes or name in shared:
+            raise UsageError(f"{name} is given twice, in the grid or beside it. Keep one.")
+        axes[name] = values
+    if not axes:
+        raise UsageError("There is nothing to vary. Give --seeds 1 2 3, or --grid lr=1e-3,3e-4.")
+    for name in {"resume", "scratch", "out"} & (axes.keys() | shared.keys()):
+        raise UsageError(f"A sweep sets {name} itself: run it again with its --out to resume it.")
+    if (count := math.prod(map(len, axes.values()))) > _MAX_POINTS:
+        raise UsageError(f"The grid has {count:,} points. Keep it to {_MAX_POINTS:,}.")
+
+    names = sorted(axes, key=lambda name: (name == "seed", name))
+    points = []
+    for labels in itertools.product(*(axes[name] for name in reversed(names))):
+        chosen = dict(zip(names, reversed(labels), strict=True))
+        typed = {name: axes[name][label] for name, label in chosen.items()}
+        options = read_given(shared | read_options(typed), lambda warning: None)
+        folder = out / _folder_name(",".join(f"{name}={label}" for name, label in chosen.items()))
+        _check_same_experiment(folder, options)
+        points.append(Point(folder, [f"{flag_of(n)}={text}" for n, text in typed.items()], options))
+    return points
+
+
+def _axis(word: str) -> tuple[str, dict[str, str]]:
+    """An option, and its values as typed, under labels that do not depend on their spelling."""
+    key, _, text = word.partition("=")
+    if not text.strip():
+        raise UsageError(f"--grid {word} must be an option and its values, such as lr=1e-3,3e-4.")
+    name, values = option_name(key), {}
+    for typed in _split(text):
+        if typed[0] + typed[-1] in ('""', "''", *["[]", "()"] * (OPTIONS[name].kind == "ints")):
+            typed = typed[1:-1]
+        label = _label(read_value(name, typed))
+        if label in values:
+            raise UsageError(f"The grid has {name}={label} twice. Keep one.")
+        values[label] = typed
+    return name, values
+
+
+def _split(text: str) -> list[str]:
+    values, depth = [""], 0
+    for token in _TOKEN.findall(text):
+        depth += (token in "([{") - (token in ")]}")
+        if token == "," and not depth:
+            values.append("")
+        else:
+            values[-1] += token
+    return [value.strip() for value in values if value.strip()] or [text]
+
+
+def _label(value: Any) -> str:
+    if isinstance(value, dict):
+        return "+".join(f"{key}={json.dumps(item)}" for key, item in sorted(value.items()))
+    if isinstance(value, tuple):
+        return "+".join(map(_label, value)) or "none"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def _folder_name(label: str) -> str:
+    name = quote(label, safe="=,+:", errors="surrogateescape")
+    if len(name) <= _LONGEST_NAME:
+        return name
+    return f"{name[:_LONGEST_NAME]}-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+
+
+def _check_same_experiment(folder: Path, options: dict[str, Any]) -> None:
+    """A resume would take a new step size, say, from the middle of the run on."""
+    if not (holds_run(folder) and (folder / GIVEN).is_file()):
+        return
+    there, here = decode(read_json(folder / GIVEN), {}), json.loads(json.dumps(storable(options)))
+    for name, option in OPTIONS.items():
+        may_change = name in (*INCIDENTAL_OPTIONS, *LOCATION_OPTIONS) or option.group == "Limits"
+        if repr(there.get(name, ...)) != repr(here.get(name, ...)) and not may_change:
+            was, now = (f"{name}={o[name]!r}" if name in o else f"no {name}" for o in (there, here))
+            raise UsageError(
+                f"{folder} was started with {was}, and this sweep gives {now}. "
+                "Give the same options, or another --out."
+            )

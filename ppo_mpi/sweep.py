@@ -1,0 +1,75 @@
+"""Train every seed of every setting of a grid. Run it again to finish what is left.
+
+Any other flag is one of ppo_mpi.train, and goes to every run.
+"""
+
+import shlex
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from ppo_mpi.cli.command import Parser, run_command
+from ppo_mpi.cli.flags import parse_flags
+from ppo_mpi.errors import UsageError
+from ppo_mpi.metrics.console import Console
+from ppo_mpi.options.values import read_value
+from ppo_mpi.parallel.signals import STOP_SIGNALS
+from ppo_mpi.parallel.threads import available_cores, start_without_thread_pools
+
+
+def main(words: Sequence[str]) -> int:
+    parser = Parser("sweep", __doc__)
+    add = parser.add_argument
+    add("--seeds", nargs="+", action="extend", default=[], metavar="N")
+    add("--grid", nargs="+", action="extend", default=[], metavar="OPTION=A,B")
+    add("--out", required=True, metavar="DIR", help="gets a run folder for each point")
+    add("--jobs", type=int, metavar="N", help="runs at a time; by default, what the cores allow")
+    own, flags = parser.parse_known_args(words)
+    shared, out = parse_flags(flags), Path(read_value("out", own.out) or own.out)
+    if own.jobs is not None and own.jobs < 1:
+        raise UsageError(f"--jobs {own.jobs} would train nothing. Give at least 1.")
+
+    start_without_thread_pools()
+    from ppo_mpi.launch.grid import grid_points
+    from ppo_mpi.launch.pool import train_points
+    from ppo_mpi.parallel.world import World
+
+    world = World()
+    points = world.broadcast(world.on_root(lambda: grid_points(own.grid, own.seeds, shared, out)))
+    assert points
+    left = world.broadcast([point for point in points if world.is_root and not point.is_finished])
+    cores_each = max(point.options.get("threads", 1) for point in points)
+    jobs = own.jobs or (1 if world.size > 1 else max(available_cores() // cores_each, 1))
+
+    console = Console(True, world.size)
+    console.quiet = points[0].options.get("quiet", False)
+    if world.is_root:
+        at_once = f", {min(jobs * world.size, len(left))} at a time" * bool(left)
+        console.say(f"{len(left)} of {len(points)} runs in {out} are left to train{at_once}.")
+    statuses = Counter(finished=(len(points) - len(left)) * world.is_root)
+    with STOP_SIGNALS:
+        for outcome in train_points(left[world.rank :: world.size], flags, jobs):
+            statuses[outcome.status] += 1
+            for warning in outcome.warnings:
+                console.warn(warning)
+            tell = console.warn if outcome.status == "failed" else console.say
+            tell(f"{outcome.point.folder.name} {outcome.status}: {outcome.detail}")
+        statuses = sum(world.allgather(statuses), Counter())
+    if world.is_root:
+        _say_what_is_next(statuses, len(points), out, console)
+    world.allgather(None)  # a launcher may end the job at the first rank that fails
+    return 1 if statuses["failed"] else 0
+
+
+def _say_what_is_next(statuses: Counter[str], count: int, out: Path, console: Console) -> None:
+    done = f"{statuses['finished']} of {count} runs are finished"
+    if statuses["finished"] == count:
+        console.say(f"{done}. Compare them with: {shlex.join(['ppo-mpi', 'compare', str(out)])}")
+    else:
+        failed = f", and {statuses['failed']} failed" * bool(statuses["failed"])
+        console.warn(f"{done}{failed}. The same command goes on with the rest.")
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(main))

@@ -1,0 +1,135 @@
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from ppo_mpi import UsageError, sweep
+from ppo_mpi.launch.children import child_environment
+from ppo_mpi.launch.grid import grid_points
+from tests.support.jobs import command, started
+from tests.support.processes import all_gone, ranks_of, wait_until
+from tests.support.runs import assert_same_run, rows, summary, tiny, tiny_flags
+
+# It holds seed 2's runs in their third iteration for as long as the file "hold" exists.
+GATE = """
+import os, time
+
+class Gate:
+    def __init__(self, folder, options):
+        self.folder, self.holds = folder, options["seed"] == 2
+
+    def write(self, kind, row):
+        while self.holds and row["iteration"] == 3 and os.path.exists("hold"):
+            (self.folder / "held").touch()
+            time.sleep(0.02)
+
+    def close(self):
+        pass
+"""
+
+
+def names(*grid, seeds=(), **shared):
+    return [point.folder.name for point in grid_points(grid, seeds, shared, Path("s"))]
+
+
+def test_a_sweep_that_is_killed_halfway_and_run_again_equals_its_runs_made_one_by_one():
+    Path("gate.py").write_text(GATE)
+    Path("hold").touch()
+    words = ["--seeds", 1, 2, 3, "--grid", "lr=1e-3,3e-4", "--out", "s", "--jobs", 2]
+    words += tiny_flags(sinks="gate:Gate", checkpoint_every=128, quiet=False)
+    with started("-m", "ppo_mpi.sweep", *words) as process:
+        wait_until(lambda: len(list(Path("s").glob("*/held"))) == 2)
+        children = ranks_of(process)
+        process.kill()
+    assert len(children) == 2
+    wait_until(lambda: all_gone(children))
+    Path("hold").unlink()
+
+    assert "4 of 6 runs in s are left" in command("sweep", *words).stdout
+    assert len(list(Path("s").iterdir())) == 6
+    for lr in 0.001, 0.0003:
+        for seed in 1, 2, 3:
+            tiny(f"{lr}-{seed}", lr=lr, seed=seed).fit()
+            assert_same_run(f"s/lr={lr},seed={seed}", f"{lr}-{seed}")
+            resumed_at = [r["iteration"] for r in summary(f"s/lr={lr},seed={seed}")["resumes"]]
+            assert resumed_at == ([2] if seed == 2 else [])
+
+
+def test_ranks_share_the_points_and_one_that_fails_does_not_end_the_sweep():
+    grid = "env=No/Such-v0,CartPole-v1,Acrobot-v1"
+    result = command("sweep", "--grid", grid, "--out", "s", *tiny_flags(), ranks=2, status=1)
+    assert result.stderr.count("env=No%2FSuch-v0 failed: Unknown environment 'No/Such-v0'") == 1
+    assert result.stderr.count("2 of 3 runs are finished, and 1 failed") == 1
+    tiny("alone", env="Acrobot-v1").fit()
+    assert_same_run("s/env=Acrobot-v1", "alone")
+    assert summary("s/env=CartPole-v1")["ranks"] == 1
+
+
+def test_a_signal_stops_the_live_run_with_a_checkpoint_and_starts_no_other():
+    words = ["--seeds", 1, 2, "--jobs", 1, "--out", "s", *tiny_flags(total_steps=10**9)]
+    with started("-m", "ppo_mpi.sweep", *words) as process:
+        wait_until(Path("s/seed=1/metrics.jsonl").exists)
+        process.send_signal(signal.SIGINT)
+        assert "0 of 2 runs are finished" in process.communicate(timeout=120)[1]
+    assert summary("s/seed=1")["status"] == "stopped"
+    assert os.listdir("s") == ["seed=1"]
+
+
+def test_a_higher_limit_goes_on_from_a_finished_run_but_other_options_are_refused(capsys):
+    tiny("s/seed=1", seed=1).fit()
+    words = ["--seeds", "1", "--out", "s"]
+    with pytest.raises(UsageError, match=r"started with no lr, and this sweep gives lr=0\.1"):
+        sweep.main([*words, *tiny_flags(lr=0.1)])
+    for left in 1, 0:
+        assert sweep.main([*words, *tiny_flags(total_steps=640, quiet=False)]) == 0
+        assert f"{left} of 1 runs" in capsys.readouterr().out.splitlines()[0]
+    assert len(rows("s/seed=1", "metrics")) == 5
+
+
+def test_a_points_folder_depends_on_neither_spelling_nor_order():
+    expected = ["clip=0.1,lr=0.001,seed=1", "clip=0.1,lr=0.001,seed=2"]
+    assert names("lr=1e-3", "clip=.1", seeds=["1", "2"]) == expected
+    assert names("seed=1, 2,", "CLIP=0.10", "lr=0.001") == expected
+
+
+def test_values_may_hold_commas_and_slashes():
+    assert names("hidden=[64,64],32 32,8") == ["hidden=64+64", "hidden=32+32", "hidden=8"]
+    assert names("batch_schedule='0:8,99:16',none") == [
+        "batch_schedule=0:8,99:16",
+        "batch_schedule=none",
+    ]
+    assert names('env_kwargs={"g": 9, "m": 1},g=2') == ["env_kwargs=g=9+m=1", "env_kwargs=g=2"]
+    assert names("env=../../x") == ["env=..%2F..%2Fx"]
+    first, second = names(f"env={'a' * 300}1,{'a' * 300}2")
+    assert first != second
+    assert len(first) < 255
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("", "nothing to vary"),
+        ("--grid lr", "such as lr=1e-3,3e-4"),
+        ("--grid lrr=1", "Did you mean lr"),
+        ("--grid lr=1e-3,fast", "not a finite number"),
+        ("--grid lr=1e-3,0.001", "lr=0.001 twice"),
+        ("--grid lr=1,2 --lr 3", "lr is given twice"),
+        ("--seeds 1 2 --seed 3", "seed is given twice"),
+        ("--seeds 1 --resume s", "sets resume itself"),
+        ("--seeds 1 --jobs 0", "at least 1"),
+        ("--seeds 1 --config absent.toml", "Cannot read absent.toml"),
+    ],
+)
+def test_bad_input_is_refused_before_any_run_starts(words, message):
+    with pytest.raises(UsageError, match=message):
+        sweep.main([*words.split(), "--out", "s"])
+    assert not Path("s").exists()
+
+
+def test_a_child_keeps_the_users_mpi_settings_but_not_its_parents_job(monkeypatch):
+    of_the_job = {"PMI_FD", "PMIX_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_MCA_ess_base_jobid"}
+    of_the_user = {"OMPI_MCA_btl", "OMPI_ALLOW_RUN_AS_ROOT", "MPI4PY_LIBMPI", "SLURM_JOB_ID"}
+    for name in of_the_job | of_the_user:
+        monkeypatch.setenv(name, "1")
+    assert child_environment().keys() & (of_the_job | of_the_user) == of_the_user
