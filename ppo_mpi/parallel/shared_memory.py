@@ -5,6 +5,7 @@ MPI libraries spin while they wait, which starves the other ranks when they outn
 
 import os
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,27 @@ class SharedMemory:
         self._notes = [[note.data for note in copy] for copy in notes]
         self._fence = self._windows[0].Sync
         self._arrivals = self._turn = 0
+
+    @classmethod
+    def open(cls, comm: Any) -> "SharedMemory | None":
+        """Collective. None on every rank if the library has no shared windows.
+
+        Open MPI has none where a site has chosen its one-sided component for the network.
+        """
+        from mpi4py import MPI
+
+        try:
+            window = MPI.Win.Allocate_shared(_LINE, 1, comm=comm)
+        except (MPI.Exception, NotImplementedError):
+            window = None
+        try:
+            works = window is not None and len(window.Shared_query(0)[0]) >= _LINE
+        except MPI.Exception:
+            works = False
+        all_opened, all_work = map(all, zip(*comm.allgather((bool(window), works)), strict=True))
+        if window and all_opened:  # freeing is collective too
+            window.Free()
+        return cls(comm) if all_work else None
 
     def allocate(self, size: int) -> np.ndarray:
         """Zeroed bytes that all ranks see. Collective."""
@@ -62,8 +84,8 @@ class SharedMemory:
                     time.sleep(1e-4 if tries < 2 * _YIELDS_BEFORE_SLEEP else 2e-3)
         self._fence()
 
-    def exchange(self, note: bytes) -> list[memoryview] | None:
-        """Every rank's note; or None, on every rank, if any note is too long."""
+    def exchange(self, note: bytes) -> Sequence[bytes | memoryview]:
+        """Every rank's note, valid until the next call."""
         self._turn ^= 1
         notes = self._notes[self._turn]
         notes[self._rank][:8] = len(note).to_bytes(8, "little")
@@ -72,7 +94,7 @@ class SharedMemory:
         self.meet()
         ends = [8 + int.from_bytes(other[:8], "little") for other in notes]
         if max(ends) > _NOTE_BYTES:
-            return None
+            return self._comm.allgather(note)
         return [other[8:end] for other, end in zip(notes, ends, strict=True)]
 
     def close(self) -> None:

@@ -1,19 +1,27 @@
 """Sum one float32 vector from every shard, with the same result on every rank."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 
+from ppo_mpi.parallel.butterfly import butterfly
+from ppo_mpi.parallel.tree import Steps, additions, leaves, spare_rows, subtrees
 from ppo_mpi.parallel.world import World
 
-# Up to this many bytes over all shards, one collective that moves everything beats two lean ones.
-GATHER_LIMIT = 1 << 20
+# Up to this many bytes over all shards, every rank adding all of them beats a second wait.
+SHARED_LIMIT = 1 << 20
+# A longer vector is summed in pieces of so many floats. They stay in the cache, and they bound the
+# shared memory, of which a container may have 64 MiB.
+PIECE = 1 << 18
+# Floats; no two ranks write one cache line.
+_LINE = 32
 
 
 class ShardSum(Protocol):
-    def rows(self) -> Sequence[Any]:
-        """One vector for each of this rank's shards, to fill before `total`."""
+    def rows(self) -> Any:
+        """[this rank's shards, length], to fill before `total`."""
 
     def total(self) -> Any:
         """The sum over all shards, valid until the next call. The rows keep their contents."""
@@ -23,36 +31,32 @@ def shard_sum(world: World, shards: int, length: int, ordered: bool = True) -> S
     """Collective."""
     if world.size == 1 or not ordered:
         return NativeSum(world, shards, length)
-    if 4 * shards * length > GATHER_LIMIT:
-        return SlicedSum(world, shards, length)
-    return SharedSum(world, shards, length) if world.shared else GatheredSum(world, shards, length)
-
-
-def add_in_order(rows: Sequence[np.ndarray] | np.ndarray, out: np.ndarray) -> np.ndarray:
-    # Float addition is not associative: shard order keeps the sum the same on any rank count.
-    if len(rows) == 1:
-        out[:] = rows[0]
-        return out
-    np.add(rows[0], rows[1], out)
-    for row in rows[2:]:
-        np.add(out, row, out)
-    return out
+    if len(world.block) == world.size and 4 * shards * length <= SHARED_LIMIT:
+        return SharedSum(world, shards, length)
+    return TreeSum(world, shards, length)
 
 
 class NativeSum:
-    """The library's Allreduce, whose order depends on the rank count."""
+    """A rank's own shards by the tree, and the ranks by the library's Allreduce, in its order."""
 
     def __init__(self, world: World, shards: int, length: int) -> None:
-        self._world = world
-        self._rows = list(np.zeros((len(world.shards_of(shards)), length), np.float32))
+        own = range(len(world.shards_of(shards)))
+        self._world, self._rows = world, np.zeros((len(own), length), np.float32)
         self._total = np.zeros(length, np.float32)
+        spare = spare_rows(len(own), min(length, PIECE))
+        self._steps: Steps = []
+        for piece in _pieces(length, PIECE):
+            known = dict(zip(leaves(own), self._rows[:, piece], strict=True))
+            self._steps += additions(own, known, self._total[piece], spare)
 
-    def rows(self) -> Sequence[np.ndarray]:
+    def rows(self) -> np.ndarray:
         return self._rows
 
     def total(self) -> np.ndarray:
         self._world.pulse.beats += 1
-        self._world.add_native(add_in_order(self._rows, self._total))
+        for step in self._steps:
+            step()
+        self._world.add_native(self._total)
         return self._total
 
 
@@ -62,76 +66,98 @@ class SharedSum:
     def __init__(self, world: World, shards: int, length: int) -> None:
         assert world.shared
         self._meet, self._pulse = world.shared.meet, world.pulse
-        padded = -(-length // 32) * 32  # no two ranks write one cache line
-        memory = world.shared.allocate(2 * shards * padded * 4).view(np.float32)
-        self._copies = [list(copy) for copy in memory.reshape(2, shards, padded)[..., :length]]
-        self._mine = [[copy[shard] for shard in world.shards_of(shards)] for copy in self._copies]
+        root, own, spare = range(shards), world.shards_of(shards), spare_rows(shards, length)
+        copies = np.split(_block_rows(world, 2 * shards, _whole_lines(length))[:, :length], 2)
         self._total = np.zeros(length, np.float32)
+        self._rows = [copy[own.start : own.stop] for copy in copies]
+        self._steps = [
+            additions(root, dict(zip(leaves(root), copy, strict=True)), self._total, spare)
+            for copy in copies
+        ]
         self._turn = 0
 
-    def rows(self) -> Sequence[np.ndarray]:
-        return self._mine[self._turn]
+    def rows(self) -> np.ndarray:
+        return self._rows[self._turn]
 
     def total(self) -> np.ndarray:
         with self._pulse:
             self._meet()
-        rows, self._turn = self._copies[self._turn], self._turn ^ 1
-        return add_in_order(rows, self._total)
+        for step in self._steps[self._turn]:
+            step()
+        self._turn ^= 1
+        return self._total
 
 
-class GatheredSum:
-    """Small vectors across hosts: one Allgatherv, and every rank adds them."""
+class TreeSum:
+    """Each rank adds its own shards, each host its ranks', and the hosts exchange the rest.
 
-    def __init__(self, world: World, shards: int, length: int) -> None:
-        self._world = world
-        self._counts = [len(world.shards_of(shards, rank)) * length for rank in range(world.size)]
-        self._mine = np.zeros((len(world.shards_of(shards)), length), np.float32)
-        self._all = np.zeros((shards, length), np.float32)
-        self._total = np.zeros(length, np.float32)
-
-    def rows(self) -> Sequence[np.ndarray]:
-        return list(self._mine)
-
-    def total(self) -> np.ndarray:
-        with self._world.pulse:
-            self._world.comm.Allgatherv(self._mine, [self._all, self._counts])
-        return add_in_order(self._all, self._total)
-
-
-class SlicedSum:
-    """Large vectors: each rank adds one slice of every shard's vector, then shares its slice.
-
-    A rank sends and holds one vector for each of its own shards, plus the total, whatever the
-    number of ranks.
+    `nodes` says what the rows are, if they are sums of this rank's shards already.
     """
 
-    def __init__(self, world: World, shards: int, length: int) -> None:
-        self._world, self._length = world, length
-        width = -(-length // world.size)
-        owned = [world.shards_of(shards, rank) for rank in range(world.size)]
-        self._mine = np.zeros((len(owned[world.rank]), world.size * width), np.float32)
-        self._slices = np.zeros((shards, width), np.float32)
-        self._own_total = np.zeros(width, np.float32)
-        self._total = np.zeros(world.size * width, np.float32)
-        # In round k every rank sends the slices of its k-th shard, if it has one.
-        self._rounds = []
-        for k in range(max(map(len, owned))):
-            sent = self._mine[k] if k < len(self._mine) else self._total[:0]
-            counts = [width * (k < len(theirs)) for theirs in owned]
-            places = [width * theirs[min(k, len(theirs) - 1)] for theirs in owned]
-            self._rounds.append(
-                ([sent, [len(sent) // world.size] * world.size], [self._slices, (counts, places)])
-            )
+    def __init__(
+        self, world: World, shards: int, length: int, nodes: Sequence[range] | None = None
+    ) -> None:
+        root, own = range(shards), world.shards_of(shards)
+        nodes = nodes or leaves(own)
+        count = -(-length // PIECE)
+        width = _whole_lines(-(-length // count))
+        slots, piece_total, joint_steps = _joint_sum(world, shards, width)
+        self._pulse, self._rows = world.pulse, np.zeros((len(nodes), length), np.float32)
+        self._total = np.zeros(length, np.float32)
+        spare = spare_rows(len(own), width)
+        self._steps: Steps = []
+        for piece in _pieces(length, width):
+            known, total = dict(zip(nodes, self._rows[:, piece], strict=True)), self._total[piece]
+            for node in subtrees(root, own):
+                self._steps += additions(node, known, slots[node][: len(total)], spare)
+            self._steps += [*joint_steps, partial(np.copyto, total, piece_total[: len(total)])]
 
-    def rows(self) -> Sequence[np.ndarray]:
-        return list(self._mine[:, : self._length])
+    def rows(self) -> np.ndarray:
+        return self._rows
 
     def total(self) -> np.ndarray:
-        world = self._world
-        with world.pulse:
-            if world.shared:
-                world.shared.meet()  # wait for slow ranks here, not in MPI's spin
-            for sent, received in self._rounds:
-                world.comm.Alltoallv(sent, received)
-            world.comm.Allgather(add_in_order(self._slices, self._own_total), self._total)
-        return self._total[: self._length]
+        with self._pulse:
+            for step in self._steps:
+                step()
+        return self._total
+
+
+def _joint_sum(
+    world: World, shards: int, width: int
+) -> tuple[dict[range, np.ndarray], np.ndarray, Steps]:
+    """Where the ranks put their subtree sums, where the total appears, and the steps between."""
+    root, block, shared = range(shards), world.block, world.shared
+    owned = [world.shards_of(shards, rank) for rank in block]
+    of_ranks = [node for theirs in owned for node in subtrees(root, theirs)]
+    sums = _block_rows(world, len(of_ranks), width)
+    slots, steps = dict(zip(of_ranks, sums, strict=True)), Steps()
+    if shared:  # every rank of the block adds some of the columns
+        of_block = subtrees(root, range(owned[0].start, owned[-1].stop))
+        sums, share = _block_rows(world, len(of_block), width), _whole_lines(width / len(block))
+        mine = slice(block.index(world.rank) * share, (block.index(world.rank) + 1) * share)
+        known, spare = {node: slot[mine] for node, slot in slots.items()}, spare_rows(shards, share)
+        for node, out in zip(of_block, sums[:, mine], strict=True):
+            steps += additions(node, known, out, spare)
+        steps = [shared.meet, *steps, shared.meet]
+    if len(block) == world.size:
+        return slots, sums[0], steps
+    (total,) = _block_rows(world, 1, width)
+    if world.rank == block.start:
+        starts = [world.shards_of(shards, rank).start for rank in world.block_starts]
+        steps += butterfly(world.leaders, [*starts, shards], sums, total)
+    return slots, total, [*steps, shared.meet] if shared else steps
+
+
+def _block_rows(world: World, count: int, width: int) -> np.ndarray:
+    """Zeros that all ranks of the block see. Collective."""
+    if not world.shared:
+        return np.zeros((count, width), np.float32)
+    return world.shared.allocate(4 * count * width).view(np.float32).reshape(count, width)
+
+
+def _whole_lines(floats: float) -> int:
+    return int(-(-floats // _LINE)) * _LINE
+
+
+def _pieces(length: int, width: int) -> list[slice]:
+    return [slice(start, start + width) for start in range(0, length, width)]

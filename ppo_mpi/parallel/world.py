@@ -4,8 +4,9 @@ import os
 import pickle
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -14,8 +15,11 @@ from ppo_mpi.errors import UsageError
 from ppo_mpi.parallel.launcher import launcher_size, maybe_several_ranks
 from ppo_mpi.parallel.shared_memory import SharedMemory
 from ppo_mpi.parallel.threads import available_cores
+from ppo_mpi.parallel.tree import fold, leaves, subtrees
 
 T = TypeVar("T")
+# Up to this many ranks, one allgather is quicker than merging on the way to one rank and back.
+FEW_RANKS = 8
 
 
 class Pulse:
@@ -46,25 +50,24 @@ class World:
         self.size: int = self.comm.Get_size() if self.comm else 1
         self.is_root = self.rank == 0
         self.pulse = Pulse()
-        self.shared: SharedMemory | None = None
         self.host_rank, self.host_size = 0, 1
+        self._share_nothing()
 
     @contextmanager
     def sharing_memory(self) -> Iterator[None]:
-        """Use shared memory for small collectives, if all ranks are on one host. Collective."""
-        if self.size > 1:
-            from mpi4py import MPI
+        """Let the consecutive ranks of each host, a block, combine in shared memory. Collective.
 
-            host = self.comm.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank)
-            self.host_rank, self.host_size = host.rank, host.size
-            host.Free()
-            self.shared = SharedMemory(self.comm) if self.host_size == self.size else None
-        try:
+        A block whose library gives it no shared memory falls apart into blocks of one rank.
+        """
+        with ExitStack() as undo:
+            if self.size > 1:
+                self._form_blocks(undo)
             yield
-        finally:
-            if self.shared:
-                self.shared.close()
-                self.shared = None
+
+    @property
+    def leaders(self) -> Any:
+        """On the first rank of a block, a communicator of such ranks that is ours alone."""
+        return _private_copy(self.comm) if self._leaders is None else self._leaders
 
     def shards_of(self, shards: int, rank: int | None = None) -> range:
         """A rank's shards. They are consecutive, so rank order is shard order."""
@@ -76,12 +79,43 @@ class World:
             self.pulse.beats += 1
             return [item]
         with self.pulse:
-            notes = self.shared and self.shared.exchange(pickle.dumps(item, protocol=5))
-            return [pickle.loads(note) for note in notes] if notes else self.comm.allgather(item)
+            if self.shared and len(self.block) == self.size:
+                return [pickle.loads(note) for note in self.shared.exchange(_pickled(item))]
+            return self.comm.allgather(item)
 
     def allgather_shards(self, items: list[T]) -> list[T]:
         """One item from each of this rank's shards in; one from every shard out, in order."""
         return [item for part in self.allgather(items) for item in part]
+
+    def reduce(self, item: T, merge: Callable[[list[T]], T]) -> T:
+        """All ranks' items as one, on every rank. No rank of a large job hears from all others.
+
+        `merge` turns the items of consecutive ranks into one such item. How they are grouped
+        depends on the job, so floats that must repeat bit for bit belong in `reduce_shards`.
+        """
+        if self.size <= FEW_RANKS:
+            return merge(self.allgather(item))
+        with self.pulse:
+            notes = self.shared.exchange(_pickled(item)) if self.shared else None
+            leads = self.rank == self.block.start
+            if leads:
+                item = merge([pickle.loads(note) for note in notes] if notes else [item])
+                item = self.leaders.allreduce(item, lambda *pair: merge(list(pair)))
+            if self.shared:
+                return pickle.loads(self.shared.exchange(_pickled(item) if leads else b"")[0])
+            return item
+
+    def reduce_shards(self, items: list[T], shards: int, merge: Callable[[list[T]], T]) -> T:
+        """An item from each of this rank's shards in; all shards', merged by the tree, out."""
+        root = range(shards)
+
+        def join(parts: list[dict[range, T]]) -> dict[range, T]:
+            known = {node: item for part in parts for node, item in part.items()}
+            span = range(next(iter(known)).start, next(reversed(known)).stop)
+            return {node: fold(node, known, merge) for node in subtrees(root, span)}
+
+        own = dict(zip(leaves(self.shards_of(shards)), items, strict=True))
+        return self.reduce(join([own]), join)[root]
 
     def broadcast(self, item: T) -> T:
         """Rank 0's item, of any size."""
@@ -112,7 +146,7 @@ class World:
             result = action()
         except UsageError as error:
             problem = str(error)
-        for message in filter(None, self.allgather(problem)):
+        if message := self.reduce(problem, lambda problems: next(filter(None, problems), None)):
             raise AgreedUsageError(message)
         return result
 
@@ -134,13 +168,59 @@ class World:
         # Plain pickled messages stop at 2 GiB; these do not.
         from mpi4py.util import pkl5
 
-        self.allgather(None)  # wait for slow ranks in shared memory, not in MPI's spin
         with self.pulse:
+            if self.shared:
+                self.shared.meet()  # wait for slow ranks here, not in MPI's spin
             return getattr(pkl5.Intracomm(self.comm), collective)(item)
+
+    def _share_nothing(self) -> None:
+        self.shared: SharedMemory | None = None
+        self.block = range(self.rank, self.rank + 1)
+        # The first rank of every block. Only those ranks know it.
+        self.block_starts: Sequence[int] = range(self.size)
+        self._leaders: Any = None
+
+    def _form_blocks(self, undo: ExitStack) -> None:
+        from mpi4py import MPI
+
+        undo.callback(self._share_nothing)
+        host = self.comm.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank)
+        self.host_rank, self.host_size = host.rank, host.size
+        # The two ranks grow in step for as long as no other host's rank comes between.
+        block = host.Split(self.rank - host.rank, self.rank)
+        host.Free()
+        undo.callback(block.Free)
+        self.shared = SharedMemory.open(block) if block.size > 1 else None
+        if self.shared:
+            undo.callback(self.shared.close)
+            self.block = range(self.rank - block.rank, self.rank - block.rank + block.size)
+        leads = self.rank == self.block.start
+        self._leaders = self.comm.Split(0 if leads else MPI.UNDEFINED, self.rank)
+        if leads:
+            undo.callback(self._leaders.Free)
+            self.block_starts = self._leaders.allgather(self.rank)
 
 
 class AgreedUsageError(UsageError):
     """A UsageError that every rank raises at the same point, so that none is left waiting."""
+
+
+def _pickled(item: object) -> bytes:
+    return pickle.dumps(item, protocol=5)
+
+
+def _private_copy(comm: Any) -> Any:
+    """Collective the first time. Our messages must not match a receive that the user has posted."""
+    if comm.Get_attr(_copy_key()) is None:
+        comm.Set_attr(_copy_key(), comm.Dup())
+    return comm.Get_attr(_copy_key())
+
+
+@cache
+def _copy_key() -> int:
+    from mpi4py import MPI
+
+    return MPI.Comm.Create_keyval(delete_fn=lambda comm, key, copy: copy.Free())
 
 
 def _default_comm() -> Any:
