@@ -22,17 +22,31 @@ shift
 [ -d .venv/bin ] && export PATH="$PWD/.venv/bin:$PATH"
 read -ra launcher <<<"${LAUNCHER:-mpirun}"
 
-job='' warned=''
-# USR1 is the signal that every launcher passes on and then waits for.
-stop() { [ -z "$job" ] || kill -USR1 "$job" 2>/dev/null || true; }
-trap 'warned=yes; stop' USR1
-trap stop TERM # scancel must not requeue, and after pre-emption Slurm does so itself
+for word in "$@"; do
+  if [[ $word == --out || $word == --out=* ]]; then
+    echo "error: RUN names the folder that the job writes to. Leave out --out." >&2
+    exit 2
+  fi
+done
+
+warned='' stopping=''
+trap 'warned=yes stopping=yes' USR1
+trap 'stopping=yes' TERM # scancel must not requeue, and after pre-emption Slurm does so itself
 
 # The same command line serves the first start and every restart.
-"${launcher[@]}" -n "$SLURM_NTASKS" python -m ppo_mpi.train --resume="$run" "$@" &
+(
+  trap '' USR1 # should the warning reach the launcher too: it would kill Intel's
+  exec "${launcher[@]}" -n "$SLURM_NTASKS" python -m ppo_mpi.train --resume="$run" "$@"
+) &
 job=$!
-# A trapped signal ends `wait` early.
-while kill -0 "$job" 2>/dev/null; do wait "$job" || true; done
+# Not every launcher passes a signal on, so the request to stop goes through the run folder. It
+# fails until the run has started, and is then answered once the checkpoint is written.
+while kill -0 "$job" 2>/dev/null; do
+  [[ $stopping ]] || wait "$job" || true # a trapped signal ends `wait` early
+  if [[ $stopping ]]; then
+    python -m ppo_mpi.control "$run" stop 2>/dev/null && stopping='' || sleep 1 || true
+  fi
+done
 status=0
 wait "$job" || status=$?
 

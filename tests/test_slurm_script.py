@@ -22,8 +22,12 @@ def submitted(*words):
     Path("scontrol").chmod(0o755)
     path = os.pathsep.join([os.getcwd(), str(Path(sys.executable).parent), os.environ["PATH"]])
     env = {"PATH": path, "SLURM_NTASKS": "1", "SLURM_JOB_ID": "42"}
-    # The launcher must not take this for a real allocation.
-    env["LAUNCHER"] = f"env -u SLURM_NTASKS -u SLURM_JOB_ID {mpirun()}"
+    # Like Intel's, a script that passes no signal on. It must not see a real allocation here.
+    Path("launcher").write_text(
+        f'#!/bin/sh\ntouch launched\nenv -u SLURM_NTASKS -u SLURM_JOB_ID "{mpirun()}" "$@"\n'
+    )
+    Path("launcher").chmod(0o755)
+    env["LAUNCHER"] = "launcher"
     with subprocess.Popen([ROOT / "scripts/slurm.sbatch", *words], env=os.environ | env) as job:
         try:
             yield job
@@ -32,19 +36,25 @@ def submitted(*words):
 
 
 @pytest.mark.parametrize(
-    ("number", "calls"), [(signal.SIGUSR1, ["requeue 42"]), (signal.SIGTERM, [])]
+    ("number", "once_there_is", "calls"),
+    [(signal.SIGUSR1, "launched", ["requeue 42"]), (signal.SIGTERM, f"{RUN}/metrics.jsonl", [])],
 )
-def test_a_signal_stops_the_run_and_only_the_time_warning_requeues_it(number, calls):
+def test_a_signal_stops_the_run_and_only_the_time_warning_requeues_it(number, once_there_is, calls):
     Path("scontrol.log").touch()
     with submitted(RUN, *tiny_flags(total_steps=10**9)) as job:
-        wait_until(Path(RUN, "metrics.jsonl").exists)
+        wait_until(Path(once_there_is).exists)
         job.send_signal(number)
         assert job.wait(timeout=60) == 0
     assert summary(RUN)["status"] == "stopped"
+    assert list(Path(RUN, "checkpoints").iterdir())
     assert Path("scontrol.log").read_text().splitlines() == calls
 
 
-@pytest.mark.parametrize("words", [[], ["--env", "CartPole-v1"], [RUN, "--no-such-flag"]], ids=str)
+@pytest.mark.parametrize(
+    "words",
+    [[], ["--env", "CartPole-v1"], [RUN, "--no-such-flag"], [RUN, "--out", "other"]],
+    ids=str,
+)
 def test_bad_usage_is_not_requeued(words):
     with submitted(*words) as job:
         assert job.wait(timeout=60) == 2
