@@ -26,6 +26,9 @@ class Counting(MPI.Intracomm):
     sent: list[int]
     per_host: int
 
+    def Split(self, color: int = 0, key: int = 0) -> Any:
+        return Counting(super().Split(color, key))
+
     def Split_type(self, split_type: int, key: int = 0) -> Any:
         return self.Split(self.rank // Counting.per_host, key)
 
