@@ -16,7 +16,7 @@ from ppo_mpi.buffers.prefetch import prefetched
 from ppo_mpi.errors import UsageError
 from ppo_mpi.functional.trees import Tree, row_count, tree_items, tree_map
 from ppo_mpi.metrics.table import LossTable
-from ppo_mpi.metrics.tally import Entry, global_means, totals_of
+from ppo_mpi.metrics.tally import Entry, global_means, merged_totals, totals_of
 from ppo_mpi.parallel.sums import shard_sum
 from ppo_mpi.parallel.watchdog import Watchdog
 from ppo_mpi.parallel.world import AgreedUsageError, World
@@ -117,6 +117,7 @@ def run_epoch(
     sources: Sequence[Source],
     splits: Sequence[Mapping[str, Any]],
     world: World,
+    shards: int,
     **gathering: Any,
 ) -> EpochResult:
     """Call `step` on each minibatch: the share of each of this rank's shards.
@@ -138,8 +139,9 @@ def run_epoch(
             if halted:
                 break
     own = [totals_of([entries[shard] for entries in steps]) for shard in range(len(sources))]
-    rows, weights, sums = zip(*world.allgather_shards(own), strict=True)
-    return EpochResult(global_means(sums), sum(weights), list(map(sum, zip(*rows, strict=True))))
+    # The ranks allgather the loss dicts; in a large job they are merged on the way.
+    sizes, weight, sums = world.reduce_shards(own, shards, merged_totals)
+    return EpochResult(global_means(sums), weight, sizes)
 
 
 def exact_splits(counts: Sequence[int], mine: range, batch_size: int) -> list[dict[str, Any]]:
@@ -206,7 +208,8 @@ def minibatch_optimize(
                 (split,) = exact_splits(counts, world.shards_of(world.size), batch_size)
             else:
                 split = world.together(lambda: _local_split(source, counts, nminibatch or 1))
-            result = run_epoch(step, [source], [split], world, device=device, prefetch=prefetch)
+            gathering = {"device": device, "prefetch": prefetch}
+            result = run_epoch(step, [source], [split], world, world.size, **gathering)
             means = result.means | (_means_of(epoch_fn() or (), world) if epoch_fn else {})
             history.append(means)
             if table:
@@ -263,7 +266,7 @@ def _means_of(dicts: Iterable[Mapping[str, Any]], world: World) -> dict[str, flo
         (1, 1, {name: _mean(value) for name, value in figures.items()})
         for figures in ([dicts] if isinstance(dicts, Mapping) else dicts)
     ]
-    return global_means(world.allgather(totals_of(entries)[2]))
+    return global_means(world.reduce_shards([totals_of(entries)], world.size, merged_totals)[2])
 
 
 def _local_split(source: Source, counts: list[int], nminibatch: int) -> dict[str, Any]:

@@ -81,7 +81,7 @@ class Learner:
         sources = list(map(Source, epoch.data, self.shuffles, epoch.rows))
         splits = exact_splits(epoch.counts, context.shards, size)
         gathering = {"prefetch": config.prefetch, "constant": True}
-        result = run_epoch(step, sources, splits, context.world, **gathering)
+        result = run_epoch(step, sources, splits, context.world, config.shards, **gathering)
         self.cut_short = not kl_stop and sum(result.sizes) < sum(epoch.counts)
         self.measured_batch_size = result.sizes[0] * row_samples(config) if result.sizes else None
         row = {

@@ -8,6 +8,7 @@ import numpy as np
 from ppo_mpi.algorithms.interface import Context, EpochData, Phase
 from ppo_mpi.functional.advantages import generalized_advantages
 from ppo_mpi.functional.moments import (
+    Moments,
     columns_of,
     decayed_moments,
     explained_variance,
@@ -75,9 +76,9 @@ class Ppo:
             figures = np.array(
                 [steps["advantage"], steps["target"], steps["target"] - steps["value"]]
             )
-            facts.append((count, moments_of((figures if valid is None else figures[:, valid]).T)))
-        counts, moments = zip(*self.context.world.allgather_shards(facts), strict=True)
-        advantages, targets, errors = columns_of(merge_moments(moments), 3)
+            facts.append(([count], moments_of((figures if valid is None else figures[:, valid]).T)))
+        counts, moments = self.context.world.reduce_shards(facts, config.shards, _merged_facts)
+        advantages, targets, errors = columns_of(moments, 3)
         policy.advantages = decayed_moments(
             policy.advantages, advantages, state.plan.advantage_decay
         )
@@ -88,7 +89,7 @@ class Ppo:
                 advantage = (advantage - policy.advantages.mean) / policy.advantages.deviation
             rollout.steps["advantage"] = advantage.astype(np.float32)
         data = [self.context.backend.place(training_rows(rollout)) for rollout in rollouts]
-        return EpochData(data, rows, list(counts), explained_variance=self.explained_variance)
+        return EpochData(data, rows, counts, explained_variance=self.explained_variance)
 
     def _add_advantages(self, rollout: Rollout, shard: int) -> None:
         config, plan, steps = self.context.config, self.context.state.plan, rollout.steps
@@ -114,3 +115,7 @@ def training_rows(rollout: Rollout) -> Tree:
     if length is None:
         return rows
     return tree_map(lambda a: a.reshape(-1, length, *a.shape[1:]), rows) | rollout.context
+
+
+def _merged_facts(shards: list[tuple[list[int], Moments]]) -> tuple[list[int], Moments]:
+    return [n for counts, _ in shards for n in counts], merge_moments(m for _, m in shards)

@@ -2,6 +2,8 @@
 
 import time
 from functools import partial
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from ppo_mpi.algorithms.interface import Context
@@ -152,39 +154,39 @@ class Coordinator:
         pending, leader = self._pending, self.leader
         decision = leader.decide(pending, before_rollout) if leader else None
         stop = STOP_SIGNALS.received or (leader and leader.stop) or (pending.stop and "stop()")
-        own = (
-            tuple(decision or ()),
-            stop,
-            pending.left,
-            pending.requests,
-            self._console.take_warnings(),
-        )
-        decisions, stops, leavers, requests, warnings = zip(
-            *self._world.allgather(own), strict=True
-        )
+        asked = {name: value for values in pending.requests for name, value in values.items()}
+        requests = [(self._world.rank, asked)] if asked or leader else []
+        warnings = self._console.take_warnings()
+        own: Any = tuple(decision or ()), stop, pending.left, requests, warnings
+        decided, stop, left, requests, warnings = self._world.reduce(own, _merged)
 
-        decision = Decision(*decisions[0])
+        decision = Decision(*decided)
         self._state.plan = decision.plan or self._state.plan
         pending.asked = self._agreed = decision.asked or self._agreed
-        pending.requests, pending.left = [], any(leavers)
+        pending.requests, pending.left = [], left
         if before_rollout:
             pending.calls = []
-        self.stop = (
-            self.stop or next(filter(None, stops), pending.left and "leaving fitter()") or None
-        )
-        if leader and (any(warnings) or any(requests[1:])):
+        self.stop = self.stop or stop or ("leaving fitter()" if left else None)
+        if leader and (warnings or requests[1:]):
             self._pass_on(requests, warnings)
         return decision
 
     def _pass_on(self, requests: Any, warnings: Any) -> None:
-        for warning in (text for texts in warnings for text in texts):
+        for warning in warnings:
             self._console.warn(warning)
-        merged = [{k: v for values in asked for k, v in values.items()} for asked in requests]
-        for rank, values in enumerate(merged):
+        for rank, values in requests:
             for name, value in values.items():
-                if value != merged[0].get(name, self._agreed[name]) and not self._has_warned:
+                if value != requests[0][1].get(name, self._agreed[name]) and not self._has_warned:
                     self._has_warned = True
                     self._console.warn(
                         f"Rank {rank} asked for {name}={value}, and rank 0 did not. Only rank 0's "
                         "requests count: make the same one on every rank, or on rank 0 alone."
                     )
+
+
+def _merged(ranks: list[Any]) -> Any:
+    """What consecutive ranks bring to a boundary, with nothing said twice."""
+    decisions, stops, leavers, requests, warnings = zip(*ranks, strict=True)
+    distinct = [next(alike) for _, alike in groupby(chain(*requests), itemgetter(1))]
+    stop = next(filter(None, stops), None)
+    return decisions[0], stop, any(leavers), distinct, list(dict.fromkeys(chain(*warnings)))

@@ -18,9 +18,10 @@ from ppo_mpi.job.checkpointing import Checkpointer
 from ppo_mpi.job.recorder import Recorder
 from ppo_mpi.job.requests import PendingRequests
 from ppo_mpi.metrics import episodes, timing
+from ppo_mpi.metrics.kinds import merge_metrics
 from ppo_mpi.storage.folder import RunFolder
 from ppo_mpi.tasks.interface import Task
-from ppo_mpi.tasks.rollout import Report, Rollout, envs_of_shard
+from ppo_mpi.tasks.rollout import Report, Rollout, envs_of_shard, merged_report
 
 
 @dataclass
@@ -41,7 +42,7 @@ class Run:
     stopwatch: timing.Stopwatch
     # The iteration whose end the newest checkpoint holds.
     saved_iteration: int | None
-    _reports: list[Report] = field(default_factory=list)
+    _report: Report = field(init=False)
     _steps: int = 0
 
     def begin_iteration(self) -> bool:
@@ -84,17 +85,13 @@ class Run:
             ]
         self.stopwatch.collected(perf_counter() - start, sum(r.seconds_in_env for r in rollouts))
 
-        latest = [
-            r.report._replace(episodes=r.report.episodes[-episodes.WINDOW :]) for r in rollouts
-        ]
-        own = list(zip(latest, (len(r.report.episodes) for r in rollouts), strict=True))
-        reports, finished = zip(*self.context.world.allgather_shards(own), strict=True)
-        self._reports = list(reports)
-        state.env_steps_before_rollout = state.env_steps
-        state.env_steps += sum(report.env_steps for report in reports)
+        own = [(merged_report([r.report]), len(r.report.episodes)) for r in rollouts]
+        report, finished = self.context.world.reduce_shards(own, config.shards, _merged_reports)
+        self._report, state.env_steps_before_rollout = report, state.env_steps
+        state.env_steps += report.env_steps
         policy = self.context.policy
-        policy.returns = merge_moments([policy.returns, *(report.returns for report in reports)])
-        state.episodes.add((report.episodes for report in reports), sum(finished))
+        policy.returns = merge_moments([policy.returns, report.returns])
+        state.episodes.add([report.episodes], finished)
         return rollouts
 
     def update(
@@ -113,12 +110,13 @@ class Run:
 
     def end_iteration(self) -> None:
         config, state, world = self.context.config, self.context.state, self.context.world
-        of_task = self.task.end_iteration(self._reports)
-        own = self.stopwatch.lap(), self.pending.logged, self.algorithm.report()
-        laps, logged, buffers = zip(*world.allgather(own), strict=True)
+        of_task = self.task.end_iteration(self._report)
+        (seconds, lap, times), logged = world.reduce(
+            (self.stopwatch.lap(), self.pending.logged), _merged_logs
+        )
         self.pending.logged = {}
-        seconds, lap, _ = laps[0]
-        times = zip(timing.NAMES, zip(*(parts for _, _, parts in laps), strict=True), strict=True)
+        if buffers := self.algorithm.report():
+            buffers = [world.reduce_shards(buffers, config.shards, merge_metrics)]
         row = {
             "iteration": state.iteration,
             "epoch": state.epoch,
@@ -134,18 +132,17 @@ class Run:
             "lr": state.lr,
             "explained_variance": self.algorithm.explained_variance,
             "noise_scale": self.context.policy.noise.scale,
-            **(merge_reports([r for reports in buffers for r in reports]) if buffers[0] else {}),
+            **merge_reports(buffers),
             "seconds": round(seconds, 6),
             "steps_per_second": round((state.env_steps - state.env_steps_before_rollout) / lap, 3),
-            **{name: round(sum(parts) / world.size, 6) for name, parts in times},
+            **{name: round(t / world.size, 6) for name, t in zip(timing.NAMES, times, strict=True)},
         }
         for key in config.info_keys if state.episodes.count >= episodes.WINDOW else ():
             if row[key] is None:
                 self.recorder.warn(f"No recent episode ended with info[{key!r}]. Check info_keys.")
-        for name in sorted(row.keys() & set().union(*logged)):
+        for name in sorted(row.keys() & logged.keys()):
             self.recorder.warn(f"log({name}=...) is dropped: the run logs {name} itself.")
-        for values in logged:  # the lowest rank that logs a name gives its value
-            row |= {name: value for name, value in values.items() if name not in row}
+        row |= {name: value for name, value in logged.items() if name not in row}
         self.recorder.end_iteration(row, self.task.log_rows() if world.is_root else [])
         self._note_best(row)
 
@@ -173,3 +170,17 @@ class Run:
         self.recorder.end_run(status, reason or "")
         if self.coordinator.leader:
             self.coordinator.leader.ended(status)
+
+
+def _merged_reports(shards: list[tuple[Report, int]]) -> tuple[Report, int]:
+    reports, finished = zip(*shards, strict=True)
+    return merged_report(reports), sum(finished)
+
+
+def _merged_logs(ranks: list[Any]) -> Any:
+    """The lowest rank gives the clock, and the value of a name that several log. Times add up."""
+    laps, logs = zip(*ranks, strict=True)
+    logged: dict[str, Any] = {}
+    for values in logs:
+        logged |= values | logged
+    return (*laps[0][:2], tuple(map(sum, zip(*(lap[2] for lap in laps), strict=True)))), logged

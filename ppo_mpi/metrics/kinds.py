@@ -45,11 +45,15 @@ Report = Mapping[str, Metric]
 
 def merge_reports(reports: Sequence[Report]) -> dict[str, float | int | None]:
     """One figure a name, added in list order. A mean of nothing is None."""
+    return {name: _figure(metric) for name, metric in merge_metrics(reports).items()}
+
+
+def merge_metrics(reports: Sequence[Report]) -> Report:
     merged: dict[str, Metric] = {}
     for report in reports:
         for name, metric in report.items():
             merged[name] = _merge(name, merged[name], metric) if name in merged else metric
-    return {name: _figure(metric) for name, metric in merged.items()}
+    return merged
 
 
 def _merge(name: str, first: Metric, second: Metric) -> Metric:

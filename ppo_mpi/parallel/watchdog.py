@@ -86,7 +86,7 @@ class Watchdog:
             faulthandler.enable(_STDERR)
         try:
             yield
-            self._world.allgather(None)  # keep listening until no rank can fail any more
+            self._world.reduce(True, all)  # keep listening until no rank can fail any more
         finally:
             self._closing.set()
             if timeout:

@@ -29,8 +29,8 @@ class Task(Protocol):
     def begin(self) -> None:
         """Collective. Called when a run starts with no checkpoint."""
 
-    def end_iteration(self, reports: Sequence[Report]) -> dict[str, Any]:
-        """Collective. Takes every shard's report; returns columns for the metrics row."""
+    def end_iteration(self, report: Report) -> dict[str, Any]:
+        """Collective. Takes all shards' report; returns columns for the metrics row."""
 
     def log_rows(self) -> list[tuple[str, dict[str, Any]]]:
         """On rank 0, after `end_iteration`: rows for logs of the task's own, by file name."""

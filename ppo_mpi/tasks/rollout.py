@@ -2,20 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ppo_mpi.backends.interface import Actor
 from ppo_mpi.envs.group import Call
-from ppo_mpi.functional.moments import Moments
+from ppo_mpi.functional.moments import Moments, merge_moments
 from ppo_mpi.functional.trees import Tree
-from ppo_mpi.metrics.episodes import Episode
+from ppo_mpi.metrics.episodes import WINDOW, Episode
 from ppo_mpi.spaces.observations import ObservationCodec, Observations
 
 
 class Report(NamedTuple):
-    """What every rank learns about one shard's rollout."""
+    """What every rank learns about the shards' rollouts."""
 
     env_steps: int
     episodes: list[Episode]
@@ -23,8 +24,24 @@ class Report(NamedTuple):
     observations: Moments = Moments()
     # The sum of each term of `extra_reward`.
     reward_terms: dict[str, float] | None = None
-    # Anything else that the task wants from all shards.
+    # Anything else that the task wants from all shards. `+` joins two shards'.
     extra: Any = None
+
+
+def merged_report(reports: Sequence[Report]) -> Report:
+    """Of the episodes, only the latest are kept."""
+    steps, episodes, returns, observations, terms, extras = zip(*reports, strict=True)
+    term_sums: dict[str, float] = {}
+    for name, total in (item for sums in terms if sums for item in sums.items()):
+        term_sums[name] = term_sums.get(name, 0.0) + total
+    return Report(
+        sum(steps),
+        sorted(chain(*episodes))[-WINDOW:],
+        merge_moments(returns),
+        merge_moments(observations),
+        term_sums,
+        None if extras[0] is None else sum(extras[1:], extras[0]),
+    )
 
 
 class Tails(NamedTuple):

@@ -1,6 +1,6 @@
 """The usual task: an actor-critic in Gymnasium environments."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -109,12 +109,12 @@ class EnvTask:
             assert stored
             world.together(partial(warm_start, stored, self._spec, self.policy))
 
-    def end_iteration(self, reports: Sequence[Report]) -> dict[str, Any]:
+    def end_iteration(self, report: Report) -> dict[str, Any]:
         config, state = self.config, self._state
         # Only now, so that every epoch scored the data as it was collected.
-        moments = [self.policy.observations, *(report.observations for report in reports)]
-        self.policy.set_observations(merge_moments(moments))
-        columns = _mean_reward_terms(reports)
+        self.policy.set_observations(merge_moments([self.policy.observations, report.observations]))
+        terms, steps = report.reward_terms or {}, max(1, report.env_steps)
+        columns: dict[str, Any] = {name: total / steps for name, total in terms.items()}
         if not state.passed_multiple_of(config.eval_every):
             return columns | ({"eval_return": None} if config.eval_every else {})
         seeds, count = Seeds(config.seed, "evaluation"), config.eval_episodes
@@ -150,10 +150,3 @@ class EnvTask:
         tensors = {name: array.copy() for name, array in self._backend.tensors().items()}
         moments = self.policy.observations, self.policy.returns
         return StoredPolicy(tensors, self._spec.stored, *moments)
-
-
-def _mean_reward_terms(reports: Sequence[Report]) -> dict[str, Any]:
-    terms = [report.reward_terms for report in reports if report.reward_terms]
-    steps = max(1, sum(report.env_steps for report in reports))
-    names = {name: None for sums in terms for name in sums}
-    return {name: sum(sums.get(name, 0.0) for sums in terms) / steps for name in names}

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import add
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -25,13 +26,17 @@ from ppo_mpi.tasks.text.rewards import Reward
 from ppo_mpi.tasks.text.tokens import completion_text, right_padded
 
 
-class TextReport(NamedTuple):
+@dataclass(frozen=True)
+class TextReport:
     """Sums over a shard's completions, and those of them that are logged, by environment."""
 
     kl: float
     tokens: int
     ended: int
     samples: list[tuple[int, dict[str, Any]]]
+
+    def __add__(self, other: "TextReport") -> "TextReport":
+        return TextReport(*map(add, vars(self).values(), vars(other).values()))
 
 
 @dataclass(frozen=True)

@@ -125,18 +125,18 @@ class TextTask:
     def begin(self) -> None:
         self._check_same_start(self._world.broadcast(self._backend.start_checksum), "rank 0 loaded")
 
-    def end_iteration(self, reports: Sequence[Report]) -> dict[str, Any]:
-        count, extras = sum(report.env_steps for report in reports), [r.extra for r in reports]
-        kl = sum(extra.kl for extra in extras) / count
+    def end_iteration(self, report: Report) -> dict[str, Any]:
+        count, extra = report.env_steps, report.extra
+        kl = extra.kl / count
         columns = {
             "reference_kl": kl,
             "reference_kl_coef": self._kl_coefficient(),
-            "tokens": sum(extra.tokens for extra in extras),
-            "ended_fraction": sum(extra.ended for extra in extras) / count,
+            "tokens": extra.tokens,
+            "ended_fraction": extra.ended / count,
         }
         if target := self.config.reference_kl_target:
             self._kl_scale = adapted_scale(self._kl_scale, kl, target, count)
-        samples = dict(sample for extra in extras for sample in extra.samples)
+        samples = dict(extra.samples)
         self._samples = [samples[index] for index in sorted(samples)]
         return columns
 
@@ -179,7 +179,7 @@ class TextTask:
         return self.config.reference_kl_coef * self._kl_scale
 
     def _check_same_start(self, checksum: int, whose: str) -> None:
-        if not all(self._world.allgather(checksum == self._backend.start_checksum)):
+        if not self._world.reduce(checksum == self._backend.start_checksum, all):
             self._world.together(lambda: _refuse_other_weights(self.config, whose))
 
     def _check_weights_fit(self) -> None:
