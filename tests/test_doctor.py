@@ -6,9 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from ppo_mpi.backends.driver import gpu_drivers
 from ppo_mpi.checkup import mpi
 from ppo_mpi.checkup.machines import EXTRAS, machine_findings, this_machine
-from ppo_mpi.parallel.survey import Reduction
+from ppo_mpi.parallel.survey import Reduction, hosts_and_blocks
+from ppo_mpi.parallel.world import World
+from tests.support.hosts import spread
 from tests.support.jobs import ROOT, command, mpirun
 
 
@@ -16,9 +19,9 @@ def flat(result):
     return " ".join(result.stdout.split())
 
 
-def on_path(launcher):
+def on_path(launcher, name="mpirun"):
     """A PATH whose mpirun is this shell script."""
-    script = Path("bin", "mpirun").absolute()
+    script = Path("bin", name).absolute()
     script.parent.mkdir()
     script.write_text(f"#!/bin/sh\n{launcher}\n")
     script.chmod(0o755)
@@ -31,7 +34,7 @@ def found(topic, *ranks):
 
 @pytest.fixture(scope="module")
 def machine():
-    plain = {"cores": frozenset({0, 1}), "quota": None, "gpus": (), "installed_gpus": 0}
+    plain = {"cores": frozenset({0, 1}), "quota": None, "gpus": (), "cuda": None, "drivers": ()}
     return replace(this_machine(), host="a", cpu="Zed 9", **plain)
 
 
@@ -116,9 +119,31 @@ def test_hosts_that_differ_are_named(machine):
 
 
 def test_a_gpu_that_torch_cannot_use_is_a_warning(machine):
-    idle = replace(machine, installed_gpus=2)
+    idle = replace(machine, drivers=("580.65", "580.65"))
     assert "CUDA build" in found("gpus", idle)[0].remedy
     assert found("gpus", replace(idle, gpus=("G1", "G1")))[0][1:3] == ("a: 2 × G1", "ok")
+
+
+@pytest.mark.parametrize(
+    ("driver", "cause", "remedy"),
+    [
+        ("535.104.05", "driver 535.104.05 is too old for that: it needs 580", "TORCH=cu126"),
+        ("470.82", "driver 470.82 is too old", "updated, to 525"),
+        ("580.65", "finds no GPU", "CUDA_VISIBLE_DEVICES"),
+    ],
+)
+def test_an_old_driver_is_named_as_the_cause(machine, driver, cause, remedy, monkeypatch):
+    monkeypatch.setenv("PATH", on_path(f"echo {driver}", "nvidia-smi"))
+    (finding,) = found("gpus", replace(machine, cuda="13.0", drivers=gpu_drivers()))
+    assert (cause in finding.text, remedy in finding.remedy) == (True, True)
+
+
+@pytest.mark.mpi(min_size=3)
+def test_ranks_that_take_turns_between_hosts_are_a_warning(comm):
+    in_blocks, in_turns = (World(spread(comm, host)) for host in (comm.rank > 0, comm.rank % 2))
+    assert mpi.placement_finding(*hosts_and_blocks(in_blocks)).verdict == "ok"
+    finding = mpi.placement_finding(*hosts_and_blocks(in_turns))
+    assert finding.text == f"{comm.size} ranks send gradients as messages, where 2 would do"
 
 
 def test_it_knows_every_extra_that_adds_a_feature():

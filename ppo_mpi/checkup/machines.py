@@ -3,9 +3,7 @@
 import os
 import platform
 import re
-import shutil
 import socket
-import subprocess
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -14,6 +12,7 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
+from ppo_mpi.backends.driver import gpu_drivers, why_no_gpu
 from ppo_mpi.checkup.finding import Finding
 from ppo_mpi.config import VERSION
 
@@ -43,8 +42,10 @@ class Machine:
     extras: tuple[str, ...]
     thread_variables: dict[str, str]
     gpus: tuple[str, ...]
-    # Those that the driver lists, whether or not torch can use them.
-    installed_gpus: int
+    # The CUDA version that torch was built for.
+    cuda: str | None
+    # An entry for each GPU that the driver lists, whether or not torch can use it.
+    drivers: tuple[str, ...]
 
 
 def this_machine() -> Machine:
@@ -59,8 +60,8 @@ def this_machine() -> Machine:
         versions,
         tuple(name for name, modules in EXTRAS.items() if all(map(find_spec, modules))),
         {name: os.environ[name] for name in _THREAD_VARIABLES if name in os.environ},
-        _usable_gpus(versions["torch"]),
-        _installed_gpus(),
+        *_usable_gpus(versions["torch"]),
+        gpu_drivers(),
     )
 
 
@@ -97,14 +98,11 @@ def _threads(machine: Machine) -> Finding:
 
 def _gpus(ranks: list[Machine]) -> Finding:
     first = ranks[0]
-    if not first.gpus and first.installed_gpus:
+    if not first.gpus and first.drivers:
+        cause, remedy = why_no_gpu(first.cuda, first.drivers)
         text = (
-            f"{first.host}: the driver lists {first.installed_gpus}, but torch "
-            f"{first.versions['torch']} can use none"
-        )
-        remedy = (
-            "For --device cuda, install a CUDA build of torch that the driver supports, and check "
-            "CUDA_VISIBLE_DEVICES."
+            f"{first.host}: the driver lists {len(first.drivers)}, but torch "
+            f"{first.versions['torch']} {cause}"
         )
         return Finding("gpus", text, "warning", remedy)
     kinds = (f"{first.gpus.count(name)} × {name}" for name in dict.fromkeys(first.gpus))
@@ -159,18 +157,10 @@ def _quota() -> float | None:
     return int(limit) / int(period) or None
 
 
-def _usable_gpus(torch_version: str | None) -> tuple[str, ...]:
+def _usable_gpus(torch_version: str | None) -> tuple[tuple[str, ...], str | None]:
     if not torch_version or torch_version.endswith("+cpu"):  # not worth the seconds of an import
-        return ()
+        return (), None
     import torch
 
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return tuple(map(torch.cuda.get_device_name, range(count)))
-
-
-def _installed_gpus() -> int:
-    if tool := shutil.which("nvidia-smi"):
-        with suppress(OSError, subprocess.SubprocessError):
-            listing = subprocess.run([tool, "-L"], capture_output=True, timeout=20, check=True)
-            return sum(line.startswith(b"GPU") for line in listing.stdout.splitlines())
-    return 0
+    return tuple(map(torch.cuda.get_device_name, range(count))), torch.version.cuda

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -47,7 +48,19 @@ def launched_findings(world: World) -> Iterator[Finding]:
     variable = launcher_size()
     source = f" ({variable[0]}={variable[1]})" if variable else ""
     yield Finding("launcher", f"{world.size} ranks found each other{source}")
+    yield placement_finding(*survey.hosts_and_blocks(world))
     yield reduction_finding(survey.timed_reduction(world))
+
+
+def placement_finding(hosts: int, blocks: int) -> Finding:
+    if blocks == hosts:
+        return Finding("placement", "the ranks of each host add their gradients in shared memory")
+    text = f"{blocks} ranks send gradients as messages, where {hosts} would do"
+    remedy = (
+        "Give each host consecutive ranks (srun --distribution=block, or mpirun -hosts a:16,b:16). "
+        "Under Open MPI, allow shared windows: add sm to OMPI_MCA_osc."
+    )
+    return Finding("placement", text, "warning", remedy)
 
 
 def mismatch_finding() -> Finding:
@@ -101,7 +114,9 @@ def _trial(launcher: str) -> survey.Reduction | str:
     command = [launcher, "-n", "2", sys.executable, "-m", survey.__name__]
     pipe = subprocess.PIPE
     try:
-        job = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe)
+        job = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, start_new_session=True
+        )
     except OSError as error:
         return f"cannot be started: {error.strerror}"
     try:
@@ -109,7 +124,9 @@ def _trial(launcher: str) -> survey.Reduction | str:
     except subprocess.TimeoutExpired:
         return f"did not finish a job of 2 ranks in {_TRIAL_SECONDS} s"
     finally:
-        job.terminate()  # not kill, so that the launcher ends its ranks too
+        # Not KILL, so that the launcher ends its ranks; the group, since Intel's is a script.
+        if job.poll() is None:
+            os.killpg(job.pid, signal.SIGTERM)
     for line in output.splitlines() if job.returncode == 0 else ():
         with suppress(ValueError, TypeError):
             return survey.Reduction(*json.loads(line))

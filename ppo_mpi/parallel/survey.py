@@ -38,11 +38,18 @@ def library() -> Library:
     return Library(name, MPI.Query_thread() == MPI.THREAD_MULTIPLE)
 
 
+def hosts_and_blocks(world: World) -> tuple[int, int]:
+    """Collective."""
+    with world.sharing_memory():
+        firsts = int(world.host_rank == 0), int(world.rank == world.block.start)
+        return world.reduce(firsts[0], sum), world.reduce(firsts[1], sum)
+
+
 def timed_reduction(world: World) -> Reduction:
     """Collective. The median time of the trainer's own two sums, with one shard a rank."""
     with world.sharing_memory():
         (right, ordered), (also_right, native) = (_timed(world, kind) for kind in (True, False))
-        return Reduction(world.size, all(world.allgather(right and also_right)), ordered, native)
+        return Reduction(world.size, world.reduce(right and also_right, all), ordered, native)
 
 
 def _timed(world: World, ordered: bool) -> tuple[bool, float]:
