@@ -99,7 +99,9 @@ class ActorCritic(Assessor):
             vector = (obs["vector"] - self.obs_mean) * self.obs_scale
             inputs["vector"] = vector.clamp(-OBSERVATION_CLIP, OBSERVATION_CLIP)
         for key, scale in self._images:
-            inputs[key] = obs[key].to(pixel_type, copy=True).mul_(scale).permute(0, 3, 1, 2)
+            # Not `to`: torch 2.6 cannot export a change in place to its result.
+            pixels = torch.empty_like(obs[key], dtype=pixel_type).copy_(obs[key])
+            inputs[key] = pixels.mul_(scale).permute(0, 3, 1, 2)
         return inputs
 
     def forward(

@@ -60,7 +60,9 @@ def export_onnx(
 
 def _traced(raw: RawPolicy, example: dict[str, np.ndarray]) -> Any:
     inputs = tuple(torch.from_numpy(example[name]) for name in raw.ports.inputs)
-    batch = torch.export.Dim("batch")
+    # With no bound, torch 2.6 fails to prove that the size fits 64 bits, and fixes it at the
+    # example's. The file does not keep the bound.
+    batch = torch.export.Dim("batch", max=2**31 - 1)
     try:
         with _quietly(), torch.no_grad():
             program = torch.onnx.export(
