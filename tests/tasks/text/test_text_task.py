@@ -228,6 +228,14 @@ def test_the_result_loads_with_from_pretrained_and_is_the_trained_model(architec
     assert AutoTokenizer.from_pretrained("run/model").encode("a good") == [6, 4]
 
 
+def test_generation_settings_that_transformers_refuses_to_save_are_kept():
+    settings = {"temperature": 0.6, "top_p": 0.9, "do_sample": False, "eos_token_id": [0, 1]}
+    Path(saved("lm"), "generation_config.json").write_text(json.dumps(settings))
+    text_trainer("lm", total_steps=12, lora_rank=2).fit()
+    kept = AutoModelForCausalLM.from_pretrained("run/model").generation_config
+    assert {name: getattr(kept, name) for name in settings} == settings
+
+
 def test_a_save_that_fails_leaves_the_model_before_it(lm, monkeypatch):
     text_trainer(lm).fit()
     before = Path("run/model/model.safetensors").read_bytes()
