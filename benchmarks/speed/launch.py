@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.speed.comparisons import BARE, REJAX, SB3, Ours, Peer
 from benchmarks.speed.measurement import BenchError, Measurement, steady_state
-from benchmarks.speed.workloads import HIDDEN, LEARNING_RATE
+from benchmarks.speed.workloads import LEARNING_RATE
 
 ROOT = Path(__file__).resolve().parents[2]
 CACHE = ROOT / "runs" / "bench"
@@ -81,7 +81,7 @@ def our_command(run: Ours, out: Path) -> list[str]:
     if workload.atari:
         model = ["--preset", "atari", "--vector", "sync"]
     else:
-        model = ["--preset", "none", "--hidden", *map(str, HIDDEN)]
+        model = ["--preset", "none", "--hidden", *map(str, workload.hidden)]
     options = {
         "--env": workload.env,
         "--num-envs": workload.num_envs,

@@ -17,6 +17,7 @@ class Workload:
     rollout_steps: int
     batch_size: int
     epochs: int
+    hidden: tuple[int, ...] = HIDDEN
 
     @property
     def iteration_steps(self) -> int:
@@ -31,5 +32,6 @@ NARROW = Workload("narrow", "CartPole-v1", 8, 128, 256, 4)
 WIDE = Workload("wide", "CartPole-v1", 64, 128, 2048, 4)
 CHEETAH = Workload("cheetah", "HalfCheetah-v5", 8, 256, 64, 10)
 PONG = Workload("pong", "ALE/Pong-v5", 8, 128, 256, 4)
+WIDE_MLP = Workload("wide MLP", "CartPole-v1", 64, 128, 2048, 4, (1024, 1024))
 
-WORKLOADS = {workload.name: workload for workload in (NARROW, WIDE, CHEETAH, PONG)}
+WORKLOADS = {workload.name: workload for workload in (NARROW, WIDE, CHEETAH, PONG, WIDE_MLP)}

@@ -9,7 +9,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecMonitor
 
 from benchmarks.speed.peers.stopwatch import Stopwatch
-from benchmarks.speed.workloads import HIDDEN, LEARNING_RATE, Workload
+from benchmarks.speed.workloads import LEARNING_RATE, Workload
 
 
 def make_env(workload: Workload) -> gym.Env:
@@ -62,7 +62,8 @@ def main() -> None:
     workload = watch.workload
     envs = make_vector(workload, watch.setting["vector"])
     torch.set_num_threads(watch.setting["threads"])
-    mlps = {"net_arch": {"pi": list(HIDDEN), "vf": list(HIDDEN)}, "activation_fn": torch.nn.Tanh}
+    hidden = list(workload.hidden)
+    mlps = {"net_arch": {"pi": hidden, "vf": hidden}, "activation_fn": torch.nn.Tanh}
     model = PPO(
         "CnnPolicy" if workload.atari else "MlpPolicy",
         envs,
@@ -71,7 +72,7 @@ def main() -> None:
         batch_size=workload.batch_size,
         n_epochs=workload.epochs,
         policy_kwargs=None if workload.atari else mlps,
-        device="cpu",
+        device=watch.setting.get("device", "cpu"),
         seed=0,
     )
     model.learn(10**12, callback=Timing(watch))
