@@ -77,7 +77,7 @@ class Config:
 
     env: Named = _run("CartPole-v1", "callable", "Gymnasium id, module:Id or module:factory", task="gym", builds="environment")
     env_kwargs: dict[str, Any] = _run({}, "table", "keyword arguments for the environment, as JSON or key=value pairs", task="gym", builds="environment")
-    wrappers: tuple[Named, ...] = _run((), "callables", "module:wrapper, applied to each environment in order", task="gym", builds="environment")
+    wrappers: tuple[Named, ...] = _run((), "callables", "module:wrapper or module:wrapper(arguments), applied to each environment in order", task="gym", builds="environment")
     atari_preprocessing: bool = _run(False, "bool", "for ALE games: random no-op starts, 4 frames a step, 84 × 84 grey", task="gym", builds="environment")
     frame_stack: int = _run(1, "int", "observations stacked into one", low=1, high=64, task="gym", builds="environment", must_match=True)
     episodic_life: bool = _run(False, "bool", "learn as if a drop in info['lives'] ended the episode", task="gym", builds="environment")

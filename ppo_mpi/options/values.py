@@ -13,6 +13,8 @@ from ppo_mpi.config import LIVE_OPTIONS, OPTIONS, Option
 from ppo_mpi.errors import UsageError, did_you_mean
 
 _NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
+# Quoted text, an opening bracket with the space before it, or any one character.
+_TOKEN = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"| ?\(|.""", re.DOTALL)
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 _SCHEDULED = [name for name in LIVE_OPTIONS if OPTIONS[name].kind in ("int", "float")]
@@ -253,13 +255,25 @@ def _literal(text: str) -> Any:
         return text
 
 
+def _words(text: str) -> list[str]:
+    """Split at commas and spaces, but not inside the brackets that hold a callable's arguments."""
+    words, depth = [""], 0
+    for token in _TOKEN.findall(text):
+        depth += token.endswith("(") - (token == ")")
+        if depth <= 0 and (token == "," or token.isspace()):
+            words.append("")
+        else:
+            words[-1] += token
+    return [word for word in words if word]
+
+
 def _several(read: Callable[[Any, Option], Any]) -> Callable[[Any, Option], tuple[Any, ...]]:
     def read_all(value: Any, option: Option) -> tuple[Any, ...]:
         if isinstance(value, str) or not isinstance(value, Iterable):
             value = [value]
         items: list[Any] = []
         for item in value:
-            items += item.replace(",", " ").split() if isinstance(item, str) else [item]
+            items += _words(item) if isinstance(item, str) else [item]
         return tuple(read(item, option) for item in items)
 
     return read_all
