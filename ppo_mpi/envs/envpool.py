@@ -61,7 +61,7 @@ class PoolFactory:
             pool = wrapper(pool)
             if not isinstance(pool, gym.vector.VectorEnv):
                 raise UsageError(
-                    f"With vector=envpool a wrapper gets the whole pool, but {name_of(wrapper)} "
+                    f"With vector=envpool a wrapper gets the whole pool, but {wrapper} "
                     "returned no VectorEnv. Subclass gymnasium.vector.VectorWrapper."
                 )
         return pool

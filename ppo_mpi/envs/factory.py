@@ -71,7 +71,7 @@ class EnvFactory:
             env = wrapper(env)
             if not isinstance(env, gym.Env):
                 raise UsageError(
-                    f"The wrapper {name_of(wrapper)} returned a {type(env).__name__}. "
+                    f"The wrapper {wrapper} returned a {type(env).__name__}. "
                     "It must take an environment and return a gymnasium.Env."
                 )
         if config.frame_stack > 1:
