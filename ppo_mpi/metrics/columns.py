@@ -11,7 +11,7 @@ EPOCH_COLUMNS = frozenset(
 METRIC_COLUMNS = frozenset(
     "iteration epoch env_steps grad_steps skipped_steps episodes episode_return episode_length "  # noqa: SIM905
     "eval_return batch_size num_envs rollout_steps lr noise_scale seconds steps_per_second "
-    "time_env time_act time_learn time_wait".split()
+    "time_env time_act time_learn time_wait env_restarts".split()
 )
 
 

@@ -27,6 +27,8 @@ def resolve(given: dict[str, Any], ranks: int, say: Say) -> Config:
         config = replace(config, rollout_steps=given.get("rollout_steps", 1))
     if config.recurrent and "recompute_advantages" not in given:
         config = replace(config, recompute_advantages=False)  # a preset's choice gives way
+    if given.get("encoder", "auto") != "auto" and not (config.lm or config.model):
+        config = replace(config, small_images=given.get("small_images", True))
     for option, needed in config.inert_options().items():
         if option in given and config.is_set(option):
             say(f"{option} has no effect without {needed}.")

@@ -25,6 +25,7 @@ from ppo_mpi.storage.names import (
     METRICS,
     MODEL,
     POLICY,
+    RESTARTS,
     SAMPLES,
     SUMMARY,
     holds_run,
@@ -87,7 +88,7 @@ class RunFolder:
     def rewind(self, iteration: int, changes: list[dict[str, Any]]) -> None:
         """Drop log rows after `iteration`, which the run is about to write again."""
         write_whole(self.path / CHANGES, b"".join(map(json_line, changes)))
-        for name in EPOCHS, METRICS, SAMPLES:
+        for name in EPOCHS, METRICS, SAMPLES, RESTARTS:
             if (self.path / name).exists():
                 rows = read_rows(self.path / name)
                 ends = (end for row, end in rows if row.get("iteration", 0) <= iteration)

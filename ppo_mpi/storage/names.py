@@ -10,6 +10,7 @@ EPOCHS, METRICS, CHANGES, SAMPLES = (
     "samples.jsonl",
 )
 POLICY, BEST_POLICY = "policy.safetensors", "best_policy.safetensors"
+RESTARTS = "restarts.jsonl"
 FAILED_EPISODE = "failed_episode.safetensors"
 CHECKPOINTS, CONTROL, MODEL = "checkpoints", "control", "model"
 
