@@ -26,6 +26,8 @@ def main(words: Sequence[str]) -> int:
     add("--json", action="store_true", help="print one JSON object")
     add("--env", help="an id or module:factory, in place of the run's")
     add("--env-kwargs", metavar="JSON", help="laid over the run's")
+    add("--wrappers", nargs="*", metavar="TEXT", help="in place of the run's")
+    add("--env-restarts", type=int, default=0, metavar="N", help="as in training (default: 0)")
     add("--model", help="module:factory, if the run's cannot be imported by name")
     flags = vars(parser.parse_args(words))
     as_json = flags.pop("json")

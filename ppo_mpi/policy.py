@@ -1,6 +1,7 @@
 """A trained policy, for use with no MPI and no environment."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from ppo_mpi.config import Named
 from ppo_mpi.errors import UsageError
 from ppo_mpi.models.spec import ModelSpec
 from ppo_mpi.spaces.actions import ActionCodec
-from ppo_mpi.spaces.nesting import leaves, path_name, pick
+from ppo_mpi.spaces.fit import misfit, parts_of
 from ppo_mpi.spaces.observations import Observations
 from ppo_mpi.tasks.policy_file import StoredPolicy
 
@@ -38,6 +39,7 @@ class Policy:
         self._codecs, self._backend = spec.codecs.of_policy, actor_critic_backend(spec)
         self._with_blanks = spec.codecs.observation.with_blanks
         stored.load_into(self._backend)
+        self._expects_mask = spec.masked
         self._memory: np.ndarray | None = None
 
     @property
@@ -59,6 +61,13 @@ class Policy:
         """
         count = self._batch_size(observation)
         obs = self._encoded(observation, action_mask, count)
+        if self._expects_mask and "mask" not in obs:
+            self._expects_mask = False
+            warnings.warn(
+                "This policy was trained with action masks, but predict was given none, so it may "
+                "choose an illegal action. Pass action_mask=...",
+                stacklevel=2,
+            )
         memory = self._memory_for(count or 1, np.asarray(episode_start, bool))
         action, _, _, self._memory = self._backend.act(self._with_blanks(obs), None, memory, 0)
         if count is None:
@@ -68,14 +77,15 @@ class Policy:
     def _batch_size(self, observation: Any) -> int | None:
         """None for a single observation."""
         sizes = set()
-        for path, space in leaves(self.observation_space, "observation"):
-            name = path_name("observation", path)
-            try:
-                values = np.asarray(pick(observation, path))
-            except (KeyError, IndexError, TypeError, ValueError):
-                values = np.array(None)
-            _check_values(values, space, name)
-            sizes.add(None if values.shape == space.shape else len(values))
+        for name, space, values in parts_of(observation, self.observation_space):
+            batch = values.shape[:1] if values.ndim > len(space.shape) and values.size else ()
+            if problem := misfit(name, space, values, batch):
+                raise UsageError(
+                    f"predict cannot read its input: {problem}. Give it raw observations, one or "
+                    "a batch, as the wrapped training environment did. Give it the observation "
+                    "alone: reset() returns (observation, info)."
+                )
+            sizes.add(batch[0] if batch else None)
         if len(sizes) > 1:
             raise UsageError(
                 "The parts of the observation have different batch sizes. Give every part the "
@@ -84,10 +94,7 @@ class Policy:
         return sizes.pop()
 
     def _encoded(self, observation: Any, action_mask: Any, count: int | None) -> Observations:
-        try:
-            obs = self._codecs.observation.encode_batch(observation, count or 1)
-        except ValueError as error:
-            raise UsageError(f"predict cannot read the observation: {error}.") from None
+        obs = self._codecs.observation.encode_batch(observation, count or 1)
         if action_mask is not None:
             masks = _masks(self._codecs.action, action_mask, count)
             self._codecs.action.without_legal_action(masks)  # refuses the wrong width
@@ -112,27 +119,6 @@ class Policy:
                 f"{rows} observations. Call reset() first."
             )
         return np.where(starts.reshape(-1, 1), fresh, self._memory)
-
-
-def _check_values(values: np.ndarray, space: Any, name: str) -> None:
-    if values.dtype.kind not in "buif":
-        raise UsageError(
-            f"predict needs {name} as numbers, from {space}. Give it the observation alone: "
-            "reset() returns (observation, info)."
-        )
-    if values.shape != space.shape and (values.shape[1:] != space.shape or not values.size):
-        raise UsageError(
-            f"{name} has shape {values.shape}, but the policy takes {space.shape}, or a batch of "
-            "those. Give it observations as the wrapped training environment did."
-        )
-    # Pixels scaled to [0, 1] would otherwise turn into a black picture, unnoticed.
-    if space.dtype.kind != "f" and values.dtype != space.dtype:
-        with np.errstate(invalid="ignore"):
-            if (values.astype(space.dtype) != values).any():
-                raise UsageError(
-                    f"{name} holds values that are not {space.dtype}, as its space {space} is. "
-                    "Give it raw observations: the policy scales them itself."
-                )
 
 
 def _masks(codec: ActionCodec, given: Any, count: int | None) -> np.ndarray:

@@ -7,6 +7,8 @@ from safetensors.numpy import load_file
 from ppo_mpi import UsageError, load_policy
 from ppo_mpi.results.scoring import evaluate_policy
 from tests.support import shipping
+from tests.support.puzzles import Recall
+from tests.support.runs import tiny
 from tests.support.shipping import Sampled, opinionated, sampled, trained
 
 
@@ -176,3 +178,14 @@ def test_a_model_with_no_name_is_passed_again_and_must_be_the_same():
     weight = load_policy("a", model=shipping.linear_model).module.trunk.encoder.network.weight
     stored = load_file("a/policy.safetensors")["trunk.encoder.network.weight"]
     np.testing.assert_array_equal(weight.detach(), stored)
+
+
+def test_predict_warns_once_if_it_lacks_the_mask_that_training_had(recwarn):
+    tiny("run", env=Recall, env_kwargs={"masks": "info"}, total_steps=128).fit()
+    policy, obs = load_policy("run"), np.zeros(2, np.float32)
+    recwarn.clear()
+    policy.predict(obs, action_mask=[0, 0, 1, 1])
+    assert not recwarn
+    policy.predict(obs)
+    policy.predict(obs)
+    assert ["action_mask" in str(warning.message) for warning in recwarn] == [True]

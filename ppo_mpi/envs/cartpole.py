@@ -14,10 +14,23 @@ def is_native_cartpole(spec: Any) -> bool:
     return spec is not None and spec.vector_entry_point == _ENTRY_POINT
 
 
+def has_known_attributes(env: Any) -> bool:
+    """NativeCartPoles relies on attributes that Gymnasium does not promise to keep."""
+    obs, _ = env.reset(seed=0)
+    try:
+        return bool(
+            np.array_equal(env.state.T.astype(obs.dtype), obs)
+            and env.steps.shape == env.prev_done.shape == (env.num_envs,)
+            and env.low < env.high
+        )
+    except (AttributeError, TypeError, ValueError):
+        return False
+
+
 class NativeCartPoles(VectorEnvs):
     def resize(self, indices: Sequence[int]) -> int:
         old, kept = self._env, min(len(self._indices), len(indices))
-        self._start(indices)
+        super().resize(indices)
         self._env.state[:, :kept], self._env.steps[:kept] = old.state[:, :kept], old.steps[:kept]
         self.obs = self._observe(self._env.state.T, {})
         return kept

@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium as gym
 
 from ppo_mpi.config import Config
+from ppo_mpi.envs.group import Seeds
 from ppo_mpi.envs.vector import VectorEnvs
 from ppo_mpi.envs.wrappers import load_wrappers
 from ppo_mpi.errors import UsageError, did_you_mean, import_extra
@@ -96,8 +97,10 @@ class PooledEnvs(VectorEnvs):
 
     why_not_saved = "EnvPool cannot save its state"
 
-    def _open(self) -> tuple[Any, Mapping[str, Any]]:
-        self._adopt(self._make([self._seeds.of(index, self._clock) for index in self._indices]))
+    def _open(self, seeds: Seeds) -> tuple[Any, Mapping[str, Any]]:
+        self.close()  # a pool takes its seeds only as it is made
+        pool = self._make([seeds.of(index, self._clock) for index in self._indices])
+        self._adopt(pool, gym.vector.AutoresetMode.NEXT_STEP)
         return self._env.reset()
 
 

@@ -12,10 +12,12 @@ from gymnasium.envs.registration import EnvSpec, parse_env_id
 
 from ppo_mpi.config import Config
 from ppo_mpi.envs import atari
+from ppo_mpi.envs.built import BuiltEnv, as_vector_env
 from ppo_mpi.envs.envpool import is_procgen
 from ppo_mpi.envs.wrappers import load_wrappers
 from ppo_mpi.errors import UsageError, did_you_mean, import_extra, missing_extra
 from ppo_mpi.options.naming import import_named_module, is_placeholder, load_named, name_of
+from ppo_mpi.spaces.observations import MASK_KEY
 
 _EXTRA_OF_PACKAGE = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "box2d"}
 
@@ -41,23 +43,47 @@ class EnvFactory:
             self._wrappers or config.frame_stack > 1 or config.atari_preprocessing
         )
         # A factory that takes num_envs makes a whole vector environment.
-        self.makes_vectors = (
+        self.makes_vectors = self._takes_size = (
             self.spec.entry_point is None
             if self.spec
             else "num_envs" in _parameters(self._factory) and "num_envs" not in self.kwargs
         )
+        # Set once the factory has returned a vector environment of a size of its own choosing.
+        self.fixed_size: int | None = None
+        # Any other factory may hand out one object again and again.
+        self.makes_new_ones = bool(
+            self.spec or self.makes_vectors or inspect.isclass(self._factory)
+        )
+        self.is_borrowed = isinstance(self._factory, BuiltEnv)
+        self.is_ale = self._entry_point.startswith("ale_py")
+        self.is_from_library = not self._wrappers and (
+            self.is_ale or self._entry_point.startswith("gymnasium.envs.")
+        )
+        self._first: Any = None
+
+    def look_at_first(self) -> None:
+        """Only its result tells what a factory with no num_envs makes. That result is kept."""
+        if not (self.spec or self.makes_vectors):
+            self._first = self._build(self._factory, self.kwargs)
+            if vector := as_vector_env(self._first):
+                self.makes_vectors, self.fixed_size = True, vector.num_envs
+
+    def close(self) -> None:
+        first, self._first = self._first, None
+        if hasattr(first, "close") and not self.is_borrowed:
+            first.close()
 
     def make(self) -> Any:
         config, kwargs, atari_kwargs = self.config, self.kwargs, {}
-        if config.atari_preprocessing and self.spec and self._entry_point.startswith("ale_py"):
+        if config.atari_preprocessing and self.spec and self.is_ale:
             kwargs = atari.ale_settings(self.kwargs)
             atari_kwargs = self.spec.kwargs | {"frameskip": atari.FRAME_SKIP} | self.kwargs
         env = self._build(self._factory, kwargs)
-        if isinstance(env, gym.vector.VectorEnv):
+        if as_vector_env(env):
             env.close()
             raise UsageError(
-                f"env={self.name} returned a vector environment. Give the factory a num_envs "
-                "parameter, so that each shard can make its own, or return a single environment."
+                f"env={self.name} returned a vector environment. Register it as the id's "
+                "vector_entry_point, or return a single environment."
             )
         if not isinstance(env, gym.Env):
             raise UsageError(
@@ -75,6 +101,9 @@ class EnvFactory:
                     "It must take an environment and return a gymnasium.Env."
                 )
         if config.frame_stack > 1:
+            if config.obs_keys:  # the other keys may be of a kind that cannot be stacked
+                keys = list(chosen_keys(env.observation_space, config))
+                env = gym.wrappers.FilterObservation(env, keys)
             env = gym.wrappers.FrameStackObservation(env, config.frame_stack)
         return env
 
@@ -83,14 +112,18 @@ class EnvFactory:
             settings = {"id": self.spec.id, "vectorization_mode": "vector_entry_point"}
             # Left alone, ALE's vector form clips the reported rewards and takes every core.
             ale = {"reward_clipping": False, "num_threads": self.config.threads}
-            kwargs = (ale if self._entry_point.startswith("ale_py") else {}) | self.kwargs
-            return self._build(gym.make_vec, kwargs | settings | {"num_envs": count})
-        env = self._build(self._factory, self.kwargs | {"num_envs": count})
-        if not isinstance(env, gym.vector.VectorEnv) or env.num_envs != count:
+            kwargs = (ale if self.is_ale else {}) | self.kwargs
+            made = self._build(gym.make_vec, kwargs | settings | {"num_envs": count})
+        else:
+            size = {"num_envs": count} if self._takes_size else {}
+            made = self._build(self._factory, self.kwargs | size)
+        if not (env := as_vector_env(made)):
             raise UsageError(
-                f"env={self.name} takes num_envs, so it must return a gymnasium VectorEnv of that "
-                f"size. Asked for {count}, it returned {env}."
+                f"env={self.name} takes num_envs, so it must return a Gymnasium VectorEnv or a "
+                f"Stable-Baselines3 VecEnv. Asked for {count}, it returned {made}."
             )
+        if env.num_envs != count:
+            self.fixed_size = env.num_envs
         return env
 
     def _find_factory(self) -> Callable[..., Any]:
@@ -109,8 +142,9 @@ class EnvFactory:
         return lambda **kwargs: gym.make(env_id, **({"disable_env_checker": True} | kwargs))
 
     def _build(self, factory: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+        first, self._first = self._first, None
         try:
-            return factory(**kwargs)
+            return factory(**kwargs) if first is None else first
         except (gym.error.DependencyNotInstalled, ImportError) as error:
             for package, extra in _EXTRA_OF_PACKAGE.items():
                 if self._entry_point.startswith(package):
@@ -124,6 +158,21 @@ class EnvFactory:
                 raise
             cause = str(error).partition(" was raised from")[0]
             raise UsageError(f"{self.name} cannot be made: {cause}. Check --env-kwargs.") from error
+
+
+def chosen_keys(space: Any, config: Config) -> Any:
+    """The part of an observation space that `obs_keys` picks, with the action mask."""
+    if not config.obs_keys:
+        return space
+    if not isinstance(space, gym.spaces.Dict):
+        raise UsageError(
+            f"obs_keys picks keys of a Dict observation, but the space is {space}. Leave it out."
+        )
+    for key in config.obs_keys:
+        if key not in space.spaces:
+            raise UsageError(f"obs_keys: the observation has no {key!r}, only {list(space)}.")
+    kept = {*config.obs_keys, *config.critic_keys, MASK_KEY}
+    return gym.spaces.Dict([(key, part) for key, part in space.items() if key in kept])
 
 
 def _find_spec(env_id: str, other_names: list[str]) -> EnvSpec:

@@ -1,7 +1,7 @@
 """The interface of one shard's environments."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -23,11 +23,20 @@ class Ending(NamedTuple):
     # False for a lost life: learning treats it as an end, but the reported game goes on.
     game_over: bool = True
 
+    @classmethod
+    def of_failure(cls, env: int) -> "Ending":
+        return cls(env, False, None, {}, False)
+
+    @property
+    def is_failure(self) -> bool:
+        """The step had no outcome: its row is idle, and the episode is cut before it."""
+        return not (self.terminated or self.game_over)
+
 
 class Step(NamedTuple):
     reward: Any
     endings: list[Ending]
-    # Environments that spent this step on their reset, where the library cannot avoid that.
+    # Environments that spent this step on a reset: after a failure, or as their library demands.
     idle: np.ndarray | None = None
 
 
@@ -66,6 +75,10 @@ class Seeds:
 
     def of(self, index: int, clock: int = 0) -> int:
         return derived_seed(self.seed, self.purpose, self.generation, index, clock)
+
+    def after(self, failures: int) -> "Seeds":
+        """Other seeds for each failure in a row, since it may be the seed that fails."""
+        return replace(self, purpose=f"{self.purpose} restart {failures}") if failures else self
 
 
 class EnvError(TrainingError):

@@ -26,9 +26,29 @@ _CARRIED: dict[type, tuple[str, ...]] = {
 def layers_of(env: Any) -> Iterator[Any]:
     """Outermost first."""
     yield env
-    while isinstance(env, gym.Wrapper):
+    while isinstance(env, (gym.Wrapper, gym.vector.VectorWrapper)):
         env = env.env
         yield env
+
+
+def attribute_of(env: Any, name: str) -> Any:
+    """From the outermost layer that has it, or else from a vector environment's first member."""
+    inner = env.unwrapped
+    for layer in *layers_of(env), getattr(inner, "venv", None):
+        if hasattr(layer, name):
+            return getattr(layer, name)
+    return inner.call("get_wrapper_attr", name)[0] if members_have(inner, name) else None
+
+
+def members_have(vector_env: Any, name: str) -> bool:
+    """Whether it is made of single environments, which have this attribute."""
+    inner = vector_env.unwrapped
+    return holds_singles(inner) and bool(inner.call("has_wrapper_attr", name)[0])
+
+
+def holds_singles(inner: Any) -> bool:
+    holders = gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv
+    return isinstance(inner, holders) or getattr(inner, "holds_singles", False)
 
 
 def has_state_dict(layer: Any) -> bool:

@@ -25,9 +25,21 @@ def call_env(env: Any, call: Call) -> None:
 
 
 def generator_state(env: Any) -> Any:
-    # The public `np_random` would make an unseeded generator where the environment has none.
-    generator = getattr(env.unwrapped, "_np_random", None)
-    return generator.bit_generator.state if isinstance(generator, np.random.Generator) else {}
+    generator = _generator(env)
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.get_state(legacy=False) if isinstance(generator, np.random.RandomState) else {}
+
+
+def _generator(env: Any) -> Any:
+    inner = env.unwrapped
+    if type(inner).np_random is gym.Env.np_random:
+        # This property would make an unseeded generator where the environment has none.
+        return getattr(inner, "_np_random", None)
+    try:
+        return inner.np_random
+    except Exception:  # some libraries have one only between a reset and the episode's end
+        return None
 
 
 def saved_layers(env: Any) -> dict[str, Any]:
@@ -143,5 +155,8 @@ def replay(
 
 
 def _set_generator(env: Any, state: Any) -> None:
-    if state:
-        env.unwrapped.np_random.bit_generator.state = state
+    generator = env.unwrapped.np_random if state else None
+    if isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    elif generator is not None:
+        generator.bit_generator.state = state

@@ -6,13 +6,17 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode
 
+from ppo_mpi.envs.autoreset import Autoreset
+from ppo_mpi.envs.checks import EnvChecks
 from ppo_mpi.envs.group import Call, Ending, Seeds, Step, env_error
+from ppo_mpi.envs.layers import members_have
+from ppo_mpi.envs.restarts import Restarts
 from ppo_mpi.errors import UsageError
 from ppo_mpi.spaces.codecs import Codecs
 from ppo_mpi.spaces.observations import MASK_KEY, Observations
-from ppo_mpi.storage.encoding import Unstorable, storable_copy
+from ppo_mpi.storage.encoding import storable_copy
 
 
 class VectorEnvs:
@@ -25,35 +29,51 @@ class VectorEnvs:
         codecs: Codecs,
         indices: Sequence[int],
         seeds: Seeds,
-        episodic_life: bool = False,
+        episodic_life: bool,
+        checks: EnvChecks,
+        restarts: Restarts,
     ) -> None:
+        self._checks, self._steps_to_check, self._restarts = checks, checks.steps, restarts
         self._make, self._codecs, self._seeds = make, codecs, seeds
         self._episodic_life = episodic_life
         self._env: Any = None
         self._calls: list[Call] = []
         self._clock = 0
         self._resetting: np.ndarray | None = None
-        self._start(indices)
+        try:
+            self._start(indices)
+        except BaseException:
+            self.close()
+            raise
 
     def step(self, actions: np.ndarray) -> Step:
         self._clock += 1
-        batch, reward, terminated, truncated, info = self._env.step(
-            self._codecs.action.decode_batch(actions)
-        )
-        idle, done = self._resetting, np.logical_or(terminated, truncated)
-        self._resetting = None
-        if idle is not None:
-            reward, done = np.where(idle, 0.0, reward), done & ~idle
-        self.obs = self._observe(batch, info)
-        endings = self._lost_lives(info, done, idle) if self._episodic_life else []
-        if ended := done.nonzero()[0].tolist():
-            endings += [self._ending(position, terminated[position], info) for position in ended]
-            self._reset(done)
-        if fault := self._codecs.fault_in(self.obs, np.asarray(reward)):
-            raise env_error(fault, self._indices, self._clock)
+        try:
+            decoded = self._codecs.action.decode_batch(actions)
+            batch, reward, terminated, truncated, info = (
+                self._checked_step(decoded) if self._steps_to_check else self._env.step(decoded)
+            )
+            idle, done = self._resetting, np.logical_or(terminated, truncated)
+            self._resetting = None
+            if idle is not None:
+                self._autoreset.note_reset_step(reward, done, idle)
+                reward, done = np.where(idle, 0.0, reward), done & ~idle
+            self.obs = self._observe(batch, info)
+            endings = self._lost_lives(info, done, idle) if self._episodic_life else []
+            if ended := done.nonzero()[0].tolist():
+                self._autoreset.note_ending(info)
+                endings += [self._ending(at, terminated[at], info) for at in ended]
+                self._reset(done)
+            if fault := self._codecs.fault_in(self.obs, np.asarray(reward)):
+                raise env_error(fault, self._indices, self._clock)
+        except Exception as error:
+            self._start(self._indices, self._discard(error, actions))
+            failed = [Ending.of_failure(position) for position in range(len(actions))]
+            return Step(np.zeros(len(actions)), failed, np.ones(len(actions), bool))
         return Step(reward, endings, idle)
 
     def resize(self, indices: Sequence[int]) -> int:
+        self.close()
         self._start(indices)
         return 0
 
@@ -70,71 +90,98 @@ class VectorEnvs:
 
     def state_dict(self) -> dict[str, Any]:
         state = {"clock": self._clock, "calls": self._calls, "obs": self.obs, "env": self._saved()}
+        state["failures"] = self._restarts.recent
         return state | {"resetting": self._resetting, "lives": self._lives}
 
     def load_state_dict(self, state: dict[str, Any]) -> dict[int, str]:
         self._clock, self._calls = state["clock"], state["calls"]
+        self._restarts.load(state.get("failures", []))
+        for call in self._calls:
+            self._send(call)
         self._start(self._indices)
         if state["env"] is None:
             return dict.fromkeys(range(len(self._indices)), self.why_not_saved)
-        self._load(state["env"])
+        try:
+            self._load(state["env"])
+        except Exception as error:  # it may be left in any state, so another takes its place
+            with suppress(Exception):
+                self.close()
+            self._start(self._indices)
+            return dict.fromkeys(range(len(self._indices)), f"restoring it raised {error!r}")
         self.obs, self._resetting, self._lives = state["obs"], state["resetting"], state["lives"]
         return {}
 
     def close(self) -> None:
-        if self._env is not None:
-            self._env.close()
-            self._env = None
+        env, self._env = self._env, None
+        if env is not None:
+            self._checks.release(env)
+            with self._restarts.closing():
+                self._close(env)
 
-    def _start(self, indices: Sequence[int]) -> None:
-        self.close()
+    def _close(self, env: Any) -> None:
+        env.close()
+
+    def _checked_step(self, actions: Any) -> Any:
+        self._steps_to_check -= 1
+        return self._checks.step(self._env, actions, (len(self._indices),))
+
+    def _discard(self, error: Exception, actions: Any = ()) -> int:
+        """Raise `error`, or close the environment and return its failures in a row."""
+        failures = self._restarts.admit(error, self._indices[0], self._clock, actions)
+        with suppress(Exception):
+            self.close()
+        return failures
+
+    def _start(self, indices: Sequence[int], failures: int = 0) -> None:
+        """Begin seeded episodes, and try again for as long as restarts are allowed."""
         self._indices = list(indices)
         self._resetting = None
         self._lives = np.zeros(len(indices), np.int64)
-        self.obs = self._observe(*self._open())
-        if fault := self._codecs.fault_in(self.obs):
-            raise env_error(fault, self._indices, self._clock)
+        while True:
+            try:
+                self.obs = self._observe(*self._open(self._seeds.after(failures)))
+                if fault := self._codecs.fault_in(self.obs):
+                    raise env_error(fault, self._indices, self._clock)
+                return
+            except Exception as error:
+                failures = self._discard(error)
 
-    def _open(self) -> tuple[Any, Mapping[str, Any]]:
-        """Make the environment, and return what its first reset does."""
-        self._adopt(self._make(len(self._indices)))
-        return self._env.reset(seed=self._seeds.of(self._indices[0], self._clock))
+    def _open(self, seeds: Seeds) -> tuple[Any, Mapping[str, Any]]:
+        """Make the environment if there is none, and return what its seeded reset does."""
+        count = len(self._indices)
+        if self._env is None:
+            self._adopt(self._make(count))
+        return self._checks.reset(self._env, seeds.of(self._indices[0], self._clock), (count,))
 
-    def _adopt(self, env: Any) -> None:
+    def _adopt(self, env: Any, known_mode: AutoresetMode | None = None) -> None:
+        self._checks.claim(env)
         self._env = env
-        if isinstance(env, SyncVectorEnv):
-            # Its own same-step reset overwrites a last observation whose array is reused.
-            env.autoreset_mode = AutoresetMode.DISABLED
-        # Gymnasium's own vector classes share one metadata dict, so the attribute comes first.
-        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
-        if self._mode == AutoresetMode.NEXT_STEP and isinstance(env, AsyncVectorEnv):
-            self._mode = AutoresetMode.DISABLED  # it can be reset by hand in any mode
+        self._autoreset = Autoreset(env, self._checks.warn, known_mode)
         self._ask_masks = getattr(env, "action_masks", None)
-        inner = env.unwrapped
-        holds_singles = isinstance(inner, (SyncVectorEnv, AsyncVectorEnv))
-        if holds_singles and inner.call("has_wrapper_attr", "action_masks")[0]:
-            self._ask_masks = self._ask_masks or partial(inner.call, "action_masks")
+        if not self._ask_masks and members_have(env, "action_masks"):
+            self._ask_masks = partial(env.unwrapped.call, "action_masks")
         for call in self._calls:
             self._send(call)
 
     def _reset(self, done: np.ndarray) -> None:
-        if self._mode == AutoresetMode.DISABLED:
-            fresh = self._observe(*self._env.reset(options={"reset_mask": done.copy()}))
+        if self._autoreset.mode == AutoresetMode.DISABLED:
+            fresh = self._observe(*self._autoreset.reset(done))
+            self._autoreset.note_partial_reset(self.obs, fresh, done)
             for key, array in fresh.items():
                 self.obs[key][done] = array[done]
-        elif self._mode == AutoresetMode.NEXT_STEP:
+        elif self._autoreset.mode == AutoresetMode.NEXT_STEP:
             self._resetting = done
             if "mask" in self.obs:
                 self.obs["mask"][done] = True  # the next action is ignored, but one is drawn
 
     def _ending(self, position: int, terminated: bool, info: Mapping[str, Any]) -> Ending:
-        same_step = self._mode == AutoresetMode.SAME_STEP
+        same_step = self._autoreset.mode == AutoresetMode.SAME_STEP
         final = None
         if self.keeps_every_final or not terminated:
             final = {key: array[position : position + 1].copy() for key, array in self.obs.items()}
             if same_step:
-                final = self._codecs.observation.encode_each([info["final_obs"][position]])
+                last = self._autoreset.final_observation(info, position)
+                final = self._codecs.observation.encode_each([last])
             final.pop("mask", None)
             if fault := self._codecs.fault_in(final):
                 raise env_error((position, fault[1]), self._indices, self._clock)
@@ -181,12 +228,19 @@ class VectorEnvs:
 
     def _saved(self) -> Any:
         if hasattr(self._env, "load_state_dict"):
-            with suppress(Unstorable):
+            with suppress(Exception):  # the weights must be saved all the same
                 return storable_copy(self._env.state_dict())
         return None
 
     def _load(self, state: Any) -> None:
         self._env.load_state_dict(state)
+
+
+class BorrowedEnvs(VectorEnvs):
+    """A vector environment that the user built. It is handed back open, in its own mode."""
+
+    def _close(self, env: Any) -> None:
+        self._autoreset.hand_back()
 
 
 def _entry(batched: Any, position: int) -> Any:

@@ -1,6 +1,7 @@
 """Score a stored policy on fresh episodes."""
 
 import os
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -12,11 +13,14 @@ import numpy as np
 from ppo_mpi.backends.choice import choose_backend, make_backend
 from ppo_mpi.backends.interface import Backend
 from ppo_mpi.config import Config, Named
+from ppo_mpi.envs.built import as_factory
 from ppo_mpi.envs.cartpole import is_native_cartpole
 from ppo_mpi.envs.group import Seeds
 from ppo_mpi.envs.source import EnvSource
 from ppo_mpi.errors import UsageError, import_extra
+from ppo_mpi.metrics.console import Console
 from ppo_mpi.models.spec import ModelSpec
+from ppo_mpi.options.files import read_config
 from ppo_mpi.options.naming import is_placeholder, name_of
 from ppo_mpi.options.values import read_options
 from ppo_mpi.parallel.threads import compute_threads
@@ -25,7 +29,8 @@ from ppo_mpi.parallel.world import World
 from ppo_mpi.results.interval import mean_interval
 from ppo_mpi.results.video import check_renderer, check_video, video_writer, without_display
 from ppo_mpi.spaces.nesting import leaves
-from ppo_mpi.tasks.play import MAX_EPISODE_STEPS, Played, Rules, play_episode, play_episodes
+from ppo_mpi.storage.names import CONFIG, holds_run
+from ppo_mpi.tasks.play import MAX_EPISODE_STEPS, Played, Rules, play_episodes, play_group
 from ppo_mpi.tasks.policy_file import StoredPolicy
 
 _MAX_EPISODES = 10**6
@@ -43,14 +48,16 @@ def evaluate_policy(
     video: str | os.PathLike[str] | None = None,
     env: Named | None = None,
     env_kwargs: dict[str, Any] | None = None,
+    wrappers: Sequence[Named] | None = None,
+    env_restarts: int = 0,
     model: Named | None = None,
     distribution: Named | None = None,
     comm: Any = None,
 ) -> dict[str, Any]:
     """Play whole episodes with a run's policy, and return what `evaluate --json` prints.
 
-    Collective over `comm`, with the same result on any rank count. `env`, `model` and `distribution`
-    replace the run's own, and `env_kwargs` are laid over its own.
+    Collective over `comm`, with the same result on any rank count. `env`, `wrappers`, `model` and
+    `distribution` replace the run's own, and `env_kwargs` are laid over its own.
     """
     world = World(comm)
     watchdog = Watchdog(world)
@@ -70,16 +77,21 @@ def evaluate_policy(
         # Read once: a live run may replace the file between two ranks' reads.
         stored = world.broadcast(world.on_root(lambda: StoredPolicy.read(Path(path), best)))
         assert stored
-        spec = world.together(
-            lambda: _spec(stored, env_kwargs, env=env, model=model, distribution=distribution)
-        )
+        given: dict[str, Any] = {"wrappers": wrappers, "env_restarts": env_restarts}
+        given |= {"model": model, "distribution": distribution}
+        spec = world.together(lambda: _spec(stored, as_factory(env), env_kwargs, given))
         resources.enter_context(compute_threads(1))
-        source = world.together(lambda: resources.enter_context(closing(EnvSource(spec.config))))
+        warn = Console(world.is_root, world.size).warn
+        source = world.together(
+            lambda: resources.enter_context(closing(_source(spec.config, Path(path), warn)))
+        )
         backend = world.together(lambda: _backend(spec, stored, source))
         resources.enter_context(compute_threads(1))  # for what those two loaded
         if video is not None:
-            world.on_root(lambda: _record(Path(video), spec.config, backend, seeds, world, rules))
+            world.on_root(lambda: _record(Path(video), source, backend, seeds, world, rules))
         played = play_episodes(source, backend, seeds, episodes, world, rules)
+        if restarts := len(world.allgather_shards(source.restarts)):
+            warn(f"{restarts} of the episodes began again, because their environment failed.")
     facts = {"env": name_of(spec.config.env), "seed": int(seed), "stochastic": bool(stochastic)}
     return facts | figures_of(played)
 
@@ -110,9 +122,9 @@ def _check_counts(episodes: Any, max_steps: Any, seed: Any) -> None:
 
 
 def _spec(
-    stored: StoredPolicy, env_kwargs: Any, env: Named | None, **network: Named | None
+    stored: StoredPolicy, env: Named | None, env_kwargs: Any, given: dict[str, Any]
 ) -> ModelSpec:
-    spec = stored.model_spec(env=env, **network)
+    spec = stored.model_spec(env=env, **given)
     config = spec.config
     if is_placeholder(config.env):
         raise UsageError(
@@ -127,6 +139,19 @@ def _spec(
     if config.vector != "envpool" and (env or is_native_cartpole(registered)):
         config = replace(config, vector="auto")
     return replace(spec, config=config)
+
+
+def _source(config: Config, run: Path, warn: Callable[[str], None]) -> EnvSource:
+    try:
+        return EnvSource(config, 1, warn)
+    except UsageError:
+        raise
+    except Exception:  # a vector factory may insist on the size that it trained with
+        folder = run if run.is_dir() else run.parent
+        if config.vector == "sync" or not holds_run(folder):
+            raise
+        trained = read_config(folder / CONFIG)
+    return EnvSource(config, trained["num_envs"] // trained["shards"], warn)
 
 
 def _backend(spec: ModelSpec, stored: StoredPolicy, source: EnvSource) -> Backend:
@@ -157,13 +182,14 @@ def _are_boxes(*spaces: Any) -> bool:
 
 
 def _record(
-    path: Path, config: Config, backend: Backend, seeds: Seeds, world: World, rules: Rules
+    path: Path, scored: EnvSource, backend: Backend, seeds: Seeds, world: World, rules: Rules
 ) -> None:
     """The first of the scored episodes, played again."""
+    config, size = scored.config, scored.size_to_play()
     try:
-        source = EnvSource(config, render_mode="rgb_array")
+        source = EnvSource(config, size, render_mode="rgb_array")
     except UsageError:  # a factory with no such parameter may set the mode itself
-        source = EnvSource(config)
+        source = EnvSource(config, size)
     with closing(source):
         fps = _DEFAULT_FPS
         if source.vector == "sync":
@@ -173,7 +199,7 @@ def _record(
         fps = _ATARI_FPS if config.atari_preprocessing else fps
         with video_writer(path, float(fps)) as add:
             try:
-                play_episode(source, backend, seeds, 0, world, rules, add)
+                play_group(source, backend, seeds, 0, world, rules, add)
             except NotImplementedError:
                 add(None)
             except gym.error.DependencyNotInstalled:

@@ -24,10 +24,10 @@ class Codecs:
 
     @classmethod
     def of(cls, observation_space: Space, action_space: Space, config: Config) -> "Codecs":
-        return cls(
-            ObservationCodec(observation_space, config.frame_stack, config.critic_keys),
-            ActionCodec(action_space, config.distribution),
-        )
+        seen = ObservationCodec(observation_space, config.frame_stack, config.critic_keys)
+        if config.small_images and not seen.images:
+            seen = ObservationCodec(observation_space, config.frame_stack, config.critic_keys, True)
+        return cls(seen, ActionCodec(action_space, config.distribution))
 
     @property
     def of_policy(self) -> "Codecs":

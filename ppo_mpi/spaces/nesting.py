@@ -25,10 +25,16 @@ def leaves(space: Space, role: str, path: Path = ()) -> Iterator[tuple[Path, Any
     elif isinstance(space, _LEAVES):
         yield path, space
     else:
+        is_keyed = role == "observation" and path and isinstance(path[0], str)
         raise UsageError(
             f"The {path_name(role, path)} space is {space}, of type {type(space).__name__}, which "
             "is not supported. Wrap the environment so that it has only Box, Discrete, "
             "MultiDiscrete and MultiBinary spaces, in any nesting of Dict and Tuple."
+            + (
+                f" Or leave {path[0]!r} out, by listing the others in --obs-keys."
+                if is_keyed
+                else ""
+            )
         )
 
 

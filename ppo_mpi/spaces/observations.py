@@ -47,8 +47,15 @@ class ImageLeaf:
 
 
 class ObservationCodec:
-    def __init__(self, space: Space, frame_stack: int = 1, critic_keys: Sequence[str] = ()) -> None:
-        self.space, self._frame_stack = space, frame_stack
+    def __init__(
+        self,
+        space: Space,
+        frame_stack: int = 1,
+        critic_keys: Sequence[str] = (),
+        grids: bool = False,
+    ) -> None:
+        """With `grids`, a Box that is too small to count as an image is read as one too."""
+        self.space, self._frame_stack, self._grids = space, frame_stack, grids
         self.vectors: list[VectorLeaf] = []
         self.images: list[ImageLeaf] = []
         self.features = 0
@@ -61,7 +68,9 @@ class ObservationCodec:
         self._mask_paths = [path for path, _ in leaves(mask_space, "observation", (MASK_KEY,))]
         # The codec of what the policy sees. The critic's own leaves come after all of those.
         self.of_policy = (
-            ObservationCodec(_without(space, critic_keys), frame_stack) if critic_keys else self
+            ObservationCodec(_without(space, critic_keys), frame_stack, (), grids)
+            if critic_keys
+            else self
         )
         found = leaves(self.input_space, "observation")
         for path, leaf in sorted(
@@ -133,12 +142,16 @@ class ObservationCodec:
         return path_name("observation", next(i.path for i in self.images if i.key == key))
 
     @property
+    def has_grids(self) -> bool:
+        return self._grids and bool(self.images)
+
+    @property
     def row_bytes(self) -> int:
         images = (np.prod(i.shape) * (1 if i.space.dtype == np.uint8 else 4) for i in self.images)
         return 4 * self.features + int(sum(images))
 
     def _add(self, path: Path, leaf: Any) -> None:
-        if axes := _image_axes(leaf, self._frame_stack):
+        if axes := _image_axes(leaf, self._frame_stack, self._grids):
             sides = [leaf.shape[axis - 1] for axis in axes[1:]]
             shape = (sides[0], sides[1], int(np.prod(sides[2:])))
             self.images.append(ImageLeaf(path, leaf, f"image{len(self.images)}", axes, shape))
@@ -164,7 +177,7 @@ class ObservationCodec:
                 else:
                     _set_one_hot(vector[:, leaf.columns], values, leaf)
         for image in self.images:
-            pixels = values_at(image.path).reshape(count, *image.space.shape).transpose(image.axes)
+            pixels = _in_shape(values_at(image.path), count, image).transpose(image.axes)
             dtype = np.uint8 if image.space.dtype == np.uint8 else np.float32
             encoded[image.key] = _interleaved(pixels, dtype).reshape(count, *image.shape)
         if self.has_mask:
@@ -188,6 +201,14 @@ def _without(space: Space, critic_keys: Sequence[str]) -> spaces.Dict:
     return spaces.Dict([item for item in space.items() if str(item[0]) not in critic_keys])
 
 
+def _in_shape(pixels: np.ndarray, count: int, image: ImageLeaf) -> np.ndarray:
+    """Reshaping alone would scramble a picture whose axes come in another order."""
+    shape = count, *image.space.shape
+    if pixels.shape != shape and list(pixels.squeeze().shape) != [n for n in shape if n != 1]:
+        raise ValueError(f"{path_name('observation', image.path)} has shape {pixels.shape[1:]}")
+    return pixels.reshape(shape)
+
+
 def _set_one_hot(columns: np.ndarray, values: np.ndarray, leaf: VectorLeaf) -> None:
     space = leaf.space
     start = np.ravel(space.start).astype(np.int64)
@@ -209,9 +230,11 @@ def _interleaved(pixels: np.ndarray, dtype: type) -> np.ndarray:
     return copy
 
 
-def _image_axes(leaf: Any, frame_stack: int) -> tuple[int, ...] | None:
+def _image_axes(leaf: Any, frame_stack: int, grids: bool) -> tuple[int, ...] | None:
     """None unless the leaf is an image: a uint8 Box of 2 to 4 axes, or any Box of 3 or 4, with
-    sides of at least 8. Of the two ends, the shorter one holds the channels."""
+    sides of at least 8. Of the two ends, the shorter one holds the channels. A grid's sides may be
+    as short as 2, and it often has more channels than cells a side, so a square is taken as its
+    sides."""
     if not isinstance(leaf, spaces.Box):
         return None
     shape = leaf.shape
@@ -219,13 +242,18 @@ def _image_axes(leaf: Any, frame_stack: int) -> tuple[int, ...] | None:
     if len(shape) > 4 or frame_axes < (2 if leaf.dtype == np.uint8 else 3):
         return None
     axes: tuple[int, ...]
+    ends_in_channels = len(shape) > 2 and shape[-3] >= shape[-1]
+    if grids and len(shape) > 2 and shape[-2] in (shape[-3], shape[-1]):
+        ends_in_channels = shape[-3] == shape[-2]
     if len(shape) == 2:
         axes = (0, 1, 2)
     elif len(shape) == 3:
-        axes = (0, 2, 3, 1) if frame_stack > 1 or shape[0] < shape[2] else (0, 1, 2, 3)
+        axes = (0, 1, 2, 3) if ends_in_channels and frame_stack == 1 else (0, 2, 3, 1)
     else:
-        axes = (0, 3, 4, 1, 2) if shape[1] < shape[3] else (0, 2, 3, 1, 4)
+        axes = (0, 2, 3, 1, 4) if ends_in_channels else (0, 3, 4, 1, 2)
     channels = shape[axes[-1] - 1] if len(shape) > 2 else 1
     smallest_side = min(shape[axes[1] - 1], shape[axes[2] - 1])
+    if grids:
+        return axes if smallest_side >= 2 else None
     fits = smallest_side >= _MIN_IMAGE_SIDE and channels <= max(_MAX_IMAGE_CHANNELS, frame_stack)
     return axes if fits else None

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ppo_mpi.backends.interface import Actor
+from ppo_mpi.config import Config
 from ppo_mpi.envs.group import Seeds
 from ppo_mpi.envs.source import EnvSource
 from ppo_mpi.functional.streams import borrowed_global_generators, stream
 from ppo_mpi.parallel.world import World
 
 # A deterministic policy can go round in circles forever where there is no time limit.
-MAX_EPISODE_STEPS = 108_000
+MAX_EPISODE_STEPS = Config.eval_max_steps
 
 
 class Rules(NamedTuple):
@@ -42,34 +43,50 @@ def play_episodes(
 
     So the result is the same on any rank count, and short episodes are no likelier to be counted.
     """
+    size = source.size_to_play()
+    firsts = range(0, count, size)
     # `shards_of` deals any count out in order, so the ranks' lists join in episode order.
-    own = [play_episode(source, actor, seeds, i, world, rules) for i in world.shards_of(count)]
-    return world.allgather_shards(own)
+    own = [firsts[turn] for turn in world.shards_of(len(firsts))]
+    played = [e for first in own for e in play_group(source, actor, seeds, first, world, rules)]
+    return world.allgather_shards(played)[:count]
 
 
-def play_episode(
+def play_group(
     source: EnvSource,
     actor: Actor,
     seeds: Seeds,
-    index: int,
+    first: int,
     world: World,
     rules: Rules = _USUAL,
     watch: Callable[[np.ndarray | None], None] | None = None,
-) -> Played:
-    """`watch` gets a picture before each step."""
-    total, memory, key = 0.0, actor.initial_memory(1), seeds.of(index)
-    rng = stream(key, "played actions") if rules.stochastic else None
-    with borrowed_global_generators(key), closing(source.group([index], seeds)) as envs:
-        for length in range(1, rules.max_steps + 1):
+) -> list[Played]:
+    """Episode `first`; where a vector environment has a fixed size, one for each of its members.
+
+    `watch` gets a picture before each step. An episode whose environment fails begins again.
+    """
+    size, key = source.size_to_play(), seeds.of(first)
+    memory, rng = actor.initial_memory(size), stream(key, "played actions")
+    totals, began, played = [0.0] * size, [0] * size, dict[int, Played]()
+    with (
+        borrowed_global_generators(key),
+        closing(source.group(range(first, first + size), seeds)) as envs,
+    ):
+        for step in range(1, rules.max_steps + 1):
             if watch:
                 watch(envs.render())
-            noise = source.codecs.action.noise(rng, 1, 1)[0] if rng else None
-            action, _, _, memory = actor.act(envs.obs, noise, memory, key + length)
-            reward, endings, _ = envs.step(action)
-            total += float(reward[0])
+            noise = source.codecs.action.noise(rng, 1, size)[0] if rules.stochastic else None
+            action, _, _, memory = actor.act(envs.obs, noise, memory, key + step)
+            rewards, endings, _ = envs.step(action)
+            totals = [total + float(reward) for total, reward in zip(totals, rewards, strict=True)]
             world.pulse.beats += 1
-            if endings and endings[0].game_over:
-                return Played(total, length, True)
-            if endings:
-                memory = actor.initial_memory(1)
-    return Played(total, rules.max_steps, False)
+            for ending in endings:
+                at = ending.env
+                if ending.game_over:
+                    played.setdefault(at, Played(totals[at], step - began[at], True))
+                elif ending.is_failure:
+                    totals[at], began[at] = 0.0, step
+                if memory is not None:
+                    memory[at] = 0
+            if len(played) == size:
+                break
+    return [played.get(at, Played(totals[at], step - began[at], False)) for at in range(size)]

@@ -1,3 +1,4 @@
+import gymnasium as gym
 import pytest
 from gymnasium import wrappers
 
@@ -36,7 +37,7 @@ def test_environments_go_on_in_the_middle_of_their_episodes(options, capsys):
     tiny("straight", total_steps=768, **options).fit()
     tiny("run", total_steps=768, **options).fit(stop_after_three_iterations)
     Trainer(resume="run", **options).fit()
-    assert "warning" not in capsys.readouterr().err
+    assert "not exact" not in capsys.readouterr().err
     assert_same_run("run", "straight")
 
 
@@ -76,3 +77,40 @@ def test_replay_stops_at_its_bound(monkeypatch, capsys):
     # Had the old episodes gone on, all would have ended by step 64.
     assert Trainer(resume="run").fit()["episodes"] == 0
     assert "steps that are replayed" in capsys.readouterr().err
+
+
+class Jammed(faulty.Drift):
+    """Its generator cannot be set, and trying to breaks it."""
+
+    jammed = False
+
+    @property
+    def np_random(self):
+        if self.jammed:
+            raise OSError("jammed")
+        return super().np_random
+
+    def load_state_dict(self, state):
+        self.jammed = True
+
+    def state_dict(self):
+        return {}
+
+
+class UnloadableVector(gym.vector.SyncVectorEnv):
+    def __init__(self, num_envs):
+        super().__init__([faulty.Drift] * num_envs)
+
+    def load_state_dict(self, state):
+        self.envs = None
+        raise OSError("jammed")
+
+    def state_dict(self):
+        return {}
+
+
+@pytest.mark.parametrize("env", [Jammed, UnloadableVector])
+def test_an_environment_that_restoring_breaks_is_replaced(env, capsys):
+    tiny("run", env=env).fit(stop_after_three_iterations)
+    assert Trainer(resume="run", env=env).fit()["status"] == "finished"
+    assert capsys.readouterr().err.count("restoring it raised OSError('jammed')") == 1

@@ -11,26 +11,27 @@ from ppo_mpi.batch.plan import Plan, row_samples
 from ppo_mpi.config import Config
 from ppo_mpi.envs.group import EnvGroup, Seeds
 from ppo_mpi.envs.source import EnvSource
+from ppo_mpi.envs.trial import SeedTrial
 from ppo_mpi.functional.moments import merge_moments
 from ppo_mpi.functional.streams import stream
-from ppo_mpi.models.mlp import MlpLayout
 from ppo_mpi.models.spec import ModelSpec
 from ppo_mpi.models.user_modules import UserModules
 from ppo_mpi.options.naming import name_of
 from ppo_mpi.parallel.world import World
 from ppo_mpi.state import PolicyState, RunState
-from ppo_mpi.storage.names import BEST_POLICY, POLICY
+from ppo_mpi.storage.names import BEST_POLICY, POLICY, RESTARTS
 from ppo_mpi.tasks.gym.collector import EnvCollector
+from ppo_mpi.tasks.gym.footprint import Footprint
+from ppo_mpi.tasks.gym.inert import inert_in_infos, inert_in_spaces
 from ppo_mpi.tasks.gym.player import StepPlayer
+from ppo_mpi.tasks.gym.scales import scale_warnings
 from ppo_mpi.tasks.gym.warm_start import warm_start
 from ppo_mpi.tasks.hooks import RolloutHooks
-from ppo_mpi.tasks.play import play_episodes
+from ppo_mpi.tasks.play import Rules, play_episodes
 from ppo_mpi.tasks.policy_file import StoredPolicy
-from ppo_mpi.tasks.ram import available_bytes, check_fits, typical_growth
+from ppo_mpi.tasks.ram import available_bytes, typical_growth
 from ppo_mpi.tasks.rollout import Report, envs_of_shard
 
-# Beside its observation and action, a step holds about this many bytes of scalars at the peak.
-_SCALAR_BYTES = 160
 _ENVS_MEASURED = 5
 
 
@@ -41,7 +42,8 @@ class EnvTask:
         self.config, self._state, self._world = config, state, world
         self.collectors: list[EnvCollector] = []
         self._groups: list[EnvGroup] = []
-        self._available, self._env_bytes = available_bytes(), 0
+        self._warn, self._available = warn, available_bytes(world.host_size)
+        self._restart_count, self._restart_rows = 0, list[dict[str, Any]]()
         self._best: StoredPolicy | None = None
         self._source = EnvSource(config, state.plan.num_envs // config.shards, warn)
         try:
@@ -54,22 +56,20 @@ class EnvTask:
         config, state, world, source = self.config, self._state, self._world, self._source
         self._spec = ModelSpec(config, source.codecs)
         name, self.why_this_backend = choose_backend(self._spec)
-        if source.vector == "sync":
-            ahead = min(_ENVS_MEASURED, state.plan.num_envs // config.shards - 1)
-            self._env_bytes = typical_growth(source.make_ahead, ahead)
-        self.check_memory(state.plan)
-        seeds = Seeds(config.seed, "env", state.generation)
         shards = world.shards_of(config.shards)
         indices = [envs_of_shard(shard, config.shards, state.plan.num_envs) for shard in shards]
-        for own in indices:
-            self._groups.append(source.group(own, seeds))
+        seeds_are_untried = self._make_groups(indices)
         self.config = replace(config, backend=name, vector=source.vector)
         self._spec = ModelSpec(self.config, source.codecs, "mask" in self._groups[0].obs)
         self._backend = backend = make_backend(name, self._spec, world.host_rank)
+        if config.model:  # only now is its size known
+            self._footprint.weights = backend.size
+            self.check_memory(state.plan)
         users = UserModules.of(config, backend.module if self._spec.network.has_user_code else None)
         self.policy = PolicyState(backend, backend if config.normalize_obs else None, users)
         hooks = RolloutHooks(config, state, self.policy)
-        for notice in backend.notices if state.iteration == 0 else ():
+        notices = [*backend.notices, *inert_in_spaces(config, source.codecs)]
+        for notice in notices if state.iteration == 0 else ():
             warn(notice)
         for shard, own, envs in zip(shards, indices, self._groups, strict=True):
             envs.keeps_every_final = config.has_rollout_hook
@@ -80,27 +80,30 @@ class EnvTask:
             self.collectors.append(
                 EnvCollector(player, backend, own, source.codecs, config, state, hooks, rng, warn)
             )
-        self.title = f"{name_of(config.env)} ({source.vector} environments)"
+        untried = "; --check-env always tests its seeding" if seeds_are_untried else ""
+        self.title = f"{name_of(config.env)} ({source.vector} environments{untried})"
+
+    def _make_groups(self, indices: Sequence[range]) -> bool:
+        """Returns whether a trial of the seeding was due, but too slow or not safe."""
+        config, state, world, source = self.config, self._state, self._world, self._source
+        self._footprint = Footprint(source.codecs, self._available, world.size, world.host_size)
+        self.check_memory(state.plan)
+        is_sync = source.vector == "sync"
+        if is_sync:
+            ahead = min(_ENVS_MEASURED, state.plan.num_envs // config.shards - 1)
+            self._footprint.env_bytes = typical_growth(source.make_ahead, ahead)
+            self.check_memory(state.plan)
+        trial = SeedTrial(source, indices[0], sum(map(len, indices)) if is_sync else len(indices))
+        trial.is_due &= world.is_root and not state.iteration
+        trial.before_training_envs()
+        for own in indices:
+            self._groups.append(source.group(own, Seeds(config.seed, "env", state.generation)))
+        trial.after_training_envs()
+        return trial.is_due
 
     def check_memory(self, plan: Plan) -> None:
-        config, codecs, world = self.config, self._spec.codecs, self._world
-        step = codecs.observation.row_bytes + 16 * codecs.action.width + codecs.action.logits
-        copies = 1 + (4 * config.replay_iterations if config.replay_iterations > 1 else 0)
-        copies += 2 * plan.phase_iterations if config.has_auxiliary_phase else 0
-        envs = plan.num_envs * world.host_size / world.size
-        what, remedy = f"num_envs={plan.num_envs}", "Lower it, or use more hosts."
-        check_fits(what, envs * self._env_bytes, self._available, remedy)
-        check_fits(
-            f"The rollout (num_envs={plan.num_envs} × rollout_steps={plan.rollout_steps})",
-            envs * (self._env_bytes + plan.rollout_steps * (step + _SCALAR_BYTES) * copies),
-            self._available,
-            "Lower either, keep fewer rollouts for reuse, or use more hosts.",
-        )
-        if not config.model:
-            vectors = 8 * world.host_size + 2 * config.shards * world.host_size / world.size
-            needed = 4 * MlpLayout(self._spec).size * vectors
-            what = f"A network with hidden={list(config.hidden)}"
-            check_fits(what, needed, self._available, "Make it smaller.")
+        self._source.check_size(plan.num_envs)
+        self._footprint.check(self.config, plan)
 
     def begin(self) -> None:
         path, world = self.config.warm_start, self._world
@@ -114,15 +117,18 @@ class EnvTask:
         # Only now, so that every epoch scored the data as it was collected.
         moments = [self.policy.observations, *(report.observations for report in reports)]
         self.policy.set_observations(merge_moments(moments))
-        columns = _mean_reward_terms(reports)
-        if not state.passed_multiple_of(config.eval_every):
-            return columns | ({"eval_return": None} if config.eval_every else {})
-        seeds, count = Seeds(config.seed, "evaluation"), config.eval_episodes
-        episodes = play_episodes(self._source, self._backend, seeds, count, self._world)
-        return columns | {"eval_return": sum(episode.total for episode in episodes) / count}
+        if self._world.is_root:
+            self._warn_of_doubts(reports)
+        self._restart_rows = self._restarts_in("training")
+        row = _mean_reward_terms(reports) | ({"eval_return": None} if config.eval_every else {})
+        if state.passed_multiple_of(config.eval_every):
+            row["eval_return"] = self._evaluate()
+            self._restart_rows += self._restarts_in("evaluation")
+        self._restart_count += len(self._restart_rows)
+        return row | ({"env_restarts": self._restart_count} if config.env_restarts else {})
 
     def log_rows(self) -> list[tuple[str, dict[str, Any]]]:
-        return []
+        return [(RESTARTS, row) for row in self._restart_rows]
 
     def remember_as_best(self) -> None:
         self._best = self.snapshot()
@@ -135,10 +141,11 @@ class EnvTask:
             self._best = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {}
+        return {"restarts": self._restart_count}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
+        self._restart_count = state.get("restarts", 0)
+        self._source.restarts.clear()  # these first resets are not the run's, which are restored
 
     def close(self) -> None:
         self.collectors.clear()
@@ -150,6 +157,42 @@ class EnvTask:
         tensors = {name: array.copy() for name, array in self._backend.tensors().items()}
         moments = self.policy.observations, self.policy.returns
         return StoredPolicy(tensors, self._spec.stored, *moments)
+
+    def _warn_of_doubts(self, reports: Sequence[Report]) -> None:
+        config, checks = self.config, self._source.checks
+        for text in scale_warnings(reports, self.policy, config, self._spec.codecs.observation):
+            self._warn(text)
+        if self._state.iteration == 1 and checks.steps:
+            for text in inert_in_infos(config, checks.info_keys):
+                self._warn(text)
+
+    def _evaluate(self) -> float:
+        config = self.config
+        seeds, rules = Seeds(config.seed, "evaluation"), Rules(max_steps=config.eval_max_steps)
+        episodes = play_episodes(
+            self._source, self._backend, seeds, config.eval_episodes, self._world, rules
+        )
+        if not all(episode.ended for episode in episodes):
+            self._warn(
+                f"An evaluation episode did not end in {rules.max_steps:,} steps, and was cut off "
+                "with its return so far. Give the environment a time limit, or set "
+                "eval_max_steps (--eval-max-steps)."
+            )
+        return sum(episode.total for episode in episodes) / len(episodes)
+
+    def _restarts_in(self, phase: str) -> list[dict[str, Any]]:
+        """Collective. Log rows for all ranks' restarts since the last call."""
+        if not self.config.env_restarts:
+            return []
+        restarts = sorted(self._world.allgather_shards(self._source.restarts))
+        self._source.restarts.clear()
+        for error in sorted({restart.error for restart in restarts}):
+            self._warn(
+                f"An environment failed with {error}. It was rebuilt, and its episode cut. "
+                f"{RESTARTS} lists each such failure."
+            )
+        when = {"iteration": self._state.iteration, "phase": phase}
+        return [when | restart._asdict() for restart in restarts]
 
 
 def _mean_reward_terms(reports: Sequence[Report]) -> dict[str, Any]:

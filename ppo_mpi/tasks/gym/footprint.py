@@ -1,0 +1,106 @@
+"""Estimate the RAM that a run in environments needs, and name the options that are to blame."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from ppo_mpi.batch.plan import Plan
+from ppo_mpi.config import Config
+from ppo_mpi.models.network import Torso, describe_network
+from ppo_mpi.options.files import storable
+from ppo_mpi.options.values import flag_of
+from ppo_mpi.spaces.codecs import Codecs
+from ppo_mpi.tasks.ram import check_fits
+
+# Beside its observation and action, a step holds about this many bytes of scalars at the peak.
+_SCALAR_BYTES = 160
+# The weights, Adam's moments, the moving average, a gradient, and copies of them for a checkpoint.
+_WEIGHT_VECTORS = 8
+_OF_NETWORK = ("hidden", "memory_size", "staleness", "shards")
+_OF_SAMPLES = ("replay_iterations", "memory_size", "chunk_steps")
+
+
+@dataclass
+class Footprint:
+    codecs: Codecs
+    available: int
+    ranks: int
+    host_ranks: int
+    # Measured: one environment, and the weights of a network that has been built.
+    env_bytes: int = 0
+    weights: int | None = None
+
+    def check(self, config: Config, plan: Plan) -> None:
+        envs = plan.num_envs * self.host_ranks / self.ranks * self.env_bytes
+        network, rollout = self._network(config), self._rollout(config, plan)
+        if envs + network + rollout <= self.available:
+            return
+        if network >= max(envs, rollout):
+            names = _to_blame(_OF_NETWORK, config, self._network) or [
+                "model" if config.model else "hidden"
+            ]
+            what = f"Training a network with {_listed(names, config)}"
+            remedy = f"Lower {' or '.join(map(flag_of, names))}."
+        elif envs > rollout:
+            what, remedy = f"num_envs={plan.num_envs}", "Lower it, or use more hosts."
+        else:
+            names = _to_blame(_OF_SAMPLES, config, lambda other: self._rollout(other, plan))
+            names += ["phase_iterations"] if config.has_auxiliary_phase else []
+            what = f"The rollout (num_envs={plan.num_envs} × rollout_steps={plan.rollout_steps})"
+            what += f", with {_listed(names, config)}," if names else ""
+            remedy = "Lower one of these, or use more hosts."
+        check_fits(what, envs + network + rollout, self.available, remedy)
+
+    def _network(self, config: Config) -> float:
+        shards = max(config.shards, self.ranks) / self.ranks
+        vectors = _WEIGHT_VECTORS + config.staleness + 2 * shards
+        return 4 * self._weights(config) * vectors * self.host_ranks
+
+    def _weights(self, config: Config) -> int:
+        """Without the convolutions and the biases, which are few."""
+        if self.weights:
+            return self.weights
+        network = describe_network(config, self.codecs)
+        torsos = filter(None, (network.policy, network.value))
+        return sum(_torso_weights(torso, self.codecs.action.outputs) for torso in torsos)
+
+    def _rollout(self, config: Config, plan: Plan) -> float:
+        codecs, steps = self.codecs, plan.rollout_steps
+        step = codecs.observation.row_bytes + 16 * codecs.action.width + codecs.action.logits
+        if config.recurrent:
+            steps = -(-steps // config.chunk_steps) * config.chunk_steps
+            step += 16 * config.memory_size // config.chunk_steps
+        copies = 1 + (4 * config.replay_iterations if config.replay_iterations > 1 else 0)
+        copies += 2 * plan.phase_iterations if config.has_auxiliary_phase else 0
+        return (
+            plan.num_envs * self.host_ranks / self.ranks * steps * (step + _SCALAR_BYTES) * copies
+        )
+
+
+def _torso_weights(torso: Torso, outputs: int) -> int:
+    weights, features = 0, 0
+    if not torso.model:
+        if torso.reads.features:
+            weights += sum(a * b for a, b in pairwise([torso.reads.features, *torso.hidden]))
+            features += torso.hidden[-1]
+        for image in torso.reads.images:
+            # Either encoder's dense layer has at least about this many weights.
+            weights += 128 * image.shape[0] * image.shape[1]
+            features += 256
+    if torso.cell:
+        gates = 4 if torso.cell.kind == "lstm" else 3
+        weights += gates * torso.cell.size * (features + torso.cell.size)
+        features = torso.cell.size
+    return weights + features * outputs
+
+
+def _to_blame(names: tuple[str, ...], config: Config, cost: Callable[[Config], float]) -> list[str]:
+    """The options whose default would at least halve the cost, the worst first."""
+    usual = {name: cost(replace(config, **{name: getattr(Config(), name)})) for name in names}
+    return sorted((n for n in names if 2 * usual[n] <= cost(config)), key=usual.__getitem__)
+
+
+def _listed(names: list[str], config: Config) -> str:
+    options = storable(config)
+    return " and ".join(f"{name}={json.dumps(options[name])}" for name in names)

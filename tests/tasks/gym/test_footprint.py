@@ -1,0 +1,38 @@
+import resource
+
+import pytest
+
+from ppo_mpi import Trainer, UsageError
+from ppo_mpi.tasks import ram
+from ppo_mpi.tasks.gym import task
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"recurrent": "lstm", "memory_size": 16384}, "memory_size=16384 needs.*--memory-size.$"),
+        ({"staleness": 1024, "hidden": (4096, 4096)}, "staleness=1024.*--staleness"),
+        ({"shards": 65536, "hidden": (1024, 1024)}, "shards=65536.*--shards"),
+        ({"hidden": (16384, 16384)}, r"hidden=\[16384, 16384\] needs.*--hidden.$"),
+        ({"replay_iterations": 1024, "rollout_steps": 4096}, "replay_iterations=1024"),
+        (
+            {"recurrent": "gru", "chunk_steps": 65536, "num_envs": 1024, "batch_size": 65536},
+            "chunk_steps=65536",
+        ),
+    ],
+)
+def test_what_cannot_fit_is_refused_naming_the_option_to_blame(options, words, monkeypatch):
+    monkeypatch.setattr(task, "available_bytes", lambda processes: 4 * 2**30)
+    with pytest.raises(UsageError, match=words):
+        Trainer(out="run", preset="none", quiet=True, **options).fit()
+
+
+@pytest.mark.parametrize("kind", [resource.RLIMIT_AS, resource.RLIMIT_DATA])
+def test_a_ulimit_caps_the_available_memory(kind):
+    before, column = resource.getrlimit(kind), 0 if kind == resource.RLIMIT_AS else 5
+    resource.setrlimit(kind, (ram._own_bytes(column) + 2**28, before[1]))
+    try:
+        available = ram.available_bytes()
+    finally:
+        resource.setrlimit(kind, before)
+    assert available == pytest.approx(2**28, rel=0.1)
