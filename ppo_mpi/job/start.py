@@ -9,6 +9,7 @@ from typing import Any
 
 from ppo_mpi.batch.scaling import plan_for
 from ppo_mpi.config import LIVE_OPTIONS, OPTIONS, Config
+from ppo_mpi.envs.built import with_built_env
 from ppo_mpi.errors import UsageError
 from ppo_mpi.job.changes import script_for, split_record
 from ppo_mpi.job.steering import SteeringState
@@ -65,7 +66,7 @@ class RunStart:
 
 def start_run(typed: dict[str, Any], world: World, console: Console) -> RunStart:
     """Collective. Only rank 0's copy has the checkpoint's shards."""
-    keywords = world.together(lambda: read_options(typed))
+    keywords = world.together(lambda: read_options(with_built_env(typed)))
     # Functions cannot travel between ranks, so each rank puts its own back afterwards.
     own = {name: keywords[name] for name in _PYTHON_OBJECTS if name in keywords}
     start = world.on_root(lambda: _open(keywords | storable(own), world.size, console))

@@ -16,6 +16,7 @@ from ppo_mpi.metrics.episodes import Episode, info_values
 from ppo_mpi.spaces.codecs import Codecs
 from ppo_mpi.state import RunState
 from ppo_mpi.tasks.gym.player import Play, Player
+from ppo_mpi.tasks.gym.scales import scales_of
 from ppo_mpi.tasks.hooks import RolloutHooks
 from ppo_mpi.tasks.rollout import Report, Rollout, Tails
 
@@ -74,10 +75,14 @@ class EnvCollector:
             self._carried[name] = np.zeros((len(indices), *old.shape[1:]), old.dtype)
             self._carried[name][:kept] = old[:kept]
 
+    @property
+    def _is_looking(self) -> bool:
+        # Looking for an environment's faults costs as much as several steps, and they show early.
+        return self._rollouts <= 4 or self._rollouts % 64 == 0
+
     def _play(self, noise: np.ndarray, key: int) -> Play:
         self._rollouts += 1
-        # Looking costs as much as several steps, and such a habit shows early.
-        looking = self._rollouts <= 4 or self._rollouts % 64 == 0
+        looking = self._is_looking
         generators = purity.global_generators() if looking else {}
         memory = self._carried.get("memory", self._actor.initial_memory(len(self._indices)))
         play = self._player.play(noise, memory, key)
@@ -88,7 +93,12 @@ class EnvCollector:
         return play
 
     def _rollout(self, play: Play, length: int, key: int) -> Rollout:
-        config, valid, done = self._config, play.valid, play.terminated | play.truncated
+        config, valid = self._config, play.valid
+        # A step in which an environment failed has no outcome, so the one before it is the last.
+        failed = play.truncated & ~valid
+        play.truncated[:, :-1] |= failed[:, 1:] & ~play.terminated[:, :-1]
+        play.truncated &= valid
+        done = play.terminated | play.truncated
         cut = done | ~valid
         first = np.column_stack([~self._carried["under_way"], cut[:, :-1]])
         self._carried["under_way"] = ~cut[:, length - 1]
@@ -100,7 +110,7 @@ class EnvCollector:
         tails, memory = self._tails(play, length)
         steps["next_value"] = tails.next_values(steps["value"], memory, key)
 
-        report = Report(int(valid.sum()), self._episodes(play))
+        report = Report(int(valid.sum()), self._episodes(play, failed))
         rollout = Rollout(steps, report, (len(valid), length), tails=tails)
         rollout.codec, rollout.seconds_in_env = self._codecs.observation, play.seconds_in_env
         if play.memory_starts is not None:
@@ -111,6 +121,7 @@ class EnvCollector:
             returns=self._returns(steps["reward"].reshape(valid.shape), first, valid, length),
             observations=self._observations(play),
             reward_terms=terms,
+            extra=scales_of(steps) if self._is_looking else None,
         )
         return rollout
 
@@ -139,15 +150,17 @@ class EnvCollector:
         tails = Tails(self._actor, rows, tree_map(joined, play.final_obs, play.last_obs))
         return tails, tree_map(joined, play.final_memory, play.last_memory)
 
-    def _episodes(self, play: Play) -> list[Episode]:
+    def _episodes(self, play: Play, failed: np.ndarray) -> list[Episode]:
         """The whole games that ended, in the order in which they did."""
         carried, keys = self._carried, self._config.info_keys
         earned = carried["earned"][:, None] + play.reward.cumsum(axis=1)
         lasted = carried["lasted"][:, None] + play.valid.cumsum(axis=1)
         counted = [(0.0, 0)] * len(earned)
         episodes = []
-        for t, env in np.argwhere(play.game_over.T).tolist():
+        for t, env in np.argwhere((play.game_over | failed).T).tolist():
             before, counted[env] = counted[env], (earned.item(env, t), lasted.item(env, t))
+            if failed[env, t]:
+                continue
             total, duration = counted[env][0] - before[0], counted[env][1] - before[1]
             values = info_values(play.infos[env, t], keys, self._warn) if keys else {}
             episodes.append((t, self._indices[env], total, duration, values))
