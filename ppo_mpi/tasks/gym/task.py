@@ -1,6 +1,6 @@
 """The usual task: an actor-critic in Gymnasium environments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
