@@ -1,5 +1,6 @@
 import os
 import sys
+from ctypes.util import find_library
 from importlib.util import find_spec
 from types import SimpleNamespace
 
@@ -44,6 +45,8 @@ def test_a_missing_qt_library_is_named_with_its_remedy(monkeypatch):
 
 @needs_envpool
 def test_coinrun_trains_from_its_id_alone():
+    if not all(map(find_library, ("Qt5Core", "Qt5Gui"))):
+        pytest.skip("Procgen needs Qt 5, which the extra does not bring")
     result = Trainer("CoinrunEasy-v0", out="run", quiet=True, total_steps=64).fit()
     assert (result["vector"], result["env_steps"], result["grad_steps"]) == ("envpool", 64, 3)
     assert load_policy("run").predict(np.zeros((3, 64, 64), np.uint8)) in range(15)
