@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from gymnasium import Space, spaces
-from gymnasium.vector import SyncVectorEnv
+from gymnasium import Env, Space, spaces
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from ppo_mpi.envs.layers import attribute_of, layers_of
 from ppo_mpi.errors import UsageError
@@ -49,10 +49,12 @@ class EnvChecks:
     def reset(self, env: Any, seed: int, batch: tuple[int, ...] = ()) -> Any:
         if not self._enabled:
             return env.reset(seed=seed)
+        _check_methods(env, is_single=not batch)
         try:
             result = env.reset(seed=seed)
         except (TypeError, ValueError) as error:
-            _check_reset_parameters(env)
+            for layer in _inner_layers(env):  # a wrapper passes both on
+                _check_reset_takes(layer, seed=seed, options=None)
             _check_wrapped(env, error, "reset", lambda inner: inner.reset(seed=seed))
             raise
         _check_form(env, "reset", result)
@@ -126,27 +128,42 @@ def _long_axes(shape: tuple[int, ...]) -> list[int]:
     return [length for length in shape if length != 1]
 
 
-def _check_reset_parameters(env: Any) -> None:
-    for layer in layers_of(env):
-        # A wrapper passes both on.
-        keywords = {"seed": 0} if layer is env else {"seed": 0, "options": None}
-        try:
-            inspect.signature(layer.reset).bind(**keywords)
-        except TypeError as error:
-            raise UsageError(
-                f"{type(layer).__name__}.reset cannot be called as Gymnasium's API has it "
-                f"({error}). Define reset(self, *, seed=None, options=None), and begin it with "
-                "super().reset(seed=seed)."
-            ) from None
+def _inner_layers(env: Any) -> list[Any]:
+    """Innermost first. Those of a vector environment's first member count too."""
+    inner = env.unwrapped
+    held = list(layers_of(inner.envs[0])) if isinstance(inner, SyncVectorEnv) else []
+    return [*layers_of(env), *held][:0:-1]
+
+
+def _check_methods(env: Any, is_single: bool) -> None:
+    inner = env.unwrapped
+    if getattr(inner.step, "__func__", None) in (Env.step, VectorEnv.step):
+        raise UsageError(
+            f"{type(inner).__name__} has no step method. Gymnasium's API expects step(self, "
+            f"action), which returns ({', '.join(_RETURNS['step'])})."
+        )
+    _check_reset_takes(env, seed=0)
+    if is_single:
+        _check_reset_takes(env)
+
+
+def _check_reset_takes(layer: Any, **keywords: Any) -> None:
+    try:
+        with suppress(ValueError):  # a compiled method may have no signature
+            inspect.signature(layer.reset, follow_wrapped=False).bind(**keywords)
+    except TypeError as error:
+        raise UsageError(
+            f"{type(layer).__name__}.reset cannot be called as Gymnasium's API has it ({error}). "
+            "Define reset(self, *, seed=None, options=None), and begin it with "
+            "super().reset(seed=seed)."
+        ) from None
 
 
 def _check_wrapped(env: Any, error: Exception, method: str, call: Callable[[Any], Any]) -> None:
     """Where a wrapper could not unpack a result, find the layer that returned it."""
     if "unpack" not in str(error):
         return
-    inner = env.unwrapped
-    held = list(layers_of(inner.envs[0])) if isinstance(inner, SyncVectorEnv) else []
-    for layer in reversed([*layers_of(env), *held][1:]):
+    for layer in _inner_layers(env):
         try:
             result = call(layer)
         except Exception:

@@ -43,6 +43,11 @@ class NoOptions(Drift):
         return super().reset(seed=seed)
 
 
+class NeedsSeed(Drift):
+    def reset(self, seed, options=None):
+        return super().reset(seed=seed)
+
+
 class OwnGenerator(Drift):
     def __init__(self):
         super().__init__()
@@ -88,6 +93,9 @@ REFUSED = {
     "no such category": ({"env": showing(2, spaces.Discrete(2))}, "outside its space"),
     "no seed": ({"env": NoSeed}, r"NoSeed.reset.*reset\(self, \*, seed=None"),
     "no options": ({"env": NoOptions, "wrappers": LIMITED}, "NoOptions.reset.*options"),
+    "needs a seed": ({"env": NeedsSeed}, "NeedsSeed.reset.*seed=None"),
+    "no seed in a vector": ({"env": vector_of(NoSeed)}, "NoSeed.reset.*seed=None"),
+    "no step": ({"env": type("Still", (Drift,), {"step": gym.Env.step})}, "Still has no step"),
     "no info": ({"env": altered(reset=lambda r: r[0])}, r"one ndarray.*\(observation, info\)"),
     "four values": ({"env": altered(step=lambda r: r[:4])}, "4 values.*terminated, truncated"),
     "four values, wrapped": (
