@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from ppo_mpi.config import Config
+from ppo_mpi.job.provenance import record_provenance
 from ppo_mpi.job.sinks import Sinks
 from ppo_mpi.metrics.console import Console
 from ppo_mpi.metrics.table import LossTable
@@ -32,6 +33,8 @@ class Recorder:
         self._table = LossTable(console.say) if config.verbose else None
         self._facts = {"format": FORMAT, "status": "running"} | facts
         self._next_summary = 0.0
+        if folder:
+            record_provenance(folder, config, state.iteration, console.warn)
         self._write_summary(sync=False)
 
     @property

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ppo_mpi.config import Config, Named
-from ppo_mpi.errors import UsageError
+from ppo_mpi.errors import UsageError, did_you_mean, import_extra
+from ppo_mpi.metrics.trackers import TRACKERS
 from ppo_mpi.options.files import storable
 from ppo_mpi.options.naming import load_named, name_of
 
@@ -27,6 +28,8 @@ class Sinks:
     def __init__(self, config: Config, warn: Callable[[str], None]) -> None:
         self._config, self._warn = config, warn
         self._factories = [_checked(factory) for factory in config.sinks]
+        if any(self._factories.count(tracker) > 1 for tracker in TRACKERS.values()):
+            raise UsageError("sinks names a tracker twice. Keep one.")
         self._open: list[Sink] = []
 
     def open(self, folder: Path, built_in: list[Sink]) -> None:
@@ -66,6 +69,14 @@ class Sinks:
 
 
 def _checked(named: Named) -> Callable[..., Any]:
+    if isinstance(named, str) and named.isidentifier():
+        if not (tracker := TRACKERS.get(named.lower())):
+            raise UsageError(
+                f"Unknown sink {named!r}.{did_you_mean(named, TRACKERS)} Give "
+                f"{', '.join(TRACKERS)} or module:factory. TensorBoard needs no sink."
+            )
+        import_extra(tracker.library, tracker.library, f"--sinks {named}")
+        return tracker
     factory = load_named(named, "sinks")
     try:
         with suppress(ValueError):  # some built-in callables have no signature

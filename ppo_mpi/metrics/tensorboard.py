@@ -4,57 +4,44 @@ The few protobuf fields are written by hand: TensorBoard's own writer takes seco
 longer over a row of scalars than a small run takes over an iteration.
 """
 
-import heapq
 import struct
 import time
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import google_crc32c
 
-from ppo_mpi.storage.files import read_rows
-from ppo_mpi.storage.names import EPOCHS, METRICS
+from ppo_mpi.metrics.iterations import IterationSink
 
 _FILE_VERSION, _SUMMARY, _SESSION_LOG = 3, 5, 7
 _FLOAT32_MAX = 3.4e38
 
 
-class TensorBoardSink:
-    """One event an iteration, by env step: its metrics, and the losses of its last epoch."""
+class TensorBoardSink(IterationSink):
+    """One event an iteration, by env step."""
 
     def __init__(self, folder: Path, env_steps: int) -> None:
+        super().__init__()
         (folder / "tensorboard").mkdir(exist_ok=True)
         is_first = not any((folder / "tensorboard").iterdir())
         name = f"events.out.tfevents.{time.time():.6f}.ppo_mpi"
         self._file = (folder / "tensorboard" / name).open("ab")
-        self._epochs: dict[str, Any] = {}
         self._event(0, _field(_FILE_VERSION, b"brain.Event:2"))
         if is_first and env_steps:  # a copy of a run, or one that wrote no events until now
-            self._catch_up(folder)
+            self.catch_up(folder)
         # A start event hides what earlier files hold from this step on, which a resume repeats.
         self._event(env_steps + 1, _field(_SESSION_LOG, b"\x08\x01"))
 
-    def write(self, kind: str, row: dict[str, Any]) -> None:
-        if kind == "epoch":
-            self._epochs |= row
-            return
+    def write_figures(self, figures: dict[str, float]) -> None:
         values = [
             _scalar_prefix(name) + struct.pack("<f", value)
-            for name, value in (self._epochs | row).items()
-            if isinstance(value, (int, float)) and abs(value) < _FLOAT32_MAX
+            for name, value in figures.items()
+            if abs(value) < _FLOAT32_MAX
         ]
-        self._epochs = {}
-        self._event(row["env_steps"], _field(_SUMMARY, b"".join(values)))
+        self._event(int(figures["env_steps"]), _field(_SUMMARY, b"".join(values)))
 
     def close(self) -> None:
         self._file.close()
-
-    def _catch_up(self, folder: Path) -> None:
-        epochs = (("epoch", row) for row, _ in read_rows(folder / EPOCHS))
-        metrics = (("metrics", row) for row, _ in read_rows(folder / METRICS))
-        for kind, row in heapq.merge(epochs, metrics, key=lambda item: item[1]["iteration"]):
-            self.write(kind, row)
 
     def _event(self, step: int, content: bytes) -> None:
         event = b"\x09" + struct.pack("<d", time.time()) + b"\x10" + _varint(step) + content
