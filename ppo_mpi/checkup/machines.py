@@ -8,13 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
 from ppo_mpi.backends.driver import gpu_drivers, why_no_gpu
 from ppo_mpi.checkup.finding import Finding
 from ppo_mpi.config import VERSION
+from ppo_mpi.job.provenance import cpu_type, version_of
 
 _PACKAGES = ("torch", "numpy", "numba", "gymnasium", "mpi4py", "safetensors")
 EXTRAS = {
@@ -50,11 +50,11 @@ class Machine:
 
 def this_machine() -> Machine:
     has_affinity = hasattr(os, "sched_getaffinity")
-    packages = {name: _version(name) for name in _PACKAGES}
+    packages = {name: version_of(name) for name in _PACKAGES}
     versions = {"python": platform.python_version(), "ppo_mpi": VERSION, **packages}
     return Machine(
         socket.gethostname(),
-        _found_in("/proc/cpuinfo", r"model name\s*: (.*)", (platform.machine(),))[0],
+        cpu_type(),
         frozenset(os.sched_getaffinity(0) if has_affinity else range(os.cpu_count() or 1)),
         _quota(),
         versions,
@@ -136,13 +136,6 @@ def _extras(ranks: Sequence[Machine]) -> Finding:
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def _found_in(path: str, pattern: str, default: tuple[str, ...]) -> tuple[str, ...]:
