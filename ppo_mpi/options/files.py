@@ -1,4 +1,4 @@
-"""Options as TOML: users' files, and the config that a run stores."""
+"""Options from users' files, and the config that a run stores."""
 
 import json
 import re
@@ -14,6 +14,8 @@ from ppo_mpi.errors import UsageError
 from ppo_mpi.options.naming import name_of
 from ppo_mpi.options.textfiles import read_text
 from ppo_mpi.options.values import read_options
+from ppo_mpi.options.zoo import is_zoo_file, zoo_options
+from ppo_mpi.storage.foreign import SB3_MODEL, kind_of_file
 
 _GROUPS = {option.group.lower() for option in OPTIONS.values()}
 _BACKSLASHES = "Put a path with backslashes in 'single quotes'."
@@ -25,21 +27,34 @@ INCIDENTAL_OPTIONS = (
 
 
 def read_given(keywords: dict[str, Any], warn: Callable[[str], None]) -> dict[str, Any]:
-    """Checked keywords, laid over the options of the file that they name."""
-    return (read_config(keywords["config"]) if keywords.get("config") else {}) | keywords
+    """Checked keywords, laid over the options of the files that they name."""
+    path = keywords.get("config")
+    given = (read_config(path, keywords, warn) if path else {}) | keywords
+    model = Path(given.get("warm_start") or "")
+    if kind_of_file(model) != SB3_MODEL:
+        return given
+    from ppo_mpi.storage.sb3_model import read_sb3_model
+
+    found = read_sb3_model(model, given.get("normalize_obs"))
+    for note in found.notes:
+        warn(f"{model}: {note}")
+    return found.options | given
 
 
-def read_config(path: str | Path) -> dict[str, Any]:
-    """The options in a TOML file. They may stand under their groups' headings."""
+def read_config(
+    path: str | Path, flags: Mapping[str, Any] = {}, warn: Callable[[str], None] = lambda text: None
+) -> dict[str, Any]:
+    """The options in a TOML or YAML file. `flags` pick the entry of an RL Zoo file."""
     text = read_text(path)
     if not text.strip():
         raise UsageError(f"{path} is empty. Write options into it, or leave out --config.")
+    is_yaml = Path(path).suffix.lower() in (".yml", ".yaml")
+    table = (_read_yaml if is_yaml else _read_toml)(text, path)
     try:
-        table = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid TOML: {error}.{_advice(text, error)}") from None
-    try:
-        options = read_options(_ungrouped(table))
+        if is_yaml and is_zoo_file(table):
+            options = zoo_options(table, dict(flags), lambda note: warn(f"{path}: {note}"))
+        else:
+            options = read_options(_ungrouped(table))
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     for name, value in options.items():
@@ -64,6 +79,19 @@ def config_text(config: Config) -> str:
         return tomli_w.dumps(options)
     except TypeError:
         return tomli_w.dumps(options | {"env_kwargs": json.dumps(options["env_kwargs"])})
+
+
+def _read_toml(text: str, path: str | Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.{_advice(text, error)}") from None
+
+
+def _read_yaml(text: str, path: str | Path) -> dict[str, Any]:
+    from ppo_mpi.options.yaml_files import read_yaml  # so that only its users wait for PyYAML
+
+    return read_yaml(text, path)
 
 
 def _plain(value: Any) -> Any:
@@ -98,6 +126,8 @@ def _advice(text: str, error: Exception) -> str:
         remedy = "Use straight quotes."
     elif line.lstrip().startswith("```"):
         remedy = "Remove the Markdown fence around the options."
+    elif re.match(r"\s*[\w/-]+:(\s|$)", line):
+        remedy = "Write key = value; or, if the file is YAML, end its name in .yml."
     elif "\\" in line:
         remedy = _BACKSLASHES
     elif re.search("[\u00a0\u200b\u202f\ufeff]", line):

@@ -10,6 +10,7 @@ from safetensors.numpy import save
 from ppo_mpi.errors import UsageError
 from ppo_mpi.storage.encoding import Arrays
 from ppo_mpi.storage.files import FORMAT, check_format, write_whole
+from ppo_mpi.storage.foreign import SB3_MODEL, kind_of_file
 
 # One key only: safetensors writes several in a random order, and equal runs would differ.
 _KEY = "ppo_mpi"
@@ -30,7 +31,17 @@ def read_bundle(path: Path, kind: str) -> tuple[Arrays, dict[str, Any]]:
         check_format(description["format"], path)
         description[kind]
     except (OSError, SafetensorError, KeyError, json.JSONDecodeError) as error:
-        cause = "was not written as one" if isinstance(error, KeyError) else f"is damaged ({error})"
-        cause = cause if path.is_file() else "does not exist"
-        raise UsageError(f"Expected a ppo_mpi {kind} file, but {path} {cause}.") from None
+        raise UsageError(
+            f"Expected a ppo_mpi {kind} file, but {path} {_cause(path, error)}."
+        ) from None
     return arrays, description
+
+
+def _cause(path: Path, error: Exception) -> str:
+    if not path.is_file():
+        return "does not exist"
+    if isinstance(error, KeyError):
+        return "was not written as one: it is a safetensors file of another kind"
+    if (found := kind_of_file(path)) == SB3_MODEL:
+        return f"is {found}. Start a run from it with --warm-start, and use that run"
+    return f"is {found}" if found else f"is damaged ({error})"

@@ -1,14 +1,40 @@
 """Start a new run from another's weights and normalisers."""
 
+from pathlib import Path
+
+import numpy as np
+
 from ppo_mpi.config import OPTIONS
 from ppo_mpi.errors import UsageError
 from ppo_mpi.models.spec import ModelSpec
 from ppo_mpi.options.files import storable
 from ppo_mpi.options.values import flag_of
+from ppo_mpi.spaces.actions import LOG_STD_BOUNDS, ActionCodec
 from ppo_mpi.state import PolicyState
+from ppo_mpi.storage.encoding import Arrays, encode
+from ppo_mpi.storage.foreign import SB3_MODEL, kind_of_file
+from ppo_mpi.storage.sb3_model import Sb3Model, read_sb3_model
 from ppo_mpi.tasks.policy_file import StoredPolicy, first_misfit
 
 _MUST_MATCH = [name for name, option in OPTIONS.items() if option.must_match]
+
+
+def read_start(spec: ModelSpec, policy: PolicyState) -> StoredPolicy:
+    """What `warm_start` names: a run, a policy file, or a model of Stable-Baselines3."""
+    path = Path(str(spec.config.warm_start))
+    if kind_of_file(path) != SB3_MODEL:
+        return StoredPolicy.read(path)
+    model = read_sb3_model(path, spec.config.normalize_obs)
+    # What the model lacks, such as a value network that fits, stays as this run has drawn it.
+    tensors = policy.backend.tensors() | _policy_head(model, spec.codecs.action, path)
+    for trunk, layers in ("trunk", model.policy), ("value_trunk", model.value):
+        for depth, layer in enumerate(layers[:-1]):
+            tensors |= _named(f"{trunk}.encoder.vector.{2 * depth}", *layer)
+    tensors |= _named("value_head", *model.value[-1]) if model.value else {}
+    options = spec.stored["options"] | encode(model.options, {})
+    return StoredPolicy(
+        tensors, spec.stored | {"options": options}, model.observations, model.returns
+    )
 
 
 def warm_start(stored: StoredPolicy, spec: ModelSpec, policy: PolicyState) -> None:
@@ -37,3 +63,28 @@ def warm_start(stored: StoredPolicy, spec: ModelSpec, policy: PolicyState) -> No
     policy.backend.load_tensors(tensors)
     policy.returns = stored.returns
     policy.set_observations(stored.observations)
+
+
+def _policy_head(model: Sb3Model, action: ActionCodec, path: Path) -> Arrays:
+    weight, bias = model.policy[-1]
+    if model.actions == "MultiBinary":  # one logit for each bit there, and one for each value here
+        weight, bias = (np.insert(part, range(len(part)), 0, axis=0) for part in (weight, bias))
+    if model.actions != type(action.space).__name__ or len(bias) != action.outputs:
+        raise UsageError(
+            f"warm_start={path} has a {model.actions} action space with {len(bias)} outputs, and "
+            f"this environment has {action.space}. Name the model's own with --env."
+        )
+    if not action.continuous:
+        return _named("policy_head", weight, bias)
+    # There an action is in the environment's units. Here ±1 means the bounds.
+    leaf = action.leaves[()]
+    scale = np.where(np.asarray(leaf.scale) > 0, np.asarray(leaf.scale), 1)
+    tensors = _named("policy_head", weight / scale[:, None], (bias - leaf.offset) / scale)
+    if model.log_std is not None:
+        log_std = np.clip(model.log_std - np.log(scale), *LOG_STD_BOUNDS)
+        tensors["distribution.log_std"] = log_std.astype(np.float32)
+    return tensors
+
+
+def _named(layer: str, weight: np.ndarray, bias: np.ndarray) -> Arrays:
+    return {f"{layer}.weight": weight.astype(np.float32), f"{layer}.bias": bias.astype(np.float32)}

@@ -1,0 +1,164 @@
+"""A Stable-Baselines3 .zip with an MLP policy, and the statistics of its VecNormalize."""
+
+import json
+import re
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ppo_mpi.config import OPTIONS
+from ppo_mpi.errors import UsageError
+from ppo_mpi.functional.moments import EPSILON, Moments
+from ppo_mpi.storage.pickles import numpy_array, read_pickle, torch_tensors
+
+_OF_AN_MLP = re.compile(
+    r"log_std|(mlp_extractor\.(policy|value)_net\.\d+|action_net|value_net)\.(weight|bias)"
+)
+_USUAL_EXTRACTORS = ("FlattenExtractor", "CombinedExtractor")
+_OBSERVATION_CLIP = 10.0
+
+
+@dataclass(frozen=True)
+class Sb3Model:
+    # The (weight, bias) of each layer, with the head last. Actions are in the environment's units.
+    policy: list[tuple[np.ndarray, np.ndarray]]
+    # Empty if its widths are not those of the policy.
+    value: list[tuple[np.ndarray, np.ndarray]]
+    log_std: np.ndarray | None
+    activation: str
+    # The class of the action space.
+    actions: str
+    observations: Moments
+    returns: Moments
+    # What a user should know about how it was read.
+    notes: list[str]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those under which its weights mean the same."""
+        return {
+            "hidden": tuple(len(bias) for _, bias in self.policy[:-1]),
+            "activation": self.activation,
+            "normalize_obs": bool(self.observations.weight),
+            "networks": "dual",
+            "distribution": "gaussian",
+            "recurrent": None,
+        }
+
+
+def read_sb3_model(path: Path, normalize_obs: bool | None) -> Sb3Model:
+    """With `normalize_obs` False, a model that trained under VecNormalize needs no statistics."""
+    with _reading(path, "a Stable-Baselines3 model"), zipfile.ZipFile(path) as archive:
+        # Beside each pickled attribute, this JSON holds the same as text.
+        data, tensors = json.loads(archive.read("data")), torch_tensors(archive.read("policy.pth"))
+        activation, notes = _check_mlp(path, data, tensors), []
+        policy = _layers(tensors, "policy_net", "action_net")
+        value = _layers(tensors, "value_net", "value_net")
+        actions = _class_name(data["action_space"][":type:"])
+    if [bias.shape for _, bias in policy[:-1]] != [bias.shape for _, bias in value[:-1]]:
+        value = []
+        notes.append("Its value network has other widths than its policy, so it starts anew.")
+    if data.get("use_sde"):
+        notes.append("Its gSDE noise has no counterpart, so the deviation starts at log_std.")
+
+    observations = returns = Moments()
+    if file := _statistics_file(path) if data.get("_last_original_obs") is not None else None:
+        observations, returns, clip = _read_statistics(file)
+        notes.append(f"Its VecNormalize statistics are taken from {file}.")
+        if observations.weight and clip != _OBSERVATION_CLIP:
+            notes.append(f"It clipped observations at ±{clip:g}, and ppo_mpi does at ±10.")
+    elif data.get("_last_original_obs") is not None and normalize_obs is not False:
+        raise UsageError(
+            f"{path} was trained under VecNormalize, whose statistics are not in the .zip. Put "
+            f"the file that VecNormalize.save wrote at {path.with_suffix('.pkl')}. If it left "
+            "observations raw, pass --no-normalize-obs."
+        )
+    log_std = None if data.get("use_sde") else tensors.get("log_std")
+    return Sb3Model(policy, value, log_std, activation, actions, observations, returns, notes)
+
+
+@contextmanager
+def _reading(path: Path, what: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:  # a pickle can hold a structure of any shape
+        raise UsageError(f"{path} cannot be read as {what} ({error!r}). Save it again.") from None
+
+
+def _class_name(text: str) -> str:
+    return text.removesuffix("'>").rpartition(".")[2]
+
+
+def _check_mlp(path: Path, data: dict[str, Any], tensors: dict[str, np.ndarray]) -> str:
+    """Returns its activation."""
+    settings = data.get("policy_kwargs") or {}
+    activation = _class_name(settings.get("activation_fn", "Tanh"))
+    extractor = _class_name(settings.get("features_extractor_class", "FlattenExtractor"))
+    others = [name for name in tensors if not _OF_AN_MLP.fullmatch(name)]
+    if "action_net.weight" not in tensors:
+        module = data["policy_class"].get("__module__", "another algorithm")
+        problem = f"a policy of {module}, which is no actor-critic of PPO's kind"
+    elif others:
+        problem = f"layers that are no part of a plain MLP, such as {others[0]}"
+    elif extractor not in _USUAL_EXTRACTORS:
+        problem = f"the features extractor {extractor}"
+    elif settings.get("squash_output"):
+        problem = "squash_output"
+    elif activation.lower() not in OPTIONS["activation"].choices:
+        problem = f"the activation {activation}"
+    else:
+        return activation.lower()
+    raise UsageError(
+        f"{path} is a Stable-Baselines3 model with {problem}. A warm start takes the MlpPolicy of "
+        f"PPO or A2C, with one of: {', '.join(OPTIONS['activation'].choices)}."
+    )
+
+
+def _layers(tensors: dict[str, np.ndarray], body: str, head: str) -> list[Any]:
+    count = sum(name.startswith(f"mlp_extractor.{body}.") for name in tensors) // 2
+    names = [*(f"mlp_extractor.{body}.{2 * depth}" for depth in range(count)), head]
+    return [(tensors[f"{name}.weight"], tensors[f"{name}.bias"]) for name in names]
+
+
+def _statistics_file(path: Path) -> Path | None:
+    """Beside the model, under its name or where CheckpointCallback or the RL Zoo saves them."""
+    of_checkpoint = re.sub(r"(_\d+_steps)?$", r"_vecnormalize\1", path.stem, count=1)
+    names = [f"{path.stem}.pkl", f"{of_checkpoint}.pkl", f"{path.stem}/vecnormalize.pkl"]
+    places = (path.parent / name for name in (*names, "vecnormalize.pkl", "vec_normalize.pkl"))
+    return next((place for place in places if place.is_file()), None)
+
+
+def _read_statistics(file: Path) -> tuple[Moments, Moments, float]:
+    """Of the observations and of the returns, and the limit of a normalised observation."""
+    with _reading(file, "the statistics of a VecNormalize"):
+        state = read_pickle(file.read_bytes()).state
+        returns = _moments([state["ret_rms"]], state) if state["norm_reward"] else Moments()
+        returns = Moments(*(np.asarray(part).item() for part in returns))
+        if not state["norm_obs"]:
+            return Moments(), returns, _OBSERVATION_CLIP
+        parts = [state["obs_rms"]]
+        if type(state["obs_rms"]) is dict:
+            keys = list(state["observation_space"].state["spaces"])
+            if raw := [key for key in keys if key not in state["obs_rms"]]:
+                raise UsageError(
+                    f"{file} leaves the observation's {raw[0]!r} raw, and normalize_obs "
+                    "standardises all of it. Such a model cannot start a run."
+                )
+            parts = [state["obs_rms"][key] for key in keys]
+        return _moments(parts, state), returns, float(state["clip_obs"])
+
+
+def _moments(parts: list[Any], settings: dict[str, Any]) -> Moments:
+    mean, variance = (
+        np.concatenate([numpy_array(part.state[name]).ravel() for part in parts])
+        for name in ("mean", "var")
+    )
+    count = float(numpy_array(parts[0].state["count"]))
+    return Moments(count, mean, variance + (settings["epsilon"] - EPSILON))
