@@ -14,7 +14,7 @@ from ppo_mpi.errors import UsageError
 from ppo_mpi.job.changes import script_for, split_record
 from ppo_mpi.job.steering import SteeringState
 from ppo_mpi.metrics.console import Console
-from ppo_mpi.options.files import read_config, storable
+from ppo_mpi.options.files import read_config, read_given, storable
 from ppo_mpi.options.naming import is_placeholder
 from ppo_mpi.options.resolve import check_config, check_schedule, fit_shards, resolve
 from ppo_mpi.options.values import read_options
@@ -86,7 +86,7 @@ def progress_of(run: Path) -> tuple[list[Path], int]:
 
 
 def _open(keywords: dict[str, Any], ranks: int, console: Console) -> RunStart:
-    given = (read_config(keywords["config"]) if keywords.get("config") else {}) | keywords
+    given = read_given(keywords, console.warn)
     if debugged := os.environ.get(DEBUG_VARIABLE):
         given |= {"resume": debugged, "scratch": True}
     console.quiet = given.get("quiet", False)

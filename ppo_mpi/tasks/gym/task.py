@@ -25,7 +25,7 @@ from ppo_mpi.tasks.gym.footprint import Footprint
 from ppo_mpi.tasks.gym.inert import inert_in_infos, inert_in_spaces
 from ppo_mpi.tasks.gym.player import StepPlayer
 from ppo_mpi.tasks.gym.scales import scale_warnings
-from ppo_mpi.tasks.gym.warm_start import warm_start
+from ppo_mpi.tasks.gym.warm_start import read_start, warm_start
 from ppo_mpi.tasks.hooks import RolloutHooks
 from ppo_mpi.tasks.play import Rules, play_episodes
 from ppo_mpi.tasks.policy_file import StoredPolicy
@@ -106,9 +106,9 @@ class EnvTask:
         self._footprint.check(self.config, plan)
 
     def begin(self) -> None:
-        path, world = self.config.warm_start, self._world
-        if path:
-            stored = world.broadcast(world.on_root(lambda: StoredPolicy.read(Path(path))))
+        world = self._world
+        if self.config.warm_start:
+            stored = world.broadcast(world.on_root(lambda: read_start(self._spec, self.policy)))
             assert stored
             world.together(partial(warm_start, stored, self._spec, self.policy))
 
