@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ppo_mpi.backends.interface import ADAM_BETAS, Objective, Update, Vector
+from ppo_mpi.backends.adam import adam_for
+from ppo_mpi.backends.interface import Objective, Update, Vector
 from ppo_mpi.backends.loss_hooks import Loss
 from ppo_mpi.backends.optimizer import UserOptimizer
 from ppo_mpi.config import Config
@@ -83,8 +84,7 @@ class Autograd(Generic[M]):
         self._vectors, self._gradient = {"weights": weights}, torch.zeros_like(weights)
         self._views = {"weights": self._split(weights), "gradient": self._split(self._gradient)}
         self._view("weights")
-        # At this step Adam's own bias corrections are 1; an Update already holds the real ones.
-        self._late_step = torch.tensor(1e9, device=device)
+        self._adam_step = adam_for(device)
         self._optimizer = None
         if config.optimizer != "adam":
             self._optimizer = UserOptimizer(config, named)
@@ -159,17 +159,7 @@ class Autograd(Generic[M]):
         mean, square = (self._vector(f"{update.phase}_{name}") for name in ("mean", "square"))
         if update.weight_decay:
             weights.mul_(1 - update.lr * update.weight_decay)
-        # The one-pass kernel of torch.optim.Adam(fused=True), which takes seconds to construct.
-        torch._fused_adam_(
-            *([weights], [gradient], [mean], [square], [], [self._late_step]),
-            lr=step_size,
-            beta1=ADAM_BETAS[0],
-            beta2=ADAM_BETAS[1],
-            weight_decay=0.0,
-            eps=epsilon,
-            amsgrad=False,
-            maximize=False,
-        )
+        self._adam_step(weights, gradient, mean, square, step_size, epsilon)
 
     def _micro_batches(self, rows: Tree) -> list[Tree]:
         """The parts of a share that go through the network at once."""

@@ -4,6 +4,7 @@ Torch sends them to MKL, which leaves half of an AMD core's vector width unused.
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,8 +13,6 @@ from torch.overrides import TorchFunctionMode
 
 # With fewer rows a product is bound by memory, and with fewer weights by the call itself.
 _LEAST_ROWS, _LEAST_WEIGHTS = 4, 2**16
-# The operator is private to torch. Should it go, products take the usual way.
-_AVAILABLE = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -61,8 +60,7 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _suits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     return (
-        _AVAILABLE
-        and x.is_cpu
+        x.is_cpu
         and x.dtype == weight.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
         and weight.ndim == 2
@@ -70,4 +68,20 @@ def _suits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
         and weight.numel() >= _LEAST_WEIGHTS
         and x.numel() >= _LEAST_ROWS * x.shape[-1]
         and (bias is None or bias.ndim == 1)
+        and _operator_works()
     )
+
+
+@cache
+def _operator_works() -> bool:
+    """It is private to torch. Should it go or change, products take the usual way."""
+    with torch.no_grad():
+        x, square = (
+            torch.arange(56, dtype=torch.float32, device="cpu").sin().view(7, 8).split([3, 4])
+        )
+        weights, bias = (square, square.T.contiguous().T), square[:, 0].contiguous()
+        try:
+            found = [_product(x, weight, bias) for weight in weights]
+            return all(torch.allclose(y, x @ square.T + bias, atol=1e-5) for y in found)
+        except (AttributeError, TypeError, RuntimeError):
+            return False
