@@ -38,7 +38,7 @@ def parse_flags(words: Sequence[str]) -> dict[str, Any]:
         typed = unknown[0].partition("=")[0]
         hint = did_you_mean(typed, map(flag_of, OPTIONS)) or " --help lists the options."
         if typed in ("-n", "-np"):
-            hint = " Ranks come from the launcher: mpirun -n 8 python -m ppo_mpi.train."
+            hint = " Use --ranks 8, or a launcher: mpirun -n 8 python -m ppo_mpi.train."
         raise UsageError(f"Unknown {'option' if typed[:1] == '-' else 'word'} {typed!r}.{hint}")
     return vars(known)
 
@@ -60,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     # Before Python 3.14, argparse takes -1e3 for a flag.
     parser._negative_number_matcher = re.compile(r"-\.?\d")
+    parser.add_argument("--ranks", metavar="N", help="start N ranks on this host, as mpirun would")
     groups = {option.group: None for option in OPTIONS.values()}
     sections = {group: parser.add_argument_group(group) for group in groups}
     for name, option in OPTIONS.items():

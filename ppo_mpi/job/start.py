@@ -64,12 +64,12 @@ class RunStart:
         return state
 
 
-def start_run(typed: dict[str, Any], world: World, console: Console) -> RunStart:
-    """Collective. Only rank 0's copy has the checkpoint's shards."""
+def start_run(typed: dict[str, Any], world: World, console: Console, ranks: int = 0) -> RunStart:
+    """Collective. Only rank 0's copy has the checkpoint's shards. `ranks` are yet to start."""
     keywords = world.together(lambda: read_options(with_built_env(typed)))
     # Functions cannot travel between ranks, so each rank puts its own back afterwards.
     own = {name: keywords[name] for name in _PYTHON_OBJECTS if name in keywords}
-    start = world.on_root(lambda: _open(keywords | storable(own), world.size, console))
+    start = world.on_root(lambda: _open(keywords | storable(own), ranks or world.size, console))
     shards = start.checkpoint.pop("shards") if start and start.checkpoint else None
     shared = world.broadcast(start)
     assert shared

@@ -74,6 +74,14 @@ def read_value(name: str, value: Any) -> Any:
         raise UsageError(f"{name}={value!r} {problem}") from None
 
 
+def read_count(name: str, value: Any) -> int:
+    """A whole number from 1 up that is no option, such as the ranks to start."""
+    try:
+        return _int(value, Option("", "int", "", low=1))
+    except _Unreadable as problem:
+        raise UsageError(f"{name}={value!r} {problem}") from None
+
+
 def schedule_points(schedule: str) -> list[tuple[int, int]]:
     """The (env step, batch size) points of a batch schedule, in order."""
     points = []

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from ppo_mpi.errors import UsageError
 from ppo_mpi.parallel.printing import inert
@@ -59,6 +59,9 @@ def _abort_after_exception() -> None:
 
 
 class Watchdog:
+    # In a rank that a caller started, this takes a failure in place of the terminal.
+    hand_over: ClassVar[Callable[[Failure], None] | None] = None
+
     def __init__(self, world: World, report: Callable[[Failure], None] = lambda f: None) -> None:
         """`report` runs on rank 0, once, after the failure is printed."""
         self.timeout: float | None = None
@@ -128,6 +131,8 @@ class Watchdog:
             self.fail(Failure(rank, text, stack, 1, evidence))
 
     def fail(self, failure: Failure) -> NoReturn:
+        if Watchdog.hand_over:
+            Watchdog.hand_over(failure)
         if not self._world.is_root:
             sending = self._comm.isend(failure, 0, _FAILURE) if self._comm else None
             # Rank 0 normally ends the job during this wait. Otherwise the lowest rank speaks first.
@@ -141,7 +146,8 @@ class Watchdog:
             # A traceback ends with the exception, which need not be said twice.
             told = "failed:" if failure.stack.startswith("Traceback") else failure.text
             text = f"error: rank {failure.rank} {told}\n{failure.stack}"
-            os.write(_STDERR, inert(text).encode(errors="backslashreplace"))
+            if not Watchdog.hand_over:
+                os.write(_STDERR, inert(text).encode(errors="backslashreplace"))
             if self._world.is_root:
                 self._report(failure)
         finally:

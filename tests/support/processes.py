@@ -7,12 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def ranks_of(launcher):
+def ranks_of(launcher, any_program=False):
     """The process ids of the Python processes that descend from `launcher`."""
     table, family = _table(), [launcher.pid]
     for parent in family:
         family += [pid for pid, (above, _) in table.items() if above == parent]
-    return [pid for pid in family[1:] if "python" in table[pid][1]]
+    return [pid for pid in family[1:] if any_program or "python" in table[pid][1]]
 
 
 def shared_memory_of(pids):
