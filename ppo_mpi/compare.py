@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ppo_mpi.cli.command import Parser, run_command
-from ppo_mpi.errors import UsageError
 from ppo_mpi.metrics.console import Console
-from ppo_mpi.options.values import read_value
+from ppo_mpi.options.values import read_count
 from ppo_mpi.parallel.launcher import launcher_rank
 from ppo_mpi.parallel.printing import show
 
@@ -22,10 +21,7 @@ def main(words: Sequence[str]) -> int:
     add("--format", choices=("table", "markdown", "latex", "csv", "json"), type=str.lower)
     add("--json", dest="format", action="store_const", const="json", help="as --format json")
     flags = parser.parse_intermixed_args(words)
-    try:
-        at = read_value("total_steps", flags.at)
-    except UsageError as error:
-        raise UsageError(str(error).replace("total_steps=", "--at ", 1)) from None
+    at = None if flags.at is None else read_count("--at", flags.at)
     if launcher_rank() != 0:
         return 0
 

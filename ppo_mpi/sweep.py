@@ -11,9 +11,8 @@ from pathlib import Path
 
 from ppo_mpi.cli.command import Parser, run_command
 from ppo_mpi.cli.flags import parse_flags
-from ppo_mpi.errors import UsageError
 from ppo_mpi.metrics.console import Console
-from ppo_mpi.options.values import read_value
+from ppo_mpi.options.values import read_count, read_value
 from ppo_mpi.parallel.signals import STOP_SIGNALS
 from ppo_mpi.parallel.threads import available_cores, start_without_thread_pools
 
@@ -24,11 +23,11 @@ def main(words: Sequence[str]) -> int:
     add("--seeds", nargs="+", action="extend", default=[], metavar="N")
     add("--grid", nargs="+", action="extend", default=[], metavar="OPTION=A,B")
     add("--out", required=True, metavar="DIR", help="gets a run folder for each point")
-    add("--jobs", type=int, metavar="N", help="runs at a time; by default, what the cores allow")
+    add("--jobs", metavar="N", help="runs at a time; by default, what the cores allow")
     own, flags = parser.parse_known_args(words)
     shared, out = parse_flags(flags), Path(read_value("out", own.out) or own.out)
-    if own.jobs is not None and own.jobs < 1:
-        raise UsageError(f"--jobs {own.jobs} would train nothing. Give at least 1.")
+    jobs = own.jobs and read_count("--jobs", own.jobs)
+    ranks_each = read_count("--ranks", shared.pop("ranks", 1))
 
     start_without_thread_pools()
     from ppo_mpi.launch.grid import grid_points
@@ -39,8 +38,8 @@ def main(words: Sequence[str]) -> int:
     points = world.broadcast(world.on_root(lambda: grid_points(own.grid, own.seeds, shared, out)))
     assert points
     left = world.broadcast([point for point in points if world.is_root and not point.is_finished])
-    cores_each = max(point.options.get("threads", 1) for point in points)
-    jobs = own.jobs or (1 if world.size > 1 else max(available_cores() // cores_each, 1))
+    cores_each = ranks_each * max(point.options.get("threads", 1) for point in points)
+    jobs = jobs or (1 if world.size > 1 else max(available_cores() // cores_each, 1))
 
     console = Console(True, world.size)
     console.quiet = points[0].options.get("quiet", False)

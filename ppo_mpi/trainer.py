@@ -12,6 +12,7 @@ from ppo_mpi.errors import UsageError
 from ppo_mpi.job.build import Job
 from ppo_mpi.job.requests import PendingRequests
 from ppo_mpi.job.start import start_run
+from ppo_mpi.launch.caller import Caller, ranks_to_start
 from ppo_mpi.metrics.console import Console
 from ppo_mpi.parallel.signals import STOP_SIGNALS
 from ppo_mpi.parallel.watchdog import Watchdog, end_job_if_script_fails
@@ -25,27 +26,39 @@ Callback = Callable[["Trainer", int, int], object]
 class Trainer:
     """Trains once. Make it, and call `fit` or `fitter`, on every rank of `comm`.
 
+    With `ranks`, one process does so, and the trainer starts that many ranks itself.
     Every option is a keyword, and reads as an attribute. Live ones can also be assigned.
     """
 
-    def __init__(self, env: Named | None = None, *, comm: Any = None, **options: Any) -> None:
+    def __init__(
+        self,
+        env: Named | None = None,
+        *,
+        comm: Any = None,
+        ranks: int | None = None,
+        **options: Any,
+    ) -> None:
         self._world = world = World(comm)
         end_job_if_script_fails(world)
+        to_start = ranks_to_start(ranks, comm, world)
         self._console = Console(world.is_root, world.size)
         with Watchdog(world).guarding():
             options |= {} if env is None else {"env": env}
-            self._start = start_run(options, world, self._console)
+            self._start = start_run(options, world, self._console, to_start)
         self._config, self._state = self._start.config, self._start.run_state()
         asked = vars(self._config) | self._start.overrides
         self._pending = PendingRequests({name: asked[name] for name in LIVE_OPTIONS})
         self._task: Task | None = None
         self._summary: Row | None = None
+        self._caller = Caller(self, Trainer, to_start, options) if to_start else None
 
     def fit(self, callback: Callback | None = None) -> Row:
         """Train to the end, and return the summary.
 
         `callback(trainer, epoch, total_step)` runs on every rank after each gradient step.
         """
+        if self._caller:
+            self._caller.in_step = False
         for _ in self.fitter(callback):
             pass
         return self._summary or {}
@@ -55,7 +68,7 @@ class Trainer:
         if self._summary is not None:
             raise UsageError("This Trainer has run. Continue with Trainer(resume=trainer.out).")
         self._summary = {}
-        return _closed_at_exit(self._train(callback))
+        return _closed_at_exit((self._caller.train if self._caller else self._train)(callback))
 
     def _train(self, callback: Callback | None) -> Generator[tuple[int, Row], None, None]:
         state, pending = self._state, self._pending
@@ -92,12 +105,14 @@ class Trainer:
 
     def save_policy(self, path: str | os.PathLike[str]) -> None:
         """Write the present weights as a policy file, for `load_policy` and `warm_start`."""
+        if self._caller:
+            return self._caller.save_policy(Path(path))
         self._begun_task().snapshot().write_for_user(Path(path), self.rank)
 
     @property
     def model(self) -> Any:
-        """The torch.nn.Module, once training has begun."""
-        return self._begun_task().policy.backend.module
+        """The torch.nn.Module, once training has begun. With `ranks`, the caller gets a copy."""
+        return self._caller.model() if self._caller else self._begun_task().policy.backend.module
 
     @property
     def rank(self) -> int:

@@ -112,7 +112,7 @@ def test_a_runs_name_stays_text(compared, kind, shown):
     [
         ("absent", "no run in absent"),
         ("a --column episode_retrun", "Did you mean episode_return"),
-        ("a --at soon", "--at 'soon' is not a finite number"),
+        ("a --at soon", "--at='soon' is not a finite number"),
         ("a --at 1e6", "No run has a value of episode_return at step 1000000"),
         ("a --json --format csv", "not allowed with"),
     ],

@@ -46,7 +46,8 @@ class Console:
         """A bar on a terminal; otherwise a plain line every few seconds."""
         if not self._is_root or self.quiet:
             return
-        if self._alone and sys.stdout.isatty():
+        # A notebook's cell is no terminal, but it redraws a line as one does.
+        if self._alone and (sys.stdout.isatty() or "ipykernel" in type(sys.stdout).__module__):
             self._draw_bar(row, total_steps)
         else:
             self._unprinted = row, total_steps
