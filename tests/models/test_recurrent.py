@@ -3,6 +3,9 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 
 from ppo_mpi import load_policy
 from ppo_mpi.models.recurrent import Memory
@@ -63,3 +66,25 @@ def test_a_loaded_policy_carries_its_state_until_it_is_reset(cell):
     policy.reset()
     assert policy.predict(obs) == first != second
     assert policy.predict(obs) == second
+
+
+@cells
+@given(starts=arrays(bool, st.tuples(st.integers(1, 5), st.integers(1, 12))))
+@example(starts=np.array([[False] * 12, [True] * 12, [True] * 12]))  # too uneven for one batch
+def test_sequences_give_the_outputs_and_gradients_of_single_steps(cell, starts):
+    torch.manual_seed(0)
+    memory, first = Memory(cell, 3, 4), torch.from_numpy(starts)
+    features = torch.randn(*starts.shape, 3, requires_grad=True)
+    state = start = torch.randn(len(starts), memory.state_size)
+    stepped, weights = [], torch.randn(starts.size, 4)
+    for step in range(starts.shape[1]):
+        output, state = memory(features[:, step], state * ~first[:, step, None], None)
+        stepped.append(output)
+    found, expected = (
+        [outputs, *torch.autograd.grad((outputs * weights).sum(), [features, *memory.parameters()])]
+        for outputs in (
+            memory(features.flatten(0, 1), start, first)[0],
+            torch.stack(stepped, 1).flatten(0, 1),
+        )
+    )
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
