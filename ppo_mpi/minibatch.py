@@ -52,7 +52,7 @@ def minibatch_gen(
     global generator seeds the shuffle. float64 becomes float32, and tensors move to `device`, by
     default torch's default device if that is not the CPU. `prefetch` gathers that many large
     minibatches ahead on a thread. `constant` promises that the data does not change during an
-    epoch, so that small NumPy arrays can be shuffled in one go.
+    epoch, so that small data can be shuffled in one go.
     """
     _exactly_one(batch_size=batch_size, nminibatch=nminibatch, sizes=sizes)
     count = row_count(data) if rows is None else len(rows)
@@ -72,7 +72,7 @@ def minibatch_gen(
 
     def minibatches() -> Iterator[Tree]:
         while True:
-            order = generator.permutation(count if rows is None else rows)
+            order = _beside(data, generator.permutation(count if rows is None else rows))
             epoch = _sliced(gather(order), spans) if at_once else (gather(order[s]) for s in spans)
             if pieces == 1:
                 yield from epoch
@@ -291,20 +291,28 @@ def _gatherer(data: Any, device: Any) -> Callable[[np.ndarray], Any]:
     if device is None and torch.get_default_device().type != "cpu":
         device = torch.get_default_device()
     dtype = torch.float32 if data.dtype == torch.float64 else data.dtype
-    return lambda index: data.index_select(0, torch.from_numpy(index).to(data.device)).to(
+    return lambda index: data.index_select(0, torch.as_tensor(index, device=data.device)).to(
         device=device, dtype=dtype
     )
 
 
+def _beside(data: Mapping[str, Any], order: np.ndarray) -> Any:
+    """Where all leaves are tensors on one device, the epoch's indices go there, once."""
+    leaves = [leaf for _, leaf in tree_items(data)]
+    if any(isinstance(leaf, np.ndarray) or leaf.device != leaves[0].device for leaf in leaves):
+        return order
+    return sys.modules["torch"].as_tensor(order, device=leaves[0].device)
+
+
 def _array_bytes(data: Any) -> float:
-    """Of nested dicts of NumPy arrays; infinite for anything else."""
-    if isinstance(data, np.ndarray):
+    """Of nested dicts of arrays or tensors; infinite for anything else."""
+    if hasattr(data, "shape") and not isinstance(data, Mapping):
         return data.nbytes
     return sum(map(_array_bytes, data.values())) if isinstance(data, dict) and data else math.inf
 
 
 def _sliced(data: Any, spans: list[slice]) -> list[Any]:
-    if isinstance(data, np.ndarray):
+    if not isinstance(data, dict):
         return [data[span] for span in spans]
     parts: list[Tree] = [{} for _ in spans]
     for key, child in data.items():
