@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ppo_mpi.backends.adam import adam_for
+from ppo_mpi.backends.devices import download, keep_recurrent_layers_from_cudnn
 from ppo_mpi.backends.interface import Objective, Update, Vector
 from ppo_mpi.backends.loss_hooks import Loss
 from ppo_mpi.backends.optimizer import UserOptimizer
@@ -22,22 +23,10 @@ from ppo_mpi.models.user_modules import hook_modules
 
 # Bounds the activations of a pass that needs no gradient.
 _ROWS_AT_ONCE = 256
+# The count of real steps is summed with the figures, under a name that no loss term can have.
+_WEIGHT = "samples"
 
 M = TypeVar("M", bound=Assessor)
-
-
-def pick_device(name: str, host_rank: int) -> torch.device:
-    if name == "cpu":
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        cause = "finds no GPU" if torch.version.cuda else "is a build without CUDA"
-        raise UsageError(
-            f"device=cuda, but torch {torch.__version__} {cause}. "
-            "Use --device cpu, or a GPU machine with a CUDA build of torch."
-        )
-    device = torch.device("cuda", host_rank % torch.cuda.device_count())
-    torch.cuda.set_device(device)
-    return device
 
 
 @contextmanager
@@ -75,6 +64,8 @@ class Autograd(Generic[M]):
             n.removeprefix("network."): p for n, p in every if p.requires_grad
         }
         self._trained = list(named.values())
+        if device.type == "cuda":
+            keep_recurrent_layers_from_cudnn(owners)
         if any(p.dtype != torch.float32 for p in self._trained):
             raise UsageError(
                 "The trained parameters of a model or hook must be float32. Call .float() on it."
@@ -97,7 +88,7 @@ class Autograd(Generic[M]):
             batch = tree_map(lambda array: self._copy(array[start : start + step]), rows)  # noqa: B023
             with torch.no_grad(), self._seeded(start), self.autocast():
                 outputs = self.module.assess(batch)
-            parts.append([outputs[name].cpu().numpy() for name in names])
+            parts.append(download([outputs[name] for name in names]))
         return dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=True))
 
     def place(self, rows: Tree) -> Tree:
@@ -106,15 +97,19 @@ class Autograd(Generic[M]):
     def gradient(
         self, rows: Tree, objective: Objective, out: Vector, key: int
     ) -> tuple[float, dict[str, float]]:
-        self._gradient.zero_()
-        weight = 0.0
-        sums: dict[str, float] = {}
+        total = torch.as_tensor(out)
         for index, part in enumerate(self._micro_batches(rows)):
-            part_weight, part_sums = self._add_gradient(part, objective, key ^ (index << 40))
-            weight += part_weight
-            sums = {name: sums.get(name, 0.0) + value for name, value in part_sums.items()}
-        torch.as_tensor(out).copy_(self._gradient)
-        return weight, sums
+            gradients, names, part_sums = self._differentiate(part, objective, key ^ (index << 40))
+            if index == 0:
+                torch.cat([gradient.reshape(-1) for gradient in gradients], out=total)
+                sums = part_sums
+            else:
+                for view, gradient in zip(self._split(total), gradients, strict=True):
+                    view.add_(gradient)
+                sums = sums.double() + part_sums
+            del gradients
+        figures = dict(zip(names, sums.tolist(), strict=True))
+        return figures.pop(_WEIGHT, rows["target"].numel()), figures
 
     def apply(self, total: Vector, count: float, update: Update) -> float:
         gradient = self._gradient.copy_(torch.as_tensor(total))
@@ -171,9 +166,10 @@ class Autograd(Generic[M]):
         starts = range(0, len(target), size)
         return [tree_map(itemgetter(slice(start, start + size)), rows) for start in starts]
 
-    def _add_gradient(
+    def _differentiate(
         self, batch: Tree, objective: Objective, key: int
-    ) -> tuple[float, dict[str, float]]:
+    ) -> tuple[list[Tensor], list[str], Tensor]:
+        """Each parameter's gradient, and the names and sums of the logged figures."""
         if objective.ewma:
             self._view("proximal")
             try:
@@ -186,21 +182,24 @@ class Autograd(Generic[M]):
                 outputs = self.module.assess(batch)
             loss, figures = self._loss(batch, outputs, objective)
             loss = loss * batch["importance"] if "importance" in batch else loss
-            logged = torch.stack([figure.detach() for figure in figures.values()]).flatten(1)
-            if "valid" in batch:
-                loss, logged = loss[batch["valid"]], logged[:, batch["valid"].flatten()]
-            gradients = torch.autograd.grad(loss.sum(), self._trained, allow_unused=True)
-        for view, gradient in zip(self._views["gradient"], gradients, strict=True):
-            if gradient is not None:
-                view.add_(gradient)
-        return loss.numel(), dict(zip(figures, logged.sum(1).tolist(), strict=True))
+            if "valid" in batch:  # selecting rows instead would wait for a GPU
+                loss, figures[_WEIGHT] = loss.where(batch["valid"], 0), batch["valid"]
+            found = torch.autograd.grad(loss.sum(), self._trained, allow_unused=True)
+        with torch.no_grad():
+            logged = torch.stack(list(figures.values()))
+            logged = logged.where(batch["valid"], 0) if "valid" in batch else logged
+        gradients = [
+            torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+            for parameter, gradient in zip(self._trained, found, strict=True)
+        ]
+        return gradients, list(figures), logged.flatten(1).sum(1)
 
     def _seeded(self, key: int) -> AbstractContextManager[None]:
         return seeded(key, self.device) if self._draws else nullcontext()
 
     def _copy(self, array: np.ndarray) -> Tensor:
         # Always into torch's own memory: its results change with the alignment of their inputs.
-        return torch.from_numpy(array).to(self.device, copy=True)
+        return torch.from_numpy(array).to(self.device, non_blocking=True, copy=True)
 
     def _vector(self, name: str) -> Tensor:
         if name not in self._vectors:

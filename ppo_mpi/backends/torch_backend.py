@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from ppo_mpi.backends.autograd import Autograd, pick_device
+from ppo_mpi.backends.autograd import Autograd
+from ppo_mpi.backends.devices import download, pick_device
 from ppo_mpi.backends.interface import Acted, Slots
 from ppo_mpi.functional.streams import borrowed_global_generators, derived_seed
 from ppo_mpi.functional.trees import tree_map
@@ -39,11 +40,11 @@ class TorchBackend(Autograd[ActorCritic]):
             with self.autocast():
                 params, value, _, _, state = module(inputs, tree_map(copy, memory))
             distribution = module.distribution
-            draws = None if noise is None else torch.from_numpy(noise).to(self.device)
+            draws = None if noise is None else copy(noise)
             action = distribution.sample(params, draws)
             logp = distribution.log_prob(params, action)
-            memory = None if state is None else state.cpu().numpy()
-            return Acted(action.cpu().numpy(), logp.cpu().numpy(), value.cpu().numpy(), memory)
+            found = download([action, logp, value] + ([] if state is None else [state]))
+        return Acted(found[0], found[1], found[2], None if state is None else found[3])
 
     def act_into(
         self, obs: Observations, noise: np.ndarray, memory: np.ndarray | None, key: int, out: Slots

@@ -222,10 +222,14 @@ def _algorithm(context: Context) -> Ppo:
 
 def _gradient_sum(context: Context, resources: ExitStack) -> ShardSum:
     config, world, length = context.config, context.world, context.backend.size + TRAILER
-    if config.device == "cuda" and config.reduce == "native" and world.size > 1:
-        from ppo_mpi.parallel import nccl
+    ordered = config.reduce == "ordered"
+    if config.device == "cpu":
+        return shard_sum(world, config.shards, length, ordered)
+    from ppo_mpi.parallel import device_sums, nccl
 
+    if world.size > 1 and ordered:
+        return device_sums.StagedSum(world, config.shards, length, config.device)
+    if world.size > 1:
         world.together(lambda: nccl.check_one_gpu_a_rank(world))
         resources.enter_context(nccl.process_group(world))
-        return nccl.DeviceSum(world, config.shards, length, "cuda")
-    return shard_sum(world, config.shards, length, config.reduce == "ordered")
+    return device_sums.DeviceSum(world, config.shards, length, config.device)

@@ -1,8 +1,9 @@
-"""Sum shards' vectors on their GPUs, through torch.distributed."""
+"""Join the ranks' GPUs in a process group of torch.distributed."""
 
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -10,20 +11,8 @@ import torch.distributed as dist
 from ppo_mpi.errors import UsageError
 from ppo_mpi.parallel.world import World
 
-
-class DeviceSum:
-    def __init__(self, world: World, shards: int, length: int, device: str) -> None:
-        self._pulse = world.pulse
-        self._rows = torch.zeros(len(world.shards_of(shards)), length, device=device)
-
-    def rows(self) -> Sequence[torch.Tensor]:
-        return list(self._rows)
-
-    def total(self) -> torch.Tensor:
-        total = self._rows.sum(0)
-        with self._pulse:
-            dist.all_reduce(total)
-        return total
+# The watchdog decides when a rank is stuck, and names it. NCCL would give up after ten minutes.
+_NO_TIMEOUT = timedelta(days=20)
 
 
 @contextmanager
@@ -34,8 +23,11 @@ def process_group(world: World, backend: str = "nccl") -> Iterator[None]:
     if world.is_root:
         store = dist.TCPStore(host, 0, world.size, is_master=True, wait_for_workers=False)
     host, port = world.broadcast((host, store.port if store else 0))
-    store = store or dist.TCPStore(host, port, world.size)
-    dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size)
+    with world.pulse:
+        store = store or dist.TCPStore(host, port, world.size)
+        dist.init_process_group(
+            backend, store=store, rank=world.rank, world_size=world.size, timeout=_NO_TIMEOUT
+        )
     try:
         yield
     finally:

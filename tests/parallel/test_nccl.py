@@ -13,11 +13,13 @@ def test_a_run_that_sums_through_torch_distributed_equals_the_ordered_one_to_rou
 
     from ppo_mpi.algorithms.learner import TRAILER
     from ppo_mpi.job import build
-    from ppo_mpi.parallel import nccl
+    from ppo_mpi.parallel import device_sums, nccl
 
     def over_gloo(parts, resources):
         resources.enter_context(nccl.process_group(parts.world, "gloo"))
-        return nccl.DeviceSum(parts.world, parts.config.shards, parts.backend.size + TRAILER, "cpu")
+        return device_sums.DeviceSum(
+            parts.world, parts.config.shards, parts.backend.size + TRAILER, "cpu"
+        )
 
     options = {"backend": "torch", "shards": 8, "num_envs": 11, "total_steps": 176}
     tiny(shared_path / "ordered", **options).fit()

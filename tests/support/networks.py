@@ -22,3 +22,15 @@ class _Heads(nn.Linear):
 
 def own_heads(observation_space, action_space):
     return _Heads(observation_space.shape[0], 1 + action_space.n)
+
+
+class WithLstm(nn.Module):
+    """Reads an observation's entries as a sequence."""
+
+    def __init__(self, observation_space, action_space):
+        super().__init__()
+        self.lstm = nn.LSTM(1, 8, batch_first=True)
+
+    def forward(self, obs):
+        self.lstm.flatten_parameters()
+        return self.lstm(obs[..., None])[0][:, -1]

@@ -61,11 +61,11 @@ class TextBackend(Autograd[TextPolicy]):
         starts = range(0, len(rows["action"]), size)
         return [tree_map(lambda tensor: tensor[at : at + size], rows) for at in starts]  # noqa: B023
 
-    def _add_gradient(
+    def _differentiate(
         self, batch: Tree, objective: Objective, key: int
-    ) -> tuple[float, dict[str, float]]:
+    ) -> tuple[list[torch.Tensor], list[str], torch.Tensor]:
         self._pulse.beats += 1
-        return super()._add_gradient(batch, objective, key)
+        return super()._differentiate(batch, objective, key)
 
 
 def _checksum(lm: Any) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppo_mpi.backends.devices import download
 from ppo_mpi.errors import TrainingError, UsageError
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.tasks.text.model import CACHE_NAMES, TextPolicy
@@ -59,7 +60,8 @@ class Decoder:
     ) -> None:
         device = self.policy.value_bias.device
         tokens, mask = (torch.tensor(array, device=device) for array in _left_padded(prompts))
-        has_padding, cache = not mask.all(), None
+        uniform = None if noise is None else torch.tensor(noise[rows], device=device)
+        has_padding, cache = len(set(map(len, prompts))) > 1, None
         parameters = _parameters(self.policy)
         cache_name = next((name for name in CACHE_NAMES if name in parameters), "past_key_values")
         for step in range(found.action.shape[1]):
@@ -71,13 +73,13 @@ class Decoder:
                 inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, unseen]
             log_probs, value, cache = self.policy((slice(None), -1), **inputs)
             cache = cache if self.cached else None
-            uniform = None if noise is None else torch.tensor(noise[rows, step], device=device)
-            chosen = draw(log_probs, uniform)
-            logp = log_probs.gather(1, chosen)[:, 0]
-            if not logp.isfinite().all():
+            chosen = draw(log_probs, None if uniform is None else uniform[:, step])
+            # Every token id is a whole number in float32: no vocabulary nears 2^24.
+            columns = download([chosen[:, 0].float(), log_probs.gather(1, chosen)[:, 0], value])
+            if not np.isfinite(columns[1]).all():
                 raise TrainingError("The model's logits are not finite: it diverged. Lower --lr.")
-            for array, column in zip(found, (chosen[:, 0], logp, value), strict=False):
-                array[rows, step] = column.cpu().numpy()
+            for array, column in zip(found, columns, strict=False):
+                array[rows, step] = column
             found.valid[rows, step] = True
             self.pulse.beats += 1
 
@@ -87,8 +89,9 @@ class Decoder:
             if len(going_on) == 0:
                 return
             if len(going_on) < len(rows):
-                kept = torch.tensor(going_on, device=device)
+                kept = torch.from_numpy(going_on).to(device, non_blocking=True)
                 rows, tokens, mask = rows[going_on], tokens[kept], mask[kept]
+                uniform = None if uniform is None else uniform[kept]
                 if cache is not None:
                     cache.reorder_cache(kept)
 

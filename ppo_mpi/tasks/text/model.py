@@ -71,7 +71,7 @@ class TextPolicy(Assessor):
         """
         valid, action = batch["valid"], batch["action"]
         rows, steps = valid.nonzero(as_tuple=True)
-        columns, taken = batch["prompt_length"][rows] + steps, action[valid]
+        columns, taken = batch["prompt_length"][rows] + steps, action[rows, steps]
         width = int(columns.max()) + 1
         tokens = nn.functional.pad(batch["prompt"], (0, action.shape[1]))[:, :width]
         tokens[rows, columns] = taken

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ppo_mpi.backends.autograd import pick_device
+from ppo_mpi.backends.devices import pick_device
 from ppo_mpi.batch.plan import Plan
 from ppo_mpi.config import Config
 from ppo_mpi.errors import UsageError

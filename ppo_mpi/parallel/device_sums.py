@@ -1,0 +1,58 @@
+"""Sum shards' vectors that lie on a GPU. Ranks that have no NCCL between them go through hosts."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ppo_mpi.parallel.sums import TreeSum
+from ppo_mpi.parallel.tree import fold, leaves, subtrees
+from ppo_mpi.parallel.world import World
+
+
+class DeviceSum:
+    """Nothing leaves the device. Several ranks need torch's process group."""
+
+    def __init__(self, world: World, shards: int, length: int, device: str) -> None:
+        self._world, self._device = world, torch.get_device_module(device)
+        self._rows = torch.zeros(len(world.shards_of(shards)), length, device=device)
+        self._total = torch.zeros(length, device=device)
+
+    def rows(self) -> Tensor:
+        return self._rows
+
+    def total(self) -> Tensor:
+        own = range(len(self._rows))
+        self._total.copy_(fold(own, dict(zip(leaves(own), self._rows, strict=True)), _added))
+        self._world.pulse.beats += 1
+        if self._world.size > 1:
+            # Calls to a GPU return at once. Left to a later copy, the wait for a slow rank would
+            # look to the watchdog like this one being stuck.
+            self._device.synchronize()
+            with self._world.pulse:
+                dist.all_reduce(self._total)
+                self._device.synchronize()
+        return self._total
+
+
+class StagedSum:
+    """The ordered sum: a rank adds its own shards on the device, and only those sums travel."""
+
+    def __init__(self, world: World, shards: int, length: int, device: str) -> None:
+        own = world.shards_of(shards)
+        self._nodes = subtrees(range(shards), own)
+        self._on_host = TreeSum(world, shards, length, self._nodes)
+        self._rows = torch.zeros(len(own), length, device=device)
+        self._known = dict(zip(leaves(own), self._rows, strict=True))
+        self._total = torch.zeros(length, device=device)
+
+    def rows(self) -> Tensor:
+        return self._rows
+
+    def total(self) -> Tensor:
+        for node, row in zip(self._nodes, self._on_host.rows(), strict=True):
+            torch.from_numpy(row).copy_(fold(node, self._known, _added))
+        return self._total.copy_(torch.from_numpy(self._on_host.total()))
+
+
+def _added(pair: list[Tensor]) -> Tensor:
+    return pair[0] + pair[1]

@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+import torch
+
+from ppo_mpi.parallel.device_sums import DeviceSum, StagedSum
+from ppo_mpi.parallel.sums import shard_sum
+from ppo_mpi.parallel.world import World
+from tests.support.gpu import simulated_gpu
+from tests.support.networks import WithLstm
+from tests.support.puzzles import Recall, Spot
+from tests.support.runs import rows, tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore:PyTorch was compiled without cuDNN")
+
+
+def test_the_simulation_refuses_and_counts_what_a_gpu_would():
+    with simulated_gpu() as gpu:
+        inside = torch.ones(3).to("cuda") * 2
+        with pytest.raises(AssertionError, match="mixes devices"):
+            inside + torch.ones(3)
+        with pytest.raises(AssertionError, match="training mode"):
+            torch.nn.LSTM(3, 1).to("cuda").eval()(inside[None])
+        assert (inside.device.type, inside.sum().item(), inside.cpu().is_cpu) == ("cuda", 6, True)
+    assert (gpu.uploads[0], gpu.waits) == (12, [4, 12])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"env": "Pendulum-v1", "algo": "ppo-ewma", "normalize_obs": True},
+        {"env": Recall, "recurrent": "lstm"},
+        {
+            "env": Spot,
+            "env_kwargs": {"side": 8},
+            "algo": "ppg",
+            "phase_iterations": 1,
+            "aux_epochs": 1,
+        },
+        {"model": WithLstm},
+    ],
+    ids=["ewma", "memory", "images-ppg", "own-lstm"],
+)
+def test_an_iteration_on_it_is_the_cpus(options):
+    options |= {"backend": "torch", "shards": 2, "total_steps": 64, "rollout_steps": 8, "epochs": 1}
+    tiny("cpu", **options).fit()
+    with simulated_gpu():
+        tiny("gpu", device="cuda", **options).fit()
+    assert rows("gpu", "epochs") == [pytest.approx(r, abs=1e-4) for r in rows("cpu", "epochs")]
+
+
+def transfers(**options):
+    """(uploads, waits) before each gradient step's end, since the one before."""
+    found = []
+
+    def note(trainer, epoch, step):
+        found.append((gpu.uploads, gpu.waits))
+        gpu.forget()
+
+    with simulated_gpu() as gpu:
+        tiny("run", device="cuda", vector="sync", total_steps=256, **options).fit(note)
+    return found
+
+
+def test_a_gradient_step_moves_only_a_few_figures_and_an_epoch_its_indices_once():
+    steps = transfers(shards=4)
+    # The second iteration's second epoch, of four steps with no noise measurement.
+    assert [uploads for uploads, _ in steps[12:]] == [[32 * 8] * 4, [], [], []]
+    # Each shard's five loss sums, the four figures after the gradient, and its norm.
+    assert [waits for _, waits in steps[13:]] == [[20] * 4 + [16, 4]] * 3
+
+
+@pytest.mark.mpi(min_size=2)
+def test_a_rank_sends_the_sums_of_its_shards_to_the_host_and_gets_the_total_back(comm):
+    world, everything = World(comm), np.random.default_rng(0).lognormal(0, 4, (16, 50))
+    alone = shard_sum(World(comm.Split(comm.rank)), 16, 50)
+    alone.rows()[:] = everything
+    with simulated_gpu() as gpu:
+        summed = StagedSum(world, 16, 50, "cuda")
+        summed.rows().copy_(torch.from_numpy(everything[world.shards_of(16)]))
+        gpu.forget()
+        total = summed.total()
+        # Three ranks have the shards 0–4, 5–9 and 10–15, each of which is two or three branches.
+        branches = [2, 3, 2][comm.rank] if comm.size == 3 else 1
+        assert (gpu.waits, gpu.uploads) == ([200] * branches, [200])
+        np.testing.assert_array_equal(total.cpu().numpy(), alone.total())
+
+
+def test_the_wait_for_other_gpus_counts_as_waiting(monkeypatch):
+    world, waiting = World(), []
+    world.size = 2
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda total: waiting.append("sum"))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: waiting.append(world.pulse.waiting))
+    with simulated_gpu():
+        DeviceSum(world, 2, 50, "cuda").total()
+    assert waiting == [False, "sum", True]
