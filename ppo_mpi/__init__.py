@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from ppo_mpi.config import VERSION
 
 if TYPE_CHECKING:
+    from ppo_mpi.envs.compiled.env import CompiledEnv
+    from ppo_mpi.envs.compiled.mujoco_env import CompiledMujocoEnv
     from ppo_mpi.errors import UsageError
     from ppo_mpi.minibatch import minibatch_gen, minibatch_optimize, reduce_gradients
     from ppo_mpi.policy import load_policy
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
 
 __version__ = VERSION
 __all__ = [
+    "CompiledEnv",
+    "CompiledMujocoEnv",
     "Trainer",
     "UsageError",
     "evaluate_policy",
@@ -25,6 +29,8 @@ __all__ = [
 
 # Imported on first use, so that `--help` and the control command answer at once.
 _HOMES = {
+    "CompiledEnv": "envs.compiled.env",
+    "CompiledMujocoEnv": "envs.compiled.mujoco_env",
     "Trainer": "trainer",
     "UsageError": "errors",
     "evaluate_policy": "results.scoring",

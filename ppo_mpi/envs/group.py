@@ -12,6 +12,7 @@ from ppo_mpi.spaces.observations import Observations
 
 # A method name and its arguments, from `Trainer.call_envs`.
 Call = tuple[str, tuple[Any, ...]]
+DIVERGED = "The policy produced a non-finite action: it has diverged. Lower --lr."
 
 
 class Ending(NamedTuple):

@@ -1,0 +1,1 @@
+"""Environments whose whole rollout runs in one compiled call."""
