@@ -1,7 +1,7 @@
 """What the trainer asks of a backend: to act, and to learn."""
 
 import math
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
@@ -81,6 +81,18 @@ class Actor(Protocol):
         """(log-probability, value) of stored steps, for a policy with no memory."""
 
     def set_normalizer(self, mean: np.ndarray, scale: np.ndarray) -> None: ...
+
+
+@runtime_checkable
+class NativeActor(Protocol):
+    """An actor that compiled code can call. A row's bits do not depend on the rows around it."""
+
+    def native_act(self) -> tuple[int, int]:
+        """The addresses of a C function and of its model, to be asked for before each rollout.
+
+        void act(model, obs, mask, noise, memory, key, rows, action, logp, value) takes int64s. The
+        arrays are given by address, or 0 where there is none, and the memory changes in place.
+        """
 
 
 class Trainable(Protocol):

@@ -21,7 +21,7 @@ class Task(Protocol):
 
     @property
     def collectors(self) -> Sequence[Collector]:
-        """One for each of this rank's shards."""
+        """Together they cover this rank's shards, in order."""
 
     def check_memory(self, plan: Plan) -> None:
         """Raise UsageError if the plan's rollout cannot fit."""

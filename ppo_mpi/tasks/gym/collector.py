@@ -1,4 +1,4 @@
-"""Turn what a player played into one shard's rollout."""
+"""Turn what a player played into a rollout for each of its shards."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,65 +11,83 @@ from ppo_mpi.envs import purity
 from ppo_mpi.envs.group import Call
 from ppo_mpi.functional.advantages import running_returns
 from ppo_mpi.functional.moments import Moments, moments_of
+from ppo_mpi.functional.streams import stream
 from ppo_mpi.functional.trees import Tree, tree_map
 from ppo_mpi.metrics.episodes import Episode, info_values
 from ppo_mpi.spaces.codecs import Codecs
 from ppo_mpi.state import RunState
 from ppo_mpi.tasks.gym.player import Play, Player
 from ppo_mpi.tasks.gym.scales import scales_of
+from ppo_mpi.tasks.gym.shard_states import joined, split
 from ppo_mpi.tasks.hooks import RolloutHooks
-from ppo_mpi.tasks.rollout import Report, Rollout, Tails
+from ppo_mpi.tasks.rollout import Report, Rollout, Tails, envs_of
 
 _CARRIED = {"under_way": bool, "earned": np.float64, "lasted": np.int64, "discounted": np.float64}
 
 
 class EnvCollector:
+    """The player has the environments of all of `shards`, in the order of `envs_of`.
+
+    Several shards can share it only if no row of the actor's depends on its neighbours or its key.
+    """
+
     def __init__(
         self,
         player: Player,
         actor: Actor,
-        indices: Sequence[int],
+        shards: range,
         codecs: Codecs,
         config: Config,
         state: RunState,
         hooks: RolloutHooks,
-        rng: np.random.Generator,
         warn: Callable[[str], None],
     ) -> None:
         self._player, self._actor, self._codecs, self._config = player, actor, codecs, config
-        self._state, self._hooks, self._rng, self._warn = state, hooks, rng, warn
-        self._indices, self._rollouts = list(indices), 0
+        self.shards, self._state, self._hooks, self._warn = shards, state, hooks, warn
+        self._rngs = [stream(config.seed, "actions", state.generation, shard) for shard in shards]
+        self._indices, self._rollouts = envs_of(shards, config.shards, state.plan.num_envs), 0
         # What each environment carries from one rollout into the next.
-        self._carried = {name: np.zeros(len(indices), dtype) for name, dtype in _CARRIED.items()}
+        self._carried = {name: np.zeros(len(self._indices), t) for name, t in _CARRIED.items()}
 
-    def collect(self, indices: Sequence[int], steps: int) -> Rollout:
-        if list(indices) != self._indices:
-            self._resize(indices)
-        noise = self._codecs.action.noise(self._rng, steps, len(indices))
-        key = int(self._rng.integers(2**62))
-        return self._rollout(self._play(noise, key), steps, key + steps)
+    def collect(self, num_envs: int, steps: int) -> list[Rollout]:
+        self._resize(envs_of(self.shards, self._config.shards, num_envs))
+        codec = self._codecs.action
+        noise = np.empty((steps, len(self._indices), codec.width), np.float32)
+        for position, rng in enumerate(self._rngs):
+            own = noise[:, position :: len(self.shards)]
+            own[...] = codec.noise(rng, steps, own.shape[1])
+            key = int(rng.integers(2**62))
+        return self._rollouts_of(self._play(noise, key), steps, key + steps)
 
     def call(self, call: Call) -> None:
-        self._player.call(call)
+        if self._player.call(call):
+            self._forget(slice(None))
 
-    def state_dict(self) -> dict[str, Any]:
-        state = {"envs": self._player.state_dict(), "rng": self._rng.bit_generator.state}
-        return state | {"carried": self._carried, "indices": self._indices}
+    def state_dicts(self) -> list[dict[str, Any]]:
+        state = {"envs": self._player.state_dict(), "carried": self._carried}
+        parts = split(state | {"indices": self._indices}, len(self.shards))
+        return [p | {"rng": r.bit_generator.state} for p, r in zip(parts, self._rngs, strict=True)]
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["indices"] != self._indices:
-            self._resize(state["indices"])
-        self._rng.bit_generator.state = state["rng"]
+    def load_state_dicts(self, states: Sequence[dict[str, Any]]) -> None:
+        for rng, state in zip(self._rngs, states, strict=True):
+            rng.bit_generator.state = state["rng"]
+        state = joined(states)
+        self._resize(state["indices"])
         self._carried = {name: array.copy() for name, array in state["carried"].items()}
         for position, reason in self._player.load_state_dict(state["envs"]).items():
             self._warn(
                 f"An environment cannot be restored, because {reason}. "
                 "It begins a new episode, so this resume is not exact."
             )
-            for array in self._carried.values():
-                array[position] = 0
+            self._forget(position)
 
-    def _resize(self, indices: Sequence[int]) -> None:
+    def _forget(self, envs: int | slice) -> None:
+        for array in self._carried.values():
+            array[envs] = 0
+
+    def _resize(self, indices: list[int]) -> None:
+        if indices == self._indices:
+            return
         kept, self._indices = self._player.resize(indices), list(indices)
         for name, old in self._carried.items():
             self._carried[name] = np.zeros((len(indices), *old.shape[1:]), old.dtype)
@@ -92,8 +110,8 @@ class EnvCollector:
             self._warn(purity.WARNING.format(name))
         return play
 
-    def _rollout(self, play: Play, length: int, key: int) -> Rollout:
-        config, valid = self._config, play.valid
+    def _rollouts_of(self, play: Play, length: int, key: int) -> list[Rollout]:
+        valid = play.valid
         # A step in which an environment failed has no outcome, so the one before it is the last.
         failed = play.truncated & ~valid
         play.truncated[:, :-1] |= failed[:, 1:] & ~play.terminated[:, :-1]
@@ -103,39 +121,49 @@ class EnvCollector:
         first = np.column_stack([~self._carried["under_way"], cut[:, :-1]])
         self._carried["under_way"] = ~cut[:, length - 1]
         cut[:, length - 1] = True
+        tails, memory = self._tails(play, length)
+        next_value = tails.next_values(play.value.ravel(), memory, key).reshape(valid.shape)
         played = ("obs", "action", "logp", "value", "reward", "terminated")
         steps: Tree = {name: getattr(play, name) for name in played}
-        steps |= {"done": done, "cut": cut, "first": first}
-        steps = tree_map(_flat, steps if valid.all() else steps | {"valid": valid})
-        tails, memory = self._tails(play, length)
-        steps["next_value"] = tails.next_values(steps["value"], memory, key)
+        steps |= {"done": done, "cut": cut, "first": first, "next_value": next_value}
+        count, is_whole, rollouts = len(self.shards), valid.all(), []
+        parts = zip(_dealt(steps, count), _dealt_tails(tails, valid.shape[1], count), strict=True)
+        for position, ((own, own_tails), episodes) in enumerate(
+            zip(parts, self._episodes(play, failed), strict=True)
+        ):
+            envs = slice(position, None, count)
+            if not (is_whole or valid[envs].all()):
+                own["valid"] = valid[envs].ravel()
+            real = len(own["logp"]) if is_whole else int(valid[envs].sum())
+            rollout = Rollout(own, Report(real, episodes), (len(valid[envs]), length))
+            rollout.tails, rollout.codec = own_tails, self._codecs.observation
+            rollout.seconds_in_env = play.seconds_in_env / count
+            if play.memory_starts is not None:
+                rollout.row_steps = self._config.chunk_steps
+                rollout.context = {"memory": _dealt(play.memory_starts[envs], 1)[0]}
+            self._complete(rollout, position)
+            rollouts.append(rollout)
+        return rollouts
 
-        report = Report(int(valid.sum()), self._episodes(play, failed))
-        rollout = Rollout(steps, report, (len(valid), length), tails=tails)
-        rollout.codec, rollout.seconds_in_env = self._codecs.observation, play.seconds_in_env
-        if play.memory_starts is not None:
-            rollout.row_steps = config.chunk_steps
-            rollout.context = {"memory": _flat(play.memory_starts)}
-        terms = self._learned_reward(rollout)
-        rollout.report = report._replace(
-            returns=self._returns(steps["reward"].reshape(valid.shape), first, valid, length),
-            observations=self._observations(play),
-            reward_terms=terms,
-            extra=scales_of(steps) if self._is_looking else None,
-        )
-        return rollout
-
-    def _learned_reward(self, rollout: Rollout) -> dict[str, float] | None:
-        """Clip the environment's reward, and add the extra terms. Returns their sums."""
+    def _complete(self, rollout: Rollout, position: int) -> None:
+        """Clip the environment's reward, add the extra terms, and measure what the run needs."""
         config, steps, terms = self._config, rollout.steps, {}
         if config.extra_reward is not None:
             if config.has_loss_hook:  # so that the loss can train what the hook predicts
                 steps["next_obs"] = rollout.next_obs()
-            terms = self._hooks.extra_rewards(rollout, shard=self._indices[0])
+            terms = self._hooks.extra_rewards(rollout, self.shards[position])
         if config.clip_reward:
             steps["reward"] = steps["reward"].clip(-config.clip_reward, config.clip_reward)
         steps["reward"] = sum(terms.values(), steps["reward"])
-        return {name: float(term.sum()) for name, term in terms.items()} or None
+        real = steps.get("valid", slice(None))
+        has_moments = config.normalize_obs and "vector" in steps["obs"]
+        rollout.report = Report(
+            *rollout.report[:2],
+            returns=self._returns(rollout, position) if config.normalize_reward else Moments(),
+            observations=moments_of(steps["obs"]["vector"][real]) if has_moments else Moments(),
+            reward_terms={name: float(term.sum()) for name, term in terms.items()} or None,
+            extra=scales_of(steps) if self._is_looking else None,
+        )
 
     def _tails(self, play: Play, length: int) -> tuple[Tails, np.ndarray | None]:
         """Each last observation that was kept, and where the rollout ends; with their memory."""
@@ -143,47 +171,56 @@ class EnvCollector:
         steps, envs = play.has_final.T.nonzero()
         ends = going_on.nonzero()[0] * padded + length - 1
 
-        def joined(final: np.ndarray, last: np.ndarray) -> np.ndarray:
+        def both(final: np.ndarray, last: np.ndarray) -> np.ndarray:
             return np.concatenate([final, last[going_on]])
 
         rows = np.concatenate([envs * padded + steps, ends])
-        tails = Tails(self._actor, rows, tree_map(joined, play.final_obs, play.last_obs))
-        return tails, tree_map(joined, play.final_memory, play.last_memory)
+        tails = Tails(self._actor, rows, tree_map(both, play.final_obs, play.last_obs))
+        return tails, tree_map(both, play.final_memory, play.last_memory)
 
-    def _episodes(self, play: Play, failed: np.ndarray) -> list[Episode]:
-        """The whole games that ended, in the order in which they did."""
+    def _episodes(self, play: Play, failed: np.ndarray) -> list[list[Episode]]:
+        """For each shard, the whole games that ended, in the order in which they did."""
         carried, keys = self._carried, self._config.info_keys
         earned = carried["earned"][:, None] + play.reward.cumsum(axis=1)
         lasted = carried["lasted"][:, None] + play.valid.cumsum(axis=1)
         counted = [(0.0, 0)] * len(earned)
-        episodes = []
+        shards: list[list[Episode]] = [[] for _ in self.shards]
         for t, env in np.argwhere((play.game_over | failed).T).tolist():
             before, counted[env] = counted[env], (earned.item(env, t), lasted.item(env, t))
             if failed[env, t]:
                 continue
             total, duration = counted[env][0] - before[0], counted[env][1] - before[1]
-            values = info_values(play.infos[env, t], keys, self._warn) if keys else {}
-            episodes.append((t, self._indices[env], total, duration, values))
+            values = info_values(play.infos.get((env, t), {}), keys, self._warn) if keys else {}
+            shards[env % len(shards)].append((t, self._indices[env], total, duration, values))
         carried["earned"] = earned[:, -1] - [total for total, _ in counted]
         carried["lasted"] = lasted[:, -1] - [duration for _, duration in counted]
-        return episodes
+        return shards
 
-    def _returns(
-        self, reward: np.ndarray, first: np.ndarray, valid: np.ndarray, length: int
-    ) -> Moments:
+    def _returns(self, rollout: Rollout, position: int) -> Moments:
         """Of the running discounted return, whose deviation scales the rewards."""
-        if not self._config.normalize_reward:
-            return Moments()
-        running = running_returns(
-            reward, first, self._carried["discounted"], self._state.plan.gamma
-        )
-        self._carried["discounted"] = running[:, length - 1].copy()
-        return moments_of(running[valid])
-
-    def _observations(self, play: Play) -> Moments:
-        is_needed = self._config.normalize_obs and "vector" in play.obs
-        return moments_of(play.obs["vector"][play.valid]) if is_needed else Moments()
+        steps, (envs, length) = rollout.steps, rollout.shape
+        before = self._carried["discounted"][position :: len(self.shards)]
+        reward, first = (steps[name].reshape(envs, -1) for name in ("reward", "first"))
+        running = running_returns(reward, first, before, self._state.plan.gamma)
+        before[:] = running[:, length - 1]
+        return moments_of(running.ravel()[steps.get("valid", slice(None))])
 
 
-def _flat(array: np.ndarray) -> np.ndarray:
-    return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
+def _dealt(steps: Any, shards: int) -> list[Any]:
+    """Each shard's part of arrays [envs, steps, ...], flat and contiguous."""
+    if isinstance(steps, dict):
+        parts = zip(*(_dealt(child, shards) for child in steps.values()), strict=True)
+        return [dict(zip(steps, part, strict=True)) for part in parts]
+    shape = -1, *steps.shape[2:]
+    return [np.ascontiguousarray(steps[j::shards]).reshape(shape) for j in range(shards)]
+
+
+def _dealt_tails(tails: Tails, steps: int, shards: int) -> list[Tails]:
+    if shards == 1:
+        return [tails]
+    env, step = np.divmod(tails.rows, steps)
+    order = np.argsort(env % shards, kind="stable")
+    rows, obs = (env // shards * steps + step)[order], {k: a[order] for k, a in tails.obs.items()}
+    ends = np.bincount(env % shards, minlength=shards).cumsum().tolist()
+    spans = map(slice, [0, *ends], ends)
+    return [Tails(tails.actor, rows[s], {k: a[s] for k, a in obs.items()}) for s in spans]

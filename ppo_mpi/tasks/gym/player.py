@@ -1,4 +1,4 @@
-"""Play one shard's environments, and say what happened in dense arrays."""
+"""Play a group of environments, and say what happened in dense arrays."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,13 +9,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from ppo_mpi.backends.interface import Actor
-from ppo_mpi.envs.group import Call, Ending, EnvGroup
+from ppo_mpi.envs.group import DIVERGED, Call, Ending, EnvGroup
 from ppo_mpi.errors import TrainingError
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.spaces.actions import ActionCodec
 from ppo_mpi.spaces.observations import Observations
-
-_DIVERGED = "The policy produced a non-finite action: it has diverged. Lower --lr."
 
 
 @dataclass
@@ -55,7 +53,8 @@ class Player(Protocol):
     def resize(self, indices: Sequence[int]) -> int:
         """Grow or shrink at the end. Returns how many environments kept their episodes."""
 
-    def call(self, call: Call) -> None: ...
+    def call(self, call: Call) -> bool | None:
+        """True if every environment has begun a new episode."""
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -63,7 +62,7 @@ class Player(Protocol):
         """Returns the positions that begin a new episode instead, each with the reason."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class StepPlayer:
     """Plays an EnvGroup from Python, one step at a time."""
 
@@ -96,7 +95,7 @@ class StepPlayer:
                 reward[t], ended, resetting = envs.step(chosen)
             except Exception as error:
                 if not np.isfinite(chosen).all():
-                    raise TrainingError(_DIVERGED) from error
+                    raise TrainingError(DIVERGED) from error
                 raise
             in_env += perf_counter() - before
             self.pulse.beats += 1
