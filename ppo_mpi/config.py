@@ -191,7 +191,7 @@ class Config:
 
     backend: str = _machine("auto", "choice", "auto takes fused where it applies", change="resume", choices=("auto", "fused", "torch"))
     reduce: str = _machine("ordered", "choice", "native uses the library's Allreduce and gives up equal bits", change="resume", choices=("ordered", "native"))
-    vector: str = _machine("auto", "choice", "how a shard steps its environments", choices=("auto", "sync", "native", "envpool"), task="gym", builds="environment")
+    vector: str = _machine("auto", "choice", "how environments are stepped; auto compiles them where it can", choices=("auto", "compiled", "sync", "native", "envpool"), task="gym", builds="environment")
     device: str = _machine("cpu", "choice", "cuda gives each rank a GPU by its local rank", change="resume", choices=("cpu", "cuda"), fused=False)
     threads: int = _machine(1, "int", "compute threads of each rank; it changes the bits", change="resume", low=1, high=1024)
     precision: str = _machine("fp32", "choice", "arithmetic of the network", change="resume", choices=("fp32", "bf16"), fused=False)

@@ -20,9 +20,6 @@ from ppo_mpi.envs.vector import BorrowedEnvs, VectorEnvs
 from ppo_mpi.errors import UsageError
 from ppo_mpi.spaces.codecs import Codecs
 
-# From this many environments in a shard, Gymnasium's vector CartPole beats stepping each one.
-NATIVE_CARTPOLE_FROM = 8
-
 
 class EnvSource:
     """`warn` gets what libraries say while they make an environment, and what the checks doubt."""
@@ -121,7 +118,7 @@ class EnvSource:
         with warnings_to(self.warn):
             factory.look_at_first()
         looking = perf_counter() - began
-        self.vector = _choose(self.config.vector, factory, self._envs_per_shard)
+        self.vector = _choose(self.config.vector, factory)
         if self.vector == "native":
             self._adapter = BorrowedEnvs if factory.is_borrowed else VectorEnvs
             self._maker = factory.make_vector
@@ -129,9 +126,6 @@ class EnvSource:
             self.make_ahead(1 if factory.is_from_library else self._envs_per_shard)
             if is_native_cartpole(factory.spec) and has_known_attributes(self.spares[0]):
                 self._adapter = NativeCartPoles
-            elif self.config.vector == "auto" and not factory.makes_vectors:
-                self.close()
-                self.vector, self._adapter = "sync", SyncEnvs
         if self.vector == "sync":
             self._maker = factory.make
             self.make_ahead()
@@ -162,10 +156,10 @@ class EnvSource:
         return getattr(self.spares[0], name)
 
 
-def _choose(asked: str, factory: EnvFactory, envs_per_shard: int) -> str:
-    if asked == "auto":
-        faster = is_native_cartpole(factory.spec) and envs_per_shard >= NATIVE_CARTPOLE_FROM
-        asked = "native" if factory.makes_vectors or (faster and not factory.is_wrapped) else "sync"
+def _choose(asked: str, factory: EnvFactory) -> str:
+    """Only training compiles, and it does so on top of a source of single environments."""
+    if asked in ("auto", "compiled"):
+        asked = "native" if factory.makes_vectors else "sync"
     if asked == "sync" and factory.makes_vectors:
         raise UsageError(f"env={factory.name} has only a vector form. Use --vector native.")
     if asked == "native":

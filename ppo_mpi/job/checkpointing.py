@@ -46,9 +46,8 @@ class Checkpointer:
     ) -> None:
         """A failed write ends the run only if it is the `last`; otherwise the next may succeed."""
         self.check_replicas()
-        ranks = self._context.world.gather(
-            [self._shard(p) for p in range(len(self._context.shards))]
-        )
+        own = [state for collector in self._task.collectors for state in collector.state_dicts()]
+        ranks = self._context.world.gather([self._shard(*pair) for pair in enumerate(own)])
         if not (folder and leader):
             return
         state = self._context.state
@@ -102,8 +101,11 @@ class Checkpointer:
             return
         owned = (world.shards_of(config.shards, rank) for rank in range(world.size))
         dealt = [saved["shards"][r.start : r.stop] for r in owned] if world.is_root else None
-        for position, shard in enumerate(world.scatter(dealt)):
-            self._task.collectors[position].load_state_dict(shard["collector"])
+        own = world.scatter(dealt)
+        states = (shard["collector"] for shard in own)
+        for collector in self._task.collectors:
+            collector.load_state_dicts([next(states) for _ in collector.shards])
+        for position, shard in enumerate(own):
             self._learner.shuffles[position].bit_generator.state = shard["shuffle"]
             self._algorithm.load_shard_state(position, shard["algorithm"])
 
@@ -133,9 +135,9 @@ class Checkpointer:
         finally:
             self._policy_due = start + max(_POLICY_SECONDS, 200 * (perf_counter() - start))
 
-    def _shard(self, position: int) -> dict[str, Any]:
+    def _shard(self, position: int, collector: dict[str, Any]) -> dict[str, Any]:
         return {
-            "collector": self._task.collectors[position].state_dict(),
+            "collector": collector,
             "shuffle": self._learner.shuffles[position].bit_generator.state,
             "algorithm": self._algorithm.shard_state(position),
         }

@@ -21,7 +21,7 @@ from ppo_mpi.metrics import episodes, timing
 from ppo_mpi.metrics.kinds import merge_metrics
 from ppo_mpi.storage.folder import RunFolder
 from ppo_mpi.tasks.interface import Task
-from ppo_mpi.tasks.rollout import Report, Rollout, envs_of_shard, merged_report
+from ppo_mpi.tasks.rollout import Report, Rollout, merged_report
 
 
 @dataclass
@@ -77,11 +77,9 @@ class Run:
         self._steps, start = plan.steps_to_collect(state.env_steps), perf_counter()
         with self.history.behaviour_policy():
             rollouts = [
-                collector.collect(
-                    envs_of_shard(s, config.shards, plan.num_envs),
-                    self._steps,
-                )
-                for s, collector in zip(self.context.shards, self.task.collectors, strict=True)
+                rollout
+                for collector in self.task.collectors
+                for rollout in collector.collect(plan.num_envs, self._steps)
             ]
         self.stopwatch.collected(perf_counter() - start, sum(r.seconds_in_env for r in rollouts))
 

@@ -9,11 +9,11 @@ from typing import Any
 from ppo_mpi.backends.choice import choose_backend, make_backend
 from ppo_mpi.batch.plan import Plan, row_samples
 from ppo_mpi.config import Config
+from ppo_mpi.envs.compiled.choice import choose_compiled
 from ppo_mpi.envs.group import EnvGroup, Seeds
 from ppo_mpi.envs.source import EnvSource
 from ppo_mpi.envs.trial import SeedTrial
 from ppo_mpi.functional.moments import merge_moments
-from ppo_mpi.functional.streams import stream
 from ppo_mpi.models.spec import ModelSpec
 from ppo_mpi.models.user_modules import UserModules
 from ppo_mpi.options.naming import name_of
@@ -23,14 +23,14 @@ from ppo_mpi.storage.names import BEST_POLICY, POLICY, RESTARTS
 from ppo_mpi.tasks.gym.collector import EnvCollector
 from ppo_mpi.tasks.gym.footprint import Footprint
 from ppo_mpi.tasks.gym.inert import inert_in_infos, inert_in_spaces
-from ppo_mpi.tasks.gym.player import StepPlayer
+from ppo_mpi.tasks.gym.player import Player, StepPlayer
 from ppo_mpi.tasks.gym.scales import scale_warnings
 from ppo_mpi.tasks.gym.warm_start import read_start, warm_start
 from ppo_mpi.tasks.hooks import RolloutHooks
 from ppo_mpi.tasks.play import Rules, play_episodes
 from ppo_mpi.tasks.policy_file import StoredPolicy
 from ppo_mpi.tasks.ram import available_bytes, typical_growth
-from ppo_mpi.tasks.rollout import Report, envs_of_shard
+from ppo_mpi.tasks.rollout import Report, envs_of
 
 _ENVS_MEASURED = 5
 
@@ -56,10 +56,15 @@ class EnvTask:
         config, state, world, source = self.config, self._state, self._world, self._source
         self._spec = ModelSpec(config, source.codecs)
         name, self.why_this_backend = choose_backend(self._spec)
+        self._compiled = choose_compiled(source, bool(state.iteration), warn)
         shards = world.shards_of(config.shards)
-        indices = [envs_of_shard(shard, config.shards, state.plan.num_envs) for shard in shards]
+        # A fused row's bits do not depend on its neighbours, nor do a single environment's.
+        is_joint = name == "fused" and source.vector == "sync"
+        together = [shards] if is_joint else [range(shard, shard + 1) for shard in shards]
+        indices = [envs_of(own, config.shards, state.plan.num_envs) for own in together]
         seeds_are_untried = self._make_groups(indices)
-        self.config = replace(config, backend=name, vector=source.vector)
+        vector = "compiled" if self._compiled else source.vector
+        self.config = replace(config, backend=name, vector=vector)
         self._spec = ModelSpec(self.config, source.codecs, "mask" in self._groups[0].obs)
         self._backend = backend = make_backend(name, self._spec, world.host_rank)
         if config.model:  # only now is its size known
@@ -71,19 +76,31 @@ class EnvTask:
         notices = [*backend.notices, *inert_in_spaces(config, source.codecs)]
         for notice in notices if state.iteration == 0 else ():
             warn(notice)
-        for shard, own, envs in zip(shards, indices, self._groups, strict=True):
+        for own, envs in list(zip(together, self._groups, strict=True)):
             envs.keeps_every_final = config.has_rollout_hook
-            player = StepPlayer(
-                envs, backend, source.codecs.action, row_samples(config), world.pulse
-            )
-            rng = stream(config.seed, "actions", state.generation, shard)
+            player = self._player(envs)
             self.collectors.append(
-                EnvCollector(player, backend, own, source.codecs, config, state, hooks, rng, warn)
+                EnvCollector(player, backend, own, source.codecs, config, state, hooks, warn)
             )
         untried = "; --check-env always tests its seeding" if seeds_are_untried else ""
-        self.title = f"{name_of(config.env)} ({source.vector} environments{untried})"
+        self.title = f"{name_of(config.env)} ({vector} environments{untried})"
 
-    def _make_groups(self, indices: Sequence[range]) -> bool:
+    def _player(self, envs: EnvGroup) -> Player:
+        config, codec, compiled = self.config, self._source.codecs.action, self._compiled
+        player = StepPlayer(envs, self._backend, codec, row_samples(config), self._world.pulse)
+        if not compiled:
+            return player
+        from ppo_mpi.tasks.gym.compiled_player import CompiledPlayer
+
+        originals = partial(self._group, self._source.group) if compiled.is_twin else None
+        needs_info = compiled.lacks_info and bool(config.info_keys)
+        return CompiledPlayer(player, originals, needs_info, self._warn)
+
+    def _group(self, make: Callable[..., EnvGroup], indices: Sequence[int]) -> EnvGroup:
+        self._groups.append(make(indices, Seeds(self.config.seed, "env", self._state.generation)))
+        return self._groups[-1]
+
+    def _make_groups(self, indices: Sequence[list[int]]) -> bool:
         """Returns whether a trial of the seeding was due, but too slow or not safe."""
         config, state, world, source = self.config, self._state, self._world, self._source
         self._footprint = Footprint(source.codecs, self._available, world.size, world.host_size)
@@ -95,9 +112,11 @@ class EnvTask:
             self.check_memory(state.plan)
         trial = SeedTrial(source, indices[0], sum(map(len, indices)) if is_sync else len(indices))
         trial.is_due &= world.is_root and not state.iteration
+        # Compiled code can reach no generator but its own, and no other instance.
+        trial.is_due &= not self._compiled or config.check_env == "always"
         trial.before_training_envs()
         for own in indices:
-            self._groups.append(source.group(own, Seeds(config.seed, "env", state.generation)))
+            self._group((self._compiled or source).group, own)
         trial.after_training_envs()
         return trial.is_due
 

@@ -19,7 +19,7 @@ from ppo_mpi.state import PolicyState, RunState
 from ppo_mpi.storage.names import MODEL, POLICY, SAMPLES, holds_run
 from ppo_mpi.tasks.policy_file import StoredPolicy
 from ppo_mpi.tasks.ram import available_bytes, check_fits
-from ppo_mpi.tasks.rollout import Report
+from ppo_mpi.tasks.rollout import OneShard, Report
 from ppo_mpi.tasks.text import hub
 from ppo_mpi.tasks.text.backend import TextBackend
 from ppo_mpi.tasks.text.classifier import Classifier
@@ -100,7 +100,9 @@ class TextTask:
             *(config, self._state, self._backend, prompts, encoded, tokenizer, reward),
             *(self._kl_coefficient, self._warn),
         )
-        self.collectors = [collector for _ in world.shards_of(config.shards)]
+        self.collectors = [
+            OneShard(collector, s, config.shards) for s in world.shards_of(config.shards)
+        ]
         how = f"LoRA rank {config.lora_rank}" if config.lora_rank else "all weights"
         self.title = f"{config.lm} ({how}, {len(prompts):,} prompts)"
 
