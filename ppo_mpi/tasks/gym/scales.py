@@ -17,6 +17,8 @@ _TINY = 1e-5
 _HUGE_OBSERVATION, _HUGE_REWARD = 1e3, 1e5
 # Ordinary values are this many times smaller than a deviation that outliers have taken over.
 _OUTLIER_RATIO = 1e4
+# A smaller deviation is no sign of one: a body at rest shows only rounding noise.
+_OUTLIER_DEVIATION = 100.0
 _FLOAT32_STEP = 2.0**-23
 
 
@@ -59,10 +61,13 @@ def scale_warnings(
         yield from _of_rewards(scales, policy, config)
     if scales and codec.features and not config.model:
         yield from _of_observations(scales, config, codec)
-    if config.normalize_obs and codec.features and np.max(policy.observations.variance) > 1e4:
+    deviation = policy.observations.deviation
+    if config.normalize_obs and codec.features and deviation.max() > _OUTLIER_DEVIATION:
         latest = report.observations
         spread = scales.spread if scales else np.sqrt(latest.variance)
-        flattened = (spread > 0) & (policy.observations.deviation > _OUTLIER_RATIO * spread)
+        flattened = (spread > 0) & (
+            deviation > np.maximum(_OUTLIER_RATIO * spread, _OUTLIER_DEVIATION)
+        )
         for column in np.flatnonzero(flattened)[:1] if latest.weight else ():
             yield (
                 f"An outlier in {codec.field_at('vector', column)} has inflated the deviation that "

@@ -45,3 +45,13 @@ def test_a_scale_that_prevents_learning_earns_one_warning(env_kwargs, options, w
     tiny("run", env=Scaled, env_kwargs=env_kwargs, total_steps=896, epochs=1, **options).fit()
     warnings = capsys.readouterr().err.splitlines()
     assert [words in line for line in warnings] == ([True] if words else [])
+
+
+def test_a_feature_that_comes_to_rest_beside_a_large_one_is_no_outlier(capsys):
+    class Settling(Scaled):
+        def observe(self):
+            speed = (1 if self.steps < 16 else 1e-9) * self.x
+            return np.array([speed, 1e6 * self.t], np.float32)
+
+    tiny("run", env=Settling, epochs=1, **BOTH).fit()
+    assert not capsys.readouterr().err
