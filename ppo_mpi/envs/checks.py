@@ -76,7 +76,9 @@ class EnvChecks:
 
     def running_statistics(self, env: Any) -> None:
         """Normalising wrappers of Gymnasium and Stable-Baselines3, unless they are frozen."""
-        if any(attribute_of(env, name) is False for name in ("update_running_mean", "training")):
+        vec_env = getattr(env.unwrapped, "venv", None)
+        updating = attribute_of(env, "update_running_mean"), getattr(vec_env, "training", None)
+        if False in updating:
             return
         if attribute_of(env, "obs_rms") is not None:
             self.warn(

@@ -20,7 +20,7 @@ from ppo_mpi.functional.streams import borrowed_global_generators, stream
 
 # With check_env=auto: the seconds beyond which making an environment, or its first reset and step,
 # are too slow to repeat; and the seconds that are spent on further steps.
-_TOO_SLOW, _SECONDS_OF_STEPS = 0.05, 0.01
+_TOO_SLOW, _SECONDS_OF_STEPS = 0.05, 0.02
 _UNSEEDED = (
     "One seed gave two different episodes, so this run cannot be repeated and a resume may not be "
     "exact. Begin reset with super().reset(seed=seed), and draw only from self.np_random."
