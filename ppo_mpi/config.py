@@ -46,6 +46,10 @@ _PPG = Needs("a ppg algo", lambda config: config.has_auxiliary_phase)
 _ADAM = Needs("optimizer=adam", lambda config: config.optimizer == "adam")
 _GAUSSIAN = Needs("distribution=gaussian or tanh", lambda config: config.has_log_std)
 _BUILT_IN_MODEL = Needs("the built-in model", lambda config: not config.model)
+_BUILT_IN_DUAL = Needs(
+    "the built-in model and networks=dual",
+    lambda config: not config.model and config.networks in ("auto", "dual"),
+)
 
 
 def _with(name: str) -> Needs:
@@ -140,7 +144,9 @@ class Config:
 
     model: Named | None = _model(None, "callable", "module:factory(observation_space, action_space) of your own network", task="gym", builds="network")
     hidden: tuple[int, ...] = _model((64, 64), "ints", "widths of the layers that read vector observations", low=1, high=2**14, task="gym", needs=_BUILT_IN_MODEL, builds="network", must_match=True)
-    activation: str = _model("tanh", "choice", "nonlinearity of those layers", choices=("tanh", "relu"), needs=_BUILT_IN_MODEL, builds="network", must_match=True)
+    value_hidden: tuple[int, ...] | None = _model(None, "ints", "the value network's widths, if they differ", low=1, high=2**14, task="gym", needs=_BUILT_IN_DUAL, builds="network", must_match=True)
+    activation: str = _model("tanh", "choice", "nonlinearity of those layers", choices=("tanh", "relu", "elu", "silu", "gelu"), needs=_BUILT_IN_MODEL, builds="network", must_match=True)
+    layer_norm: bool = _model(False, "bool", "a LayerNorm before each of those nonlinearities", task="gym", needs=_BUILT_IN_MODEL, builds="network", must_match=True)
     encoder: str = _model("auto", "choice", "image encoder; auto takes nature above 64 pixels a side", choices=("auto", "nature", "impala"), needs=_BUILT_IN_MODEL, builds="network")
     small_images: bool = _model(False, "bool", "read a grid with sides under 8 as an image, if there is no larger one; naming an encoder sets it", task="gym", builds="network")
     networks: str = _model("auto", "choice", "how policy and value share layers; auto is dual for vector observations", choices=("auto", "shared", "detached", "dual"), task="gym", builds="network")

@@ -50,11 +50,8 @@ AXES = {
 REFUSED = {
     ("ppg", "replay"): ("algo=ppg", "replay_iterations"),
     ("ppg-ewma", "replay"): ("algo=ppg-ewma", "replay_iterations"),
-    ("ppg", "fused"): ("algo=ppg", "backend=fused"),
-    ("ppg-ewma", "fused"): ("algo=ppg-ewma", "backend=fused"),
     ("replay", "lstm"): ("replay_iterations", "recurrent"),
     ("cnn", "fused"): ("image", "backend=fused"),
-    ("lstm", "fused"): ("recurrent", "backend=fused"),
     ("own", "fused"): ("model", "backend=fused"),
 }
 SMALL = {"num_envs": 6, "shards": 3, "rollout_steps": 4, "batch_size": 12, "epochs": 1}

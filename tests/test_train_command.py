@@ -60,7 +60,7 @@ def refusal(capsys, monkeypatch):
         ("--preset atary", "Did you mean atari"),
         ("--num-envs 2 --rollout-steps 5 --batch-size 2000", "batch_size=2000 .*= 10"),
         ("--num-envs 2 --shards 4", "num_envs=2 is fewer than the 4 shards"),
-        ("--backend fused --recurrent lstm", "fused cannot be combined with recurrent"),
+        ("--backend fused --precision bf16", "fused cannot be combined with precision"),
         ("--prompts prompts.txt", "no effect without lm"),
         ("--num-envs 1e9", "at most 1,048,576"),
         ("--num-envs 1e6 --rollout-steps 1e6", "above the limit"),

@@ -1,7 +1,7 @@
 """Learning by autograd, on any model and device. It is the reference for the kernels."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
@@ -110,6 +110,16 @@ class Autograd(Generic[M]):
             del gradients
         figures = dict(zip(names, sums.tolist(), strict=True))
         return figures.pop(_WEIGHT, rows["target"].numel()), figures
+
+    def gradients(
+        self,
+        shares: Sequence[Tree],
+        objective: Objective,
+        outs: Sequence[Vector],
+        keys: Sequence[int],
+    ) -> list[tuple[float, dict[str, float]]]:
+        each = zip(shares, outs, keys, strict=True)
+        return [self.gradient(rows, objective, out[: self.size], key) for rows, out, key in each]
 
     def apply(self, total: Vector, count: float, update: Update) -> float:
         gradient = self._gradient.copy_(torch.as_tensor(total))

@@ -10,7 +10,11 @@ from ppo_mpi.models.spec import ModelSpec
 from ppo_mpi.options.naming import name_of
 
 # The kinds of part in `Network.parts` that the kernels have. Any other goes to torch.
-_FUSED_PARTS = {"dual", "tanh", "relu", "gaussian head"}
+_FUSED_PARTS = {
+    *("dual", "shared", "detached", "auxiliary value"),
+    *("tanh", "relu", "elu", "silu", "gelu", "layer_norm", "gru", "lstm"),
+    *("gaussian head", "tanh head", "beta head"),
+}
 
 
 def choose_backend(spec: ModelSpec) -> tuple[str, str]:
@@ -22,7 +26,7 @@ def choose_backend(spec: ModelSpec) -> tuple[str, str]:
         return "torch", f"the fused kernels do not cover {obstacle}"
     if config.backend == "torch":
         return "torch", "as asked"
-    return "fused", "an MLP policy on a CPU"
+    return "fused", "the kernels cover this network"
 
 
 def _beyond_the_kernels(spec: ModelSpec) -> Iterator[str]:

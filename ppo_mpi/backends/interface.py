@@ -1,6 +1,7 @@
 """What the trainer asks of a backend: to act, and to learn."""
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
@@ -116,6 +117,15 @@ class Trainable(Protocol):
         self, rows: Tree, objective: Objective, out: Vector, key: int
     ) -> tuple[float, dict[str, float]]:
         """Write the sum of the rows' gradients to `out`. Returns their weight and loss sums."""
+
+    def gradients(
+        self,
+        shares: Sequence[Tree],
+        objective: Objective,
+        outs: Sequence[Vector],
+        keys: Sequence[int],
+    ) -> list[tuple[float, dict[str, float]]]:
+        """`gradient` of each share, with the same bits. An `out` may be longer than `size`."""
 
     def apply(self, total: Vector, count: float, update: Update) -> float:
         """Divide once, clip, and step. Returns the norm; if that is not finite, nothing changed."""

@@ -10,7 +10,7 @@ from ppo_mpi.functional.streams import borrowed_global_generators, derived_seed
 from ppo_mpi.functional.trees import tree_map
 from ppo_mpi.models.actor_critic import ActorCritic
 from ppo_mpi.models.encoders import steps_at_once
-from ppo_mpi.models.mlp import MlpLayout, is_two_mlps
+from ppo_mpi.models.graph import initial_tensors
 from ppo_mpi.models.spec import ModelSpec
 from ppo_mpi.spaces.observations import Observations
 
@@ -19,9 +19,8 @@ def actor_critic_backend(spec: ModelSpec, host_rank: int = 0) -> "TorchBackend":
     device = pick_device(spec.config.device, host_rank)
     with borrowed_global_generators(derived_seed(spec.config.seed, "weights")):
         backend = TorchBackend(ActorCritic(spec), spec.config, device, steps_at_once(spec))
-    if is_two_mlps(spec.network):
-        layout = MlpLayout(spec)
-        backend.load_tensors(backend.tensors() | layout.views(layout.initial_weights()))
+    if not (spec.network.has_user_code or spec.codecs.observation.images):
+        backend.load_tensors(backend.tensors() | initial_tensors(spec))
     return backend
 
 

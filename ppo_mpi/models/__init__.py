@@ -1,1 +1,1 @@
-"""Networks. `spec` and `mlp` need no torch, so the fused path starts without it."""
+"""Networks. `spec` and `graph` need no torch, so the fused path starts without it."""

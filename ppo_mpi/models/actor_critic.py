@@ -11,7 +11,7 @@ from ppo_mpi.models.assessor import Assessor
 from ppo_mpi.models.custom import UserEncoder
 from ppo_mpi.models.distribution import Distribution
 from ppo_mpi.models.encoders import Encoder, orthogonal
-from ppo_mpi.models.mlp import POLICY_GAIN, VALUE_GAIN
+from ppo_mpi.models.graph import POLICY_GAIN, VALUE_GAIN
 from ppo_mpi.models.network import Torso
 from ppo_mpi.models.recurrent import Memory
 from ppo_mpi.models.spec import OBSERVATION_CLIP, ModelSpec

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from ppo_mpi.errors import UsageError
-from ppo_mpi.models.mlp import HIDDEN_GAIN
+from ppo_mpi.models.graph import HIDDEN_GAIN, LAYER_NORM_EPSILON
 from ppo_mpi.models.network import Torso
 from ppo_mpi.models.products import linear
 from ppo_mpi.models.spec import ModelSpec
 from ppo_mpi.spaces.observations import ImageLeaf
 
+_ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU, "gelu": nn.GELU}
 _NATURE_MIN_SIDE = 36
 # Pixels whose activations still fit in a CPU's cache. Larger passes are slower, not faster.
 _PIXELS_AT_ONCE = {"nature": 2**20, "impala": 2**17}
@@ -25,7 +26,7 @@ class Encoder(nn.Module):
         super().__init__()
         codec, self._features = torso.reads, torso.reads.features
         if codec.features:
-            self.vector = mlp([codec.features, *torso.hidden], torso.activation)
+            self.vector = mlp(torso)
         for image in codec.images:
             self.add_module(image.key, _image_encoder(image, torso.encoder))
 
@@ -53,11 +54,13 @@ def orthogonal(layer: Any, gain: float = HIDDEN_GAIN) -> Any:
     return layer
 
 
-def mlp(widths: list[int], activation: str) -> nn.Sequential:
+def mlp(torso: Torso) -> nn.Sequential:
     layers = nn.Sequential()
-    for inputs, outputs in pairwise(widths):
+    for inputs, outputs in pairwise([torso.reads.features, *torso.hidden]):
         layers.append(orthogonal(nn.Linear(inputs, outputs)))
-        layers.append(nn.Tanh() if activation == "tanh" else nn.ReLU())
+        if torso.layer_norm:
+            layers.append(nn.LayerNorm(outputs, LAYER_NORM_EPSILON))
+        layers.append(_ACTIVATIONS[torso.activation]())
     return layers
 
 

@@ -23,6 +23,7 @@ class Torso:
     # The dense layers for vectors, and the encoder for images.
     hidden: tuple[int, ...]
     activation: str
+    layer_norm: bool
     encoder: str
     cell: Cell | None
 
@@ -32,6 +33,7 @@ class Torso:
             parts["model"] = "model"
         else:
             parts[self.activation] = f"activation={self.activation}"
+            parts |= {"layer_norm": "layer_norm"} if self.layer_norm else {}
         return parts | ({self.cell.kind: f"recurrent={self.cell.kind}"} if self.cell else {})
 
 
@@ -64,13 +66,15 @@ class Network:
 def describe_network(config: Config, codecs: Codecs) -> Network:
     cell = Cell(config.recurrent, config.memory_size) if config.recurrent else None
 
-    def torso(reads: ObservationCodec) -> Torso:
-        return Torso(reads, config.model, config.hidden, config.activation, config.encoder, cell)
+    def torso(reads: ObservationCodec, hidden: tuple[int, ...]) -> Torso:
+        layers = hidden, config.activation, config.layer_norm, config.encoder
+        return Torso(reads, config.model, *layers, cell)
 
+    value_hidden = config.hidden if config.value_hidden is None else config.value_hidden
     sharing = _sharing(config, codecs.observation)
     return Network(
-        policy=torso(codecs.observation.of_policy),
-        value=torso(codecs.observation) if sharing == "dual" else None,
+        policy=torso(codecs.observation.of_policy, config.hidden),
+        value=torso(codecs.observation, value_hidden) if sharing == "dual" else None,
         sharing=sharing,
         auxiliary_value=config.algo if config.has_auxiliary_phase else None,
         distribution=config.distribution,
@@ -80,6 +84,7 @@ def describe_network(config: Config, codecs: Codecs) -> Network:
 def _sharing(config: Config, observation: ObservationCodec) -> str:
     if config.networks != "auto":
         return config.networks
-    if (observation.images or config.model) and not config.critic_keys:
+    has_own_critic = config.critic_keys or (config.value_hidden is not None and not config.model)
+    if (observation.images or config.model) and not has_own_critic:
         return "detached" if config.has_auxiliary_phase else "shared"
     return "dual"

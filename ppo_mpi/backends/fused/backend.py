@@ -1,147 +1,163 @@
-"""The fused backend: hands arrays to the kernels."""
+"""The fused backend: hands arrays to programs of kernels."""
 
-from functools import cached_property
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from functools import cache, cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ppo_mpi.backends.fused import settings
-from ppo_mpi.backends.fused.cache import load_kernels
+from ppo_mpi.backends.fused import driver, passes
+from ppo_mpi.backends.fused.forward import Model
+from ppo_mpi.backends.fused.weights import Weights
 from ppo_mpi.backends.interface import Acted, Objective, Slots, Update, Vector
 from ppo_mpi.functional.trees import Tree
-from ppo_mpi.models.mlp import MlpLayout
-from ppo_mpi.models.spec import OBSERVATION_CLIP, ModelSpec
+from ppo_mpi.models.graph import Graph, graph_of, initial_tensors
+from ppo_mpi.models.spec import ModelSpec
 from ppo_mpi.spaces.observations import Observations
 
 if TYPE_CHECKING:
-    from torch import nn
+    from ppo_mpi.models.actor_critic import ActorCritic
 
-_NO_MASK, _NO_NOISE = np.zeros((0, 0), bool), np.zeros((0, 0), np.float32)
 _NONE = np.zeros(0, np.float32)
+# A share's weight, and its loss sums.
+Sums = tuple[float, dict[str, float]]
 
 
 class FusedBackend:
-    def __init__(self, spec: ModelSpec) -> None:
-        self._spec, self._layout, self._kernels = spec, MlpLayout(spec), load_kernels()
-        layout, config, action = self._layout, spec.config, spec.codecs.action
-        self.size, self._width = layout.size, action.width
-        nets = [layout.policy, layout.value]
-        self._nets = np.array(
-            [[(x.inputs, x.outputs, x.start, x.bias_start) for x in net] for net in nets], np.int64
-        )
-        self._stack = _aligned_rows(len(self._kernels.VECTORS), self.size)
-        self._vectors = dict(zip(self._kernels.VECTORS, self._stack[:, : self.size], strict=True))
-        block = self._kernels.BLOCK * int(self._nets[..., :2].max())
-        work = _aligned_rows(len(layout.policy) + 5, block)
-        work[-1] = 1
-        features = spec.codecs.observation.features
+    def __init__(self, spec: ModelSpec, graph: Graph | None = None) -> None:
+        """With a `graph`, the caller sets the weights."""
+        self._spec, self._graph = spec, graph or graph_of(spec)
+        self._weights, features = Weights(self._graph), spec.codecs.observation.features
         self._normalizer = np.array([[0] * features, [1] * features], np.float32)
-        limit = OBSERVATION_CLIP if config.normalize_obs else np.inf
-        is_relu = spec.network.policy.activation == "relu"
-        self._settings = settings.of_model(self.size, action.continuous, is_relu, limit)
-        sizes = np.array(action.sizes, np.int64)
-        lines = _aligned_rows(self._kernels.LINES, self._kernels.BLOCK)
-        self._model = self._nets, sizes, self._stack, work, lines, self._normalizer, self._settings
-        self._saved = ["weights", "policy_mean", "policy_square"]
-        self._saved += ["proximal"] if config.has_ewma else []
-        self._module_is_out = False
+        self._model = Model(spec, self._graph, self._weights, self._normalizer)
+        self._acting = cache(partial(passes.acting, self._model))
+        self._inferring = cache(partial(passes.inferring, self._model))
+        self._learning: dict[tuple[Any, ...], passes.Learning] = {}
+        self._figures = np.zeros((0, 8), np.float32)
+        self.size, self._module_is_out = self._graph.size, False
         self.notices: list[str] = []
-        self.load_vectors({"weights": layout.initial_weights()})
+        self._compile()
+        if graph is None:
+            self.load_tensors(self.tensors() | initial_tensors(spec))
 
     @cached_property
-    def module(self) -> "nn.Module":
-        import torch
-
+    def module(self) -> "ActorCritic":
         from ppo_mpi.backends.autograd import seeded
         from ppo_mpi.models.actor_critic import ActorCritic
 
         with seeded(0):
             module = ActorCritic(self._spec)
-        shared = {name: torch.from_numpy(array) for name, array in self.tensors().items()}
-        module.load_state_dict(shared, assign=True)
-        self._module_is_out = True
+        self._share_with(module)
         return module
 
-    def initial_memory(self, count: int) -> None:
-        return None
+    def initial_memory(self, count: int) -> np.ndarray | None:
+        size = self._graph.memory_size
+        return np.zeros((count, size), np.float32) if size else None
 
     def act(
         self, obs: Observations, noise: np.ndarray | None, memory: np.ndarray | None, key: int
     ) -> Acted:
         count = len(obs["vector"])
-        action = np.empty((count, self._width), np.float32)
+        action = np.empty((count, self._spec.codecs.action.width), np.float32)
         logp, value = np.empty((2, count), np.float32)
-        self.act_into(obs, _NO_NOISE if noise is None else noise, None, key, (action, logp, value))
-        return Acted(action, logp, value, None)
+        memory = self.act_into(obs, noise, memory, key, (action, logp, value))
+        return Acted(action, logp, value, memory)
 
     def act_into(
-        self, obs: Observations, noise: np.ndarray, memory: np.ndarray | None, key: int, out: Slots
-    ) -> None:
-        seen = obs["vector"], obs.get("mask", _NO_MASK), noise, True
-        self._kernels.act(*(self._current() + seen + out))
+        self,
+        obs: Observations,
+        noise: np.ndarray | None,
+        memory: np.ndarray | None,
+        key: int,
+        out: Slots,
+    ) -> np.ndarray | None:
+        self._catch_up()
+        memory = None if memory is None else memory.copy()
+        given = _NONE if noise is None else noise, _NONE if memory is None else memory
+        program = self._acting("mask" in obs, noise is not None)
+        program.run([obs["vector"], obs.get("mask", _NONE), *given, *out])
+        return memory
+
+    def native_act(self) -> tuple[int, int]:
+        """The addresses of `driver.act` and of its model. Ask again after the weights change."""
+        self._catch_up()
+        return driver.act.address, self._acting(self._spec.masked, True).address
 
     def score(self, obs: Observations, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        logp, value = np.empty((2, len(action)), np.float32)
-        vector, mask = obs["vector"], obs.get("mask", _NO_MASK)
-        self._kernels.act(*self._current(), vector, mask, _NO_NOISE, False, action, logp, value)
-        return logp, value
+        found = self.infer({"obs": obs, "action": action}, "logp", "value")
+        return found["logp"], found["value"]
 
     def place(self, rows: Tree) -> Tree:
         return rows
 
-    def infer(self, rows: Tree, *names: str) -> dict[str, np.ndarray]:
-        found = dict(zip(("logp", "value"), self.score(rows["obs"], rows["action"]), strict=True))
-        return {name: found[name] for name in names}
-
-    def gradient(
-        self, rows: Tree, objective: Objective, out: Vector, key: int
-    ) -> tuple[float, dict[str, float]]:
-        obs, proximal = rows["obs"], rows.get("logp_proximal", _NONE)
-        policy, value, entropy, kl, beyond = self._kernels.gradient(
-            *self._current(),
-            obs["vector"],
-            obs.get("mask", _NO_MASK),
-            rows["action"],
-            rows["logp"],
-            rows["value"],
-            rows["advantage"],
-            rows["target"],
-            proximal,
-            rows.get("importance", _NONE),
-            settings.of_objective(objective, proximal is not _NONE),
-            out,
-        )
-        return len(rows["logp"]), {
-            "loss_policy": policy,
-            "loss_value": value,
-            "entropy": entropy,
-            "approx_kl": kl,
-            "clip_fraction": beyond,
+    def infer(self, rows: Tree, *names: str, vector: str = "weights") -> dict[str, np.ndarray]:
+        self._catch_up()
+        obs = rows["obs"]
+        program, widths = self._inferring(_steps_of(obs), "mask" in obs, vector, names)
+        shape = obs["vector"].shape[:-1]
+        found = {
+            name: np.empty((*shape, width) if name in ("params", "features") else shape, np.float32)
+            for name, width in zip(names, widths, strict=True)
         }
+        read = [rows[name] for name in list(program.arrays)[2 : -len(names)]]
+        program.run([obs["vector"], obs.get("mask", _NONE), *read, *found.values()])
+        return found
+
+    def gradient(self, rows: Tree, objective: Objective, out: Vector, key: int) -> Sums:
+        return self.gradients([rows], objective, [out], [key])[0]
+
+    def gradients(
+        self,
+        shares: Sequence[Tree],
+        objective: Objective,
+        outs: Sequence[Vector],
+        keys: Sequence[int],
+    ) -> list[Sums]:
+        self._catch_up()
+        if len(self._figures) < len(shares):
+            self._figures = np.zeros((len(shares), 8), np.float32)
+            self._figure_rows = list(self._figures)
+        # Only a shard with padding has `valid`, so the shares may need different programs.
+        calls: dict[passes.Learning, list[Any]] = {}
+        fields = None
+        for share, figures, out in zip(shares, self._figure_rows, outs, strict=False):
+            obs = share["obs"]
+            if share.keys() != fields:
+                fields = share.keys()
+                learning = self._learning_for(
+                    _steps_of(obs), "mask" in obs, tuple(share), objective
+                )
+                arrays = calls.setdefault(learning, [])
+            arrays += obs["vector"], obs.get("mask", _NONE), *learning.read(share), figures, out
+        for learning, arrays in calls.items():
+            learning.aim_at(objective)
+            learning.program.run(arrays)
+        return [
+            (
+                int(np.count_nonzero(share["valid"])) if "valid" in share else share["target"].size,
+                dict(zip(learning.figures, sums, strict=False)),
+            )
+            for share, sums in zip(shares, self._figures.tolist(), strict=False)
+        ]
 
     def apply(self, total: Vector, count: float, update: Update) -> float:
-        return self._kernels.apply(
-            self._nets,
-            self._stack,
-            self._settings,
-            total,
-            float(count),
-            *update.bias_corrected(),
-            update.max_norm,
-            1 - update.lr * update.weight_decay,
-            update.ewma_share,
-        )
+        return self._weights.step(total, count, update)
 
     def set_normalizer(self, mean: np.ndarray, scale: np.ndarray) -> None:
         self._normalizer[0], self._normalizer[1] = mean, scale
 
     def vectors(self) -> dict[str, np.ndarray]:
-        return {name: self._vectors[name] for name in self._saved}
+        config, names = self._spec.config, ["weights", "policy_mean", "policy_square"]
+        names += ["proximal"] if config.has_ewma else []
+        names += ["auxiliary_mean", "auxiliary_square"] if config.has_auxiliary_phase else []
+        return {name: self._weights.vectors[name] for name in names}
 
     def load_vectors(self, vectors: dict[str, np.ndarray]) -> None:
         for name, vector in vectors.items():
-            self._vectors[name][:] = vector
-        self._kernels.refresh(self._nets, self._stack, True)
+            self._weights.vectors[name][:] = vector
+        self._weights.refresh("weights")
+        if "proximal" in vectors:
+            self._weights.refresh("proximal")
 
     def optimizer_state(self) -> dict[str, object]:
         return {}
@@ -150,24 +166,49 @@ class FusedBackend:
         pass
 
     def tensors(self) -> dict[str, np.ndarray]:
-        normalizer = {"obs_mean": self._normalizer[0], "obs_scale": self._normalizer[1]}
-        return normalizer | self._layout.views(self._vectors["weights"])
+        return self._views()
 
     def load_tensors(self, tensors: dict[str, np.ndarray]) -> None:
-        for name, view in self.tensors().items():
+        for name, view in self._views().items():
             view[...] = tensors[name]
         self.load_vectors({})
 
-    def _current(self) -> tuple[np.ndarray, ...]:
+    def _views(self) -> dict[str, np.ndarray]:
+        normalizer = {"obs_mean": self._normalizer[0], "obs_scale": self._normalizer[1]}
+        return normalizer | self._graph.views(self._weights.vectors["weights"])
+
+    def _share_with(self, module: "ActorCritic") -> None:
+        """Its tensors become views of ours."""
+        import torch
+
+        views = self._views()
+        for name, tensor in [*module.named_parameters(), *module.named_buffers(recurse=False)]:
+            tensor.data = torch.from_numpy(views[name])
+        self._module_is_out = True
+
+    def _catch_up(self) -> None:
         if self._module_is_out:  # whoever holds it may have written to the weights
-            self._kernels.refresh(self._nets, self._stack, False)
-        return self._model
+            self._weights.refresh("weights")
+
+    def _learning_for(
+        self, steps: int, masked: bool, fields: tuple[str, ...], objective: Objective
+    ) -> passes.Learning:
+        key = steps, masked, fields, objective.ewma, objective.clone_coef is None
+        if key not in self._learning:
+            self._learning[key] = passes.Learning(self._model, steps, masked, fields, objective)
+        return self._learning[key]
+
+    def _compile(self) -> None:
+        """Now, while the run allows for a long wait."""
+        config, masked = self._spec.config, self._spec.masked
+        self._acting(masked, True)
+        self._acting(False, False)
+        self._weights.stepping("policy", config.has_ewma)
+        fields = ["valid"] if config.recurrent else []
+        for clone_coef in [None, 1.0] if config.has_auxiliary_phase else [None]:
+            passes.Learning(self._model, 1, masked, fields, Objective(clone_coef=clone_coef))
 
 
-def _aligned_rows(rows: int, length: int) -> np.ndarray:
-    """Zeros whose rows start on cache lines, an odd number of lines apart so that they do not
-    compete for the same cache sets."""
-    width = (-(-length // 16) | 1) * 16
-    memory = np.zeros(rows * width + 16, np.float32)
-    start = -memory.ctypes.data % 64 // 4
-    return memory[start : start + rows * width].reshape(rows, width)
+def _steps_of(obs: Observations) -> int:
+    vector = obs["vector"]
+    return vector.shape[1] if vector.ndim == 3 else 1

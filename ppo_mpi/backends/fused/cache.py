@@ -1,44 +1,46 @@
-"""Compile the kernels once, in one process, into a folder outside the install."""
+"""Compile each kernel once, in one process, into a folder outside the install."""
 
 import fcntl
 import hashlib
-import importlib
 import os
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
 
+import numba
+from llvmlite import binding
+
+from ppo_mpi.backends.fused import cpu
 from ppo_mpi.backends.interface import ADAM_BETAS
 from ppo_mpi.spaces.actions import LOG_STD_BOUNDS
 
 # Numba notices a change only in a kernel's own file, so the folder's name covers all they use.
-_SOURCES = [path for path in sorted(Path(__file__).parent.glob("*.py")) if path.stem != "backend"]
+_SOURCES = sorted(Path(__file__).parent.rglob("*.py"))
 _CONSTANTS = ADAM_BETAS, LOG_STD_BOUNDS
 
 
+@contextmanager
+def compiling(name: str) -> Iterator[None]:
+    """Points Numba at the cache. If the kernel is not there yet, other processes wait for it."""
+    folder, config = cache_folder(), numba.config
+    ready = folder / f"{name}.ready"
+    with ExitStack() as stack:
+        stack.callback(setattr, config, "CACHE_DIR", config.CACHE_DIR)  # type: ignore[attr-defined]
+        config.CACHE_DIR = str(folder)  # type: ignore[attr-defined]
+        if not ready.exists():
+            with suppress(OSError):  # without locks, several compile; Numba writes atomically
+                fcntl.flock(stack.enter_context((folder / "lock").open("a")), fcntl.LOCK_EX)
+            if not any(folder.glob("*.ready")):
+                print(f"Compiling the fused kernels, once, into {folder}", file=sys.stderr)
+        yield
+        with suppress(OSError):
+            ready.touch()
+
+
 @cache
-def load_kernels() -> Any:
-    import numba
-
-    folder = cache_folder()
-    before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)  # type: ignore[attr-defined]
-    try:
-        if not (folder / "ready").exists():
-            with (folder / "lock").open("a") as lock:
-                with suppress(OSError):  # without locks, several compile; Numba writes atomically
-                    fcntl.flock(lock, fcntl.LOCK_EX)
-                if not (folder / "ready").exists():
-                    print(f"Compiling the fused kernels, once, into {folder}", file=sys.stderr)
-                    importlib.import_module("ppo_mpi.backends.fused.kernels")
-                    (folder / "ready").touch()
-        return importlib.import_module("ppo_mpi.backends.fused.kernels")
-    finally:
-        numba.config.CACHE_DIR = before  # type: ignore[attr-defined]
-
-
 def cache_folder() -> Path:
     """The first usable of NUMBA_CACHE_DIR, the user's cache folder and the temporary folder."""
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
@@ -58,11 +60,7 @@ def cache_folder() -> Path:
 
 
 def _fingerprint() -> str:
-    import numba
-    from llvmlite import binding
-    from numba.core.codegen import get_host_cpu_features
-
-    cpu = [binding.get_host_cpu_name(), get_host_cpu_features(), os.environ.get("NUMBA_CPU_NAME")]
+    machine = [binding.get_host_cpu_name(), os.environ.get("NUMBA_CPU_NAME"), cpu.FEATURES]
     sources = [(str(path), path.stat().st_mtime, path.read_bytes()) for path in _SOURCES]
-    facts = [numba.__version__, sys.version, cpu, os.environ.get("NUMBA_CPU_FEATURES"), sources]
-    return hashlib.sha256(repr([facts, _CONSTANTS]).encode()).hexdigest()[:16]
+    facts = [numba.__version__, sys.version, machine, cpu.LANES, sources, _CONSTANTS]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

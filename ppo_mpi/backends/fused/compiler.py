@@ -1,44 +1,48 @@
-"""How Numba compiles the fused backend."""
+"""How Numba compiles the fused backend: each kernel is a C function, compiled on first use."""
 
-from functools import partial
+import inspect
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
-import numpy as np
 from llvmlite import binding
 from numba import cfunc, njit, types
+from numba.extending import typeof_impl
 
-f32: Any = np.float32
-i32: Any = np.int32
-i64: Any = np.int64
-u64: Any = np.uint64  # an unsigned index needs no test for a negative value
+from ppo_mpi.backends.fused.cache import compiling
 
-_compile: Any = partial(
-    njit, nogil=True, error_model="numpy", fastmath={"contract"}, no_cfunc_wrapper=True
-)
-
-# For what kernels call. To return a slice, a function needs Numba's runtime, the NRT.
-inner = _compile(no_cpython_wrapper=True, _nrt=True)
-# For a function of scalars, so that the loop around it can be vectorised.
-inlined = _compile(no_cpython_wrapper=True, forceinline=True)
+# For a short function that kernels call.
+inlined: Any = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True)
 
 
-def kernel(signature: str, *fastmath: str) -> Any:
-    """Compiled on import, and cached. It must not allocate.
+class Kernel:
+    """A function of integers and matrices, as its annotations say. Kernels may call each other.
 
-    With the NRT, each array from Python would cost an allocation, and each slice of it an atomic
-    count of references.
+    No kernel sees a NumPy array or allocates, so none pays for Numba's reference counts.
     """
-    return _compile(signature, cache=True, fastmath={"contract", *fastmath}, _nrt=False)
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, declared = function, inspect.signature(function)
+        self.parameters = [parameter.annotation for parameter in declared.parameters.values()]
+        kinds = [types.int64 if kind is int else kind.numba_type for kind in self.parameters]
+        self.signature = (types.int64 if declared.return_annotation is int else types.void)(*kinds)
+        self.name = f"{function.__module__}.{function.__name__}"
+
+    def __call__(self, *arguments: Any) -> Any:
+        raise TypeError(f"{self.name} can only be called by a Program or by another kernel.")
+
+    @cached_property
+    def address(self) -> int:
+        function = self._function
+        # Those that it calls are linked by name, where Numba would compile them again inside it.
+        for name in function.__code__.co_names:
+            if isinstance(callee := function.__globals__.get(name), Kernel):
+                binding.add_symbol(callee.name, callee.address)
+        with compiling(self.name):
+            self._code = cfunc(self.signature, cache=True, error_model="numpy")(function)
+        return int(self._code.address)
 
 
-def linked_by_name(function: Any) -> Any:
-    """For a long function of integers that kernels call. `.ctypes` calls it from Python.
-
-    Numba would otherwise copy it into each caller, and compile it again there.
-    """
-    signature = types.void(*[types.int64] * function.__code__.co_argcount)
-    compiled = cfunc(signature, cache=True)(function)
-    external: Any = types.ExternalFunction(f"ppo_mpi_{function.__name__}", signature)
-    binding.add_symbol(external.symbol, compiled.address)
-    external.compiled, external.ctypes = compiled, compiled.ctypes
-    return external
+@typeof_impl.register(Kernel)
+def _as_external_function(kernel: Kernel, context: Any) -> Any:
+    return types.ExternalFunction(kernel.name, kernel.signature)

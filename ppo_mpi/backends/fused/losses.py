@@ -1,62 +1,78 @@
-"""The losses of `functional/losses.py` on a block of rows, with their derivatives.
+"""The terms of `backends/objective.py`. Each writes its figures, and its weighted derivative."""
 
-`spare` has three rows to work in.
-"""
+from ppo_mpi.backends.fused.compiler import Kernel
+from ppo_mpi.backends.fused.cpu import LANES
+from ppo_mpi.backends.fused.elementary import exp
+from ppo_mpi.backends.fused.lanes import where
+from ppo_mpi.backends.fused.matrix import Columns, Scalars
 
-import math
-from typing import Any
-
-from ppo_mpi.backends.fused.compiler import f32, inner
-from ppo_mpi.backends.fused.elementary import exp, total
-from ppo_mpi.backends.fused.settings import (
-    BEHAVIOUR,
-    CLIP,
-    KL_COEF,
-    PROXIMAL,
-    VALUE_CLIP,
-)
-
-_MAX_LOG_IMPORTANCE = math.log(100.0)
+# The columns of `settings`. SURROGATE is 0 where a user's policy_loss takes its place.
+CLIP, KL_COEF, SURROGATE, MAX_LOG_IMPORTANCE, VALUE_CLIP, VF_COEF, LINEAR_COEF = range(7)
+POLICY_FIGURES = "loss_policy", "loss_value", "entropy", "approx_kl", "clip_fraction"
+AUXILIARY_FIGURES = "loss_value", "loss_auxiliary", "loss_clone"
 
 
-@inner
+@Kernel
 def surrogate(
-    logp: Any, proximal: Any, behaviour: Any, advantage: Any, objective: Any, slope: Any, spare: Any
-) -> tuple[float, float, float]:
-    """decoupled_surrogate plus the KL penalty. Writes d/dlogp to `slope`.
-
-    Returns the sums of the loss, the KL estimate, and the ratios beyond the clip range.
-    """
-    rows, clip, kl_coef = len(logp), f32(objective[CLIP]), f32(objective[KL_COEF])
-    loss, kl, beyond = spare[0][:rows], spare[1][:rows], spare[2][:rows]
-    ratios, decoupled = slope, objective[PROXIMAL] != BEHAVIOUR
-    for row in range(rows):
-        log_ratio = logp[row] - proximal[row]
-        ratios[row] = ratio = exp(log_ratio)
-        kl[row] = max(ratio - f32(1) - log_ratio, f32(0))
-        beyond[row] = abs(ratio - f32(1)) > clip
-    for row in range(rows):
-        ratio, gain, log_ratio = ratios[row], advantage[row], logp[row] - proximal[row]
-        bound = f32(1) + clip if gain >= 0 else f32(1) - clip
+    rows: int,
+    logp: Columns,
+    proximal: Columns,
+    behaviour: Columns,
+    advantage: Columns,
+    weight: Columns,
+    settings: Scalars,
+    loss: Columns,
+    kl: Columns,
+    beyond: Columns,
+    d_logp: Columns,
+) -> None:
+    """decoupled_surrogate, plus the KL penalty. It is clipped_surrogate where the proximal policy
+    is the behaviour policy and the importance has no cap."""
+    clip, kl_coef = settings[0, CLIP], settings[0, KL_COEF]
+    for row in range(0, rows, LANES):
+        gain, log_ratio = advantage[row, 0], logp[row, 0] - proximal[row, 0]
+        ratio, bound = exp(log_ratio), where(gain >= 0, 1 + clip, 1 - clip)
         clipped = ((gain >= 0) & (ratio > bound)) | ((gain < 0) & (ratio < bound))
-        factor = bound if clipped else ratio
-        if decoupled:
-            older = max(behaviour[row], logp[row] - f32(_MAX_LOG_IMPORTANCE))
-            importance = exp((proximal[row] if clipped else logp[row]) - older)
-            factor = bound * importance if clipped else importance
-        loss[row] = f32(0.5) * kl_coef * log_ratio * log_ratio - gain * factor
-        slope[row] = kl_coef * log_ratio - (f32(0) if clipped else gain * factor)
-    return total(loss), total(kl), total(beyond)
+        least = logp[row, 0] - settings[0, MAX_LOG_IMPORTANCE]
+        older = where(behaviour[row, 0] < least, least, behaviour[row, 0])
+        importance = exp(where(clipped, proximal[row, 0], logp[row, 0]) - older)
+        gained = where(settings[0, SURROGATE] > 0, gain * importance * where(clipped, bound, 1), 0)
+        loss[row, 0] = 0.5 * kl_coef * log_ratio * log_ratio - gained
+        d_logp[row, 0] = weight[row, 0] * (kl_coef * log_ratio - where(clipped, 0, gained))
+        kl[row, 0] = where(ratio - 1 < log_ratio, 0, ratio - 1 - log_ratio)
+        beyond[row, 0] = where(abs(ratio - 1) > clip, 1, 0)
 
 
-@inner
-def value_error(value: Any, target: Any, old: Any, objective: Any, slope: Any, spare: Any) -> float:
-    """Returns the sum of value_error, and writes its d/dvalue to `slope`."""
-    clip, loss = f32(objective[VALUE_CLIP]), spare[0][: len(target)]
-    for row in range(len(target)):
-        error, change = value[row] - target[row], value[row] - old[row]
-        held = old[row] + (clip if change > 0 else -clip) - target[row]
-        clipped = (clip > 0) & (abs(change) > clip) & (abs(held) > abs(error))
-        loss[row] = held * held if clipped else error * error
-        slope[row] = f32(0) if clipped else f32(2) * error
-    return total(loss)
+@Kernel
+def value_error(
+    rows: int,
+    value: Columns,
+    target: Columns,
+    old: Columns,
+    weight: Columns,
+    settings: Scalars,
+    loss: Columns,
+    d_value: Columns,
+) -> None:
+    clip = settings[0, VALUE_CLIP]
+    for row in range(0, rows, LANES):
+        error, change = value[row, 0] - target[row, 0], value[row, 0] - old[row, 0]
+        held = old[row, 0] + where(change > 0, clip, -clip) - target[row, 0]
+        clipped = (abs(change) > clip) & (abs(held) > abs(error))
+        loss[row, 0] = where(clipped, held * held, error * error)
+        d_value[row, 0] = weight[row, 0] * settings[0, VF_COEF] * where(clipped, 0, 2 * error)
+
+
+@Kernel
+def linear_term(
+    rows: int, x: Columns, weight: Columns, settings: Scalars, figure: Columns, dx: Columns
+) -> None:
+    """The entropy bonus, or the clone loss."""
+    for row in range(0, rows, LANES):
+        figure[row, 0], dx[row, 0] = x[row, 0], weight[row, 0] * settings[0, LINEAR_COEF]
+
+
+@Kernel
+def keep_valid(rows: int, importance: Columns, valid: Columns, weight: Columns) -> None:
+    for row in range(0, rows, LANES):
+        weight[row, 0] = importance[row, 0] * valid[row, 0]

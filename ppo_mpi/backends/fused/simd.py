@@ -3,14 +3,11 @@
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, config
-from numba.core.codegen import get_host_cpu_features
+from numba.core import cgutils
 
-_ASKED_FEATURES = getattr(config, "CPU_FEATURES", None)
-_FEATURES = get_host_cpu_features() if _ASKED_FEATURES is None else _ASKED_FEATURES
-LANES = 16 if "+avx512f" in _FEATURES else 8
+from ppo_mpi.backends.fused.cpu import LANES
 
-F32, _I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 VECTOR = ir.VectorType(F32, LANES)
 
 
@@ -20,8 +17,8 @@ class Emitter:
     def __init__(self, builder: Any, columns: Any = None) -> None:
         self.builder, self.mask = builder, None
         if columns is not None:
-            lanes = ir.Constant(ir.VectorType(_I32, LANES), list(range(LANES)))
-            self.mask = builder.icmp_signed("<", lanes, self.splat(builder.trunc(columns, _I32)))
+            lanes = ir.Constant(ir.VectorType(I32, LANES), list(range(LANES)))
+            self.mask = builder.icmp_signed("<", lanes, self.splat(builder.trunc(columns, I32)))
 
     def at(self, address: Any, index: Any, stride: Any = None) -> Any:
         builder, index = self.builder, I64(index) if isinstance(index, int) else index
@@ -30,11 +27,11 @@ class Emitter:
 
     def splat(self, scalar: Any) -> Any:
         empty = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
-        first = self.builder.insert_element(empty, scalar, _I32(0))
+        first = self.builder.insert_element(empty, scalar, I32(0))
         return self.shuffle(first, empty, [0] * LANES)
 
     def shuffle(self, left: Any, right: Any, order: list[int]) -> Any:
-        return self.builder.shuffle_vector(left, right, ir.VectorType(_I32, len(order))(order))
+        return self.builder.shuffle_vector(left, right, ir.VectorType(I32, len(order))(order))
 
     def read(self, address: Any, kind: Any) -> Any:
         return self.builder.load(self.builder.inttoptr(address, kind.as_pointer()), align=4)
@@ -43,7 +40,7 @@ class Emitter:
         if self.mask is None:
             return self.read(address, VECTOR)
         pointer = self.builder.inttoptr(address, VECTOR.as_pointer())
-        arguments = [pointer, _I32(4), self.mask, VECTOR(None)]
+        arguments = [pointer, I32(4), self.mask, VECTOR(None)]
         return self.call(f"llvm.masked.load.v{LANES}f32.p0", VECTOR, arguments)
 
     def store(self, value: Any, address: Any) -> None:
@@ -51,7 +48,7 @@ class Emitter:
         if self.mask is None:
             self.builder.store(value, pointer, align=4)
         else:
-            arguments = [value, pointer, _I32(4), self.mask]
+            arguments = [value, pointer, I32(4), self.mask]
             self.call(f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), arguments)
 
     def call(self, name: str, result: Any, arguments: list[Any]) -> Any:
@@ -61,7 +58,3 @@ class Emitter:
 
     def multiply_add(self, left: Any, right: Any, addend: Any) -> Any:
         return self.call(f"llvm.fmuladd.v{LANES}f32", VECTOR, [left, right, addend])
-
-
-def constant(value: float) -> Any:
-    return VECTOR([value] * LANES)

@@ -5,22 +5,10 @@ import math
 import numpy as np
 import pytest
 import torch
-from gymnasium import spaces
 
-from ppo_mpi.backends.choice import make_backend
 from ppo_mpi.backends.interface import Objective, Update
-from ppo_mpi.config import Config
-from ppo_mpi.models.spec import ModelSpec
-from ppo_mpi.spaces.actions import ActionCodec
-from ppo_mpi.spaces.codecs import Codecs
-from ppo_mpi.spaces.observations import ObservationCodec
+from tests.support.both_backends import HEADS, Pair
 
-HEADS = {
-    "categorical": spaces.Discrete(5),
-    "gaussian": spaces.Box(-1, 1, (3,)),
-    "multi-discrete": spaces.MultiDiscrete([2, 4, 3]),
-    "mixed": spaces.Tuple([spaces.Box(-1, 1, (2,)), spaces.Discrete(3), spaces.MultiBinary(2)]),
-}
 # The objective's settings, and the optional columns of the minibatch.
 LOSSES = {
     "plain": ({}, ()),
@@ -37,75 +25,6 @@ LOSSES = {
         ("importance", "rare"),
     ),
 }
-
-
-class Pair:
-    """Both backends with the same random weights, far from their gentle starting values."""
-
-    def __init__(self, head, masked=False, features=7, **options):
-        observation = ObservationCodec(spaces.Box(-np.inf, np.inf, (features,)))
-        self.codec, self.features, self.masked = ActionCodec(HEADS[head]), features, masked
-        config = Config(**{"hidden": (20, 9), "algo": "ppo-ewma"} | options)
-        spec = ModelSpec(config, Codecs(observation, self.codec), masked)
-        self.fused, self.torch = self.both = [make_backend(b, spec) for b in ("fused", "torch")]
-        self.rng = np.random.default_rng(0)
-        spread = 1 / math.sqrt(max((features, *config.hidden)))
-        weights = spread * self.normal(self.fused.size)
-        proximal = weights + 0.3 * spread * self.normal(self.fused.size)
-        mean, scale = self.normal(features), np.exp(2 * self.normal(features))
-        for backend in self.both:
-            backend.load_vectors({"weights": weights, "proximal": proximal})
-            if config.normalize_obs:
-                backend.set_normalizer(mean, scale)
-
-    def normal(self, *shape):
-        return self.rng.standard_normal(shape, np.float32)
-
-    def observations(self, count):
-        obs = {"vector": self.normal(count, self.features)}
-        if self.masked:
-            obs["mask"] = self.rng.random((count, self.codec.logits)) < 0.5
-            starts = np.cumsum([0, *self.codec.sizes[:-1]])
-            for start, size in zip(starts, self.codec.sizes, strict=True):
-                obs["mask"][np.arange(count), start + self.rng.integers(size, size=count)] = True
-        return obs
-
-    def minibatch(self, count, extras=()):
-        obs = self.observations(count)
-        acted = self.torch.act(obs, self.codec.noise(self.rng, 1, count)[0], None, 0)
-        rows = {
-            "obs": obs,
-            "action": acted.action,
-            "logp": acted.logp + 0.4 * self.normal(count),
-            "value": acted.value + 0.4 * self.normal(count),
-            "advantage": self.normal(count),
-            "target": self.normal(count),
-        }
-        if "logp_proximal" in extras:
-            rows["logp_proximal"] = acted.logp + 0.3 * self.normal(count)
-        if "importance" in extras:
-            rows["importance"] = np.exp(self.normal(count))
-        if "rare" in extras:
-            rows["logp"][::3] -= 200
-        return rows
-
-    def assert_same_gradient(self, rows, objective):
-        found = np.full((2, self.fused.size), np.nan, np.float32)
-        (count, sums), (true_count, true_sums) = (
-            backend.gradient(backend.place(rows), objective, out, 0)
-            for backend, out in zip(self.both, found, strict=True)
-        )
-        assert count == true_count == len(rows["logp"])
-        assert sums == pytest.approx(true_sums, rel=3e-5, abs=1e-6 * count)
-        # Tensor by tensor, so that a small one's error cannot hide behind a large one.
-        start = 0
-        for name, parameter in self.torch.module.named_parameters():
-            fused, true = found[:, start : start + parameter.numel()]
-            start += parameter.numel()
-            if parameter.numel():
-                assert np.abs(fused - true).max() <= 3e-5 * np.abs(true).max(), name
-        assert start == self.fused.size
-        return sums
 
 
 @pytest.mark.parametrize("loss", LOSSES)
