@@ -95,10 +95,12 @@ class Config:
     preset: str | None = _run("auto", "text", "tuned options: auto picks by environment, none turns them off", optional=True)
     resume: str | None = _run(None, "path", "run folder to continue; with a different out, a copy of it continues there")
     scratch: bool = _run(False, "bool", "resume in a temporary copy and leave the run folder untouched")
+    force: tuple[str, ...] = _run((), "words", "on resume, options whose given value beats a live change")
     warm_start: str | None = _run(None, "path", "run folder, policy file or Stable-Baselines3 .zip whose weights and normaliser start this run", task="gym")
     checkpoint_every: int | None = _run(None, "int", "env steps between checkpoints", change="resume", low=1)
     checkpoint_minutes: float | None = _run(5.0, "float", "longest time between checkpoints", change="resume", above=0, optional=True)
     keep_checkpoints: int = _run(3, "int", "how many checkpoints stay on disk", change="resume", low=2)
+    snapshots: bool = _run(True, "bool", "keep each finished iteration in memory, to be saved if the next one fails", change="resume")
 
     num_envs: int = _sizes(8, "int", "environments", change="iteration", low=1, high=2**20)
     rollout_steps: int = _sizes(128, "int", "steps of each environment in one iteration", change="iteration", low=1, high=2**24)
@@ -239,4 +241,4 @@ OPTIONS: dict[str, Option] = {item.name: item.metadata["option"] for item in fie
 LIVE_OPTIONS = tuple(name for name, o in OPTIONS.items() if o.change in ("epoch", "iteration"))
 HOOKS = ("extra_reward", "advantages", "extra_loss", "policy_loss")
 # These say where a run is read from and written to, so they are no part of what it stores.
-LOCATION_OPTIONS = ("out", "config", "resume", "scratch")
+LOCATION_OPTIONS = ("out", "config", "resume", "scratch", "force")

@@ -60,8 +60,8 @@ class Recorder:
             if time.monotonic() >= self._next_summary:
                 self._write_summary(sync=False)
 
-    def end_run(self, status: str, reason: str) -> None:
-        self._facts |= {"status": status, "reason": reason}
+    def end_run(self, status: str, reason: str, **details: Any) -> None:
+        self._facts |= {"status": status, "reason": reason} | details
         self._console.end_progress()
         self._write_summary(sync=True)
 
@@ -75,4 +75,6 @@ class Recorder:
     def _write_summary(self, sync: bool) -> None:
         if self._folder:
             self._next_summary = time.monotonic() + _SECONDS_BETWEEN_SUMMARIES
-            write_json(self._folder.path / SUMMARY, self.summary, sync)
+            path = self._folder.path / SUMMARY
+            self._facts["out"] = str(self._folder.moved_to or self._facts["out"])
+            write_json(path, self.summary, sync)

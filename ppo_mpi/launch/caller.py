@@ -24,8 +24,8 @@ from ppo_mpi.parallel.signals import STOP_SIGNALS
 from ppo_mpi.parallel.world import World
 from ppo_mpi.tasks.policy_file import StoredPolicy
 
-# After a failure, the ranks have this long to write the summary and to end by themselves.
-_SECONDS_TO_REPORT = 10.0
+# After a failure, the ranks have this long to save the run and to end by themselves.
+_SECONDS_TO_REPORT = 600.0
 
 
 class RankTraceback(Exception):
@@ -197,7 +197,7 @@ class Caller:
 
     def _interrupt(self, mpirun: Mpirun) -> None:
         """A second INT. The ranks get it too, so that the summary says how the run ended."""
-        deadline, pressed = time.monotonic() + _SECONDS_TO_REPORT / 2, 0.0
+        deadline, pressed = time.monotonic() + _SECONDS_TO_REPORT / 20, 0.0
         for _ in mpirun.events() if len(self._channels) == self._ranks else ():
             if time.monotonic() > deadline:
                 break

@@ -161,9 +161,11 @@ class EnvTask:
             self._best = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"restarts": self._restart_count}
+        # The checkpoint is written before the policy files, and a kill may come between.
+        return {"restarts": self._restart_count, "best": self._best and vars(self._best)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._best = StoredPolicy(**state["best"]) if state.get("best") else None
         self._restart_count = state.get("restarts", 0)
         self._source.restarts.clear()  # these first resets are not the run's, which are restored
 
