@@ -7,7 +7,8 @@ from typing import Any
 
 from ppo_mpi.cli.command import Parser
 from ppo_mpi.config import OPTIONS, Config
-from ppo_mpi.errors import UsageError, did_you_mean
+from ppo_mpi.errors import UsageError
+from ppo_mpi.options.synonyms import option_hint
 from ppo_mpi.options.values import flag_of
 
 _METAVARS = {
@@ -36,7 +37,7 @@ def parse_flags(words: Sequence[str]) -> dict[str, Any]:
     known, unknown = parser.parse_known_args([_canonical(word) for word in words])
     if unknown:
         typed = unknown[0].partition("=")[0]
-        hint = did_you_mean(typed, map(flag_of, OPTIONS)) or " --help lists the options."
+        hint = option_hint(typed.lstrip("-").replace("-", "_"), flag_of)
         if typed in ("-n", "-np"):
             hint = " Use --ranks 8, or a launcher: mpirun -n 8 python -m ppo_mpi.train."
         raise UsageError(f"Unknown {'option' if typed[:1] == '-' else 'word'} {typed!r}.{hint}")

@@ -10,7 +10,8 @@ from decimal import Decimal
 from typing import Any
 
 from ppo_mpi.config import LIVE_OPTIONS, OPTIONS, Option
-from ppo_mpi.errors import UsageError, did_you_mean
+from ppo_mpi.errors import UsageError
+from ppo_mpi.options.synonyms import option_hint
 
 _NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
 # Quoted text, an opening bracket with the space before it, or any one character.
@@ -32,8 +33,7 @@ def option_name(typed: str) -> str:
     """The option that a key means, whatever its letter case and hyphens."""
     name = re.sub(r"[-\s]", "_", typed.strip().lstrip("-").lower())
     if name not in OPTIONS:
-        hint = did_you_mean(name, OPTIONS) or " --help lists the options."
-        raise UsageError(f"Unknown option {typed!r}.{hint}")
+        raise UsageError(f"Unknown option {typed!r}.{option_hint(name)}")
     return name
 
 
