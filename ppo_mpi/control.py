@@ -3,20 +3,24 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from threading import Timer
 from typing import Any
 
 from ppo_mpi.cli.command import Parser, run_command
 from ppo_mpi.config import LIVE_OPTIONS
 from ppo_mpi.errors import UsageError
 from ppo_mpi.options.values import read_live_values
-from ppo_mpi.parallel.printing import inert
+from ppo_mpi.parallel.printing import show
 from ppo_mpi.storage.files import check_format, read_json
-from ppo_mpi.storage.inbox import is_running, published_plan, send
+from ppo_mpi.storage.inbox import published_plan, send
+from ppo_mpi.storage.lock import is_alive
 from ppo_mpi.storage.names import SUMMARY, holds_run
 
 _STATUS_KEYS = (
     "ranks shards backend iteration epoch env_steps grad_steps episode_return noise_scale"
 )
+_SECONDS_BEFORE_HINT = 5.0
+_HINT = "The run is finishing its iteration. `stop --now` drops it, and keeps the one before."
 
 
 def main(words: Sequence[str]) -> int:
@@ -25,21 +29,31 @@ def main(words: Sequence[str]) -> int:
     parser.add_argument("action", choices=("status", "checkpoint", "stop", "set"))
     parser.add_argument("settings", nargs="*", metavar="NAME=VALUE", help="for set")
     parser.add_argument("--wait", type=float, metavar="SECONDS", help="give up after this long")
+    parser.add_argument("--now", action="store_true", help="for stop: drop this iteration")
     flags = parser.parse_intermixed_args(words)
     if flags.wait is not None and not flags.wait >= 0:
         raise UsageError(f"--wait {flags.wait} is not a time. Give the seconds, 0 or more.")
-    request = {"command": flags.action, "values": _values(flags.action, flags.settings)}
+    if flags.now and flags.action != "stop":
+        raise UsageError("Only stop takes --now. Leave it out.")
+    values = _values(flags.action, flags.settings)
+    request = {"command": flags.action, "values": values, "now": flags.now}
     if not holds_run(flags.run):
         raise UsageError(f"There is no run in {flags.run}. Name a run folder.")
     check_format(read_json(flags.run / SUMMARY).get("format"), flags.run)
     if flags.action == "status":
-        print(inert(_status(flags.run)))
+        show(_status(flags.run), sys.stdout)
         return 0
-    answer = send(flags.run, request, flags.wait)
+    hint = Timer(_SECONDS_BEFORE_HINT, show, [_HINT, sys.stderr])
+    if flags.action == "stop" and not flags.now:
+        hint.start()
+    try:
+        answer = send(flags.run, request, flags.wait)
+    finally:
+        hint.cancel()
     if "refused" in answer:
         raise UsageError(f"The run refused: {answer['refused']}")
     failed = "gone" in answer or "late" in answer
-    print(inert(_outcome(answer, flags.run)), file=sys.stderr if failed else sys.stdout)
+    show(_outcome(answer, flags.run), sys.stderr if failed else sys.stdout)
     return int(failed)
 
 
@@ -66,7 +80,7 @@ def _outcome(answer: dict[str, Any], run: Path) -> str:
 
 
 def _status(run: Path) -> str:
-    alive, summary = is_running(run), read_json(run / SUMMARY)
+    alive, summary = is_alive(run), read_json(run / SUMMARY)
     status = summary.get("status", "running")
     if alive and status != "running":
         status = "running (starting up or closing)"

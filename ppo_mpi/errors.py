@@ -1,6 +1,7 @@
 """The errors that ppo_mpi raises on purpose."""
 
 import difflib
+import errno
 import importlib
 from collections.abc import Iterable
 from types import ModuleType
@@ -12,6 +13,18 @@ class UsageError(ValueError):
 
 class TrainingError(RuntimeError):
     """A run cannot go on. Commands exit with status 1."""
+
+
+class WriteError(TrainingError, OSError):
+    """A run's file cannot be written. That is no fault in the code, so no traceback is shown."""
+
+    @classmethod
+    def of(cls, path: object, error: OSError) -> "WriteError":
+        if isinstance(error, WriteError):
+            return error
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some space" if full else "Check the folder and its permissions"
+        return cls(f"Cannot write {path}: {error.strerror or error}. {remedy}.")
 
 
 def missing_extra(what: str, extra: str) -> UsageError:

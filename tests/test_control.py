@@ -3,6 +3,7 @@ import os
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from ppo_mpi.config import LIVE_OPTIONS
 from ppo_mpi.errors import UsageError
 from ppo_mpi.options.values import read_live_values
 from ppo_mpi.storage.inbox import Inbox, send
-from ppo_mpi.storage.lock import lock_folder
+from ppo_mpi.storage.lock import FolderLock
 from tests.support.jobs import command, started
 from tests.support.runs import assert_same_run, rows, summary, tiny, tiny_flags
 from tests.support.steering import column
@@ -40,6 +41,9 @@ SETTINGS = {
     "kl_coef": 0.1,
     "max_grad_norm": None,
     "target_kl": 0.5,
+    "gamma": 0.9,
+    "gae_lambda": 0.8,
+    "weight_decay": 0.01,
 }
 
 
@@ -118,6 +122,14 @@ def test_a_killed_job_is_reported_to_a_waiting_command_and_to_later_ones(tell):
     assert not list(Path("run/control").glob("*.request"))
 
 
+def test_status_into_a_closed_pipe_is_quiet():
+    tiny("run").fit()
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert command("control", "run", "status", stdout=writer).stderr == ""
+    os.close(writer)
+
+
 def test_bad_and_half_written_requests_change_nothing():
     whole = json.dumps({"command": "set", "values": {"batch_size": 64}})
     refused = [whole[:-9], "", "[]", "[" * 50_000, whole + " " * 70_000, '{"command": ["stop"]}']
@@ -160,10 +172,10 @@ def test_any_value_is_refused_or_can_be_recorded(data):
 def test_a_request_sent_while_a_job_resumes_arrives_and_a_dead_senders_does_not():
     tiny("run").fit()
     Path("run/control/0.request").write_text('{"command": "stop"}')
-    with ThreadPoolExecutor() as pool, lock_folder(Path("run"), print):
+    with ThreadPoolExecutor() as pool, closing(FolderLock(Path("run"), print)):
         answer = pool.submit(send, Path("run"), {"command": "checkpoint"}, 60)
         wait_until(lambda: len(list(Path("run/control").glob("*.request"))) == 2)
-        inbox, taken = Inbox(Path("run")), []
+        inbox, taken = Inbox(lambda: Path("run")), []
         wait_until(lambda: taken.extend(inbox.take()) or taken)
         assert [request for request, _ in taken] == [{"command": "checkpoint"}]
         taken[0][1]({"epoch": 3})
@@ -178,7 +190,8 @@ def test_a_request_sent_while_a_job_resumes_arrives_and_a_dead_senders_does_not(
         (["stop", "lr=1"], "only set"),
         (["set", "batchsize=64"], "batch_size"),
         (["set", "epochs=2.5"], "whole"),
-        (["set", "gamma=0.9"], "cannot change in a live run"),
+        (["set", "seed=1"], "cannot change in a live run"),
+        (["checkpoint", "--now"], "Only stop"),
         (["stop", "--wait", "nan"], "--wait"),
         (["status"], "There is no run in run"),
     ],

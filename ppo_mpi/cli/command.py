@@ -3,14 +3,18 @@
 import argparse
 import io
 import os
+import select
 import sys
 import time
+import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from types import TracebackType
 from typing import Any, NoReturn
 
-from ppo_mpi.errors import UsageError
+from ppo_mpi.errors import UsageError, WriteError
 from ppo_mpi.parallel.launcher import launcher_rank
-from ppo_mpi.parallel.printing import show
+from ppo_mpi.parallel.printing import discard_output, show
 
 
 class Parser(argparse.ArgumentParser):
@@ -35,8 +39,21 @@ def run_command(main: Callable[[Sequence[str]], int], words: Sequence[str] | Non
         sys.path.append(os.getcwd())
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")
+    if sys.excepthook is sys.__excepthook__ and words is None:
+        sys.excepthook = _show_exception
     try:
-        return main(sys.argv[1:] if words is None else words)
+        status = main(sys.argv[1:] if words is None else words)
+        with suppress(AttributeError):  # it is None when the command is started without one
+            sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        if not _reader_has_left():
+            raise  # an environment's own pipe
+        discard_output(sys.stdout)
+        return 0
+    except WriteError as error:
+        show(f"error: {error}", sys.stderr)
+        return 1
     except UsageError as error:
         if launcher_rank() == 0:
             show(f"error: {error}", sys.stderr)
@@ -46,3 +63,17 @@ def run_command(main: Callable[[Sequence[str]], int], words: Sequence[str] | Non
         return 2
     except KeyboardInterrupt:
         return 130
+
+
+def _show_exception(
+    kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> None:
+    """As the interpreter does; but a message can hold anything that an environment read."""
+    show("".join(traceback.format_exception(kind, error, trace)).rstrip("\n"), sys.stderr)
+
+
+def _reader_has_left() -> bool:
+    """As `head` does when it has read enough."""
+    poll = select.poll()
+    poll.register(1, select.POLLOUT)
+    return any(events & (select.POLLERR | select.POLLHUP) for _, events in poll.poll(0))

@@ -18,7 +18,11 @@ from ppo_mpi.options.values import read_live_values
 from ppo_mpi.parallel.signals import STOP_SIGNALS
 from ppo_mpi.parallel.world import World
 from ppo_mpi.state import RunState
+from ppo_mpi.storage.folder import RunFolder
 from ppo_mpi.storage.inbox import Inbox, Reply
+
+_SECONDS_BETWEEN_LOOKS = 0.5
+_CONTROL = "the control command"
 
 
 class Decision(NamedTuple):
@@ -30,16 +34,23 @@ class Decision(NamedTuple):
     checkpoint: bool = False
     # The limit that the run has reached.
     limit: str | None = None
+    # Whether to stop without finishing the iteration, and how often a long epoch asks again.
+    abandon: bool = False
+    steps_between_looks: int = 0
+    # The snapshot that the ranks must keep.
+    sound_boundary: int = 0
 
 
 class Leader:
     """Rank 0's part: it hears every source of change, and decides."""
 
-    def __init__(self, steering: Steering, inbox: Inbox, context: Context) -> None:
-        self.steering, self._inbox = steering, inbox
+    def __init__(self, steering: Steering, folder: RunFolder, context: Context) -> None:
+        self.steering, self._folder, self._inbox = steering, folder, Inbox(lambda: folder.path)
         self._config, self._state, self._policy = context.config, context.state, context.policy
         self.stop: str | None = None
-        self.wants_checkpoint = False
+        self.wants_checkpoint = self._abandon = False
+        self.has_snapshots, self.sound_boundary = False, 0
+        self._last_look, self._steps_between_looks = (0.0, context.state.grad_steps), 16
         self._started = self._checkpointed = time.monotonic()
         self._first_iteration = context.state.iteration
         self._awaiting_checkpoint: list[Reply] = []
@@ -51,8 +62,7 @@ class Leader:
         state, steering = self._state, self.steering
         for values in pending.requests:
             steering.ask(Request(values, "python"))
-        for request, reply in self._inbox.take():
-            self._hear(request, reply)
+        look = self.look()
         at = Boundary(
             state.epoch + 1, state.iteration + before_rollout, state.env_steps, before_rollout
         )
@@ -62,11 +72,27 @@ class Leader:
         if asked_of != self._asked_of:
             self._asked_of = asked_of
             asked = {name: getattr(steering.config, name) for name in LIVE_OPTIONS} | asked_of[1]
-        decision = Decision(None if plan is state.plan else plan, asked)
+        decision = look._replace(plan=None if plan is state.plan else plan, asked=asked)
         if not before_rollout:
             return decision
         due, limit = self._checkpoint_is_due(plan), self._limit_reached(plan)
         return decision._replace(calls=tuple(pending.calls), checkpoint=due, limit=limit)
+
+    def look(self) -> Decision:
+        """Hear new requests. Inside an epoch, only one to stop at once can be acted on."""
+        for request, reply in self._inbox.take():
+            self._hear(request, reply)
+        (then, before), now, steps = self._last_look, time.monotonic(), self._state.grad_steps
+        if steps > before and now > then:
+            self._steps_between_looks = 1 + int(
+                _SECONDS_BETWEEN_LOOKS * (steps - before) / (now - then)
+            )
+        self._last_look = now, steps
+        return Decision(
+            abandon=self._abandon,
+            steps_between_looks=self._steps_between_looks,
+            sound_boundary=self.sound_boundary,
+        )
 
     def checkpointed(self, answer: dict[str, Any]) -> None:
         self._checkpointed, self.wants_checkpoint = time.monotonic(), False
@@ -75,13 +101,16 @@ class Leader:
 
     def ended(self, status: str) -> None:
         self.steering.refuse_waiting("The run ended before the change could take hold.")
-        for reply in self._awaiting_stop:
-            reply({"status": status, "epoch": self._state.epoch})
+        while self._awaiting_stop:
+            self._awaiting_stop.pop()({"status": status, "epoch": self._state.epoch})
 
     def _hear(self, request: dict[str, Any], reply: Reply) -> None:
         command, values = request.get("command"), request.get("values")
-        if command == "stop":
-            self.stop = "the control command"
+        if command == "stop" and request.get("now") and not self.has_snapshots:
+            reply({"refused": "It takes no snapshots, so it must finish the iteration."})
+        elif command == "stop":
+            self._abandon = self.has_snapshots and bool(request.get("now") or self.stop)
+            self.stop = _CONTROL
             self._awaiting_stop.append(reply)
         elif command == "checkpoint":
             self.wants_checkpoint = True
@@ -106,16 +135,16 @@ class Leader:
 
     def _checkpoint_is_due(self, plan: Plan) -> bool:
         config, state = self._config, self._state
+        self.wants_checkpoint |= self._folder.lacks_checkpoint()
         if self.wants_checkpoint or 0 < state.iteration == self._first_iteration:
             return self.wants_checkpoint
         minutes = (time.monotonic() - self._checkpointed) / 60
-        # A run that ends inside an iteration resumes from its start, so that start is saved.
-        steps_ahead = most_steps_ahead(plan, config, state.metrics.get("num_env_steps", 0))
-        return (
-            state.passed_multiple_of(config.checkpoint_every)
-            or minutes >= (config.checkpoint_minutes or float("inf"))
-            or state.grad_steps + steps_ahead > (plan.max_grad_steps or float("inf"))
-        )
+        if plan.max_grad_steps and not self.has_snapshots:  # it may end inside the next iteration
+            steps_ahead = most_steps_ahead(plan, config, state.metrics.get("num_env_steps", 0))
+            if state.grad_steps + steps_ahead > plan.max_grad_steps:
+                return True
+        is_time = minutes >= (config.checkpoint_minutes or float("inf"))
+        return is_time or state.passed_multiple_of(config.checkpoint_every)
 
     def _limit_reached(self, plan: Plan) -> str | None:
         state, mean = self._state, self._state.settled_return
@@ -169,6 +198,14 @@ class Coordinator:
         self.stop = self.stop or stop or ("leaving fitter()" if left else None)
         if leader and (warnings or requests[1:]):
             self._pass_on(requests, warnings)
+        return decision
+
+    def look(self) -> Decision:
+        """Collective, inside an epoch."""
+        leader = self.leader
+        decision = self._world.broadcast(leader.look() if leader else Decision())
+        if decision.abandon:
+            self.stop = self.stop or _CONTROL
         return decision
 
     def _pass_on(self, requests: Any, warnings: Any) -> None:

@@ -1,10 +1,9 @@
 """Put a run together from its parts, and take it apart again however it ends."""
 
 import os
-import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
 from ppo_mpi.algorithms.interface import Context
@@ -17,11 +16,12 @@ from ppo_mpi.config import LIVE_OPTIONS, Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.job.boundary import Coordinator, Leader
 from ppo_mpi.job.checkpointing import Checkpointer
-from ppo_mpi.job.failures import debugging_advice
 from ppo_mpi.job.iteration import Run
 from ppo_mpi.job.recorder import Recorder
 from ppo_mpi.job.requests import PendingRequests
+from ppo_mpi.job.rescue import Rescue
 from ppo_mpi.job.sinks import Sinks
+from ppo_mpi.job.snapshots import Snapshots
 from ppo_mpi.job.start import RunStart, progress_of
 from ppo_mpi.job.steering import Request, Steering
 from ppo_mpi.metrics.console import Console
@@ -29,15 +29,15 @@ from ppo_mpi.metrics.tensorboard import TensorBoardSink
 from ppo_mpi.metrics.timing import Stopwatch
 from ppo_mpi.options.files import config_text
 from ppo_mpi.options.naming import name_of
+from ppo_mpi.parallel.questions import Questions, questions_of
+from ppo_mpi.parallel.sentinel import sentinel
 from ppo_mpi.parallel.signals import STOP_SIGNALS
 from ppo_mpi.parallel.sums import ShardSum, shard_sum
 from ppo_mpi.parallel.threads import available_cores, compute_threads
-from ppo_mpi.parallel.watchdog import DEFAULT_TIMEOUT, INTERRUPTED, Failure, Watchdog
-from ppo_mpi.parallel.world import World
+from ppo_mpi.parallel.watchdog import DEFAULT_TIMEOUT, Failure, Watchdog
+from ppo_mpi.parallel.world import AgreedUsageError, World
 from ppo_mpi.state import RunState
-from ppo_mpi.storage import checkpoints
 from ppo_mpi.storage.folder import RunFolder, new_folder
-from ppo_mpi.storage.inbox import Inbox
 from ppo_mpi.storage.names import CHANGES
 from ppo_mpi.tasks.interface import Task
 
@@ -56,29 +56,38 @@ class Job:
     ) -> None:
         self._start, self._state, self._pending = start, state, pending
         self._world, self._console = world, console
-        self._run: Run | None = None
 
     @contextmanager
     def running(self) -> Iterator[Run]:
         """Collective. All that can be refused is checked before the run folder is touched."""
-        world, watchdog = self._world, Watchdog(self._world, self._report_failure)
+        world, rescue = self._world, Rescue()
+        watchdog = Watchdog(world, rescue.report, rescue.answer)
         timeout = self._start.config.timeout or (DEFAULT_TIMEOUT if world.size > 1 else None)
         with (
             STOP_SIGNALS,
+            sentinel(world),
             world.sharing_memory(),
+            questions_of(world) as questions,
             watchdog.watching(timeout and max(timeout, _START_UP_TIMEOUT)),
             # Twice: a failure must end the job before the clean-up, which can also fail.
             watchdog.guarding(),
             ExitStack() as resources,
             watchdog.guarding(),
         ):
-            run = self._run = self._build(resources)
+            run = rescue.run = self._build(resources, questions)
             STOP_SIGNALS.reclaim()
             watchdog.set_timeout(timeout)
-            yield run
+            try:
+                yield run
+            except AgreedUsageError as error:  # all ranks go on, so the watchdog lets it pass
+                failure = Failure(0, f"failed: {error}", is_a_fault=False)
+                questions.session(rescue.answer, partial(rescue.report, failure))
+                raise
+            finally:
+                self._start.out = (run.folder and run.folder.moved_to) or self._start.out
             self._say_goodbye(run.recorder.summary)
 
-    def _build(self, resources: ExitStack) -> Run:
+    def _build(self, resources: ExitStack, questions: Questions) -> Run:
         start, state, world, console = self._start, self._state, self._world, self._console
         resources.callback(console.end_progress)
         resources.enter_context(compute_threads(start.config.threads))
@@ -88,7 +97,8 @@ class Job:
         context = Context(task.config, state, task.policy, world)
         algorithm, history = _algorithm(context), PolicyHistory(context)
         learner = Learner(context, _gradient_sum(context, resources))
-        checkpointer = Checkpointer(context, task, algorithm, history, learner, console)
+        snapshots = Snapshots(context, task, algorithm, history, learner, console.warn)
+        checkpointer = Checkpointer(context, task, snapshots, questions, console)
         if start.checkpoint:
             checkpointer.restore(start)
         else:
@@ -96,7 +106,7 @@ class Job:
             if task.policy.user_modules.modules:  # each rank may have drawn its own weights
                 first = world.broadcast(task.policy.state_dict())
                 world.together(partial(task.policy.load_state_dict, first))
-        saved_iteration, start.checkpoint = state.iteration if start.checkpoint else None, None
+        start.checkpoint = None
 
         folder = world.on_root(lambda: self._folder(task.config, resources))
         start.out, started_at = world.broadcast((start.out, time.time()))
@@ -108,6 +118,8 @@ class Job:
             )
             sinks.open(folder.path, [*events])
         leader = self._leader(context, task, folder) if folder else None
+        if folder and leader:
+            checkpointer.attach(folder, leader, start.given)
         resume = {"iteration": state.iteration, "env_steps": state.env_steps, "ranks": world.size}
         facts = {name: getattr(task.config, name) for name in ("shards", "backend", "vector")}
         facts |= {"ranks": world.size, "out": str(start.out), "started_at": started_at}
@@ -117,9 +129,8 @@ class Job:
             Coordinator(world, state, self._pending, console, leader),
             checkpointer,
             Recorder(task.config, state, console, folder, sinks, facts),
-            *(self._pending, folder, start.given),
+            *(self._pending, folder),
             Stopwatch(world.pulse, state.metrics.get("seconds", 0.0)),
-            saved_iteration,
         )
 
     def _task(self) -> Task:
@@ -142,8 +153,8 @@ class Job:
             folder.copy_run(start.source, start.checkpoint_path)
         elif progress_of(start.source) != start.progress:
             raise UsageError(f"Another job wrote to {start.source} meanwhile. Resume it again.")
-        elif start.checkpoint_path:
-            checkpoints.set_aside_later(start.source, start.checkpoint_path)
+        else:
+            folder.reopen(start.checkpoint_path, config_text(config), start.given)
         folder.rewind(self._state.iteration, start.held_changes + start.lost_changes)
         return folder
 
@@ -160,8 +171,8 @@ class Job:
         )
         if live := {k: v for k, v in start.overrides.items() if k in LIVE_OPTIONS}:
             steering.ask(Request(live, "resume"))
-        leader = Leader(steering, Inbox(folder.path), context)
-        leader.wants_checkpoint = bool(start.overrides or start.resharded)
+        leader = Leader(steering, folder, context)
+        leader.wants_checkpoint = bool(start.overrides or start.resharded or start.undid_changes)
         return leader
 
     def _say_hello(self, task: Task) -> None:
@@ -178,6 +189,11 @@ class Job:
         )
         if source:
             say(f"Resuming {source} after iteration {state.iteration}, step {state.env_steps:,}.")
+        if self._start.backend_before not in (None, config.backend):
+            self._console.warn(
+                f"The backend changes from {self._start.backend_before} to {config.backend}, which "
+                "rounds differently, so this resume is not exact."
+            )
         if (config.precision, config.device) == ("bf16", "cpu") and cpu_lacks_bfloat16():
             self._console.warn(
                 "This CPU has no bfloat16 instructions, so precision=bf16 is emulated and can be "
@@ -195,21 +211,6 @@ class Job:
             f"{how} {summary['reason']}, after {self._state.env_steps:,} steps. "
             f"The run is in {summary['out']}"
         )
-
-    def _report_failure(self, failure: Failure) -> None:
-        run = self._run
-        if not (run and run.folder):
-            return
-        interrupted = failure.status == INTERRUPTED
-        cause = f"rank {failure.rank} {failure.text}"
-        with suppress(OSError):  # a full disk may be what failed
-            run.recorder.end_run(
-                *("stopped", "a second SIGINT") if interrupted else ("failed", cause)
-            )
-        if not (interrupted or run.context.config.scratch):
-            advice = debugging_advice(run.folder.path, run.context.config, failure.evidence)
-            with suppress(OSError):
-                print(advice, file=sys.stderr, flush=True)
 
 
 def _algorithm(context: Context) -> Ppo:

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ppo_mpi.config import Config
+from ppo_mpi.config import OPTIONS, Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.job.steering import DERIVED_SOURCES, position_of
 from ppo_mpi.options.textfiles import read_text
@@ -13,6 +13,8 @@ from ppo_mpi.storage.files import read_rows
 from ppo_mpi.storage.names import CHANGES
 
 Row = dict[str, Any]
+# Where a job failed, as its summary's `failed_in` says. It is null for a callback or a log.
+IN_ROLLOUT, IN_UPDATE, DIVERGED = "rollout", "update", "divergence"
 
 
 def script_for(config: Config) -> list[Row]:
@@ -46,6 +48,32 @@ def split_record(run: Path, epochs_done: int) -> tuple[list[Row], list[Row]]:
     later = rows[len(held) :]
     held += [r for r in later if r["source"] in DERIVED_SOURCES and position_of(r) == boundary]
     return held, [row for row in later if row["source"] not in DERIVED_SOURCES]
+
+
+def split_suspects(lost: list[Row], summary: Row, given: Row) -> tuple[list[Row], list[Row]]:
+    """The changes to apply again, and those that the last job failed after."""
+    if "suspect_after" not in summary:
+        return lost, []
+    stage = summary["failed_in"]
+
+    def is_suspect(row: Row, name: str) -> bool:
+        if OPTIONS[name].group == "Limits" or given.get(name, ...) == row["values"][name]:
+            return False
+        if row["source"] == "control" or stage in (IN_UPDATE, DIVERGED):
+            return True
+        # What a script or a flag asks for is part of the result, which other faults must not alter.
+        return stage == IN_ROLLOUT and name in ("num_envs", "rollout_steps")
+
+    # A request is dropped whole, since its values may fit only together.
+    late = (row for row in lost if row["iteration"] > summary["suspect_after"])
+    suspects = [row for row in late if any(is_suspect(row, name) for name in row["values"])]
+    return [row for row in lost if row not in suspects], suspects
+
+
+def live_values(rows: list[Row]) -> dict[str, Any]:
+    """The value that each option was last set to on request."""
+    asked = (row for row in rows if row["source"] not in DERIVED_SOURCES)
+    return {name: value for row in asked for name, value in row["values"].items()}
 
 
 def _checked(row: Row) -> Row:

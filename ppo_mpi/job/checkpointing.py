@@ -1,113 +1,139 @@
-"""Gather a run's whole state to rank 0 and save it; and deal a saved one out again."""
+"""Save a boundary's state through rank 0, one rank's share at a time; and deal one out again."""
 
 import hashlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from threading import Lock
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from ppo_mpi.algorithms.interface import Context
-from ppo_mpi.algorithms.learner import Learner
-from ppo_mpi.algorithms.ppo import Ppo
-from ppo_mpi.algorithms.staleness import PolicyHistory
-from ppo_mpi.errors import TrainingError, UsageError
+from ppo_mpi.errors import TrainingError, UsageError, WriteError
 from ppo_mpi.job.boundary import Leader
+from ppo_mpi.job.snapshots import Snapshot, Snapshots, copied
 from ppo_mpi.job.start import RunStart
 from ppo_mpi.metrics.console import Console
 from ppo_mpi.options.files import storable
-from ppo_mpi.storage.checkpoints import write_checkpoint
-from ppo_mpi.storage.encoding import Arrays, Unstorable, encode, storable_copy
+from ppo_mpi.parallel.questions import Ask, Questions
+from ppo_mpi.storage.checkpoints import split_shards, write_checkpoint
+from ppo_mpi.storage.encoding import Arrays, encode
 from ppo_mpi.storage.folder import RunFolder
+from ppo_mpi.storage.names import BEST_POLICY
 from ppo_mpi.tasks.interface import Task
 
-_POLICY_SECONDS = 10.0
+# The policy files are refreshed this often, or less if that would take more of the time.
+_POLICY_SECONDS, _POLICY_SHARE = 10.0, 0.005
 
 
 class Checkpointer:
-    """Its methods are collective, except `refresh_policy`."""
+    """Methods are collective, unless they say that they are rank 0's."""
 
     def __init__(
         self,
         context: Context,
         task: Task,
-        algorithm: Ppo,
-        history: PolicyHistory,
-        learner: Learner,
+        snapshots: Snapshots,
+        questions: Questions,
         console: Console,
     ) -> None:
-        self._context, self._task, self._algorithm = context, task, algorithm
-        self._history, self._learner, self._console = history, learner, console
-        self._policy_due = 0.0
+        self._context, self._task, self.snapshots = context, task, snapshots
+        self._questions, self._console = questions, console
+        self._folder: RunFolder | None = None
+        self._leader: Leader | None = None
+        self._given: dict[str, Any] = {}
+        self._resumed = False
+        # On rank 0: the number and the iteration of the boundary that is on disk.
+        self._saved = 0
+        self.saved_iteration: int | None = None
+        # The gradient steps behind the policy files that an earlier job left.
+        self._policy_to_beat = 0
+        self._policy_due, self._writing_policy = 0.0, Lock()
 
-    def save(
-        self, folder: RunFolder | None, leader: Leader | None, given: dict[str, Any], last: bool
-    ) -> None:
-        """A failed write ends the run only if it is the `last`; otherwise the next may succeed."""
+    def attach(self, folder: RunFolder, leader: Leader, given: dict[str, Any]) -> None:
+        """On rank 0."""
+        self._folder, self._leader, self._given = folder, leader, given
+        leader.has_snapshots = self.snapshots.enabled
+        self._policy_to_beat = folder.saved.policy_grad_steps
+
+    def mark_boundary(self) -> None:
+        self.snapshots.mark_boundary(self._leader.steering if self._leader else None)
+        if self._leader:
+            self._leader.sound_boundary = self.snapshots.sound
+
+    def save(self, last: bool = False) -> None:
+        """Save the present boundary. Unless it is the `last`, a failed write is only a warning."""
         self.check_replicas()
-        own = [state for collector in self._task.collectors for state in collector.state_dicts()]
-        ranks = self._context.world.gather([self._shard(*pair) for pair in enumerate(own)])
-        if not (folder and leader):
-            return
-        state = self._context.state
-        policy = self._context.policy.state_dict()
-        record = policy | {
-            "config": storable(leader.steering.config),
-            "given": given,
-            "steering": vars(leader.steering.state),
-            "run": policy["run"] | state.to_dict() | {"user_state": self._storable_user_state()},
-            "history": self._history.entries,
-            "task": self._task.state_dict(),
-            "shards": [shard for shards in ranks for shard in shards],
-        }
+        now = self.snapshots.held.get(self.snapshots.latest)
+        now = now or self.snapshots.of_now(self._leader.steering if self._leader else None)
+        self._save(now, last)
+        if not last:
+            self._report_policy(None, last)
+
+    def save_at_end(self, inside_iteration: bool, at_limit: bool, due: bool) -> None:
+        """Save the last boundary. At a limit the policy is the present one, however early."""
+        snapshot, snapshots = None, self.snapshots
+        if inside_iteration:
+            self.check_replicas()
+            snapshot = next(iter(snapshots.held.values()), None)
+            if snapshot and not self._context.world.broadcast(
+                self._folder and self._is_on_disk(snapshot)
+            ):
+                self._save(snapshot, last=True)
+        elif due or not (self._resumed and snapshots.latest == 1):
+            self.save(last=True)
+        snapshots.keep_only(0)
+        if at_limit:
+            self._policy_to_beat = 0
+        self._report_policy(None if at_limit else snapshot, last=True)
+
+    def rescue(self, ask: Ask, held: dict[int, Snapshot], common: set[int]) -> None:
+        """On rank 0, after a failure, from any thread. All ranks have the `common` snapshots."""
+        sound = [number for number in sorted(held) if number <= self.snapshots.sound]
+        shared = [number for number in sound if number in common]
         try:
-            folder.sync_logs()
-            self._write_policy(folder.path)
-            path = write_checkpoint(folder.path, record, self._context.config.keep_checkpoints)
-        except OSError as error:
-            problem = f"A checkpoint could not be written ({error}). The one before it stands."
-            leader.checkpointed({"refused": problem})
-            if last:
-                raise TrainingError(f"{problem} Free some space, then resume.") from error
-            self._console.warn(problem)
-        else:
-            leader.checkpointed({"path": str(path), "epoch": state.epoch})
+            if shared and not self._is_on_disk(held[shared[-1]]):
+                self._write(held[shared[-1]], ask)
+        finally:
+            if sound:
+                self._write_policy(held[(shared or sound)[-1]])
 
-    def save_policy(self, folder: Path | None) -> None:
-        self.check_replicas()
-        if folder:
-            self._write_policy(folder)
+    def share(self, snapshot: Snapshot, part: int) -> Any:
+        """On any rank: the outline (0) or the arrays (1) of its shards."""
+        return split_shards(self._context.shards, snapshot.shards)[part]
 
-    def refresh_policy(self, folder: Path) -> None:
-        """Keep the policy file fresh between checkpoints, for those who evaluate a live run."""
+    def refresh_policy(self) -> None:
+        """On rank 0. It keeps the policy files fresh, for those who evaluate a live run."""
         if self._context.config.lm or perf_counter() < self._policy_due:
             return
-        if np.isfinite(self._context.backend.vectors()["weights"]).all():
-            with suppress(OSError):  # the next checkpoint reports a full disk
-                self._write_policy(folder)
+        weights = self._context.backend.vectors()["weights"]
+        if self.snapshots.is_sound() and np.isfinite(weights).all():
+            with suppress(Exception):  # the next checkpoint reports it
+                self._write_policy(None)
 
     def restore(self, start: RunStart) -> None:
         saved, world, config = start.checkpoint, self._context.world, self._context.config
         assert saved
         world.together(lambda: self._check_size(saved["vectors"]["weights"].size))
         world.together(lambda: self._context.policy.load_state_dict(saved))
-        self._history.entries = saved["history"]
+        self.snapshots.load_history(saved["history"])
         self._task.load_state_dict(saved["task"])
+        self._resumed, self._saved, self.saved_iteration = True, 1, self._context.state.iteration
         if start.resharded:
             for collector in self._task.collectors:
                 for call in self._context.state.calls:
                     collector.call(call)
             return
-        owned = (world.shards_of(config.shards, rank) for rank in range(world.size))
-        dealt = [saved["shards"][r.start : r.stop] for r in owned] if world.is_root else None
-        own = world.scatter(dealt)
-        states = (shard["collector"] for shard in own)
-        for collector in self._task.collectors:
-            collector.load_state_dicts([next(states) for _ in collector.shards])
-        for position, shard in enumerate(own):
-            self._learner.shuffles[position].bit_generator.state = shard["shuffle"]
-            self._algorithm.load_shard_state(position, shard["algorithm"])
+
+        def deal(ask: Ask) -> None:
+            for rank in reversed(range(world.size)):
+                ask([rank], saved["shards"].read(world.shards_of(config.shards, rank)))
+
+        own: list[dict[str, Any]] = []
+        world.together(lambda: self._questions.session(own.extend, deal))
+        self.snapshots.load_shards(own)
 
     def check_replicas(self) -> None:
         vectors, digest = self._context.backend.vectors(), hashlib.sha256()
@@ -120,6 +146,7 @@ class Checkpointer:
             digest.update(array.tobytes())
         digests = self._context.world.allgather(digest.digest())
         if differing := [rank for rank, other in enumerate(digests) if other != digests[0]]:
+            self.snapshots.keep_only(0)  # nobody knows since when they differ
             raise TrainingError(
                 f"The replicas have diverged: the weights or buffers of ranks {differing} differ "
                 "from rank 0's. Change the model and hooks alike on every rank or on none, and use "
@@ -128,19 +155,93 @@ class Checkpointer:
         if not np.isfinite(vectors["weights"]).all():
             raise TrainingError("The weights are no longer finite, and were not saved. Lower --lr.")
 
-    def _write_policy(self, folder: Path) -> None:
-        start = perf_counter()
-        try:
-            self._task.save_policy(folder)
-        finally:
-            self._policy_due = start + max(_POLICY_SECONDS, 200 * (perf_counter() - start))
+    def _save(self, snapshot: Snapshot, last: bool) -> None:
+        def conduct(ask: Ask) -> None:
+            assert self._leader
+            try:
+                path = self._write(snapshot, ask)
+            except WriteError as error:
+                problem = f"A checkpoint could not be written. {error}"
+                self._leader.checkpointed({"refused": problem})
+                if last:
+                    self.snapshots.keep_only(0)  # a second try would fare no better
+                    raise WriteError(problem) from None
+                self._console.warn(problem)
+            else:
+                epoch = snapshot.shared["run"]["epoch"]
+                self._leader.checkpointed({"path": str(path), "epoch": epoch})
 
-    def _shard(self, position: int, collector: dict[str, Any]) -> dict[str, Any]:
-        return {
-            "collector": collector,
-            "shuffle": self._learner.shuffles[position].bit_generator.state,
-            "algorithm": self._algorithm.shard_state(position),
-        }
+        self._questions.session(lambda question: self.share(snapshot, question[1]), conduct)
+
+    def _write(self, snapshot: Snapshot, ask: Ask) -> Path:
+        folder, ranks, number = self._folder, range(self._context.world.size), snapshot.number
+        assert folder
+        record = snapshot.shared | {"config": storable(snapshot.shared["config"])}
+        record["given"], keep = self._given, self._context.config.keep_checkpoints
+        outlines = ask(ranks, (number, 0))
+        while True:
+            run, parts = folder.path, (ask([rank], (number, 1))[0] for rank in ranks)
+            try:
+                folder.sync_logs()
+                path = write_checkpoint(run, record, outlines, parts, keep)
+                break
+            except WriteError:
+                if folder.path == run:  # or else it has been moved or deleted meanwhile
+                    raise
+        self._saved, self.saved_iteration = number, record["run"]["iteration"]
+        folder.note_checkpoint()
+        return path
+
+    def _is_on_disk(self, snapshot: Snapshot) -> bool:
+        assert self._folder
+        return snapshot.number == self._saved and not self._folder.lacks_checkpoint()
+
+    def _report_policy(self, snapshot: Snapshot | None, last: bool) -> None:
+        """After the checkpoint, which holds all the work: an export can fail in many more ways."""
+        try:
+            written = not self._folder or self._write_policy(snapshot)
+        except Exception as error:
+            cause = str(error) if isinstance(error, OSError) else f"{error!r}."
+            problem = f"The policy could not be written. {cause} A resume writes it again."
+            if last:
+                raise WriteError(problem) from error
+            self._console.warn(problem)
+        else:
+            if last and not written:
+                self._console.say(
+                    "The policy files keep the later weights that an earlier job saved, at "
+                    f"gradient step {self._policy_to_beat:,}."
+                )
+
+    def _write_policy(self, snapshot: Snapshot | None) -> bool:
+        """The snapshot's, or the present one. False if the files hold a later one."""
+        folder, began = self._folder, perf_counter()
+        assert folder
+        run = snapshot.shared["run"] if snapshot else vars(self._context.state)
+        if run["grad_steps"] < self._policy_to_beat:
+            return False
+        try:
+            with self._writing_policy, self._policy_of(snapshot):
+                folder.note(policy_grad_steps=run["grad_steps"])
+                self._task.save_policy(folder.path)
+                folder.hold(BEST_POLICY)
+        finally:
+            seconds = perf_counter() - began
+            self._policy_due = began + max(_POLICY_SECONDS, seconds / _POLICY_SHARE)
+        return True
+
+    @contextmanager
+    def _policy_of(self, snapshot: Snapshot | None) -> Iterator[None]:
+        if not snapshot:
+            yield
+            return
+        policy = self._context.policy
+        present = copied(policy.state_dict())  # a debugger must find the weights that failed
+        policy.load_state_dict(snapshot.shared)
+        try:
+            yield
+        finally:
+            policy.load_state_dict(present)
 
     def _check_size(self, size: int) -> None:
         if size != self._context.backend.size:
@@ -149,12 +250,3 @@ class Checkpointer:
                 f"{self._context.backend.size:,}. Resume with the run's own model, hooks and "
                 "environment."
             )
-
-    def _storable_user_state(self) -> dict[str, Any]:
-        kept = {}
-        for key, value in self._context.state.user_state.items():
-            try:
-                kept[key] = storable_copy(value)
-            except Unstorable as error:
-                self._console.warn(f"user_state[{key!r}] holds {error}, so it is not checkpointed.")
-        return kept

@@ -1,5 +1,6 @@
 """After a failure: save the episode that caused it, and say how to reach it again."""
 
+import os
 import shlex
 import sys
 from contextlib import suppress
@@ -37,7 +38,19 @@ def _save_episode(path: Path, config: Config, episode: dict[str, Any]) -> str:
     content = {"episode": encode(episode, arrays), "options": encode(options, arrays)}
     write_bundle(path, arrays, content)
     env = ["--env", "MODULE:FACTORY"] if is_placeholder(options["env"]) else []
-    return shlex.join([sys.executable, "-m", "ppo_mpi.replay", str(path), *env])
+    return _command([sys.executable, "-m", "ppo_mpi.replay", str(path), *env])
+
+
+def _command(words: list[str]) -> str:
+    """For a shell, with control characters in a form that it reads and a terminal only shows."""
+
+    def quoted(word: str) -> str:
+        if word.isprintable():
+            return shlex.quote(word)
+        plain = {byte: chr(byte) for byte in range(32, 127) if chr(byte) not in "'\\"}
+        return "$'" + "".join(plain.get(b, f"\\{b:03o}") for b in os.fsencode(word)) + "'"
+
+    return " ".join(map(quoted, words))
 
 
 def _debug_command(folder: Path) -> str:
@@ -45,7 +58,7 @@ def _debug_command(folder: Path) -> str:
     spec = getattr(sys.modules["__main__"], "__spec__", None)
     module = spec.name if spec else Path(sys.argv[0]).name
     if module in ("ppo_mpi.train", "ppo_mpi.__main__", "ppo-mpi", "-c", "-", ""):
-        return shlex.join([*pdb, "-m", "ppo_mpi.train", f"--resume={folder}", "--scratch"])
+        return _command([*pdb, "-m", "ppo_mpi.train", f"--resume={folder}", "--scratch"])
     # A script has callbacks and factories that only the script can supply.
     script = ["-m", module.removesuffix(".__main__")] if spec else sys.argv[:1]
-    return shlex.join(["env", f"{DEBUG_VARIABLE}={folder}", *pdb, *script, *sys.argv[1:]])
+    return _command(["env", f"{DEBUG_VARIABLE}={folder}", *pdb, *script, *sys.argv[1:]])

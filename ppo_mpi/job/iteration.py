@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-from ppo_mpi.algorithms.interface import Context
+from ppo_mpi.algorithms.interface import Context, EpochData
 from ppo_mpi.algorithms.learner import Learner
 from ppo_mpi.algorithms.ppo import Ppo
 from ppo_mpi.algorithms.staleness import PolicyHistory
+from ppo_mpi.batch.plan import batch_rows
 from ppo_mpi.buffers import merge_reports
 from ppo_mpi.envs.group import Call
-from ppo_mpi.errors import UsageError
 from ppo_mpi.functional.moments import merge_moments
 from ppo_mpi.job.boundary import Coordinator
+from ppo_mpi.job.changes import IN_ROLLOUT, IN_UPDATE
 from ppo_mpi.job.checkpointing import Checkpointer
 from ppo_mpi.job.recorder import Recorder
 from ppo_mpi.job.requests import PendingRequests
@@ -24,9 +25,13 @@ from ppo_mpi.tasks.interface import Task
 from ppo_mpi.tasks.rollout import Report, Rollout, merged_report
 
 
+class _Abandoned(Exception):
+    """All ranks raise it at the same gradient step."""
+
+
 @dataclass
 class Run:
-    """Every method is collective."""
+    """Every method but `end` is collective."""
 
     context: Context
     task: Task
@@ -38,42 +43,42 @@ class Run:
     recorder: Recorder
     pending: PendingRequests
     folder: RunFolder | None
-    given: dict[str, Any]
     stopwatch: timing.Stopwatch
-    # The iteration whose end the newest checkpoint holds.
-    saved_iteration: int | None
+    # What this rank is at, by which a resume tells whether a live change can have made it fail.
+    stage: str | None = None
+    # Whether a stop has ended the iteration before its last epoch.
+    _abandoned: bool = False
     _report: Report = field(init=False)
     _steps: int = 0
 
     def begin_iteration(self) -> bool:
         """Agree on the plan, and save a checkpoint if one is due. False if the run has ended."""
-        state, coordinator = self.context.state, self.coordinator
+        coordinator, checkpointer, self.stage = self.coordinator, self.checkpointer, None
+        inside_iteration, limit, due = self.learner.cut_short or self._abandoned, None, False
         if self.learner.cut_short:
-            # The weights are saved, but the checkpoint stays that of an earlier boundary.
-            self.checkpointer.save_policy(self.folder.path if self.folder else None)
-            self._end("finished", "max_grad_steps")
+            limit = "max_grad_steps"
+        elif not inside_iteration:
+            decision = coordinator.agree(before_rollout=True)
+            limit, due = decision.limit, decision.checkpoint
+            checkpointer.mark_boundary()
+            for call in decision.calls:
+                self._call_envs(call)
+            if decision.calls:
+                checkpointer.mark_boundary()
+        if limit or coordinator.stop:
+            checkpointer.save_at_end(inside_iteration, limit not in (None, "max_minutes"), due)
+            self.end("finished" if limit else "stopped", limit or coordinator.stop or "")
             return False
-        decision = coordinator.agree(before_rollout=True)
-        for call in decision.calls:
-            self._call_envs(call)
-        ends = bool(decision.limit or coordinator.stop)
-        if decision.checkpoint or (
-            ends and (decision.calls or self.saved_iteration != state.iteration)
-        ):
-            self.checkpointer.save(self.folder, coordinator.leader, self.given, last=ends)
-            self.saved_iteration = state.iteration
-        if ends:
-            self._end(
-                "finished" if decision.limit else "stopped", decision.limit or coordinator.stop
-            )
+        if due:
+            checkpointer.save()
         elif self.folder:
-            self.checkpointer.refresh_policy(self.folder.path)
-        return not ends
+            checkpointer.refresh_policy()
+        return True
 
     def collect(self) -> list[Rollout]:
         """A rollout for each of this rank's shards; counters and reward moments over all."""
         config, state, plan = self.context.config, self.context.state, self.context.state.plan
-        state.iteration += 1
+        state.iteration, self.stage = state.iteration + 1, IN_ROLLOUT
         self._steps, start = plan.steps_to_collect(state.env_steps), perf_counter()
         with self.history.behaviour_policy():
             rollouts = [
@@ -96,17 +101,30 @@ class Run:
         self, rollouts: list[Rollout], after_step: Callable[[], object] | None
     ) -> Iterator[dict[str, Any]]:
         """Train on the rollouts, and yield each epoch's row. Each epoch has its own plan."""
-        for phase in self.algorithm.phases(rollouts):
-            for epoch in phase:
-                self.coordinator.agree(before_rollout=False)
-                if not self.learner.may_go_on():
-                    return
-                row, kl_stop = self.learner.train(epoch, after_step)
-                yield self.recorder.end_epoch(row)
-                if kl_stop:
-                    break
+        self.stage = IN_UPDATE
+        try:
+            for phase in self.algorithm.phases(rollouts):
+                for epoch in phase:
+                    decision = self.coordinator.agree(before_rollout=False)
+                    self.checkpointer.snapshots.keep_only(decision.sound_boundary)
+                    if decision.abandon:
+                        raise _Abandoned
+                    if not self.learner.may_go_on():
+                        return
+                    hook = self._step_hook(after_step, epoch, decision.steps_between_looks)
+                    row, kl_stop = self.learner.train(epoch, hook)
+                    self.stage = None
+                    yield self.recorder.end_epoch(row)
+                    self.stage = IN_UPDATE
+                    if kl_stop:
+                        break
+        except _Abandoned:
+            self._abandoned = True
 
     def end_iteration(self) -> None:
+        self.stage = None
+        if self._abandoned:
+            return
         config, state, world = self.context.config, self.context.state, self.context.world
         of_task = self.task.end_iteration(self._report)
         (seconds, lap, times), logged = world.reduce(
@@ -144,16 +162,41 @@ class Run:
         self.recorder.end_iteration(row, self.task.log_rows() if world.is_root else [])
         self._note_best(row)
 
+    def end(self, status: str, reason: str, **details: Any) -> None:
+        self.recorder.end_run(status, reason, **details)
+        if self.coordinator.leader:
+            self.coordinator.leader.ended(status)
+
+    def _step_hook(
+        self, callback: Callable[[], object] | None, epoch: EpochData, interval: int
+    ) -> Callable[[], object] | None:
+        """The user's callback; and in a long epoch, a look now and then for a stop."""
+        state = self.context.state
+        steps = sum(epoch.counts) / batch_rows(state.plan.batch_size, self.context.config)
+        if not callback and steps <= interval:
+            return None
+        next_look = state.grad_steps + interval
+
+        def hook() -> None:
+            nonlocal next_look
+            if callback:
+                self.stage = None
+                callback()
+                self.stage = IN_UPDATE
+            if state.grad_steps >= next_look:
+                decision = self.coordinator.look()
+                if decision.abandon:
+                    raise _Abandoned
+                next_look = state.grad_steps + decision.steps_between_looks
+
+        return hook
+
     def _call_envs(self, call: Call) -> None:
         def call_each() -> None:
             for collector in self.task.collectors:
                 collector.call(call)
 
-        try:
-            self.context.world.together(call_each)
-        except UsageError:  # a mistyped name must not cost the work since the last checkpoint
-            self.checkpointer.save(self.folder, self.coordinator.leader, self.given, last=False)
-            raise
+        self.context.world.together(call_each)
         self.context.state.calls.append(call)
 
     def _note_best(self, row: dict[str, Any]) -> None:
@@ -161,13 +204,8 @@ class Run:
         score = row.get("eval_return", state.settled_return)
         if score is not None and (state.best_return is None or score > state.best_return):
             state.best_return = score
-            if self.folder:
+            if self.folder and self.checkpointer.snapshots.is_sound():
                 self.task.remember_as_best()
-
-    def _end(self, status: str, reason: str | None) -> None:
-        self.recorder.end_run(status, reason or "")
-        if self.coordinator.leader:
-            self.coordinator.leader.ended(status)
 
 
 def _merged_reports(shards: list[tuple[Report, int]]) -> tuple[Report, int]:

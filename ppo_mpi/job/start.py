@@ -11,24 +11,23 @@ from ppo_mpi.batch.scaling import plan_for
 from ppo_mpi.config import LIVE_OPTIONS, OPTIONS, Config
 from ppo_mpi.envs.built import with_built_env
 from ppo_mpi.errors import UsageError
-from ppo_mpi.job.changes import script_for, split_record
-from ppo_mpi.job.steering import SteeringState
+from ppo_mpi.job.changes import live_values, script_for, split_record, split_suspects
+from ppo_mpi.job.steering import SteeringState, position_of
 from ppo_mpi.metrics.console import Console
 from ppo_mpi.options.files import read_config, read_given, storable
 from ppo_mpi.options.naming import is_placeholder
 from ppo_mpi.options.resolve import check_config, check_schedule, fit_shards, resolve
-from ppo_mpi.options.values import read_options
+from ppo_mpi.options.values import flag_of, option_name, read_options
 from ppo_mpi.parallel.world import World
 from ppo_mpi.state import POLICY_FIELDS, RunState
 from ppo_mpi.storage import checkpoints
 from ppo_mpi.storage.encoding import encode
 from ppo_mpi.storage.files import check_format, read_json
-from ppo_mpi.storage.folder import check_free
+from ppo_mpi.storage.folder import Saved, check_free
 from ppo_mpi.storage.names import CHANGES, CONFIG, GIVEN, SUMMARY, holds_run
 
 # Set to a run folder, it makes a script's Trainer resume that run in a temporary copy.
 DEBUG_VARIABLE = "PPO_MPI_DEBUG"
-_NOT_THE_RUN = ("Output", "Machine")
 _PYTHON_OBJECTS = [n for n, o in OPTIONS.items() if o.kind in ("callable", "callables", "table")]
 
 
@@ -51,6 +50,10 @@ class RunStart:
     # Options that this job changes. Live ones are not yet in `config`: they go through the plan.
     overrides: dict[str, Any] = field(default_factory=dict)
     resharded: bool = False
+    # Whether the config differs from the checkpoint's by changes that the run failed after.
+    undid_changes: bool = False
+    # Set where `auto` picks the backend again.
+    backend_before: str | None = None
     resumes: list[dict[str, Any]] = field(default_factory=list)
 
     def run_state(self) -> RunState:
@@ -99,16 +102,17 @@ def _open(keywords: dict[str, Any], ranks: int, console: Console) -> RunStart:
             if out and not in_place:
                 check_free(out)
             return _continue(source, out, given, ranks, console)
-        describes_a_run = any(OPTIONS[n].group not in _NOT_THE_RUN for n in storable(given))
-        if not (in_place and describes_a_run):
+        if not (in_place and any(given.get(name) for name in ("env", "lm", "config"))):
             raise UsageError(
                 f"There is no run in {source}. Check the path; to start one there, "
-                "also give the run's options."
+                "also give --env, --lm or --config."
             )
         console.say(f"There is no run in {source} yet, so a new one starts there.")
         out = source
     elif given.get("scratch"):
         raise UsageError("scratch continues a run in a copy. Name the run with --resume.")
+    elif given.get("force"):
+        raise UsageError("force settles a resume's options. Name the run with --resume.")
     config = resolve(given, ranks, console.say)
     if out:
         check_free(out)
@@ -126,13 +130,27 @@ def _continue(
         _check_known(checkpoint, path)
         stored, last_given = Config(**checkpoint["config"]), checkpoint["given"]
         steering = SteeringState(**checkpoint["steering"])
+    elif Saved.of(source).checkpointed:
+        raise UsageError(
+            f"The checkpoints of {source} are gone, and starting over would replace its trained "
+            f"policy and its logs. Restore them, or start a new run with --warm-start {source}."
+        )
     else:
         stored, last_given = Config(**read_config(source / CONFIG)), read_json(source / GIVEN)
         steering = SteeringState(script=script_for(stored))
     console.quiet = given.get("quiet", stored.quiet)
-    held, lost = split_record(source, checkpoint["run"]["epoch"] if checkpoint else 0)
+    epochs_done = checkpoint["run"]["epoch"] if checkpoint else 0
+    held, lost = split_record(source, epochs_done)
+    suspects: list[dict[str, Any]] = []
+    # A scratch copy is made to meet the failure again, and a repeated record is asked for.
+    if not (given.get("scratch") or stored.replay_changes):
+        lost, suspects = split_suspects(lost, summary, given)
+    stored = _without(suspects, stored, steering, epochs_done, console)
 
+    renewed = live_values(suspects).keys() | _forced(given)
+    last_given = {name: value for name, value in last_given.items() if name not in renewed}
     asked = _newly_given(given, last_given, stored)
+    _name_losing_flags(given, asked, live_values(held + lost), console)
     # A job after this checkpoint may have been given the same value; it then keeps its moment.
     recorded = {k: v for row in lost if row["source"] == "resume" for k, v in row["values"].items()}
     new = {name: value for name, value in asked.items() if value != recorded.get(name, ...)}
@@ -147,6 +165,12 @@ def _continue(
         if "lr" in config.schedule and "lr_schedule" not in last_given | given:
             config = replace(config, lr_schedule="constant")  # a preset's choice gives way
 
+    # Only from the kernels: a run that has gone to torch keeps its bits by staying there.
+    picks_again = (
+        stored.backend == "fused" and (last_given | given).get("backend", "auto") == "auto"
+    )
+    if picks_again:
+        config = replace(config, backend="auto")
     if "shards" not in asked:
         config = replace(config, shards=max(config.shards, ranks))
     if config.shards > config.num_envs and "num_envs" in live:
@@ -179,6 +203,8 @@ def _continue(
         lost_changes=lost,
         overrides=overrides,
         resharded=resharded,
+        undid_changes=bool(suspects),
+        backend_before=stored.backend if picks_again else None,
         resumes=summary.get("resumes", []),
     )
 
@@ -191,6 +217,45 @@ def _check_known(checkpoint: dict[str, Any], path: Path | None) -> None:
             raise UsageError(
                 f"{path} comes from a newer version of ppo_mpi: this one does not know "
                 f"{', '.join(unknown)}. Upgrade ppo_mpi."
+            )
+
+
+def _without(
+    suspects: list[dict[str, Any]],
+    stored: Config,
+    steering: SteeringState,
+    epochs_done: int,
+    console: Console,
+) -> Config:
+    """The checkpoint's config, less the suspect changes of its own boundary."""
+    for row in reversed(suspects):
+        if position_of(row) == (epochs_done + 1, False):
+            stored = replace(stored, **row.get("before", {}))
+            steering.unscheduled = [n for n in steering.unscheduled if n not in row["values"]]
+    if values := live_values(suspects):
+        flags = " ".join(f"{flag_of(name)} {value}" for name, value in values.items())
+        console.warn(
+            f"The run failed after {', '.join(f'{k}={v}' for k, v in values.items())} was set, so "
+            f"it goes on without that change. To make it again, resume with {flags}."
+        )
+    return stored
+
+
+def _forced(given: dict[str, Any]) -> set[str]:
+    names = set(map(option_name, given.get("force", ())))
+    for name in sorted(names - given.keys()):
+        raise UsageError(f"force names {name}, but gives it no value. Pass {flag_of(name)} too.")
+    return names
+
+
+def _name_losing_flags(
+    given: dict[str, Any], asked: dict[str, Any], live: dict[str, Any], console: Console
+) -> None:
+    for name, value in live.items():
+        if name not in asked and given.get(name, value) != value:
+            console.warn(
+                f"{name}={given[name]} is what this run was given before, so the live change to "
+                f"{value} stays. To go back to {given[name]}, add --force {name}."
             )
 
 
@@ -208,16 +273,27 @@ def _newly_given(given: dict[str, Any], last: dict[str, Any], stored: Config) ->
     asked = {}
     for name, value in _as_stored(given).items():
         current = _as_stored({name: getattr(stored, name)})[name]
-        if value == last.get(name, ...) or is_placeholder(value) or (name, value) == ("shards", 0):
+        if value == last.get(name, ...) or (name, value) == ("shards", 0):
+            continue
+        if is_placeholder(value) and is_placeholder(current):
             continue
         if OPTIONS[name].change != "never":
             asked[name] = given[name]
-        elif value not in (current, "auto") and not is_placeholder(current):
+        elif value != "auto" and not _may_be_the_same(value, current):
             raise UsageError(
                 f"{name} cannot change on resume: the run has {getattr(stored, name)!r}, and "
                 f"{given[name]!r} was given. Leave it out, or start a new run."
             )
     return asked
+
+
+def _may_be_the_same(given: Any, stored: Any) -> bool:
+    """A function that has no name to be imported by must be taken on trust when it comes again."""
+    if isinstance(given, list) and isinstance(stored, list):
+        return len(given) == len(stored) and all(map(_may_be_the_same, given, stored))
+    if is_placeholder(given) and isinstance(stored, str) and ":" in stored:
+        return bool(given.endswith(f" {stored.partition(':')[2]}>"))  # its module is now the script
+    return bool(given == stored) or (is_placeholder(stored) and given is not None)
 
 
 def _as_stored(options: dict[str, Any]) -> dict[str, Any]:

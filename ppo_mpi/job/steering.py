@@ -182,6 +182,7 @@ class Steering:
             request.reply({"refused": str(error)})
             return
         changed = _describe_change(self.plan, plan, config)
+        before = {name: getattr(self.config, name) for name in values}
         self.config, self.plan = config, plan
         self._say(f"From epoch {at.epoch} ({request.source}): {changed}")
         if "batch_size" in values and request.source not in DERIVED_SOURCES:
@@ -193,7 +194,9 @@ class Steering:
             self.state.unscheduled.append(name)
         self._explain()
         if not request.in_record:
-            self._record(asdict(at) | {"source": request.source, "values": values})
+            self._record(
+                asdict(at) | {"source": request.source, "values": values, "before": before}
+            )
         request.reply({"epoch": at.epoch, "changed": changed})
 
     def _checked(self, config: Config) -> Plan:

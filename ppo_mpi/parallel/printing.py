@@ -15,7 +15,12 @@ def show(text: str, stream: TextIO) -> None:
     line = inert(text).encode(encoding, "backslashreplace").decode(encoding)
     try:
         print(line, file=stream, flush=True)
-    except BrokenPipeError:
-        # Ctrl-C ends `| tee` at once, while the run still has its checkpoint to save.
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), stream.fileno())
+    except OSError:
+        # Ctrl-C ends `| tee` at once, and a terminal can close or a log's disk fill, while the run
+        # still has its checkpoint to save.
+        discard_output(stream)
+
+
+def discard_output(stream: TextIO) -> None:
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())

@@ -1,5 +1,6 @@
-"""Turn INT, TERM and USR1 into a request to stop at the next iteration boundary."""
+"""Turn INT, TERM, USR1 and their like into a request to stop at the next iteration boundary."""
 
+import os
 import signal
 import threading
 import time
@@ -8,6 +9,8 @@ from typing import Any
 
 # A terminal and a launcher can each deliver the same keypress.
 _SAME_PRESS_SECONDS = 0.1
+# A closed terminal and schedulers' warnings. What `nohup` or a script has set for them stays.
+_IF_FATAL = signal.SIGHUP, signal.SIGUSR2, signal.SIGXCPU
 
 
 class StopSignals:
@@ -20,12 +23,16 @@ class StopSignals:
         self._interrupted_at: float | None = None
         self._before: dict[int, Any] = {}
         self._depth = 0
+        self._forking = threading.local()
 
     def __enter__(self) -> "StopSignals":
         self._depth += 1
         if self._depth == 1 and threading.current_thread() is threading.main_thread():
             for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1:
                 self._before[number] = signal.signal(number, self._handle)
+            for number in _IF_FATAL:
+                if signal.getsignal(number) is signal.SIG_DFL:
+                    self._before[number] = signal.signal(number, self._handle)
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -43,6 +50,27 @@ class StopSignals:
             for number in self._before:
                 signal.signal(number, self._handle)
 
+    def hold_off_interrupts(self, seconds: float) -> None:
+        """While a run that is ending saves its work, which one more keypress must not cost."""
+        if self._depth:
+            self._interrupted_at = time.monotonic() + seconds
+
+    def hold_term(self) -> None:
+        """Before a fork. A TERM that reached the child while it had our handler would be lost."""
+        if self._before:
+            self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def release_term(self, in_child: bool) -> None:
+        """A child must die of TERM, by which `multiprocessing` ends it before it waits for it.
+
+        It goes on surviving INT and USR1, which reach a whole job and ask it to finish a rollout.
+        """
+        if (mask := vars(self._forking).pop("mask", None)) is not None:
+            if in_child:
+                signal.signal(signal.SIGTERM, self._before.get(signal.SIGTERM) or signal.SIG_DFL)
+                self._before, self._depth, self.received = {}, 0, None
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self.received = signal.Signals(number).name
         if number == signal.SIGINT:
@@ -55,3 +83,8 @@ class StopSignals:
 
 # Handlers belong to the process, so there is one of these.
 STOP_SIGNALS = StopSignals()
+os.register_at_fork(
+    before=STOP_SIGNALS.hold_term,
+    after_in_parent=lambda: STOP_SIGNALS.release_term(in_child=False),
+    after_in_child=lambda: STOP_SIGNALS.release_term(in_child=True),
+)

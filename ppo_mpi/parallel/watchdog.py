@@ -1,8 +1,9 @@
 """End the whole job, with one report, when any rank fails, is stuck, or falls silent.
 
 Each rank has a thread with a communicator of its own. Failures go to rank 0's thread, which
-reports the first and aborts. The threads also form a ring and tell their neighbour that they are
-alive, which catches a rank that is frozen or cut off and so cannot report itself.
+reports the first, may ask the other threads for what is to be saved, and aborts. The threads also
+form a ring and tell their neighbour that they are alive, which catches a rank that is frozen or cut
+off and so cannot report itself.
 """
 
 import atexit
@@ -18,14 +19,18 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, ClassVar, NoReturn
 
-from ppo_mpi.errors import UsageError
+from ppo_mpi.errors import UsageError, WriteError
 from ppo_mpi.parallel.printing import inert
-from ppo_mpi.parallel.world import AgreedUsageError, World
+from ppo_mpi.parallel.questions import Answer, Ask, Questions
+from ppo_mpi.parallel.signals import STOP_SIGNALS
+from ppo_mpi.parallel.world import AgreedUsageError, Pulse, World
 
 DEFAULT_TIMEOUT = 1800.0
 INTERRUPTED = 130
 _TICK = 0.2
 _GRACE = 4.0
+# After a failure: the wait for another rank's thread, and the least time that saving is given.
+_PATIENCE, _TIME_TO_SAVE = 30.0, 600.0
 _LONGEST_TIMER = 1e9
 _FAILURE, _ALIVE = 1, 2
 _STDERR = 2
@@ -40,6 +45,10 @@ class Failure:
     status: int = 1
     # Whatever the exception carried for the run folder, as its `evidence` attribute.
     evidence: Any = None
+    # False where a debugger would find nothing: an interrupt, or a file that cannot be written.
+    is_a_fault: bool = True
+    # Whether the rank's thread has fallen silent too, and so can answer no question.
+    is_silence: bool = False
 
 
 def end_job_if_script_fails(world: World) -> None:
@@ -62,10 +71,16 @@ class Watchdog:
     # In a rank that a caller started, this takes a failure in place of the terminal.
     hand_over: ClassVar[Callable[[Failure], None] | None] = None
 
-    def __init__(self, world: World, report: Callable[[Failure], None] = lambda f: None) -> None:
-        """`report` runs on rank 0, once, after the failure is printed."""
+    def __init__(
+        self,
+        world: World,
+        report: Callable[[Failure, Ask], None] | None = None,
+        answer: Answer = lambda question: None,
+    ) -> None:
+        """`report` runs on rank 0, once, after the failure is printed. It can ask for `answer`s."""
         self.timeout: float | None = None
-        self._world, self._report = world, report
+        self._world, self._report, self._answer = world, report, answer
+        self._questions = Questions(None, Pulse())
         self._comm: Any = None
         self._sent: list[Any] = []
         self._neighbour_left = False
@@ -81,6 +96,7 @@ class Watchdog:
 
             if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
                 self._comm = self._world.comm.Dup()
+                self._questions = Questions(self._comm, Pulse(), _PATIENCE)
         thread = threading.Thread(target=self._watch, name="ppo_mpi watchdog", daemon=True)
         if timeout:
             thread.start()
@@ -116,30 +132,35 @@ class Watchdog:
             # A loop over epochs lets GeneratorExit through only after a second INT.
             interrupted = isinstance(error, (KeyboardInterrupt, GeneratorExit))
             text = f"failed: {type(error).__name__}: {error}"
+            is_a_fault = not (interrupted or isinstance(error, WriteError))
             if self._world.size == 1:
-                report, self._report = self._report, lambda failure: None
                 status = INTERRUPTED if interrupted else 1
-                report(Failure(rank, text, "", status, evidence))
+                with self._ending:
+                    self._make_report(Failure(rank, text, "", status, evidence, is_a_fault))
                 raise
+            if isinstance(error, WriteError):
+                self.fail(Failure(rank, f"failed: {error}", is_a_fault=False))
             if isinstance(error, UsageError):
                 self.fail(Failure(rank, f"failed: {error}", "", 2, evidence))
             if interrupted:
-                self.fail(
-                    Failure(rank, "was interrupted again, and stops at once.", "", INTERRUPTED)
-                )
+                text = "was interrupted again, and stops at once."
+                self.fail(Failure(rank, text, "", INTERRUPTED, is_a_fault=False))
             stack = "".join(traceback.format_exception(error))
             self.fail(Failure(rank, text, stack, 1, evidence))
 
     def fail(self, failure: Failure) -> NoReturn:
+        STOP_SIGNALS.hold_off_interrupts(_PATIENCE)
         if Watchdog.hand_over:
             Watchdog.hand_over(failure)
         if not self._world.is_root:
             sending = self._comm.isend(failure, 0, _FAILURE) if self._comm else None
             # Rank 0 normally ends the job during this wait. Otherwise the lowest rank speaks first.
-            deadline = time.monotonic() + _GRACE * bool(self._comm) + min(self._world.rank, 8) / 4
+            wait = (_PATIENCE if failure.rank else _GRACE) if self._comm else 0
+            deadline = time.monotonic() + wait + min(self._world.rank, 8) / 4
             while time.monotonic() < deadline:
                 if sending:
                     sending.Test()
+                self._serve_rank_0()
                 time.sleep(0.02)
         self._ending.acquire()  # never released: one thread reports, any other waits for the end
         try:
@@ -149,9 +170,28 @@ class Watchdog:
             if not Watchdog.hand_over:
                 os.write(_STDERR, inert(text).encode(errors="backslashreplace"))
             if self._world.is_root:
-                self._report(failure)
+                self._make_report(failure)
         finally:
             self._world.abort(failure.status)
+
+    def _make_report(self, failure: Failure) -> None:
+        report, self._report = self._report, None
+        if report:
+            STOP_SIGNALS.hold_off_interrupts(_PATIENCE)
+            self._allow_time_to_save()
+            report(failure, self._questions.asker(self._answer))
+
+    def _serve_rank_0(self) -> None:
+        """Rank 0 asks only after a failure, and then ends the job."""
+        if not self._world.is_root and self._questions.is_asked():
+            self._ending.acquire()
+            self._allow_time_to_save()
+            self._questions.serve(self._answer)
+
+    def _allow_time_to_save(self) -> None:
+        if self.timeout:
+            seconds = min(max(self.timeout, _TIME_TO_SAVE), _LONGEST_TIMER)
+            faulthandler.dump_traceback_later(seconds, exit=True, file=_STDERR)
 
     def _watch(self) -> None:
         world, pulse, parent = self._world, self._world.pulse, os.getppid()
@@ -160,6 +200,7 @@ class Watchdog:
         stuck = silent = ticks = 0
         while not self._closing.wait(_TICK) and self.timeout:
             excused = pulse.waiting or pulse.beats != beats or self._in_debugger()
+            excused = excused or self._ending.locked()
             beats, stuck = pulse.beats, 0 if excused else stuck + 1
             if stuck * _TICK > self.timeout:
                 stack = "".join(traceback.format_stack(self._frame()))
@@ -174,11 +215,11 @@ class Watchdog:
             silent = 0 if self._listen() else silent + 1
             if silent * _TICK > self.timeout + _GRACE:
                 cause = f"is stuck or cut off: silent for over {self.timeout:g} s (--timeout)."
-                self.fail(Failure((world.rank - 1) % world.size, cause))
+                self.fail(Failure((world.rank - 1) % world.size, cause, is_silence=True))
 
     def _arm_stack_dump(self) -> None:
         # Native code that holds the interpreter lock stops our thread, but not faulthandler's.
-        if self.timeout:
+        if self.timeout and not self._ending.locked():
             seconds = min(self.timeout + _GRACE / 2, _LONGEST_TIMER)
             faulthandler.dump_traceback_later(seconds, exit=not self._comm, file=_STDERR)
 
@@ -190,6 +231,7 @@ class Watchdog:
         self._comm.Iprobe()
         if self._world.is_root and self._comm.Iprobe(tag=_FAILURE):
             self.fail(self._comm.recv(tag=_FAILURE))
+        self._serve_rank_0()
         heard = self._neighbour_left
         while self._comm.Iprobe(tag=_ALIVE):
             heard, self._neighbour_left = True, not self._comm.recv(tag=_ALIVE)
@@ -211,7 +253,7 @@ class Watchdog:
             self._drop_delivered()
             time.sleep(1e-3)
         self._comm.Free()
-        self._comm = None
+        self._comm, self._questions = None, Questions(None, Pulse())
 
     def _frame(self) -> FrameType | None:
         return sys._current_frames().get(self._watched)

@@ -1,21 +1,59 @@
 """Checkpoints: folders of state.json and arrays.safetensors, numbered in the order written."""
 
 import hashlib
+import itertools
 import json
 import shutil
-from collections.abc import Callable
+import threading
+import uuid
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
+import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from ppo_mpi.errors import UsageError
+from ppo_mpi.storage.arrays import Layout, file_content, layout_of
 from ppo_mpi.storage.encoding import Arrays, decode, encode
-from ppo_mpi.storage.files import FORMAT, check_format, read_json, sync_path, write_whole
+from ppo_mpi.storage.files import FORMAT, check_format, read_json, sync_path, write_whole, writing
 from ppo_mpi.storage.names import CHECKPOINTS
 
-_STATE, _ARRAYS = "state.json", "arrays.safetensors"
+_STATE, _ARRAYS, _PARTIAL = "state.json", "arrays.safetensors", ".partial"
+# After a failure the watchdog's thread saves, perhaps while the main thread still does.
+_NUMBERING = threading.Lock()
+
+
+class Outline(NamedTuple):
+    """Some shards' states without their arrays, which can be large and so travel apart."""
+
+    trees: list[Any]
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class StoredShards:
+    """A checkpoint's shards, whose arrays stay on disk until they are asked for."""
+
+    path: Path
+    trees: list[Any]
+
+    def __len__(self) -> int:
+        return len(self.trees)
+
+    def read(self, shards: range) -> list[Any]:
+        return list(_decoded(self.trees[shards.start : shards.stop], self.path))
+
+
+def split_shards(shards: range, states: list[Any]) -> tuple[Outline, Arrays]:
+    trees: list[Any] = []
+    arrays: Arrays = {}
+    for shard, state in zip(shards, states, strict=True):
+        own: Arrays = {}
+        trees.append(encode(state, own, f"{shard}."))
+        arrays |= own
+    return Outline(trees, layout_of(arrays)), arrays
 
 
 def list_checkpoints(run: Path) -> list[Path]:
@@ -24,34 +62,42 @@ def list_checkpoints(run: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name))
 
 
-def write_checkpoint(run: Path, state: dict[str, Any], keep: int) -> Path:
-    """The folder gets its name only when it is whole and synced; older ones go after that."""
-    partial = run / CHECKPOINTS / ".partial"
-    numbers = [path.name.partition(".")[0] for path in (run / CHECKPOINTS).glob("*")]
-    path = (
-        run / CHECKPOINTS / f"{1 + max((int(n) for n in numbers if n.isdecimal()), default=0):06d}"
-    )
+def write_checkpoint(
+    run: Path, state: dict[str, Any], outlines: list[Outline], parts: Iterable[Arrays], keep: int
+) -> Path:
+    """The folder gets its name only when it is whole and synced; older ones go after that.
+
+    `parts` yields the arrays of each outline in turn, and only one part is held at a time.
+    """
     arrays: Arrays = {}
-    tree = encode(state, arrays)
-    shutil.rmtree(partial, ignore_errors=True)
+    tree = encode(state, arrays) | {"shards": [t for outline in outlines for t in outline.trees]}
+    layout = layout_of(arrays) | {k: v for outline in outlines for k, v in outline.layout.items()}
+    partial, digest = run / CHECKPOINTS / f"{_PARTIAL}-{uuid.uuid4().hex}", hashlib.sha256()
     try:
-        partial.mkdir(parents=True)
-        try:
-            save_file(arrays, partial / _ARRAYS)
-        except SafetensorError as error:
-            raise OSError(str(error)) from error
-        sync_path(partial / _ARRAYS)
-        content = {"format": FORMAT, "sha256": _checksum(tree, partial / _ARRAYS), "state": tree}
-        write_whole(partial / _STATE, json.dumps(content, allow_nan=False).encode())
-        shutil.copymode(partial / _STATE, partial / _ARRAYS)
-        partial.rename(path)
-        sync_path(path.parent)
-        for old in list_checkpoints(run)[:-keep]:
-            # Renamed first, so that a kill cannot leave half a checkpoint under a valid name.
-            shutil.rmtree(old.rename(partial))
+        with writing(partial.parent):
+            partial.parent.mkdir(exist_ok=True)
+            partial.mkdir()
+            with (partial / _ARRAYS).open("wb") as file:
+                for piece in file_content(layout, itertools.chain([arrays], parts)):
+                    file.write(piece)
+                    digest.update(piece)
+                    del piece  # it keeps its part alive
+            sync_path(partial / _ARRAYS)
+            content = {"format": FORMAT, "sha256": _checksum(tree, digest), "state": tree}
+            write_whole(partial / _STATE, json.dumps(content, allow_nan=False).encode())
+            return _take_place(partial, keep)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    return path
+
+
+def copy_checkpoint(path: Path, run: Path) -> None:
+    shutil.copytree(path, run / CHECKPOINTS / _PARTIAL, dirs_exist_ok=True)
+    (run / CHECKPOINTS / _PARTIAL).rename(run / CHECKPOINTS / path.name)
+
+
+def remove_partial(run: Path) -> None:
+    for path in (run / CHECKPOINTS).glob(f"{_PARTIAL}*"):
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def read_latest(run: Path, warn: Callable[[str], None]) -> tuple[Path, dict[str, Any]] | None:
@@ -61,9 +107,11 @@ def read_latest(run: Path, warn: Callable[[str], None]) -> tuple[Path, dict[str,
         content = read_json(path / _STATE)
         check_format(content.get("format"), path)
         try:
-            whole = content["sha256"] == _checksum(content["state"], path / _ARRAYS)
-            if whole and content["format"] in range(1, FORMAT + 1):
-                return path, decode(content["state"], load_file(path / _ARRAYS))
+            with (path / _ARRAYS).open("rb") as file:
+                checksum = _checksum(content["state"], hashlib.file_digest(file, "sha256"))
+            if content["sha256"] == checksum and content["format"] in range(1, FORMAT + 1):
+                shards = StoredShards(path, content["state"].pop("shards"))
+                return path, _decoded(content["state"], path) | {"shards": shards}
         except PermissionError as error:
             raise UsageError(f"Cannot read {path}: {error.strerror}. Check its owner.") from None
         except (OSError, KeyError):
@@ -84,8 +132,37 @@ def set_aside_later(run: Path, used: Path) -> None:
             path.rename(path.with_suffix(".damaged"))
 
 
-def _checksum(tree: Any, arrays: Path) -> str:
-    with arrays.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256")
-    digest.update(json.dumps(tree).encode())
-    return digest.hexdigest()
+def _take_place(partial: Path, keep: int) -> Path:
+    folder = partial.parent
+    with _NUMBERING:
+        numbers = (path.name.partition(".")[0] for path in folder.iterdir())
+        path = folder / f"{1 + max((int(n) for n in numbers if n.isdecimal()), default=0):06d}"
+        partial.rename(path)
+        sync_path(folder)
+        for old in list_checkpoints(folder.parent)[:-keep]:
+            # Renamed first, so that a kill cannot leave half a checkpoint under a valid name.
+            shutil.rmtree(old.rename(partial))
+    return path
+
+
+def _checksum(tree: Any, digest_of_arrays: Any) -> str:
+    digest_of_arrays.update(json.dumps(tree).encode())
+    return str(digest_of_arrays.hexdigest())
+
+
+@dataclass(frozen=True)
+class _OpenArrays:
+    file: Any
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return np.asarray(self.file.get_tensor(name))
+
+
+def _decoded(tree: Any, path: Path) -> Any:
+    try:
+        with safe_open(path / _ARRAYS, "np") as file:
+            return decode(tree, _OpenArrays(file))
+    except (OSError, SafetensorError) as error:
+        raise UsageError(
+            f"Cannot read {path} any more ({error}). If another job removed it, resume again."
+        ) from None

@@ -8,13 +8,17 @@ import random
 import sys
 from collections import deque
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+
+
+class ArraySource(Protocol):
+    def __getitem__(self, name: str, /) -> np.ndarray: ...
 
 
 class Unstorable(TypeError):
@@ -28,11 +32,11 @@ def storable_copy(value: Any) -> Any:
     return decode(tree, {name: array.copy() for name, array in arrays.items()})
 
 
-def encode(value: Any, arrays: Arrays) -> Any:
-    """The JSON form. Arrays are added to `arrays`, and named in it."""
+def encode(value: Any, arrays: Arrays, prefix: str = "") -> Any:
+    """The JSON form. Arrays are added to `arrays`, and named in it by `prefix` and a number."""
 
     def tagged(kind: str, content: Any) -> dict[str, Any]:
-        return {"$": kind, "value": encode(content, arrays)}
+        return {"$": kind, "value": encode(content, arrays, prefix)}
 
     if isinstance(value, np.generic) and value.dtype.kind in "biuf":
         return tagged("scalar", [value.dtype.name, value.item()])
@@ -41,14 +45,15 @@ def encode(value: Any, arrays: Arrays) -> Any:
     if value is None or isinstance(value, (str, bool, int, float)):
         return value
     if isinstance(value, list):
-        return [encode(item, arrays) for item in value]
+        return [encode(item, arrays, prefix) for item in value]
     if isinstance(value, Mapping):
         if all(isinstance(key, str) and key != "$" for key in value):
-            return {key: encode(item, arrays) for key, item in value.items()}
+            return {key: encode(item, arrays, prefix) for key, item in value.items()}
         return tagged("dict", [list(pair) for pair in value.items()])
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.itemsize <= 8:
-        arrays[str(len(arrays))] = np.asarray(value, order="C")
-        return tagged("array", str(len(arrays) - 1))
+        name = f"{prefix}{len(arrays)}"
+        arrays[name] = np.asarray(value, order="C")
+        return tagged("array", name)
     for kind, collection in _COLLECTIONS.items():
         if isinstance(value, collection):
             return tagged(kind, list(value))
@@ -66,7 +71,7 @@ def encode(value: Any, arrays: Arrays) -> Any:
     raise Unstorable(f"a value of type {kind}, which is not an array or a plain value")
 
 
-def decode(tree: Any, arrays: Arrays) -> Any:
+def decode(tree: Any, arrays: ArraySource) -> Any:
     if isinstance(tree, list):
         return [decode(item, arrays) for item in tree]
     if not isinstance(tree, dict):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ppo_mpi.errors import UsageError
+from ppo_mpi.errors import UsageError, WriteError
 
 FORMAT = 1
 _ENCODER = json.JSONEncoder(allow_nan=False)
@@ -60,8 +60,16 @@ def read_rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
 
 
 def write_whole(path: Path, data: bytes, sync: bool = True) -> None:
-    with replacing(path, sync) as partial:
+    with writing(path), replacing(path, sync) as partial:
         partial.write_bytes(data)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise WriteError.of(path, error) from None
 
 
 @contextmanager

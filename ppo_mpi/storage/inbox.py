@@ -12,9 +12,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from ppo_mpi.errors import UsageError
-from ppo_mpi.storage.files import read_json, write_json
+from ppo_mpi.storage.files import read_json, write_json, writing
 from ppo_mpi.storage.lock import is_alive
-from ppo_mpi.storage.names import CONTROL, SUMMARY
+from ppo_mpi.storage.names import CONTROL
 
 _MAX_BYTES = 1 << 16
 _POLL_SECONDS = 0.05
@@ -26,14 +26,21 @@ Reply = Callable[[dict[str, Any]], None]
 class Inbox:
     """The run's side."""
 
-    def __init__(self, run: Path) -> None:
-        self._folder, self._next_look = run / CONTROL, 0.0
+    def __init__(self, find_run: Callable[[], Path]) -> None:
+        self._find_run, self._next_look, run = find_run, 0.0, find_run()
         # Requests left for an earlier job are not meant for this one. They all go at once, so a
         # sender that still waits finds its marker gone too, and sends again.
-        with TemporaryDirectory(prefix=".old-", dir=run, ignore_cleanup_errors=True) as discarded:
+        with (
+            writing(run / CONTROL),
+            TemporaryDirectory(prefix=".old-", dir=run, ignore_cleanup_errors=True) as discarded,
+        ):
             with suppress(FileNotFoundError):
                 self._folder.rename(Path(discarded, CONTROL))
             self._folder.mkdir(mode=0o700)
+
+    @property
+    def _folder(self) -> Path:
+        return self._find_run() / CONTROL
 
     def publish(self, plan: dict[str, Any]) -> None:
         with suppress(OSError):
@@ -60,12 +67,11 @@ class Inbox:
                 path.unlink()
             except OSError:  # withdrawn in the meantime, or not a file
                 continue
-            yield request if isinstance(request, dict) else {}, partial(_reply, path)
+            yield request if isinstance(request, dict) else {}, partial(self._reply, path)
 
-
-def _reply(request: Path, answer: dict[str, Any]) -> None:
-    with suppress(OSError):
-        write_json(request.with_suffix(".reply"), answer, sync=False)
+    def _reply(self, request: Path, answer: dict[str, Any]) -> None:
+        with suppress(OSError):
+            write_json(self._folder / f"{request.stem}.reply", answer, sync=False)
 
 
 def send(run: Path, request: dict[str, Any], wait: float | None) -> dict[str, Any]:
@@ -76,7 +82,7 @@ def send(run: Path, request: dict[str, Any], wait: float | None) -> dict[str, An
     sent = False
     try:
         while True:
-            alive = is_running(run)
+            alive = is_alive(run)
             if answer.exists():
                 return read_json(answer)
             if not alive:
@@ -101,11 +107,6 @@ def send(run: Path, request: dict[str, Any], wait: float | None) -> dict[str, An
 def published_plan(run: Path) -> dict[str, Any]:
     """The plan now in force; the summary's can be an iteration old. Empty but for the owner."""
     return read_json(run / CONTROL / _PLAN)
-
-
-def is_running(run: Path) -> bool:
-    alive = is_alive(run)
-    return read_json(run / SUMMARY).get("status") == "running" if alive is None else alive
 
 
 def _withdraw(path: Path) -> bool:

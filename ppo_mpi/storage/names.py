@@ -12,9 +12,13 @@ EPOCHS, METRICS, CHANGES, SAMPLES = (
 POLICY, BEST_POLICY = "policy.safetensors", "best_policy.safetensors"
 RESTARTS = "restarts.jsonl"
 FAILED_EPISODE = "failed_episode.safetensors"
+# Whether the run has had a checkpoint, and how far trained its policy files are.
+SAVED = ".saved.json"
 CHECKPOINTS, CONTROL, MODEL = "checkpoints", "control", "model"
 
 
 def holds_run(path: Path) -> bool:
     # A config.toml alone may be the user's own file.
-    return (path / CONFIG).is_file() and ((path / GIVEN).is_file() or (path / SUMMARY).is_file())
+    if (path / CONFIG).is_file() and ((path / GIVEN).is_file() or (path / SUMMARY).is_file()):
+        return True
+    return any((path / CHECKPOINTS).glob("[0-9]*/arrays.safetensors"))

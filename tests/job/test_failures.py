@@ -9,11 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from ppo_mpi import replay
+from ppo_mpi import Trainer, replay
 from ppo_mpi.errors import TrainingError, UsageError
+from tests.support.endings import files, saved_iteration
 from tests.support.faulty import Drift, Faulty
 from tests.support.jobs import command, python
-from tests.support.runs import summary, tiny, tiny_flags
+from tests.support.runs import assert_same_run, summary, tiny, tiny_flags
 
 
 def faulty_flags(fault, **options):
@@ -34,22 +35,19 @@ def run_in_pdb(words, question):
     return done.stdout
 
 
-def files(run):
-    return {path: path.read_bytes() for path in Path(run).rglob("*") if path.is_file()}
-
-
 def assert_failed_at_once(result, run, rank):
     assert time.time() - Path(run, "epochs.jsonl").stat().st_mtime < 10
     assert result.returncode == 1
     assert re.findall(r"error: rank (\d+)", result.stderr) == [str(rank)]
     assert result.stderr.count("Traceback") == 1
+    assert saved_iteration(run) == 3
     assert summary(run)["status"] == "failed"
     assert summary(run)["reason"].startswith(f"rank {rank} failed: ")
 
 
 def test_an_environments_exception_on_one_rank_can_be_reached_again_in_two_ways():
     run = "it's a run"
-    flags = faulty_flags("raises", checkpoint_every=256)
+    flags = faulty_flags("raises")
     result = command("train", "--out", run, *flags, ranks=3, status=None)
     assert_failed_at_once(result, run, rank=1)
     assert "In environment 1, at its step 50" in result.stderr
@@ -81,7 +79,7 @@ def test_a_callbacks_exception_on_one_rank_can_be_reached_again_through_the_scri
         "def callback(trainer, epoch, total_step):\n"
         "    if total_step == int(sys.argv[1]) and trainer.rank == COMM_WORLD.size - 1:\n"
         "        raise KeyError(trainer.metrics['episode_return'])\n"
-        "tiny('run', checkpoint_every=256).fit(callback)\n"
+        "tiny('run').fit(callback)\n"
     )
     result = python("my script.py", 27, ranks=3)
     assert_failed_at_once(result, "run", rank=2)
@@ -90,6 +88,26 @@ def test_a_callbacks_exception_on_one_rank_can_be_reached_again_through_the_scri
     answer = run_in_pdb(debug, "total_step, trainer.metrics['episode_return']")
     assert f"(Pdb) (27, {mean})" in answer
     assert files("run") == before
+
+    Trainer(resume="run").fit()
+    tiny("straight", shards=3).fit()
+    assert_same_run("run", "straight")
+
+
+def test_a_rank_that_exits_with_status_0_in_the_middle_fails_the_job():
+    result = command("train", "--out", "run", *faulty_flags("vanishes"), ranks=2, status=None)
+    assert result.returncode != 0
+    assert re.search(r"rank 1 ended in the middle|process rank 1 with PID", result.stderr)
+
+
+def test_control_characters_of_a_folder_and_an_exception_never_reach_the_terminal():
+    run = "a\x1b[2J'b"
+    result = command("train", "--out", run, *faulty_flags("escapes", quiet=False), status=1)
+    assert "\x1b" not in result.stdout + result.stderr
+    assert r"ValueError: \x1b[31m" in result.stderr
+    words = result.stderr.partition("episode alone:\n")[2].splitlines()[0]
+    printed = subprocess.check_output(["bash", "-c", f"printf '%s\\n' {words}"], text=True)
+    assert Path(printed.splitlines()[-1]).is_file()
 
 
 def test_a_native_crash_prints_its_python_stack_and_ends_the_job():

@@ -7,6 +7,7 @@ import pytest
 from ppo_mpi import Trainer
 from ppo_mpi.errors import UsageError
 from ppo_mpi.storage.checkpoints import list_checkpoints, read_latest
+from tests.support.endings import fail, files, kill
 from tests.support.faulty import Drift
 from tests.support.runs import TINY, assert_same_run, rows, summary, tiny, wait_for_all
 
@@ -19,22 +20,8 @@ STATEFUL = {
 }
 
 
-class Crash(Exception):
-    pass
-
-
 def stop_at(epoch):
     return lambda trainer, now, step: now == epoch and trainer.stop()
-
-
-def crash(trainer, epoch, also=lambda *arguments: None):
-    def callback(trainer, now, step):
-        if now == epoch:
-            raise Crash
-        also(trainer, now, step)
-
-    with pytest.raises(Crash):
-        trainer.fit(callback)
 
 
 def set_at(epoch, **values):
@@ -47,10 +34,6 @@ def column(run, name):
 
 def latest(run):
     return read_latest(Path(run), pytest.fail)[1]
-
-
-def files(run):
-    return {path: path.read_bytes() for path in Path(run).rglob("*") if path.is_file()}
 
 
 @pytest.mark.mpi(min_size=8)
@@ -116,7 +99,7 @@ def test_step_size_moments_normalisers_and_counters_go_on_as_if_never_stopped(op
 @pytest.mark.parametrize("every", [None, 256])
 def test_logs_go_on_with_no_duplicate_or_torn_row(every):
     tiny("straight").fit()
-    crash(tiny("run", checkpoint_every=every), 8)
+    kill(tiny("run", checkpoint_every=every), 8)
     for name in "epochs", "metrics", "changes":
         with open(f"run/{name}.jsonl", "a") as log:
             log.write('{"iteration": 1, "ep')
@@ -132,6 +115,7 @@ def test_logs_go_on_with_no_duplicate_or_torn_row(every):
     "values", [{"batch_size": 50}, {"num_envs": 5, "rollout_steps": 20}], ids=str
 )
 def test_a_live_change_holds_from_the_same_epoch_after_a_crash(values, epoch, vector):
+    crash = kill if vector == "sync" or epoch == 4 else fail
     change, options = set_at(epoch, **values), {"checkpoint_every": 256, "vector": vector}
     tiny("straight", **options).fit(change)
     crash(tiny("run", **options), 7, change)
@@ -142,7 +126,7 @@ def test_a_live_change_holds_from_the_same_epoch_after_a_crash(values, epoch, ve
 
 def test_repeated_changes_are_recorded_once_after_a_crash():
     tiny("first").fit(set_at(5, batch_size=50))
-    crash(tiny("run", replay_changes="first", checkpoint_every=256), 7)
+    kill(tiny("run", replay_changes="first", checkpoint_every=256), 7)
     Trainer(resume="run").fit()
     assert_same_run("run", "first")
     assert len(rows("run", "changes")) == 1
@@ -169,10 +153,10 @@ def test_an_unsafe_override_is_refused_by_name_and_touches_nothing(option):
 @pytest.mark.parametrize("ending", ["stop", "crash"])
 def test_one_command_line_starts_a_run_and_restarts_it_at_its_live_size(ending, capsys):
     line = TINY | {"resume": "run", "rollout_steps": 128, "batch_size": 256, "quiet": False}
-    line["total_steps"] = 3072
+    line |= {"env": "CartPole-v1", "total_steps": 3072}
     resize = set_at(1, batch_size=1024)
     if ending == "crash":
-        crash(Trainer(**line), 3, resize)
+        kill(Trainer(**line), 3, resize)
     else:
         Trainer(**line).fit(lambda *arguments: resize(*arguments) or stop_at(2)(*arguments))
     assert "no run in run yet, so a new one starts" in capsys.readouterr().out
@@ -190,7 +174,7 @@ def test_a_flag_overrides_only_when_it_differs_from_the_value_last_given():
 
 def test_an_override_keeps_its_moment_when_an_older_checkpoint_is_used():
     tiny("run", checkpoint_every=128).fit(stop_at(4))
-    crash(Trainer(resume="run", lr=1e-4), 5)
+    kill(Trainer(resume="run", lr=1e-4), 5)
     for path in list_checkpoints(Path("run"))[1:]:
         (path / "state.json").write_text("")
     Trainer(resume="run", lr=1e-4).fit()
@@ -204,7 +188,7 @@ def test_giving_the_live_value_again_keeps_its_record():
     assert [row["values"] for row in rows("run", "changes")] == [{"batch_size": 64}]
 
 
-@pytest.mark.parametrize("options", [{}, {"quiet": True}, {"timeout": 5}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"quiet": True}, {"total_steps": 2e6}], ids=str)
 def test_a_mistyped_folder_does_not_start_a_default_run(options):
     with pytest.raises(UsageError, match="no run in typo"):
         Trainer(resume="typo", **options)
@@ -264,6 +248,33 @@ def test_an_environment_without_a_name_is_passed_again():
         Trainer(resume="run").fit()
     Trainer(lambda: Drift(), resume="run").fit()
     assert rows("run", "epochs") == rows("straight", "epochs")
+
+
+@pytest.mark.parametrize(
+    ("stored", "given"),
+    [
+        ({}, {"env": lambda: Drift()}),
+        ({}, {"extra_loss": lambda batch, outputs: {}}),
+        ({}, {"wrappers": [lambda env: env]}),
+        ({"extra_reward": lambda rollout: {}}, {"extra_reward": None}),
+    ],
+)
+def test_a_function_that_the_run_did_not_have_is_refused_like_a_named_one(stored, given):
+    tiny("run", total_steps=128, **stored).fit()
+    with pytest.raises(UsageError, match=f"{next(iter(given))} cannot change on resume"):
+        Trainer(resume="run", **given)
+
+
+def test_an_automatic_backend_goes_to_torch_when_the_kernels_no_longer_serve(capsys):
+    tiny("run", total_steps=128).fit()
+    tiny("fixed", total_steps=128, backend="fused").fit()
+    assert Trainer(resume="run", total_steps=256).fit()["backend"] == "fused"
+    assert capsys.readouterr().err == ""
+    assert Trainer(resume="run", total_steps=384, precision="bf16").fit()["backend"] == "torch"
+    assert "backend changes from fused to torch" in capsys.readouterr().err
+    assert Trainer(resume="run", total_steps=512, precision="fp32").fit()["backend"] == "torch"
+    with pytest.raises(UsageError, match="backend=fused cannot be combined with precision"):
+        Trainer(resume="fixed", precision="bf16").fit()
 
 
 def test_evaluation_that_begins_on_resume_picks_the_best_policy_anew():

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -7,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from ppo_mpi import Trainer
-from ppo_mpi.storage.checkpoints import list_checkpoints, read_latest
+from ppo_mpi.storage.checkpoints import list_checkpoints
+from tests.support.endings import saved_iteration
 from tests.support.jobs import mpirun, started
 from tests.support.processes import ranks_of, wait_until
 from tests.support.runs import assert_same_run, summary, tiny, tiny_flags
@@ -18,10 +20,6 @@ SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
 def launcher_version():
     text = subprocess.check_output([mpirun(), "--version"], text=True, timeout=60)
     return text.replace("OpenRTE", "Open MPI")
-
-
-def saved_iteration(run):
-    return read_latest(Path(run), pytest.fail)[1]["run"]["iteration"]
 
 
 @pytest.mark.parametrize("number", SIGNALS, ids=lambda number: number.name)
@@ -64,6 +62,17 @@ def test_the_callers_handlers_come_back_and_the_signal_is_forgotten():
     assert Trainer(resume="run").fit()["status"] == "finished"
 
 
+@pytest.mark.parametrize(
+    ("handler", "status"), [(signal.SIG_DFL, "stopped"), (signal.SIG_IGN, "finished")]
+)
+def test_a_closed_terminal_stops_the_run_unless_it_is_under_nohup(handler, status):
+    before = signal.signal(signal.SIGHUP, handler)
+    try:
+        assert tiny("run").fit(lambda *_: signal.raise_signal(signal.SIGHUP))["status"] == status
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
 def interrupt_twice():
     signal.raise_signal(signal.SIGINT)
     time.sleep(0.15)
@@ -72,7 +81,7 @@ def interrupt_twice():
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("place", ["callback", "loop"])
-def test_a_second_int_stops_at_once_and_the_last_checkpoint_stands(place):
+def test_a_second_int_stops_at_once_and_saves_the_iteration_before(place):
     def in_callback(trainer, epoch, step):
         if (place, step) == ("callback", 12):
             interrupt_twice()
@@ -82,7 +91,7 @@ def test_a_second_int_stops_at_once_and_the_last_checkpoint_stands(place):
             if epoch == 3:
                 interrupt_twice()
 
-    trainer = tiny("run", checkpoint_every=128)
+    trainer = tiny("run")
     with pytest.raises(KeyboardInterrupt):
         train()
     assert (trainer.grad_steps, saved_iteration("run")) == (12, 1)
@@ -104,4 +113,20 @@ def test_a_second_int_ends_a_job_whose_iteration_would_never_finish():
         errors = job.communicate(timeout=60)[1]
     assert job.returncode == 130
     assert "Traceback" not in errors
-    assert summary("run")["status"] == "stopped"
+    assert (summary("run")["status"], saved_iteration("run")) == ("stopped", 3)
+
+
+def test_a_process_that_is_forked_in_a_run_dies_of_term_at_once():
+    ends = []
+
+    def fork(trainer, epoch, step):
+        if step <= 5:
+            worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])
+            worker.start()
+            worker.terminate()
+            worker.join(30)
+            ends.append(worker.exitcode)
+            worker.kill()
+
+    assert tiny("run").fit(fork)["status"] == "finished"
+    assert ends == [-signal.SIGTERM] * 5

@@ -2,14 +2,22 @@ import json
 import os
 import resource
 import shutil
+import weakref
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from ppo_mpi import Trainer, load_policy
 from ppo_mpi.errors import TrainingError, UsageError
-from ppo_mpi.storage.checkpoints import list_checkpoints, read_latest, write_checkpoint
+from ppo_mpi.storage.checkpoints import (
+    list_checkpoints,
+    read_latest,
+    split_shards,
+    write_checkpoint,
+)
+from ppo_mpi.storage.names import BEST_POLICY
 from tests.support.runs import TINY, assert_same_run, summary, tiny
 
 RUN = Path("run")
@@ -18,6 +26,12 @@ RUN = Path("run")
 def saved_iterations(run):
     states = (json.loads((path / "state.json").read_text()) for path in list_checkpoints(run))
     return [state["state"]["run"]["iteration"] for state in states]
+
+
+def save_again(state):
+    shards = range(len(state["shards"]))
+    outline, arrays = split_shards(shards, state.pop("shards").read(shards))
+    write_checkpoint(RUN, state, [outline], [arrays], keep=3)
 
 
 @contextmanager
@@ -96,7 +110,7 @@ def test_an_option_or_field_of_a_newer_version_is_refused_by_name(part):
     tiny(RUN).fit()
     state = read_latest(RUN, pytest.fail)[1]
     state[part]["novelty"] = 1
-    write_checkpoint(RUN, state, keep=3)
+    save_again(state)
     with pytest.raises(UsageError, match="does not know novelty"):
         Trainer(resume=RUN)
 
@@ -106,13 +120,14 @@ def test_an_option_or_field_that_an_older_version_lacked_takes_its_default():
     tiny(RUN).fit()
     state = read_latest(RUN, pytest.fail)[1]
     del state["config"]["kl_coef"], state["run"]["plan"]["kl_coef"], state["run"]["generation"]
-    write_checkpoint(RUN, state, keep=3)
+    save_again(state)
     Trainer(resume=RUN, total_steps=768).fit()
     assert_same_run(RUN, "straight")
 
 
 def test_a_kill_before_any_step_of_any_write_leaves_a_run_that_resumes(monkeypatch, capsys):
     options = TINY | {"checkpoint_every": 128, "keep_checkpoints": 2, "total_steps": 384}
+    options["env"] = "CartPole-v1"
     kills = []
 
     def after_a_copy(operation):
@@ -126,11 +141,36 @@ def test_a_kill_before_any_step_of_any_write_leaves_a_run_that_resumes(monkeypat
         for name in "rename", "replace", "unlink", "rmdir":
             patch.setattr(os, name, after_a_copy(getattr(os, name)))
         Trainer(resume=RUN, **options).fit()
-    assert sum(Path(folder, "checkpoints/.partial").exists() for folder in kills) >= 10
+    assert sum(any(Path(folder).glob("checkpoints/.partial*")) for folder in kills) >= 10
     for folder in kills:
         Trainer(resume=folder, **options).fit()
         assert_same_run(folder, RUN)
+        assert Path(folder, BEST_POLICY).read_bytes() == (RUN / BEST_POLICY).read_bytes()
     assert "warning" not in capsys.readouterr().err
+
+
+def test_arrays_of_any_type_come_back_and_only_one_part_is_held_at_a_time():
+    def state(shard):
+        kinds = ["?", "u1", "i2", "f2", ">f4", "f8", "u8"]
+        arrays = [(np.arange(6).reshape(2, 3).T * shard).astype(kind) for kind in kinds]
+        return {"arrays": arrays, "empty": np.zeros((0, 3)), "single": np.array(shard)}
+
+    def parts():
+        for shard in range(3):
+            assert all(array() is None for array in earlier)
+            yield noted(split_shards(range(shard, shard + 1), [state(shard)])[1])
+
+    def noted(arrays):
+        earlier.extend(map(weakref.ref, arrays.values()))
+        return arrays
+
+    RUN.mkdir()
+    earlier = []
+    outlines = [split_shards(range(s, s + 1), [state(s)])[0] for s in range(3)]
+    write_checkpoint(RUN, {"weights": np.ones(3)}, outlines, parts(), keep=2)
+    shards = read_latest(RUN, pytest.fail)[1]["shards"]
+    np.testing.assert_equal(shards.read(range(1, 3)), [state(1), state(2)])
+    assert len(earlier) == 27
 
 
 def test_a_checkpoint_is_synced_before_it_gets_its_name(monkeypatch):
@@ -144,7 +184,7 @@ def test_a_checkpoint_is_synced_before_it_gets_its_name(monkeypatch):
     monkeypatch.setattr(os, "fsync", note)
     tiny(RUN).fit()
     (folder,) = list_checkpoints(RUN)
-    for path in folder, *folder.iterdir(), RUN / "metrics.jsonl", RUN / "policy.safetensors":
+    for path in folder, *folder.iterdir(), RUN / "metrics.jsonl":
         assert path.stat().st_ino in synced, path
 
 

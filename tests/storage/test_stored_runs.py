@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from ppo_mpi import Trainer, load_policy
+from ppo_mpi.errors import UsageError
 from ppo_mpi.storage.checkpoints import read_latest
 from ppo_mpi.storage.files import FORMAT
 from tests.support.runs import rows, summary
@@ -41,7 +42,7 @@ def test_a_resume_takes_up_every_stored_value():
     np.testing.assert_equal(after["vectors"], before["vectors"])
 
 
-@pytest.mark.parametrize("without", [None, "checkpoints/000002", "checkpoints"])
+@pytest.mark.parametrize("without", [None, "checkpoints/000002"])
 def test_it_runs_to_its_end_by_its_schedule_and_its_recorded_change(without):
     if without:
         shutil.rmtree(Path("run", without))
@@ -52,6 +53,12 @@ def test_it_runs_to_its_end_by_its_schedule_and_its_recorded_change(without):
     rates = [(3e-4 if done < 2 else 1e-3) * (1 - done / 8) for done in range(8)]
     assert [row["lr"] for row in metrics] == pytest.approx(rates)
     assert summary("run")["grad_steps"] == 2 * (2 * 4 + 4 * 2 + 2 * 1)
+
+
+def test_without_its_checkpoints_it_is_not_started_over():
+    shutil.rmtree("run/checkpoints")
+    with pytest.raises(UsageError, match="--warm-start run"):
+        Trainer(resume="run")
 
 
 def test_its_config_starts_the_same_run():

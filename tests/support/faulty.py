@@ -1,6 +1,7 @@
 """Environments that fail, hang, or can be restored only in a certain way."""
 
 import ctypes
+import os
 import sys
 import time
 
@@ -124,6 +125,12 @@ class Faulty(Drift):
 
     def exits(self, result):
         sys.exit(0)
+
+    def vanishes(self, result):
+        os._exit(0)
+
+    def escapes(self, result):
+        raise ValueError("\x1b[31m")
 
     def returns_nan(self, result):
         return result[0] * np.nan, *result[1:]
