@@ -25,6 +25,8 @@ EXTRAS = {
     "text": ("peft", "transformers"),
     "export": ("onnx", "onnxruntime", "onnxscript"),
     "viz": ("imageio_ffmpeg", "matplotlib", "pygame"),
+    "wandb": ("wandb",),
+    "mlflow": ("mlflow",),
 }
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
