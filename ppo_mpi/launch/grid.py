@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 from ppo_mpi.config import LOCATION_OPTIONS, OPTIONS
 from ppo_mpi.errors import UsageError
-from ppo_mpi.options.files import INCIDENTAL_OPTIONS, read_given, storable
+from ppo_mpi.options.files import INCIDENTAL_OPTIONS, as_typed, read_given, storable
 from ppo_mpi.options.values import flag_of, option_name, read_options, read_value
 from ppo_mpi.storage.encoding import decode
 from ppo_mpi.storage.files import read_json
@@ -82,7 +82,7 @@ def _axis(word: str) -> tuple[str, dict[str, str]]:
     for typed in _split(text):
         if typed[0] + typed[-1] in ('""', "''", *["[]", "()"] * (OPTIONS[name].kind == "ints")):
             typed = typed[1:-1]
-        label = _label(read_value(name, typed))
+        label = as_typed(read_value(name, typed)).replace(" ", "+")
         if label in values:
             raise UsageError(f"The grid has {name}={label} twice. Keep one.")
         values[label] = typed
@@ -98,14 +98,6 @@ def _split(text: str) -> list[str]:
         else:
             values[-1] += token
     return [value.strip() for value in values if value.strip()] or [text]
-
-
-def _label(value: Any) -> str:
-    if isinstance(value, dict):
-        return "+".join(f"{key}={json.dumps(item)}" for key, item in sorted(value.items()))
-    if isinstance(value, tuple):
-        return "+".join(map(_label, value)) or "none"
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
 def _folder_name(label: str) -> str:

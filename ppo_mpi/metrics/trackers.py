@@ -3,12 +3,15 @@
 Where they write is set by their own environment variables.
 """
 
+import fcntl
 import os
 import re
 import threading
 import time
 import uuid
 from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -124,7 +127,9 @@ class Mlflow(Tracker):
         import mlflow
         from mlflow.entities import Param
 
-        client = self._client = mlflow.MlflowClient()
+        # The runs of a sweep would all create a new database's tables at once, and spoil them.
+        with _one_at_a_time(self._folder.parent):
+            client = self._client = mlflow.MlflowClient()
         if run_id:
             client.update_run(run_id, status="RUNNING")
             return run_id
@@ -159,6 +164,15 @@ class Mlflow(Tracker):
     def _finish(self, status: str) -> None:
         ending = {"finished": "FINISHED", "stopped": "KILLED"}.get(status, "FAILED")
         self._client.set_terminated(str(self._id), ending)
+
+
+@contextmanager
+def _one_at_a_time(folder: Path) -> Iterator[None]:
+    with ExitStack() as undo:
+        with suppress(OSError):  # not every file system has locks
+            undo.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 TRACKERS = {tracker.library: tracker for tracker in (Wandb, Mlflow)}

@@ -19,6 +19,8 @@ from ppo_mpi.storage.foreign import SB3_MODEL, kind_of_file
 
 _GROUPS = {option.group.lower() for option in OPTIONS.values()}
 _BACKSLASHES = "Put a path with backslashes in 'single quotes'."
+_TOML_FORM = 'Write each key once, as key = 0.5, key = "text", key = true or key = [64, 64].'
+_YAML_FORM = "Write each key once, as key: value, and indent with plain spaces."
 # These leave a run's weights as they are.
 INCIDENTAL_OPTIONS = (
     *(name for name, option in OPTIONS.items() if option.group == "Output"),
@@ -72,6 +74,15 @@ def storable(options: Config | Mapping[str, Any]) -> dict[str, Any]:
     return {key: _plain(value) for key, value in items.items() if key not in LOCATION_OPTIONS}
 
 
+def as_typed(value: Any) -> str:
+    """An option's value as its flag takes it."""
+    if isinstance(value, dict):
+        value = tuple(f"{key}={item}" for key, item in sorted(value.items()))
+    if isinstance(value, tuple):
+        return " ".join(map(str, value)) or "none"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
 def config_text(config: Config) -> str:
     # TOML has no null. Spelling it out keeps a preset from filling the gap when this is read.
     options = {key: "none" if v is None else v for key, v in storable(config).items()}
@@ -91,7 +102,7 @@ def _read_toml(text: str, path: str | Path) -> dict[str, Any]:
 def _read_yaml(text: str, path: str | Path) -> dict[str, Any]:
     from ppo_mpi.options.yaml_files import read_yaml  # so that only its users wait for PyYAML
 
-    return read_yaml(text, path)
+    return read_yaml(text, path, lambda line: _remedy(line) or _YAML_FORM)
 
 
 def _plain(value: Any) -> Any:
@@ -122,16 +133,23 @@ def _advice(text: str, error: Exception) -> str:
     place = re.search(r"line (\d+)", str(error))
     lines = text.rstrip("\n").split("\n")
     line = lines[min(int(place[1]), len(lines)) - 1] if place else lines[-1]
+    is_yaml = re.match(r"\s*[\w/-]+:(\s|$)", line)
+    form = (
+        "Write key = value; or, if the file is YAML, end its name in .yml."
+        if is_yaml
+        else _TOML_FORM
+    )
+    return f" The line is {line.strip()[:80]!r}. {_remedy(line) or form}"
+
+
+def _remedy(line: str) -> str | None:
+    """For what an editor or a web page has put into a line."""
     if re.search("[“”\u2018\u2019]", line):
-        remedy = "Use straight quotes."
-    elif line.lstrip().startswith("```"):
-        remedy = "Remove the Markdown fence around the options."
-    elif re.match(r"\s*[\w/-]+:(\s|$)", line):
-        remedy = "Write key = value; or, if the file is YAML, end its name in .yml."
-    elif "\\" in line:
-        remedy = _BACKSLASHES
-    elif re.search("[\u00a0\u200b\u202f\ufeff]", line):
-        remedy = "Replace its invisible or non-breaking space with a plain one."
-    else:
-        remedy = 'Write each key once, as key = 0.5, key = "text", key = true or key = [64, 64].'
-    return f" The line is {line.strip()[:80]!r}. {remedy}"
+        return "Use straight quotes."
+    if line.lstrip().startswith("```"):
+        return "Remove the Markdown fence around the options."
+    if "\\" in line:
+        return _BACKSLASHES
+    if re.search("[\u00a0\u200b\u202f\ufeff]", line):
+        return "Replace its invisible or non-breaking space with a plain one."
+    return None

@@ -19,7 +19,7 @@ _TRANSLATED = ("policy", "policy_kwargs", "normalize", "env_wrapper", "monitor_k
 # A run goes on without these, since they change neither the task nor the shape of the network.
 _UNMATCHED = ("use_sde", "sde_sample_freq", "callback", "stats_window_size", "tensorboard_log")
 _UNMATCHED_IN_POLICY = ("ortho_init", "full_std", "use_expln", "optimizer_class")
-_POLICIES = ("Mlp", "Cnn", "MultiInput")
+_POLICIES = ("mlp", "cnn", "multiinput")
 _ZOO_KEYS = (*_RENAMED, *_MAY_DECAY, *_TRANSLATED, *_UNMATCHED)
 # Stable-Baselines3's defaults, where they differ from ours.
 _DEFAULTS = {"preset": None, "num_envs": 1, "rollout_steps": 2048, "batch_size": 64, "epochs": 10}
@@ -126,15 +126,17 @@ class _Translation:
             self.options["schedule"] = read_value("schedule", {name: {0: given[name], steps: 0}})
 
     def _policy(self, policy: Any, typed: Any, entry: dict[str, Any]) -> None:
-        kind = str(policy).removesuffix("Policy")
-        if kind.removesuffix("Lstm") not in _POLICIES and "model" not in self._flags:
-            raise UsageError(f"policy={policy} has no counterpart. Give a network with --model.")
+        kind = str(policy).lower().removesuffix("policy")
+        if kind.removesuffix("lstm") not in _POLICIES and "model" not in self._flags:
+            raise UsageError(
+                f"policy={policy} has no counterpart. Write MlpPolicy, or give a --model."
+            )
         options, settings = self.options, _table(typed, "policy_kwargs")
-        if kind.endswith("Lstm"):
+        if kind.endswith("lstm"):
             options |= {"recurrent": "lstm", "rollout_steps": 128, "batch_size": 128}
             options["memory_size"] = settings.pop("lstm_hidden_size", 256)
             self._go_without(settings, ("enable_critic_lstm", "shared_lstm", "n_lstm_layers"))
-        if kind.startswith("Cnn"):
+        if kind.startswith("cnn"):
             options["encoder"] = "nature"
             self._go_without(settings, ("net_arch", "activation_fn"))  # layers after the encoder
         if entry.get("use_sde"):  # it then scales each weight of the noise, not the action
@@ -210,7 +212,9 @@ def _table(typed: Any, key: str) -> dict[Any, Any]:
     """From YAML's own mapping, or from a Python expression, which is parsed and never run."""
     try:
         value = (
-            _value(ast.parse(typed.strip(), mode="eval").body) if isinstance(typed, str) else typed
+            _value(ast.parse(" ".join(typed.split()), mode="eval").body)
+            if isinstance(typed, str)
+            else typed
         )
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         value = ...

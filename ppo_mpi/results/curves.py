@@ -15,7 +15,7 @@ import numpy as np
 from ppo_mpi.config import LOCATION_OPTIONS, OPTIONS, Config
 from ppo_mpi.errors import UsageError, did_you_mean
 from ppo_mpi.job.steering import DERIVED_SOURCES
-from ppo_mpi.options.files import INCIDENTAL_OPTIONS, read_config
+from ppo_mpi.options.files import INCIDENTAL_OPTIONS, as_typed, read_config
 from ppo_mpi.results.interval import student_quantile
 from ppo_mpi.storage.files import check_format, read_json, read_rows
 from ppo_mpi.storage.names import CHANGES, CONFIG, EPOCHS, GIVEN, METRICS, SUMMARY, holds_run
@@ -130,7 +130,9 @@ def group_runs(runs: Sequence[RunCurves], separate: bool = False) -> list[Group]
     parts = [[run] for run in runs] if separate else _repeats(runs)
     folders = Counter(_name(run) for run in runs)
     varied = _telling_options([part[0] for part in parts])
-    texts = [", ".join(f"{key}={part[0].settings[key]}" for key in varied) for part in parts]
+    texts = [
+        ", ".join(f"{key}={as_typed(part[0].settings[key])}" for key in varied) for part in parts
+    ]
     groups = []
     for part, text in zip(parts, texts, strict=True):
         first = _name(part[0]) if folders[_name(part[0])] == 1 else str(part[0].path)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ppo_mpi.options.files import as_typed
 from ppo_mpi.parallel.printing import inert
 from ppo_mpi.results.comparison import Setting
 from ppo_mpi.results.curves import varied_options
@@ -46,7 +47,10 @@ def _csv(settings: Sequence[Setting]) -> str:
     rivals = [f"beats_{number}" for number in range(1, len(settings) + 1)]
     rows: list[list[Any]] = [["number", "name", *varied, *figures, *rivals]]
     for number, s in enumerate(settings, 1):
-        row = [number, s.name, *map(s.options.get, varied), len(s.seeds), min(s.env_steps)]
+        options = (
+            v if type(v) in (int, float) else as_typed(v) for v in map(s.options.get, varied)
+        )
+        row = [number, s.name, *options, len(s.seeds), min(s.env_steps)]
         row += [s.mean, *(s.interval or ["", ""]), s.iqm, *(s.iqm_interval or ["", ""]), *s.beats]
         rows.append([_not_a_formula(cell) if isinstance(cell, str) else cell for cell in row])
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)

@@ -125,6 +125,8 @@ def test_yaml_may_hold_our_own_options():
         ("policy_kwargs: dict(net_arch=[4, dict(pi=[4], vf=[4])])", "Give widths with --hidden"),
         ("policy: mine.Policy", "--model"),
         ("vec_env_wrapper: mine.Wrapper", "no counterpart of vec_env_wrapper"),
+        ("n_timesteps:", "n_timesteps has no value"),
+        ("gamma:\u00a00.9", "non-breaking space"),
         ("n_step: 8", "Did you mean n_steps"),
         ("learning_rate: cos_0.1", "not a finite number"),
         ("n_envs: 3", "n_envs is given twice. Line 3"),
