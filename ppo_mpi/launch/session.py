@@ -17,23 +17,26 @@ class Interpreter(NamedTuple):
 
     path: list[str]
     argv: list[str]
-    main: str | None
+    # The module that was run with -m, if one was, and the file of `__main__`, if it has one.
+    module: str | None
+    script: str | None
     # The text of a notebook's cells, which is in no file, for tracebacks.
     sources: dict[str, Any]
 
     @classmethod
     def here(cls) -> "Interpreter":
-        spec = getattr(sys.modules["__main__"], "__spec__", None)
+        spec, script = (vars(sys.modules["__main__"]).get(key) for key in ("__spec__", "__file__"))
         path = [os.path.abspath(entry) for entry in sys.path]
         cells = {name: e for name, e in linecache.cache.items() if len(e) > 1 and e[1] is None}
-        return cls(path, sys.argv, spec and spec.name, cells)
+        return cls(path, sys.argv, spec and spec.name, script, cells)
 
     def adopt(self) -> None:
         sys.path[:] = self.path
         linecache.cache.update(self.sources)
-        # So that the advice after a failure names the user's own command.
+        # So that the provenance, and the advice after a failure, name the user's own program.
         sys.argv[:] = self.argv
-        sys.modules["__main__"].__spec__ = ModuleSpec(self.main, None) if self.main else None
+        spec = ModuleSpec(self.module, None) if self.module else None
+        vars(sys.modules["__main__"]).update(__spec__=spec, __file__=self.script)
 
 
 class Definitions(NamedTuple):

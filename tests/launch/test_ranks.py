@@ -62,7 +62,8 @@ def test_a_script_with_three_ranks_equals_the_same_script_under_mpirun():
     for result in python("script.py", "own"), python("script.py", "launched", ranks=3):
         assert (result.returncode, result.stderr) == (0, "")
     assert_same_run("own", "launched")
-    assert rows("own", "changes") == rows("launched", "changes")
+    for log in "changes", "provenance":
+        assert rows("own", log) == rows("launched", log)
     assert Path("own.safetensors").read_bytes() == Path("launched.safetensors").read_bytes()
     assert (summary("own")["ranks"], summary("own")["reason"]) == (3, "leaving fitter()")
     assert [row["batch_size"] for row in rows("own", "epochs")] == [32, 32, 32, 64, 64, 64]
