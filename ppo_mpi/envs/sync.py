@@ -46,6 +46,8 @@ class SyncEnvs:
         self._lives: list[int] = []
         self._origins: list[_Origin] = []
         self._actions: list[np.ndarray] = []
+        # Each episode's actions as last gathered: the state is asked for after every rollout.
+        self._gathered: dict[int, tuple[Any, Any]] = {}
         self._calls: list[tuple[int, Call]] = []
         self._clock = 0
         self._mask_source: str | None = None
@@ -282,8 +284,12 @@ class SyncEnvs:
     def _episode(self, position: int, origin: _Origin) -> dict[str, Any]:
         length, actions = self._clock - origin[2], None
         if length <= min(REPLAY_LIMIT, len(self._actions)):
-            rows = [batch[position] for batch in self._actions[len(self._actions) - length :]]
-            actions = np.array(rows, np.float32).reshape(length, self._codecs.action.width)
+            width, (of, known) = self._codecs.action.width, self._gathered.get(position, (0, ()))
+            known = known if of is origin else np.zeros((0, width), np.float32)
+            new = self._actions[len(self._actions) - length + len(known) :]
+            rows = np.array([batch[position] for batch in new], np.float32).reshape(len(new), width)
+            actions = np.concatenate([known, rows])
+            self._gathered[position] = origin, actions
         return {"index": self._indices[position], "origin": origin, "actions": actions}
 
     def _forget_old_actions(self) -> None:
