@@ -41,7 +41,7 @@ def submitted(*words):
 )
 def test_a_signal_stops_the_run_and_only_the_time_warning_requeues_it(number, once_there_is, calls):
     Path("scontrol.log").touch()
-    with submitted(RUN, *tiny_flags(total_steps=10**9)) as job:
+    with submitted(RUN, *tiny_flags(env="CartPole-v1", total_steps=10**9)) as job:
         wait_until(Path(once_there_is).exists)
         job.send_signal(number)
         assert job.wait(timeout=60) == 0

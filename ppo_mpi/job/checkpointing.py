@@ -69,8 +69,6 @@ class Checkpointer:
         now = self.snapshots.held.get(self.snapshots.latest)
         now = now or self.snapshots.of_now(self._leader.steering if self._leader else None)
         self._save(now, last)
-        if not last:
-            self._report_policy(None, last)
 
     def save_at_end(self, inside_iteration: bool, at_limit: bool, due: bool) -> None:
         """Save the last boundary. At a limit the policy is the present one, however early."""
@@ -160,16 +158,18 @@ class Checkpointer:
             assert self._leader
             try:
                 path = self._write(snapshot, ask)
+                answer = {"path": str(path), "epoch": snapshot.shared["run"]["epoch"]}
             except WriteError as error:
                 problem = f"A checkpoint could not be written. {error}"
-                self._leader.checkpointed({"refused": problem})
+                answer = {"refused": problem}
                 if last:
                     self.snapshots.keep_only(0)  # a second try would fare no better
+                    self._report_policy(None, last=False)  # it is smaller, and may still fit
                     raise WriteError(problem) from None
                 self._console.warn(problem)
-            else:
-                epoch = snapshot.shared["run"]["epoch"]
-                self._leader.checkpointed({"path": str(path), "epoch": epoch})
+            if not last:
+                self._report_policy(None, last)
+            self._leader.checkpointed(answer)
 
         self._questions.session(lambda question: self.share(snapshot, question[1]), conduct)
 
