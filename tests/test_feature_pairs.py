@@ -22,7 +22,17 @@ class Pixels(gym.ObservationWrapper):
 def own_network(observation_space, action_space):
     from torch import nn
 
-    return nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Tanh())
+    return nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Softsign())
+
+
+def traceable_network(observation_space, action_space):
+    from torch import nn
+
+    return nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.GELU())
+
+
+def small_values(batch, outputs):
+    return {"small": 0.1 * outputs["value"].square() - 0.1 * outputs["logp"]}
 
 
 # The first value on each axis is the plain one.
@@ -39,6 +49,7 @@ AXES = {
         "cnn": {"wrappers": [Pixels]},
         "lstm": {"recurrent": "lstm", "memory_size": 8, "chunk_steps": 2},
         "own": {"model": own_network},
+        "traced": {"model": traceable_network, "extra_loss": small_values},
     },
     "backend": {"auto": {}, "fused": {"backend": "fused"}, "torch": {"backend": "torch"}},
     "resize": {
@@ -62,6 +73,14 @@ PAIRS = {
     for first, second in product(list(AXES[one])[1:], list(AXES[other])[1:])
 }
 SINGLES = {(name,): SMALL | axis[name] for axis in AXES.values() for name in list(axis)[1:]}
+
+SINGLES["lstm", "torch"] = PAIRS["lstm", "torch"]
+SINGLES["gru", "traced", "ppg-ewma", "batch"] = (
+    PAIRS["ppg-ewma", "traced"]
+    | AXES["model"]["lstm"]
+    | AXES["resize"]["batch"]
+    | {"recurrent": "gru"}
+)
 
 
 def stop_after_one_iteration(trainer, epoch, total_step):

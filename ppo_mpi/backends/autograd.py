@@ -54,7 +54,7 @@ class Autograd(Generic[M]):
         self._bf16 = config.precision == "bf16"
         users = config.model or config.has_loss_hook
         self._draws = bool(users) or not config.has_log_std
-        self._loss = Loss(config, module.as_user_sees)
+        self.loss = Loss(config, module.as_user_sees)
         # Hooks' parameters follow the network's in the flat vector.
         owners = nn.ModuleDict(
             {"network": module} | (hook_modules(config) if config.has_loss_hook else {})
@@ -63,7 +63,7 @@ class Autograd(Generic[M]):
         named: dict[str, Tensor] = {
             n.removeprefix("network."): p for n, p in every if p.requires_grad
         }
-        self._trained = list(named.values())
+        self.trained, self._trained = named, list(named.values())
         if device.type == "cuda":
             keep_recurrent_layers_from_cudnn(owners)
         if any(p.dtype != torch.float32 for p in self._trained):
@@ -190,7 +190,7 @@ class Autograd(Generic[M]):
         with torch.enable_grad(), self._seeded(key):
             with self.autocast():
                 outputs = self.module.assess(batch)
-            loss, figures = self._loss(batch, outputs, objective)
+            loss, figures = self.loss(batch, outputs, objective)
             loss = loss * batch["importance"] if "importance" in batch else loss
             if "valid" in batch:  # selecting rows instead would wait for a GPU
                 loss, figures[_WEIGHT] = loss.where(batch["valid"], 0), batch["valid"]

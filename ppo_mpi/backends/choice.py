@@ -1,17 +1,19 @@
 """Pick a backend, and say why."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
-from ppo_mpi.backends.interface import Backend
+from ppo_mpi.backends.interface import Backend, CompileError
 from ppo_mpi.backends.reference import edited_file
 from ppo_mpi.config import OPTIONS
 from ppo_mpi.errors import UsageError
+from ppo_mpi.models.graph import graph_of, initial_tensors
 from ppo_mpi.models.spec import ModelSpec
 from ppo_mpi.options.naming import name_of
 
 # The kinds of part in `Network.parts` that the kernels have. Any other goes to torch.
 _FUSED_PARTS = {
-    *("dual", "shared", "detached", "auxiliary value"),
+    *("dual", "shared", "detached", "auxiliary value", "model"),
     *("tanh", "relu", "elu", "silu", "gelu", "layer_norm", "gru", "lstm"),
     *("gaussian head", "tanh head", "beta head"),
 }
@@ -20,12 +22,20 @@ _FUSED_PARTS = {
 def choose_backend(spec: ModelSpec) -> tuple[str, str]:
     """The backend's name, and the reason for it."""
     config, obstacle = spec.config, next(_beyond_the_kernels(spec), None)
+    if not obstacle and config.backend == "torch":
+        return "torch", "as asked"
+    try:
+        obstacle = obstacle or _trial(spec)
+    except CompileError as error:
+        if config.backend == "fused":
+            raise UsageError(f"backend=fused cannot start: {error}. Use --backend torch.") from None
+        return "torch", str(error)
     if obstacle and config.backend == "fused":
         raise UsageError(f"backend=fused cannot be combined with {obstacle}. Use --backend torch.")
     if obstacle:
         return "torch", f"the fused kernels do not cover {obstacle}"
-    if config.backend == "torch":
-        return "torch", "as asked"
+    if config.model:
+        return "fused", "your model, traced and checked against autograd"
     return "fused", "the kernels cover this network"
 
 
@@ -36,6 +46,26 @@ def _beyond_the_kernels(spec: ModelSpec) -> Iterator[str]:
             yield f"{name}={name_of(getattr(spec.config, name))}" if option.choices else name
     if path := edited_file():
         yield f"your edit to {path}"
+
+
+def _trial(spec: ModelSpec) -> str | None:
+    """Compile the kernels that the run needs. Returns what stands in the way in a user's model."""
+    try:
+        from ppo_mpi.backends.fused.backend import FusedBackend
+    except Exception as error:  # Numba is missing, or its inner parts have changed
+        raise CompileError(error) from error
+    if not spec.config.model:
+        with suppress(MemoryError):  # the task refuses such a network, with the remedy
+            FusedBackend(spec, graph_of(spec), {})
+        return None
+    from ppo_mpi.backends.fused.tracing import Obstacle
+    from ppo_mpi.backends.fused.user_code import UserCodeBackend
+
+    try:
+        UserCodeBackend(spec).check_against_autograd()
+    except Obstacle as obstacle:
+        return f"model={name_of(spec.config.model)}, in which {obstacle}"
+    return None
 
 
 def cpu_lacks_bfloat16() -> bool:
@@ -50,10 +80,17 @@ def cpu_lacks_bfloat16() -> bool:
 
 
 def make_backend(name: str, spec: ModelSpec, host_rank: int = 0) -> Backend:
-    if name == "fused":
-        from ppo_mpi.backends.fused.backend import FusedBackend
+    config = spec.config
+    if name == "torch":
+        from ppo_mpi.backends.torch_backend import actor_critic_backend
 
-        return FusedBackend(spec)
-    from ppo_mpi.backends.torch_backend import actor_critic_backend
+        return actor_critic_backend(spec, host_rank)
+    if config.model or config.has_loss_hook or config.optimizer != "adam":
+        from ppo_mpi.backends.fused.user_code import UserCodeBackend
 
-    return actor_critic_backend(spec, host_rank)
+        return UserCodeBackend(spec)
+    from ppo_mpi.backends.fused.backend import FusedBackend
+
+    backend = FusedBackend(spec, graph_of(spec), {})
+    backend.load_tensors(backend.tensors() | initial_tensors(spec))
+    return backend

@@ -20,6 +20,14 @@ Vector: TypeAlias = "np.ndarray | Tensor"
 Slots = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
+class CompileError(RuntimeError):
+    def __init__(self, cause: BaseException) -> None:
+        line = next(iter(str(cause).strip().splitlines()), "")
+        super().__init__(
+            f"the fused kernels could not be compiled ({type(cause).__name__}: {line})"
+        )
+
+
 class Acted(NamedTuple):
     action: np.ndarray
     logp: np.ndarray

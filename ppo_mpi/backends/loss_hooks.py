@@ -25,23 +25,30 @@ class Loss:
     def __call__(self, batch: Tree, outputs: Tree, objective: Objective) -> losses.Terms:
         if objective.clone_coef is not None:
             return losses.auxiliary_phase_loss(batch, outputs, objective)
+        terms = self.user_terms(batch, outputs, objective)
+        policy = terms.pop("loss_policy", None)
+        loss, figures = losses.policy_phase_loss(batch, outputs, objective, policy)
+        return sum(terms.values(), loss), figures | terms
+
+    def user_terms(self, batch: Tree, outputs: Tree, objective: Objective) -> dict[str, Tensor]:
+        """Those of `extra_loss` by name, and that of `policy_loss` as "loss_policy"."""
         has_hook = self._policy is not None or self._extra is not None
-        seen, policy = self._as_user_sees(batch) if has_hook else batch, None
+        seen, found = self._as_user_sees(batch) if has_hook else batch, {}
         if self._policy is not None:
             returned = self._policy(seen | {"clip": objective.clip}, outputs)
-            policy = _checked("policy_loss", returned, batch, outputs)
-        loss, figures = losses.policy_phase_loss(batch, outputs, objective, policy)
+            found["loss_policy"] = _checked("policy_loss", returned, batch, outputs)
         if self._extra is None:
-            return loss, figures
+            return found
         terms = self._extra(seen, outputs)
         if not isinstance(terms, Mapping):
             raise UsageError(
                 f"extra_loss returned a {type(terms).__name__}. Return a dict of per-sample terms, "
-                f"each {list(loss.shape)}."
+                f"each {list(batch['target'].shape)}."
             )
         check_term_names("extra_loss", terms)
-        terms = {n: _checked(f"extra_loss term {n!r}", t, batch, outputs) for n, t in terms.items()}
-        return sum(terms.values(), loss), figures | terms
+        for name, term in terms.items():
+            found[name] = _checked(f"extra_loss term {name!r}", term, batch, outputs)
+        return found
 
 
 def _checked(what: str, term: Any, batch: Tree, outputs: Tree) -> Tensor:

@@ -82,9 +82,11 @@ def observations(spec: ModelSpec) -> Node:
     return Node("observations", spec.codecs.observation.features)
 
 
-def graph_of(spec: ModelSpec, encoded: dict[str, Encoded] | None = None) -> Graph:
-    """`encoded` has what a user's model computes in each trunk. Its tensors are not in `shapes`."""
-    network, action, builder = spec.network, spec.codecs.action, _Builder(observations(spec))
+def graph_of(
+    spec: ModelSpec, encoded: dict[str, Encoded] | None = None, obs: Node | None = None
+) -> Graph:
+    """`encoded` is what a user's model makes of `obs`, by trunk. `shapes` lacks its tensors."""
+    network, action, builder = spec.network, spec.codecs.action, _Builder(obs or observations(spec))
     torsos = {"trunk": network.policy, "value_trunk": network.value}
     ends = [
         builder.trunk(name, torso, encoded[name] if encoded else None)

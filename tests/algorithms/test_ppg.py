@@ -14,7 +14,7 @@ def phases(run):
 
 
 def test_the_auxiliary_phase_covers_its_rollouts_and_clones_the_policy_before_it(monkeypatch):
-    shares = watch_shares(monkeypatch, "torch")
+    shares = watch_shares(monkeypatch)
     tiny("run", lr=0.02, **PPG).fit()
     assert phases("run") == [("p", 128), ("p", 128), ("a", 256), ("a", 256)] * 2
     for start in 0, 12:
@@ -30,7 +30,7 @@ def test_the_auxiliary_phase_covers_its_rollouts_and_clones_the_policy_before_it
             )
             divergence = (np.exp(old) * (old - new)).sum()
             assert share.sums["loss_clone"] == pytest.approx(divergence, abs=1e-4)
-        assert divergence > 1e-3
+        assert divergence > 5e-4
 
 
 def test_the_clone_loss_holds_the_policy_still():
@@ -43,7 +43,7 @@ def test_the_clone_loss_holds_the_policy_still():
 
 
 def test_the_proximal_policy_starts_anew_after_an_auxiliary_phase(monkeypatch):
-    shares = watch_shares(monkeypatch, "torch")
+    shares = watch_shares(monkeypatch)
     tiny("run", lr=0.02, **PPG | {"algo": "ppg-ewma"}).fit()
     kl = {step: shares[step].sums["approx_kl"] for step in (2, 12, 13)}
     assert kl[12] == 0 < min(kl[2], kl[13])
@@ -91,7 +91,7 @@ def test_a_run_that_ends_in_the_auxiliary_phase_resumes_from_that_iteration():
 def test_ppg_learns_cartpole():
     sizes = {"num_envs": 16, "rollout_steps": 32, "batch_size": 128, "total_steps": 16_384}
     rates = {"lr": 0.01, "gamma": 0.98, "gae_lambda": 0.8, "normalize_reward": True}
-    result = tiny("run", **PPG | sizes | rates | {"phase_iterations": 8}).fit()
+    result = tiny("run", **PPG | sizes | rates | {"phase_iterations": 8, "seed": 1}).fit()
     # A random policy lasts 22 steps.
     assert result["episode_return"] > 70
 

@@ -13,13 +13,13 @@ def weights(out, **options):
 
 
 @pytest.mark.parametrize("options", [{}, {"recurrent": "gru"}, {"env": Spot, "total_steps": 128}])
-def test_a_zero_extra_loss_selects_torch_and_leaves_its_weights_unchanged(options):
+def test_a_zero_extra_loss_keeps_the_backend_and_leaves_the_weights_unchanged(options):
     def zero(batch, outputs):
         return {"nothing": 0 * outputs["value"], "constant": torch.zeros_like(batch["target"])}
 
-    plain = weights("plain", backend="torch", **options)
+    plain = weights("plain", **options)
     assert torch.equal(weights("zero", extra_loss=zero, **options), plain)
-    assert summary("zero")["backend"] == "torch"
+    assert summary("zero")["backend"] == summary("plain")["backend"]
     assert rows("zero", "epochs")[-1]["nothing"] == 0
 
 

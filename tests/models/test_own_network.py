@@ -81,7 +81,7 @@ def test_a_network_that_draws_random_numbers_resumes_exactly_and_leaves_torchs_s
         ({"model": lambda *both: nn.Linear(4, 2).double()}, "float32"),
         ({"model": lambda: nn.Linear(4, 2)}, r"\(observation_space, action_space\)"),
         ({"model": own_heads, "recurrent": "gru"}, "recurrent=gru cannot be combined"),
-        ({"model": own_heads, "backend": "fused"}, "fused cannot be combined with model"),
+        ({"model": Noisy, "backend": "fused"}, "fused cannot be combined with model.*calls randn"),
     ],
 )
 def test_a_network_that_breaks_the_protocol_is_refused(options, words):

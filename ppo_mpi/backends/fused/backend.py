@@ -11,7 +11,7 @@ from ppo_mpi.backends.fused.forward import Model
 from ppo_mpi.backends.fused.weights import Weights
 from ppo_mpi.backends.interface import Acted, Objective, Slots, Update, Vector
 from ppo_mpi.functional.trees import Tree
-from ppo_mpi.models.graph import Graph, graph_of, initial_tensors
+from ppo_mpi.models.graph import Graph
 from ppo_mpi.models.spec import ModelSpec
 from ppo_mpi.spaces.observations import Observations
 
@@ -24,10 +24,10 @@ Sums = tuple[float, dict[str, float]]
 
 
 class FusedBackend:
-    def __init__(self, spec: ModelSpec, graph: Graph | None = None) -> None:
-        """With a `graph`, the caller sets the weights."""
-        self._spec, self._graph = spec, graph or graph_of(spec)
-        self._weights, features = Weights(self._graph), spec.codecs.observation.features
+    def __init__(self, spec: ModelSpec, graph: Graph, vectors: dict[str, np.ndarray]) -> None:
+        """Those of its flat vectors that are not given start at zero."""
+        self._spec, self._graph = spec, graph
+        self._weights, features = Weights(graph, vectors), spec.codecs.observation.features
         self._normalizer = np.array([[0] * features, [1] * features], np.float32)
         self._model = Model(spec, self._graph, self._weights, self._normalizer)
         self._acting = cache(partial(passes.acting, self._model))
@@ -37,17 +37,19 @@ class FusedBackend:
         self.size, self._module_is_out = self._graph.size, False
         self.notices: list[str] = []
         self._compile()
-        if graph is None:
-            self.load_tensors(self.tensors() | initial_tensors(spec))
 
     @cached_property
     def module(self) -> "ActorCritic":
+        import torch
+
         from ppo_mpi.backends.autograd import seeded
         from ppo_mpi.models.actor_critic import ActorCritic
 
         with seeded(0):
             module = ActorCritic(self._spec)
-        self._share_with(module)
+        shared = {name: torch.from_numpy(array) for name, array in self.tensors().items()}
+        module.load_state_dict(shared, assign=True)
+        self._module_is_out = True
         return module
 
     def initial_memory(self, count: int) -> np.ndarray | None:
@@ -166,25 +168,13 @@ class FusedBackend:
         pass
 
     def tensors(self) -> dict[str, np.ndarray]:
-        return self._views()
-
-    def load_tensors(self, tensors: dict[str, np.ndarray]) -> None:
-        for name, view in self._views().items():
-            view[...] = tensors[name]
-        self.load_vectors({})
-
-    def _views(self) -> dict[str, np.ndarray]:
         normalizer = {"obs_mean": self._normalizer[0], "obs_scale": self._normalizer[1]}
         return normalizer | self._graph.views(self._weights.vectors["weights"])
 
-    def _share_with(self, module: "ActorCritic") -> None:
-        """Its tensors become views of ours."""
-        import torch
-
-        views = self._views()
-        for name, tensor in [*module.named_parameters(), *module.named_buffers(recurse=False)]:
-            tensor.data = torch.from_numpy(views[name])
-        self._module_is_out = True
+    def load_tensors(self, tensors: dict[str, np.ndarray]) -> None:
+        for name, view in self.tensors().items():
+            view[...] = tensors[name]
+        self.load_vectors({})
 
     def _catch_up(self) -> None:
         if self._module_is_out:  # whoever holds it may have written to the weights

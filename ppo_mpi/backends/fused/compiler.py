@@ -1,15 +1,23 @@
 """How Numba compiles the fused backend: each kernel is a C function, compiled on first use."""
 
 import inspect
+import sys
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 from llvmlite import binding
 from numba import cfunc, njit, types
 from numba.extending import typeof_impl
 
-from ppo_mpi.backends.fused.cache import compiling
+from ppo_mpi.backends.fused.cpu import LANES
+from ppo_mpi.backends.interface import ADAM_BETAS, CompileError
+from ppo_mpi.spaces.actions import LOG_STD_BOUNDS
+from ppo_mpi.storage.code_cache import cache_folder, caching_in
+
+# No compiled code comes from these, so an edit to them leaves the cache good.
+_PLAIN_PYTHON = {"backend", "forward", "passes", "program", "tracing", "user_code"}
 
 # For a short function that kernels call.
 inlined: Any = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True)
@@ -38,9 +46,25 @@ class Kernel:
         for name in function.__code__.co_names:
             if isinstance(callee := function.__globals__.get(name), Kernel):
                 binding.add_symbol(callee.name, callee.address)
-        with compiling(self.name):
-            self._code = cfunc(self.signature, cache=True, error_model="numpy")(function)
+        try:
+            with caching_in(_cache_folder(), self.name) as is_first:
+                if is_first and not any(_cache_folder().glob("*.ready")):
+                    print(
+                        f"Compiling the fused kernels, once, into {_cache_folder()}",
+                        file=sys.stderr,
+                    )
+                self._code = cfunc(self.signature, cache=True, error_model="numpy")(function)
+        except Exception as error:
+            raise CompileError(error) from error
         return int(self._code.address)
+
+
+@cache
+def _cache_folder() -> Path:
+    sources = [
+        p for p in sorted(Path(__file__).parent.rglob("*.py")) if p.stem not in _PLAIN_PYTHON
+    ]
+    return cache_folder(sources, (LANES, ADAM_BETAS, LOG_STD_BOUNDS))
 
 
 @typeof_impl.register(Kernel)

@@ -23,10 +23,11 @@ _NAMES = "weights", "proximal", "policy_mean", "policy_square", "auxiliary_mean"
 
 
 class Weights:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, given: dict[str, np.ndarray]) -> None:
+        """It works on the vectors that are `given` in place, and makes the others."""
         self._graph, self.size = graph, graph.size
         stack = aligned_rows(len(_NAMES) + 2, self.size)
-        self.vectors = dict(zip(_NAMES, stack, strict=False))
+        self.vectors = dict(zip(_NAMES, stack, strict=False)) | given
         # Each weight's transpose, at the same place.
         self._flipped = {"weights": stack[-2], "proximal": stack[-1]}
         self._settings = np.zeros(7, np.float32)

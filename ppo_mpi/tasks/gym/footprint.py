@@ -17,7 +17,7 @@ from ppo_mpi.tasks.ram import check_fits
 _SCALAR_BYTES = 160
 # The weights, Adam's moments, the moving average, a gradient, and copies of them for a checkpoint.
 _WEIGHT_VECTORS = 8
-_OF_NETWORK = ("hidden", "memory_size", "staleness", "shards")
+_OF_NETWORK = ("hidden", "value_hidden", "memory_size", "staleness", "shards")
 _OF_SAMPLES = ("replay_iterations", "memory_size", "chunk_steps")
 
 
@@ -83,7 +83,7 @@ def _torso_weights(torso: Torso, outputs: int) -> int:
     if not torso.model:
         if torso.reads.features:
             weights += sum(a * b for a, b in pairwise([torso.reads.features, *torso.hidden]))
-            features += torso.hidden[-1]
+            features += (torso.reads.features, *torso.hidden)[-1]
         for image in torso.reads.images:
             # Either encoder's dense layer has at least about this many weights.
             weights += 128 * image.shape[0] * image.shape[1]

@@ -15,7 +15,9 @@ def inert_in_spaces(config: Config, codecs: Codecs) -> Iterator[str]:
         encoder=("an image observation", seen.images),
         log_std=("continuous actions", codecs.action.continuous),
         hidden=no_vector,
+        value_hidden=no_vector,
         activation=no_vector,
+        layer_norm=no_vector,
         normalize_obs=no_vector,
         # An explicit encoder sets it, and answers for it.
         small_images=("a small grid as the only image", seen.has_grids or config.is_set("encoder")),

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from ctypes import CFUNCTYPE, c_int64
 
 import numpy as np
 import pytest
@@ -10,10 +11,11 @@ from gymnasium import spaces
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
+from ppo_mpi.backends.choice import make_backend
 from ppo_mpi.backends.fused.cpu import LANES
 from ppo_mpi.backends.interface import Objective
 from ppo_mpi.functional.trees import tree_map
-from tests.support.both_backends import HEADS, Pair
+from tests.support.both_backends import HEADS, Pair, spec_of
 
 # Shrinking a failure builds thousands of networks.
 UNSHRUNK = Phase.explicit, Phase.generate
@@ -106,8 +108,6 @@ def test_neighbours_change_no_bit_of_a_share_or_of_a_row(network, counts, steps)
 
 @pytest.mark.parametrize("options", [{}, {"recurrent": "lstm", "distribution": "beta"}], ids=str)
 def test_a_call_by_address_acts_with_the_same_bits(options):
-    from ctypes import CFUNCTYPE, c_int64
-
     pair = Pair("mixed", masked=True, **options)
     obs, noise, memory = pair.observations(70), pair.noise(70), pair.memory(70)
     expected = pair.fused.act(obs, noise, memory, 0)
@@ -150,9 +150,6 @@ def test_beta_draws_follow_its_distribution(alpha, beta):
 
 @pytest.mark.parametrize("options", [{}, RECURRENT | {"recurrent": "lstm", "layer_norm": True}])
 def test_a_seed_starts_from_the_same_weights_on_either_backend(options):
-    from ppo_mpi.backends.choice import make_backend
-    from tests.support.both_backends import spec_of
-
     spec = spec_of(**{"head": "mixed"} | options)
     fused, true = (make_backend(name, spec) for name in ("fused", "torch"))
     assert list(fused.tensors()) == list(true.tensors())
@@ -163,13 +160,32 @@ def test_a_seed_starts_from_the_same_weights_on_either_backend(options):
             assert values.min() == pytest.approx(float(values.max()), rel=1e-4), name
 
 
+# Compiling every kernel again takes half a minute, so each width gets only some of the layers.
+FEW_KERNELS = {
+    4: {"head": "gaussian", "masked": False, "activation": "relu", "recurrent": "gru"},
+    8: {"head": "gaussian", "masked": False, "activation": "relu", "recurrent": "lstm"},
+    16: {"head": "multi-discrete", "masked": True, "activation": "tanh", "recurrent": "lstm"},
+}
+
+
+def check_with_few_kernels():
+    @settings(max_examples=20, phases=UNSHRUNK)
+    @given(networks(), objectives, extras, st.integers(1, 9), st.integers(1, 40), st.floats(0, 1))
+    def check(network, objective, extras, count, steps, ending):
+        pair = Pair(**network | FEW_KERNELS[LANES] | {"distribution": "gaussian", "algo": "ppo"})
+        pair.assert_same_gradient(pair.minibatch(count, extras, steps, ending), objective, 2e-6)
+
+    check()
+
+
 @pytest.mark.parametrize("lanes", sorted({4, 8, 16} - {LANES}))
 def test_the_same_holds_with_other_vector_widths(lanes):
     """LLVM splits a vector that is wider than the CPU's, so any CPU can run any width."""
     program = (
         f"from ppo_mpi.backends.fused import cpu; cpu.LANES = {lanes}\n"
-        "from tests.backends.fused import test_any_network as tests\n"
-        "tests.test_gradients_and_actions_equal_autograd()\n"
+        "import tests.conftest\n"
+        "from tests.backends.fused.test_any_network import check_with_few_kernels\n"
+        "check_with_few_kernels()\n"
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
