@@ -49,11 +49,13 @@ def cpu_lacks_bfloat16() -> bool:
     return "sse2" in features and not features & {"avx512bf16", "amx-bf16"}
 
 
-def make_backend(name: str, spec: ModelSpec, host_rank: int = 0) -> Backend:
+def make_backend(
+    name: str, spec: ModelSpec, host_rank: int = 0, shards: range | None = None
+) -> Backend:
     if name == "fused":
         from ppo_mpi.backends.fused.backend import FusedBackend
 
         return FusedBackend(spec)
     from ppo_mpi.backends.torch_backend import actor_critic_backend
 
-    return actor_critic_backend(spec, host_rank)
+    return actor_critic_backend(spec, host_rank, shards)

@@ -6,6 +6,7 @@ import torch
 from ppo_mpi.backends.autograd import Autograd
 from ppo_mpi.backends.devices import download, pick_device
 from ppo_mpi.backends.interface import Acted, Slots
+from ppo_mpi.backends.joint_passes import passes, rows_of_a_pass
 from ppo_mpi.functional.streams import borrowed_global_generators, derived_seed
 from ppo_mpi.functional.trees import tree_map
 from ppo_mpi.models.actor_critic import ActorCritic
@@ -15,16 +16,24 @@ from ppo_mpi.models.spec import ModelSpec
 from ppo_mpi.spaces.observations import Observations
 
 
-def actor_critic_backend(spec: ModelSpec, host_rank: int = 0) -> "TorchBackend":
+def actor_critic_backend(
+    spec: ModelSpec, host_rank: int = 0, shards: range | None = None
+) -> "TorchBackend":
+    """`shards` are those whose environments come to `act_into` together, if they do."""
     device = pick_device(spec.config.device, host_rank)
     with borrowed_global_generators(derived_seed(spec.config.seed, "weights")):
         backend = TorchBackend(ActorCritic(spec), spec.config, device, steps_at_once(spec))
     if not (spec.network.has_user_code or spec.codecs.observation.images):
         backend.load_tensors(backend.tensors() | initial_tensors(spec))
+    if shards and spec.config.shards > 1 and device.type == "cpu":
+        backend.layout = shards, spec.config.shards, rows_of_a_pass(spec, backend.size)
     return backend
 
 
 class TorchBackend(Autograd[ActorCritic]):
+    # What `passes` needs to know of the rank's shards.
+    layout: tuple[range, int, int] | None = None
+
     def initial_memory(self, count: int) -> np.ndarray | None:
         size = self.module.memory_size
         return np.zeros((count, size), np.float32) if size else None
@@ -48,8 +57,18 @@ class TorchBackend(Autograd[ActorCritic]):
     def act_into(
         self, obs: Observations, noise: np.ndarray, memory: np.ndarray | None, key: int, out: Slots
     ) -> np.ndarray | None:
-        out[0][:], out[1][:], out[2][:], memory = self.act(obs, noise, memory, key)
-        return memory
+        if not self.layout:
+            out[0][:], out[1][:], out[2][:], memory = self.act(obs, noise, memory, key)
+            return memory
+        following = None if memory is None else np.empty_like(memory)
+        for fill, rows, places in passes(len(noise), *self.layout):
+            filled = {name: array.take(fill, 0) for name, array in obs.items()}
+            state = None if memory is None else memory.take(fill, 0)
+            acted = self.act(filled, noise.take(fill, 0), state, key)
+            for target, found in zip((*out, following), acted, strict=True):
+                if target is not None and found is not None:
+                    target[rows] = found.take(places, 0)
+        return following
 
     def score(self, obs: Observations, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rows = {"obs": obs, "action": action, "target": action[:, 0]}

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from ppo_mpi.backends.interface import Actor
 from ppo_mpi.envs.group import Call
 from ppo_mpi.functional.moments import Moments, merge_moments
-from ppo_mpi.functional.trees import Tree
+from ppo_mpi.functional.trees import Tree, tree_map
 from ppo_mpi.metrics.episodes import WINDOW, Episode
 from ppo_mpi.spaces.observations import ObservationCodec, Observations
 
@@ -52,12 +53,21 @@ class Tails(NamedTuple):
     obs: Observations
 
     def next_values(
-        self, value: np.ndarray, memory: np.ndarray | None = None, key: int = 0
+        self,
+        value: np.ndarray,
+        memory: np.ndarray | None = None,
+        key: int = 0,
+        parts: Sequence[Any] = (slice(None),),
     ) -> np.ndarray:
-        """The value of the observation after each step: the next row's, unless the step is cut."""
+        """The value of the observation after each step: the next row's, unless the step is cut.
+
+        Each of `parts` indexes tails that go through the network together.
+        """
         following = np.append(value[1:], np.float32(0))
-        if len(self.rows):
-            following[self.rows] = self.actor.act(self.obs, None, memory, key).value
+        for part in parts:
+            if len(rows := self.rows[part]):
+                obs, state = tree_map(itemgetter(part), (self.obs, memory))
+                following[rows] = self.actor.act(obs, None, state, key).value
         return following
 
 

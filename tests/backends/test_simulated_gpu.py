@@ -48,7 +48,7 @@ def test_an_iteration_on_it_is_the_cpus(options):
     assert rows("gpu", "epochs") == [pytest.approx(r, abs=1e-4) for r in rows("cpu", "epochs")]
 
 
-def transfers(**options):
+def transfers(out="run", **options):
     """(uploads, waits) before each gradient step's end, since the one before."""
     found = []
 
@@ -57,7 +57,7 @@ def transfers(**options):
         gpu.forget()
 
     with simulated_gpu() as gpu:
-        tiny("run", device="cuda", vector="sync", total_steps=256, **options).fit(note)
+        tiny(out, device="cuda", vector="sync", total_steps=256, **options).fit(note)
     return found
 
 
@@ -67,6 +67,12 @@ def test_a_gradient_step_moves_only_a_few_figures_and_an_epoch_its_indices_once(
     assert [uploads for uploads, _ in steps[12:]] == [[32 * 8] * 4, [], [], []]
     # Each shard's five loss sums, the four figures after the gradient, and its norm.
     assert [waits for _, waits in steps[13:]] == [[20] * 4 + [16, 4]] * 3
+
+
+def test_acting_waits_once_a_step_for_all_shards():
+    short, long = (transfers(shards=4, rollout_steps=n, out=str(n))[0] for n in (8, 16))
+    # Eight more steps, each of which sends observations and noise.
+    assert [len(b) - len(a) for a, b in zip(short, long, strict=True)] == [16, 8]
 
 
 @pytest.mark.mpi(min_size=2)

@@ -28,7 +28,7 @@ _CARRIED = {"under_way": bool, "earned": np.float64, "lasted": np.int64, "discou
 class EnvCollector:
     """The player has the environments of all of `shards`, in the order of `envs_of`.
 
-    Several shards can share it only if no row of the actor's depends on its neighbours or its key.
+    Several shards can share it only if no row of the actor's depends on other shards or its key.
     """
 
     def __init__(
@@ -122,7 +122,11 @@ class EnvCollector:
         self._carried["under_way"] = ~cut[:, length - 1]
         cut[:, length - 1] = True
         tails, memory = self._tails(play, length)
-        next_value = tails.next_values(play.value.ravel(), memory, key).reshape(valid.shape)
+        apart: list[Any] = [slice(None)]
+        if self._config.backend == "torch":  # whose rows depend on the batch around them
+            owners = tails.rows // valid.shape[1] % len(self.shards)
+            apart = [owners == position for position in range(len(self.shards))]
+        next_value = tails.next_values(play.value.ravel(), memory, key, apart).reshape(valid.shape)
         played = ("obs", "action", "logp", "value", "reward", "terminated")
         steps: Tree = {name: getattr(play, name) for name in played}
         steps |= {"done": done, "cut": cut, "first": first, "next_value": next_value}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ppo_mpi.backends.choice import choose_backend, make_backend
+from ppo_mpi.backends.joint_passes import may_share_passes
 from ppo_mpi.batch.plan import Plan, row_samples
 from ppo_mpi.config import Config
 from ppo_mpi.envs.compiled.choice import choose_compiled
@@ -59,14 +60,15 @@ class EnvTask:
         self._compiled = choose_compiled(source, bool(state.iteration), warn)
         shards = world.shards_of(config.shards)
         # A fused row's bits do not depend on its neighbours, nor do a single environment's.
-        is_joint = name == "fused" and source.vector == "sync"
+        is_joint = source.vector == "sync" and (name == "fused" or may_share_passes(self._spec))
         together = [shards] if is_joint else [range(shard, shard + 1) for shard in shards]
         indices = [envs_of(own, config.shards, state.plan.num_envs) for own in together]
         seeds_are_untried = self._make_groups(indices)
         vector = "compiled" if self._compiled else source.vector
         self.config = replace(config, backend=name, vector=vector)
         self._spec = ModelSpec(self.config, source.codecs, "mask" in self._groups[0].obs)
-        self._backend = backend = make_backend(name, self._spec, world.host_rank)
+        joint = shards if is_joint else None
+        self._backend = backend = make_backend(name, self._spec, world.host_rank, joint)
         if config.model:  # only now is its size known
             self._footprint.weights = backend.size
             self.check_memory(state.plan)
