@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 # With fewer rows a product is bound by memory, and with fewer weights by the call itself.
 _LEAST_ROWS, _LEAST_WEIGHTS = 4, 2**16
+_FEW_ROWS = 64
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -41,7 +42,12 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return _product(x, weight, bias)
+        if x.numel() > _FEW_ROWS * x.shape[-1] or not weight.is_contiguous():
+            return _product(x, weight, bias)
+        # oneDNN repacks its second operand at every call, so that had better be the smaller one.
+        y = x.new_empty(*x.shape[:-1], len(weight))
+        y.view(-1, len(weight)).copy_(_product(weight, x.flatten(0, -2).contiguous()).T)
+        return y if bias is None else y.add_(bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
