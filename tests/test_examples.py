@@ -14,6 +14,7 @@ FLOORS = {
     "batch_size_rule": {"batch_size": 64, "return": 60},
     "behaviour_cloning": {"return": 300},
     "beta_policy": {"return": -900},
+    "compiled_env": {"return": 0.5},
     "curiosity": {"novelty": 0.1, "return": -195},
     "muon": {"return": 60},
     "surrogate": {"clip": 0.1, "return": 60},

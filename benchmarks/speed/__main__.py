@@ -23,7 +23,12 @@ def parse_args() -> argparse.Namespace:
     )
     parser.add_argument("--rounds", type=int, default=3, help="runs of each side (default: 3)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also store the raw figures")
-    parser.add_argument("--reprobe", action="store_true", help="find the peers' settings anew")
+    parser.add_argument(
+        "--probe",
+        choices=("once", "again", "never"),
+        default="once",
+        help="when to search for the peers' best settings; never takes those that usually win",
+    )
     parser.add_argument("--list", action="store_true", help="name the comparisons and run nothing")
     args = parser.parse_args()
     for group in args.groups:
@@ -47,7 +52,7 @@ def main() -> int:
     emulated = [c for c in comparisons if "bf16" in c.run.flags and cpu_lacks_bfloat16()]
     comparisons = [c for c in comparisons if c not in emulated]
     machine = pin_cores()
-    results = run_rounds(comparisons, args.rounds, machine, reprobe=args.reprobe)
+    results = run_rounds(comparisons, args.rounds, machine, probe=args.probe)
     programs = {run.label if isinstance(run, Peer) else "ppo_mpi" for run in results.measured}
     used = {name: version for p in sorted(programs) for name, version in versions(p).items()}
     print(f"{machine}. Interleaved rounds: {args.rounds}.")

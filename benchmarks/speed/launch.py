@@ -11,16 +11,17 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.speed.comparisons import BARE, REJAX, SB3, Ours, Peer
+from benchmarks.speed.comparisons import BARE, COMPILED_PEERS, REJAX, RLTOOLS, SB3, Ours, Peer
 from benchmarks.speed.measurement import BenchError, Measurement, steady_state
 from benchmarks.speed.workloads import LEARNING_RATE
 
 ROOT = Path(__file__).resolve().parents[2]
-CACHE = ROOT / "runs" / "bench"
+VENVS = Path(os.environ.get("BENCH_VENVS", ROOT))
+CACHE = VENVS / "runs" / "bench"
 TIMEOUT = 240
 PEER_SECONDS = 2.5
 
-_MODULES = {SB3: "sb3_ppo", REJAX: "rejax_ppo", BARE: "bare_envs"}
+_MODULES = {SB3: "sb3_ppo", REJAX: "rejax_ppo", RLTOOLS: "rltools_ppo", BARE: "bare_envs"}
 _ENVIRONMENT = {
     "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),
     # Open MPI 4 and 5 refuse more ranks than cores, and would move ranks off the chosen cores.
@@ -36,7 +37,9 @@ _ENVIRONMENT = {
 
 
 def python_for(peer: str) -> str:
-    return str(ROOT / ".venv-rejax" / "bin" / "python") if peer == REJAX else sys.executable
+    if peer not in COMPILED_PEERS:
+        return sys.executable
+    return str(VENVS / f".venv-{COMPILED_PEERS[peer]}" / "bin" / "python")
 
 
 def execute(command: list[str]) -> str:
@@ -82,6 +85,7 @@ def our_command(run: Ours, out: Path) -> list[str]:
         model = ["--preset", "atari", "--vector", "sync"]
     else:
         model = ["--preset", "none", "--hidden", *map(str, workload.hidden)]
+        model += ["--activation", workload.activation]
     options = {
         "--env": workload.env,
         "--num-envs": workload.num_envs,

@@ -6,13 +6,14 @@ import os
 import platform
 from pathlib import Path
 
-from benchmarks.speed.comparisons import BARE, REJAX, SB3
+from benchmarks.speed.comparisons import BARE, REJAX, RLTOOLS, SB3
 from benchmarks.speed.launch import execute, python_for
 from benchmarks.speed.workloads import CORES
 
 _PACKAGES = {
     SB3: ("stable-baselines3", "torch", "gymnasium", "numpy"),
     REJAX: ("rejax", "gymnax", "jax"),
+    RLTOOLS: ("rltools", "mkl"),
     BARE: ("gymnasium", "mujoco"),
     "ppo_mpi": ("ppo_mpi", "torch", "gymnasium", "numpy", "numba", "mpi4py"),
 }

@@ -4,7 +4,7 @@ import json
 import sys
 from dataclasses import asdict
 
-from benchmarks.speed.comparisons import REJAX, SB3, Peer
+from benchmarks.speed.comparisons import REJAX, RLTOOLS, SB3, Peer
 from benchmarks.speed.launch import CACHE, measure_peer
 from benchmarks.speed.machine import versions
 from benchmarks.speed.workloads import CORES
@@ -16,16 +16,21 @@ _THREADS = range(1, CORES + 1)
 _CANDIDATES: dict[str, list[Setting]] = {
     SB3: [{"threads": n, "vector": v} for v in ("DummyVecEnv", "SubprocVecEnv") for n in _THREADS],
     REJAX: [{"threads": n} for n in _THREADS],
+    RLTOOLS: [{"blas": "mkl"}, {"blas": "none"}],
 }
+# On two Zen 3 cores the probe has picked the first candidate, and for these the second.
+_SECOND_WON = {("wide", SB3), ("wide", REJAX), ("pong", SB3)}
 
 
-def best_setting(peer: Peer, machine: str, *, reprobe: bool) -> Setting:
+def best_setting(peer: Peer, machine: str, *, probe: str) -> Setting:
     candidates = _CANDIDATES.get(peer.label)
     if candidates is None:
         return {}
+    if probe == "never":
+        return candidates[(peer.workload.name, peer.label) in _SECOND_WON]
     key = json.dumps([machine, versions(peer.label), asdict(peer.workload), candidates])
     probes = json.loads(_FILE.read_text()) if _FILE.exists() else {}
-    if reprobe or key not in probes:
+    if probe == "again" or key not in probes:
         probes[key] = [_try(peer, setting) for setting in candidates]
         CACHE.mkdir(parents=True, exist_ok=True)
         draft = _FILE.with_suffix(".tmp")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 
-from benchmarks.speed.comparisons import BARE, Comparison, Run, Startup
+from benchmarks.speed.comparisons import BARE, COMPILED_PEERS, Comparison, Run, Startup
 from benchmarks.speed.measurement import (
     PHASES,
     BenchError,
@@ -47,8 +47,8 @@ def markdown(results: Results) -> str:
     timed = [(run, ms) for run, ms in measured if ms[0].phase_seconds]
     tables = [
         _table(
-            ["Workload", "Comparison", "Median", "Range", "Target", "Result"],
-            [_comparison_row(c, judge(c, results)) for c in results.comparisons],
+            ["Workload", "Comparison", "Environments", "Median", "Range", "Target", "Result"],
+            [_comparison_row(c, results) for c in results.comparisons],
         ),
         _table(
             [
@@ -84,12 +84,21 @@ def raw_figures(results: Results) -> dict[str, object]:
     }
 
 
-def _comparison_row(comparison: Comparison, verdict: Verdict) -> list[str]:
+def _environments(run: Run, results: Results) -> str:
+    """Ours are told by what the run recorded, and not by what it was asked for."""
+    vector = results.measured[run][0].setting.get("vector")
+    return "compiled" if vector == "compiled" or run.label in COMPILED_PEERS else "Python"
+
+
+def _comparison_row(comparison: Comparison, results: Results) -> list[str]:
+    verdict = judge(comparison, results)
+    kinds = [_environments(run, results) for run in comparison.runs if run in results.measured]
     unit, sign = (" s", "<") if isinstance(comparison, Startup) else ("×", "≥")
     figure = verdict.figure
     return [
         comparison.run.workload.name,
         comparison.label,
+        f"unlike: {' / '.join(kinds)}" if len(set(kinds)) > 1 else "".join(kinds[:1]),
         f"{figure.median:.2f}{unit}" if figure else "",
         f"{figure.low:.2f}–{figure.high:.2f}" if figure else "",
         "" if comparison.target is None else f"{sign} {comparison.target:g}{unit}",

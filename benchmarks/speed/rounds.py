@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from benchmarks.speed.comparisons import Comparison, Ours, Peer, Run, sync_twin
+from benchmarks.speed.comparisons import Comparison, Ours, Peer, Run
 from benchmarks.speed.launch import measure_ours, measure_peer
 from benchmarks.speed.measurement import BenchError, Measurement
 from benchmarks.speed.probe import best_setting
@@ -32,21 +32,20 @@ class Results:
 
 
 def run_rounds(
-    comparisons: Sequence[Comparison], rounds: int, machine: str, *, reprobe: bool
+    comparisons: Sequence[Comparison], rounds: int, machine: str, *, probe: str
 ) -> Results:
     results = Results(list(comparisons))
     settings = {}
     for peer in (run for run in results.runs if isinstance(run, Peer)):
         try:
-            settings[peer] = best_setting(peer, machine, reprobe=reprobe)
+            settings[peer] = best_setting(peer, machine, probe=probe)
         except BenchError as error:
             results.fail(peer, error)
     _warm_compile_cache(results.runs)
-
-    def complete_round(number: int) -> None:
+    for number in range(1, rounds + 1):
         # Alternate the direction, so that no run always follows the same neighbour.
         for run in results.runs[:: 1 if number % 2 else -1]:
-            if run in results.failed or len(results.measured.get(run, ())) >= number:
+            if run in results.failed:
                 continue
             try:
                 m = measure_ours(run) if isinstance(run, Ours) else measure_peer(run, settings[run])
@@ -55,12 +54,6 @@ def run_rounds(
                 continue
             results.measured.setdefault(run, []).append(m)
             _say(f"round {number}/{rounds} {run.workload.name}: {run.label}: {m.rate:,.0f}/s")
-
-    # Only a run tells whether it takes a native vector form, and so needs a twin without it.
-    complete_round(1)
-    _add_sync_twins(results)
-    for number in range(1, rounds + 1):
-        complete_round(number)
     return results
 
 
@@ -68,19 +61,9 @@ def _warm_compile_cache(runs: Sequence[Run]) -> None:
     ours = (run for run in runs if isinstance(run, Ours) and not run.workload.atari)
     for workload in {run.workload.env: run.workload for run in ours}.values():
         try:
-            measure_ours(Ours(workload, ranks=2, iterations=2))
+            measure_ours(Ours(workload, ranks=1, iterations=2))
         except BenchError as error:
             _say(f"warm-up on {workload.env} failed: {error}")
-
-
-def _add_sync_twins(results: Results) -> None:
-    comparisons = []
-    for comparison in results.comparisons:
-        comparisons.append(comparison)
-        twin, measured = sync_twin(comparison), results.measured.get(comparison.run)
-        if twin and measured and measured[0].setting["vector"] != "sync":
-            comparisons.append(twin)
-    results.comparisons = comparisons
 
 
 def _say(line: str) -> None:

@@ -9,7 +9,7 @@ HIDDEN = (64, 64)
 
 @dataclass(frozen=True)
 class Workload:
-    """Separate tanh policy and value networks, or for Atari one Nature CNN. No normalisers."""
+    """Separate policy and value networks, or for Atari one Nature CNN. No normalisers."""
 
     name: str
     env: str
@@ -18,6 +18,7 @@ class Workload:
     batch_size: int
     epochs: int
     hidden: tuple[int, ...] = HIDDEN
+    activation: str = "tanh"
 
     @property
     def iteration_steps(self) -> int:
@@ -33,5 +34,8 @@ WIDE = Workload("wide", "CartPole-v1", 64, 128, 2048, 4)
 CHEETAH = Workload("cheetah", "HalfCheetah-v5", 8, 256, 64, 10)
 PONG = Workload("pong", "ALE/Pong-v5", 8, 128, 256, 4)
 WIDE_MLP = Workload("wide MLP", "CartPole-v1", 64, 128, 2048, 4, (1024, 1024))
+# The sizes of rl-tools' own PPO benchmark.
+PENDULUM = Workload("pendulum", "Pendulum-v1", 4, 1024, 256, 2, activation="relu")
+DOCKING = Workload("docking", "examples.compiled_env:Docking", 8, 128, 256, 4)
 
-WORKLOADS = {workload.name: workload for workload in (NARROW, WIDE, CHEETAH, PONG, WIDE_MLP)}
+WORKLOADS = {w.name: w for w in (NARROW, WIDE, CHEETAH, PENDULUM, DOCKING, PONG, WIDE_MLP)}

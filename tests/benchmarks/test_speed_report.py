@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.speed.comparisons import BARE, SB3, Ours, Peer, Ratio, Startup
+from benchmarks.speed.comparisons import BARE, REJAX, SB3, Ours, Peer, Ratio, Startup
 from benchmarks.speed.measurement import BenchError, Measurement, Spread, steady_state
 from benchmarks.speed.report import judge, markdown
 from benchmarks.speed.rounds import Results
@@ -48,6 +48,20 @@ def test_no_ratio_is_printed_when_one_round_skipped_a_gradient_step():
     assert verdict.figure is None
     assert "refused: gradient steps per env step differ: 15/1024 and 1/64" in text
     assert "16.00" not in text
+
+
+@pytest.mark.parametrize(
+    ("vector", "peer", "kinds"),
+    [
+        ("compiled", REJAX, "compiled"),
+        ("sync", SB3, "Python"),
+        ("compiled", SB3, "unlike: compiled / Python"),
+        ("sync", REJAX, "unlike: Python / compiled"),
+    ],
+)
+def test_a_ratio_says_whether_it_compares_like_with_like(vector, peer, kinds):
+    ours = Measurement(1024, 16, 1.0, 1.0, setting={"vector": vector})
+    assert f"| {kinds} " in compare([ours], [timed(4)], peer=peer)[1].splitlines()[2]
 
 
 def test_bare_environments_need_no_gradient_steps():
