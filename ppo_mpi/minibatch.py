@@ -4,7 +4,6 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import accumulate, pairwise, starmap
 from typing import Any
@@ -55,7 +54,8 @@ def minibatch_gen(
     epoch, so that small data can be shuffled in one go.
     """
     _exactly_one(batch_size=batch_size, nminibatch=nminibatch, sizes=sizes)
-    count = row_count(data) if rows is None else len(rows)
+    length, size = _measured(data) if constant else (None, math.inf)
+    count = len(rows) if rows is not None else row_count(data) if length is None else length
     pieces = 1
     if sizes is None:
         if count == 0:
@@ -66,14 +66,15 @@ def minibatch_gen(
         sizes = even_sizes(count, nminibatch // pieces)
     elif sum(sizes) != count or min(sizes, default=0) < 0:
         raise UsageError(f"sizes must be 0 or more each, and add up to the {count} rows.")
-    generator, gather = _generator(rng), _gatherer(data, device)
+    generator = _generator(rng)
     spans = list(starmap(slice, pairwise(accumulate(sizes, initial=0))))
-    at_once = constant and _array_bytes(data) <= _AT_ONCE_MAX_BYTES
+    at_once = size <= _AT_ONCE_MAX_BYTES
+    gather: Any = None if at_once else _gatherer(data, device)
 
     def minibatches() -> Iterator[Tree]:
         while True:
             order = _beside(data, generator.permutation(count if rows is None else rows))
-            epoch = _sliced(gather(order), spans) if at_once else (gather(order[s]) for s in spans)
+            epoch = _dealt(data, order, spans) if at_once else (gather(order[s]) for s in spans)
             if pieces == 1:
                 yield from epoch
             else:
@@ -126,18 +127,21 @@ def run_epoch(
     many shares, and `step` must halt on all ranks or none.
     """
     steps = []
-    with ExitStack() as stack:
-        generators: list[Any] = [
-            minibatch_gen(source.data, rows=source.rows, rng=source.rng, **split, **gathering)
-            for source, split in zip(sources, splits, strict=True)
-        ]
-        for generator in generators:
-            stack.enter_context(closing(generator))
+    generators: list[Any] = []
+    try:
+        for source, split in zip(sources, splits, strict=True):
+            arguments = {**split, **gathering}
+            generators.append(
+                minibatch_gen(source.data, rows=source.rows, rng=source.rng, **arguments)
+            )
         for shares in zip(*generators, strict=True):
             entries, halted = step(shares)
             steps.append(entries)
             if halted:
                 break
+    finally:
+        for generator in generators:
+            generator.close()
     own = [totals_of([entries[shard] for entries in steps]) for shard in range(len(sources))]
     # The ranks allgather the loss dicts; in a large job they are merged on the way.
     sizes, weight, sums = world.reduce_shards(own, shards, merged_totals)
@@ -304,20 +308,32 @@ def _beside(data: Mapping[str, Any], order: np.ndarray) -> Any:
     return sys.modules["torch"].as_tensor(order, device=leaves[0].device)
 
 
-def _array_bytes(data: Any) -> float:
-    """Of nested dicts of arrays or tensors; infinite for anything else."""
-    if hasattr(data, "shape") and not isinstance(data, Mapping):
-        return data.nbytes
-    return sum(map(_array_bytes, data.values())) if isinstance(data, dict) and data else math.inf
+def _measured(data: Any) -> tuple[int | None, float]:
+    """The rows and bytes of nested dicts of NumPy arrays; None and infinity for anything else."""
+    lengths, size, nodes = set(), 0, [data]
+    for node in nodes:
+        if isinstance(node, np.ndarray) and node.ndim:
+            lengths.add(len(node))
+            size += node.nbytes
+        elif isinstance(node, dict) and node:
+            nodes += node.values()
+        else:
+            return None, math.inf
+    return (lengths.pop(), size) if len(lengths) == 1 else (None, math.inf)
 
 
-def _sliced(data: Any, spans: list[slice]) -> list[Any]:
-    if not isinstance(data, dict):
-        return [data[span] for span in spans]
+def _dealt(data: Any, order: np.ndarray, spans: list[slice]) -> list[Tree]:
+    """A whole epoch of nested dicts of NumPy arrays, with one gather for each array."""
     parts: list[Tree] = [{} for _ in spans]
     for key, child in data.items():
-        for part, piece in zip(parts, _sliced(child, spans), strict=True):
-            part[key] = piece
+        if isinstance(child, dict):
+            for part, piece in zip(parts, _dealt(child, order, spans), strict=True):
+                part[key] = piece
+            continue
+        whole = child.take(order, 0)
+        whole = whole.astype(np.float32) if whole.dtype.char == "d" else whole
+        for number, span in enumerate(spans):
+            parts[number][key] = whole[span]
     return parts
 
 
@@ -348,6 +364,8 @@ def _cut_in_time(minibatch: Tree, pieces: int) -> Iterator[Tree]:
 
 
 def _generator(rng: np.random.Generator | int | None) -> np.random.Generator:
+    if isinstance(rng, np.random.Generator):
+        return rng
     if rng is None and (torch := sys.modules.get("torch")):
         rng = int(torch.randint(2**62, (), device="cpu"))
     return np.random.default_rng(rng)
@@ -360,7 +378,7 @@ def _mean(value: Any) -> float:
 
 
 def _exactly_one(**choices: Any) -> None:
-    if sum(value is not None for value in choices.values()) != 1:
+    if len([name for name in choices if choices[name] is not None]) != 1:
         raise UsageError(f"Give exactly one of {', '.join(choices)}.")
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 from ppo_mpi.algorithms.interface import Context, EpochData
@@ -123,22 +124,23 @@ class Learner:
     def _add_gradients(
         self, shares: Sequence[Tree], objective: Objective, measuring: bool
     ) -> tuple[list[Entry], Vector]:
-        gradient, step = self._context.backend.gradient, self._context.state.grad_steps
+        step, vectors = self._context.state.grad_steps, list(self._summed.rows())
+        sizes = [len(share["target"]) for share in shares]
+        keys = [key + step for key in self._keys]
+        filled = [list(compress(each, sizes)) for each in (shares, vectors, keys)]
+        found = iter(self._context.backend.gradients(filled[0], objective, *filled[1:]))
         losses: list[Entry] = []
-        for position, vector in enumerate(self._summed.rows()):
-            share, key = shares[position], self._keys[position] + step
-            rows, out = len(share["target"]), vector[:-TRAILER]
-            if rows == 0:
+        for size, share, vector, key in zip(sizes, shares, vectors, keys, strict=True):
+            if size == 0:
                 vector[:] = 0
                 losses.append((0, 0, {}))
                 continue
-            weight, sums = gradient(share, objective, out, key)
-            variance = (
-                self._noise.variance(share, objective, out, weight, key) if measuring else None
-            )
+            (weight, sums), variance = next(found), None
+            if measuring:
+                variance = self._noise.variance(share, objective, vector[:-TRAILER], weight, key)
             vector[-4], vector[-3] = weight, sums.get("approx_kl", 0.0)
             vector[-2], vector[-1] = (0.0, 0.0) if variance is None else (variance, 1.0)
-            losses.append((rows, weight, sums))
+            losses.append((size, weight, sums))
         return losses, self._summed.total()
 
     def _apply(self, total: Vector, count: float, phase: str, ewma: bool) -> float:

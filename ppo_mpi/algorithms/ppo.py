@@ -1,6 +1,7 @@
 """PPO: advantages for the latest rollouts, then several epochs over them."""
 
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -67,9 +68,9 @@ class Ppo:
     def _prepare(self, rollouts: list[Rollout]) -> EpochData:
         config, state, policy = self.context.config, self.context.state, self.context.policy
         rows, facts = [], []
-        for shard, rollout in zip(self.context.shards, rollouts, strict=True):
+        for rollout, (advantage, target) in zip(rollouts, self._estimates(rollouts), strict=True):
             steps = rollout.steps
-            self._add_advantages(rollout, shard)
+            steps["advantage"], steps["target"] = advantage, target.astype(np.float32)
             valid, length = steps.get("valid"), rollout.row_steps or 1
             rows.append(None if valid is None else valid.reshape(-1, length).any(1).nonzero()[0])
             count = len(steps["logp"]) // length if rows[-1] is None else len(rows[-1])
@@ -83,28 +84,40 @@ class Ppo:
             policy.advantages, advantages, state.plan.advantage_decay
         )
         self.explained_variance = explained_variance(targets, errors)
+        mean, deviation = policy.advantages.mean, policy.advantages.deviation
         for rollout in rollouts:
             advantage = rollout.steps["advantage"]
             if config.normalize_advantage:
-                advantage = (advantage - policy.advantages.mean) / policy.advantages.deviation
+                advantage = (advantage - mean) / deviation
             rollout.steps["advantage"] = advantage.astype(np.float32)
         data = [self.context.backend.place(training_rows(rollout)) for rollout in rollouts]
         return EpochData(data, rows, counts, explained_variance=self.explained_variance)
 
-    def _add_advantages(self, rollout: Rollout, shard: int) -> None:
-        config, plan, steps = self.context.config, self.context.state.plan, rollout.steps
-        reward = steps["reward"]
+    def _estimates(self, rollouts: list[Rollout]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each shard's advantages and value targets."""
+        config, plan = self.context.config, self.context.state.plan
+
+        def joined(name: str) -> np.ndarray:
+            return np.concatenate([rollout.steps[name] for rollout in rollouts])
+
+        ends = list(accumulate(len(rollout.steps["reward"]) for rollout in rollouts))
+        spans, reward = list(map(slice, [0, *ends], ends)), joined("reward")
         if config.normalize_reward:
             reward = reward / self.context.policy.returns.deviation
             reward = reward.clip(-SCALED_REWARD_CLIP, SCALED_REWARD_CLIP)
         if config.advantages is not None:
-            steps["advantage"], target = self._hooks.advantages(rollout, reward, shard)
-        else:
-            steps["advantage"], target = generalized_advantages(
-                *(reward, steps["value"], steps["next_value"], steps["terminated"], steps["cut"]),
-                *(plan.gamma, plan.gae_lambda, steps.get("ratio")),
-            )
-        steps["target"] = target.astype(np.float32)
+            each = zip(rollouts, spans, self.context.shards, strict=True)
+            return [self._hooks.advantages(own, reward[span], shard) for own, span, shard in each]
+        # A shard's last step is cut, so one pass over all gives each the bits that it has alone.
+        advantage, target = generalized_advantages(
+            *(reward, *map(joined, ("value", "next_value", "terminated", "cut"))),
+            *(
+                plan.gamma,
+                plan.gae_lambda,
+                joined("ratio") if "ratio" in rollouts[0].steps else None,
+            ),
+        )
+        return [(advantage[span], target[span]) for span in spans]
 
 
 def training_rows(rollout: Rollout) -> Tree:
