@@ -69,12 +69,15 @@ def minibatch_gen(
     generator = _generator(rng)
     spans = list(starmap(slice, pairwise(accumulate(sizes, initial=0))))
     at_once = size <= _AT_ONCE_MAX_BYTES
-    gather: Any = None if at_once else _gatherer(data, device)
+
+    def gathered(order: Any) -> Iterable[Tree]:
+        gather = _gatherer(data, device)
+        return (gather(order[span]) for span in spans)
 
     def minibatches() -> Iterator[Tree]:
         while True:
-            order = _beside(data, generator.permutation(count if rows is None else rows))
-            epoch = _dealt(data, order, spans) if at_once else (gather(order[s]) for s in spans)
+            order = generator.permutation(count if rows is None else rows)
+            epoch = _dealt(data, order, spans) if at_once else gathered(_beside(data, order))
             if pieces == 1:
                 yield from epoch
             else:

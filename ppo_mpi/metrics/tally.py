@@ -4,6 +4,7 @@ The types are plain tuples, which cost least to make at each step and to send at
 """
 
 from collections.abc import Mapping, Sequence
+from operator import add
 
 # One shard's share of a minibatch: its rows, its weight, and sums over it by name.
 Entry = tuple[int, float, Mapping[str, float]]
@@ -11,28 +12,29 @@ Entry = tuple[int, float, Mapping[str, float]]
 Sums = dict[str, tuple[float, float]]
 # An epoch: the rows of each minibatch, their whole weight, and the sums.
 Totals = tuple[list[int], float, Sums]
+_NOTHING = 0.0, 0.0
 
 
 def totals_of(entries: Sequence[Entry]) -> Totals:
     totals: Sums = {}
-    for name in {name: None for _, _, sums in entries for name in sums}:
-        total = reported = 0.0
-        for _, weight, sums in entries:
-            if name in sums:
-                total += sums[name]
-                reported += weight
-        totals[name] = total, reported
-    return [rows for rows, _, _ in entries], sum(weight for _, weight, _ in entries), totals
+    sizes, whole = [], 0.0
+    for rows, weight, sums in entries:
+        sizes.append(rows)
+        whole += weight
+        for name, value in sums.items():
+            before, reported = totals.get(name, _NOTHING)
+            totals[name] = before + value, reported + weight
+    return sizes, whole, totals
 
 
 def merged_totals(shards: list[Totals]) -> Totals:
-    rows, weights, all_sums = zip(*shards, strict=True)
-    merged: Sums = {}
-    for sums in all_sums:
-        for name, (value, weight) in sums.items():
-            before = merged.get(name, (0.0, 0.0))
-            merged[name] = before[0] + value, before[1] + weight
-    return list(map(sum, zip(*rows, strict=True))), sum(weights), merged
+    sizes, whole, merged = shards[0][0], shards[0][1], dict(shards[0][2])
+    for rows, weight, sums in shards[1:]:
+        sizes, whole = list(map(add, sizes, rows)), whole + weight
+        for name, (value, reported) in sums.items():
+            before = merged.get(name, _NOTHING)
+            merged[name] = before[0] + value, before[1] + reported
+    return sizes, whole, merged
 
 
 def global_means(sums: Sums) -> dict[str, float]:
