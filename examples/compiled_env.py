@@ -44,7 +44,7 @@ class Docking(CompiledEnv):
 
 def raise_wind(trainer: Trainer, epoch: int, total_step: int) -> None:
     if total_step == 800:
-        trainer.call_envs("set_params", {"wind": 0.01})
+        trainer.set_params(wind=0.01)
 
 
 if __name__ == "__main__":

@@ -59,16 +59,17 @@ class Learner:
         in_policy_phase = epoch.phase == "policy"
         noise_interval = self._noise.interval(size) if in_policy_phase else 0
         norms: list[float] = []
-        kl_stop = False
+        kl_stop, lr = False, state.lr
+        watches_kl = in_policy_phase and (self._starts_apart or state.plan.target_kl is not None)
 
         def step(shares: Sequence[Tree]) -> StepResult:
             nonlocal kl_stop
             measuring = noise_interval and state.grad_steps % noise_interval == 0
             losses, total = self._add_gradients(shares, objective, bool(measuring))
             count, kl, variances, measured = total[-TRAILER:].tolist()
-            if kl_stop := in_policy_phase and self._exceeds_target(kl / count):
+            if kl_stop := watches_kl and self._exceeds_target(kl / count):
                 return losses, True
-            norm = self._apply(total[:-TRAILER], count, epoch.phase, objective.ewma)
+            norm = self._apply(total[:-TRAILER], count, lr, epoch.phase, objective.ewma)
             if not math.isfinite(norm):
                 self._count_skip(losses)
                 return [(rows, weight, {}) for rows, weight, _ in losses], False
@@ -93,7 +94,7 @@ class Learner:
             "batch_size": self.measured_batch_size,
             "minibatches": len(result.sizes),
             "samples": sum(result.sizes) if config.lm else int(result.weight),
-            "lr": state.lr,
+            "lr": lr,
             **({"explained_variance": epoch.explained_variance} if in_policy_phase else {}),
             **result.means,
             "grad_norm": sum(norms) / len(norms) if norms else None,
@@ -127,8 +128,10 @@ class Learner:
         step, vectors = self._context.state.grad_steps, list(self._summed.rows())
         sizes = [len(share["target"]) for share in shares]
         keys = [key + step for key in self._keys]
-        filled = [list(compress(each, sizes)) for each in (shares, vectors, keys)]
-        found = iter(self._context.backend.gradients(filled[0], objective, *filled[1:]))
+        filled: Any = shares, vectors, keys
+        if not all(sizes):
+            filled = [list(compress(each, sizes)) for each in filled]
+        found = iter(self._context.backend.gradients(filled[0], objective, filled[1], filled[2]))
         losses: list[Entry] = []
         for size, share, vector, key in zip(sizes, shares, vectors, keys, strict=True):
             if size == 0:
@@ -143,11 +146,11 @@ class Learner:
             losses.append((size, weight, sums))
         return losses, self._summed.total()
 
-    def _apply(self, total: Vector, count: float, phase: str, ewma: bool) -> float:
+    def _apply(self, total: Vector, count: float, lr: float, phase: str, ewma: bool) -> float:
         config, state, policy = self._context.config, self._context.state, self._context.policy
         ewma_weight = 1 + state.plan.ewma_decay * policy.ewma_weight
         update = Update(
-            lr=state.lr,
+            lr=lr,
             step=policy.adam_steps.get(phase, 0) + 1,
             phase=phase,
             epsilon=config.adam_epsilon,

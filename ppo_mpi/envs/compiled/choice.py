@@ -58,6 +58,12 @@ def choose_compiled(
     return None
 
 
+def params_of(source: EnvSource) -> tuple[str, ...]:
+    """Those of a user's CompiledEnv, whether or not it runs compiled."""
+    env = source.spares[0].unwrapped if source.vector == "sync" else None
+    return tuple(env.params) if isinstance(env, CompiledEnv) else ()
+
+
 def _own(source: EnvSource, env: Any) -> Compiled | str:
     *wrappers, inner = layers_of(env)
     if others := [layer for layer in wrappers if type(layer) not in _ADDED]:

@@ -58,7 +58,7 @@ class CompiledEnv(gym.Env):
             raise UsageError(f"{self._name} has `legal`, but no discrete action. Remove it.")
 
     def set_params(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
-        """In training: `trainer.call_envs("set_params", {"name": value})`."""
+        """In training, `Trainer.set_params` calls it on every environment."""
         if not isinstance(values, Mapping | None):
             raise UsageError(f"set_params takes a dict of names and values, not {values!r}.")
         params = dict(self.params)
@@ -71,6 +71,8 @@ class CompiledEnv(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
+        if not hasattr(self, "_elapsed"):
+            raise UsageError(f"{self._name}.__init__ must call super().__init__(**kwargs).")
         self._elapsed[0] = 0
         self._clear(self.state)
         self.start(self.state, self._values(), self.np_random)

@@ -123,6 +123,8 @@ class Functions:
     def _note_constant(self, value: Any) -> None:
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             self.note(value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest())
+            # Numba copies only such arrays into the code, and refers to others by their address.
+            self.can_be_cached &= value.nbytes <= 10**6 and value.flags.forc
         elif isinstance(value, tuple):
             self.note(len(value), getattr(value, "_fields", None))
             for item in value:

@@ -69,6 +69,7 @@ def steer(trainer, epoch, total_step):
         trainer.set_params(num_envs=13)
     if total_step == 9 and trainer.env in (Walk, WALK):
         trainer.call_envs("set_params", {"prizes": [100, 100]})
+        trainer.set_params(stride=1)
     if total_step == 24:
         trainer.set_params(num_envs=9)
 
@@ -103,6 +104,15 @@ def test_any_rank_count_gives_the_same_bits_and_continues_anothers_run(comm, sha
     Trainer(resume=shared_path / "one", comm=comm, total_steps=944).fit()
     if comm.rank == 0:
         assert_same_run(shared_path / "all", shared_path / "one")
+
+
+@pytest.mark.parametrize("vector", ["compiled", "sync"])
+def test_the_trainer_sets_an_environments_params_from_the_next_rollout(vector):
+    options = {"env_kwargs": {"max_episode_steps": 1}, "total_steps": 384, "vector": vector}
+    tiny("run", env=Walk, **options).fit(lambda t, *_: t.set_params(prizes=[t.env_steps, 0], lr=0))
+    returns = [row["episode_return"] for row in rows("run", "metrics")]
+    assert returns == pytest.approx([-0.1, 127.9, 255.9])
+    assert rows("run", "epochs")[-1]["lr"] == 0
 
 
 class Dial(CompiledEnv):
