@@ -85,6 +85,7 @@ class Job:
         sinks = world.on_root(lambda: Sinks(start.config, console.warn))
         task = world.together(lambda: resources.enter_context(closing(self._task())))
         resources.enter_context(compute_threads(start.config.threads))  # for what the task loaded
+        self._pending.env_params = getattr(task, "env_params", ())
         context = Context(task.config, state, task.policy, world)
         algorithm, history = _algorithm(context), PolicyHistory(context)
         learner = Learner(context, _gradient_sum(context, resources))

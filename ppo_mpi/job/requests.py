@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from ppo_mpi.config import OPTIONS
 from ppo_mpi.envs.group import Call
 from ppo_mpi.errors import UsageError
 from ppo_mpi.metrics.columns import EPOCH_COLUMNS, METRIC_COLUMNS
@@ -20,15 +21,29 @@ class PendingRequests:
     stop: bool = False
     # This rank's caller has left `fitter()`, or another rank's has.
     left: bool = False
+    # The names of a CompiledEnv's params. Where an option has the same name, the option is meant.
+    env_params: tuple[str, ...] = ()
 
     def set_params(self, typed: dict[str, Any]) -> None:
-        values = {k: v for k, v in read_live_values(typed).items() if v != self.asked[k]}
+        of_env = {k: v for k, v in typed.items() if k in self.env_params and k not in OPTIONS}
+        options = read_live_values({k: v for k, v in typed.items() if k not in of_env})
+        if of_env:
+            self._set_env_params(of_env)
+        values = {k: v for k, v in options.items() if v != self.asked[k]}
         if not values:
             return
         self.asked = self.asked | values
         # A later value replaces one that has not been sent yet.
         earlier = [{k: v for k, v in old.items() if k not in values} for old in self.requests]
         self.requests = [*filter(None, earlier), values]
+
+    def _set_env_params(self, values: dict[str, Any]) -> None:
+        """A run keeps every call, so requests that wait together become one."""
+        match self.calls:
+            case [*_, ("set_params", (dict(waiting),))]:
+                values = waiting | values
+                self.calls.pop()
+        self.call_envs("set_params", (values,))
 
     def call_envs(self, name: str, arguments: tuple[Any, ...]) -> None:
         try:

@@ -9,7 +9,7 @@ from typing import Any
 from ppo_mpi.backends.choice import choose_backend, make_backend
 from ppo_mpi.batch.plan import Plan, row_samples
 from ppo_mpi.config import Config
-from ppo_mpi.envs.compiled.choice import choose_compiled
+from ppo_mpi.envs.compiled.choice import choose_compiled, params_of
 from ppo_mpi.envs.group import EnvGroup, Seeds
 from ppo_mpi.envs.source import EnvSource
 from ppo_mpi.envs.trial import SeedTrial
@@ -56,6 +56,7 @@ class EnvTask:
         config, state, world, source = self.config, self._state, self._world, self._source
         self._spec = ModelSpec(config, source.codecs)
         name, self.why_this_backend = choose_backend(self._spec)
+        self.env_params = params_of(source)
         self._compiled = choose_compiled(source, bool(state.iteration), warn)
         shards = world.shards_of(config.shards)
         # A fused row's bits do not depend on its neighbours, nor do a single environment's.
