@@ -12,15 +12,15 @@ from tests.support.runs import rows, summary, tiny
 def poison(trainer, calls):
     """From the next call on, the gradients of this rank's calls with these numbers are NaN."""
     backend, made = trainer._task.policy.backend, []
-    gradient = backend.gradient
+    gradients = backend.gradients
 
-    def poisoned(share, *arguments):
+    def poisoned(shares, *arguments):
         made.append(None)
         if len(made) in calls:
-            share = share | {"target": share["target"] * np.nan}
-        return gradient(share, *arguments)
+            shares = [share | {"target": share["target"] * np.nan} for share in shares]
+        return gradients(shares, *arguments)
 
-    backend.gradient = poisoned
+    backend.gradients = poisoned
 
 
 @pytest.mark.mpi(min_size=2)

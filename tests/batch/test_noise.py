@@ -5,6 +5,7 @@ import pytest
 from ppo_mpi.algorithms.noise_meter import NoiseMeter
 from ppo_mpi.backends.fused.backend import FusedBackend
 from ppo_mpi.functional.noise import NoiseEstimate, updated_noise, variance_from_halves
+from tests.support.gradients import share_by_share
 from tests.support.runs import rows, tiny
 
 
@@ -33,6 +34,7 @@ def test_the_logged_scale_is_within_a_tenth_of_a_known_one(
         out[:1024] = rows["obs"]["vector"].sum(0)
         return len(rows["target"]), {}
 
+    share_by_share(monkeypatch)
     monkeypatch.setattr(FusedBackend, "gradient", gradient_is_the_observation)
     sizes = {"shards": shards, "num_envs": num_envs, "batch_size": batch_size, "epochs": 12}
     tiny("run", env=Cloud, hidden=(1,), rollout_steps=100, total_steps=3500, **sizes).fit()

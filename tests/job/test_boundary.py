@@ -10,6 +10,7 @@ from ppo_mpi.backends.fused.backend import FusedBackend
 from ppo_mpi.backends.interface import Objective
 from ppo_mpi.tasks.policy_file import StoredPolicy
 from tests.support.core_envs import Counting, watch_the_loss
+from tests.support.gradients import share_by_share
 from tests.support.runs import rows, tiny, wait_for_all
 
 
@@ -21,6 +22,7 @@ def test_the_kl_stop_follows_the_global_mean(comm, shared_path, monkeypatch, tar
         shard = keys.setdefault(key >> 31, len(keys)) + comm.rank * 8 // comm.size
         return count, sums | {"approx_kl": count * (0.05 if shard < 4 else 0.001)}
 
+    share_by_share(monkeypatch)
     gradient, keys = FusedBackend.gradient, {}
     monkeypatch.setattr(FusedBackend, "gradient", with_known_kl)
     trainer = tiny(shared_path / "run", shards=8, target_kl=target_kl, total_steps=128)

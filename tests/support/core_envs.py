@@ -6,6 +6,7 @@ from gymnasium import spaces
 
 from ppo_mpi.backends.fused.backend import FusedBackend
 from ppo_mpi.functional.trees import tree_map
+from tests.support.gradients import share_by_share
 
 
 class Counting(gym.Env):
@@ -44,6 +45,7 @@ def watch_the_loss(monkeypatch):
 
     The extra pass that measures the gradient noise reuses a step's key, and is left out.
     """
+    share_by_share(monkeypatch)
     shares, keys, gradient = [], set(), FusedBackend.gradient
 
     def watched(backend, rows, objective, out, key):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ppo_mpi import Trainer
+from tests.support.gradients import share_by_share
 from tests.support.runs import assert_same_run, tiny
 
 
@@ -23,6 +24,8 @@ def watch_shares(monkeypatch, backend="fused"):
     """A list that gets every Share. The noise estimate's second pass over one is left out."""
     if backend == "fused":
         from ppo_mpi.backends.fused.backend import FusedBackend as Backend
+
+        share_by_share(monkeypatch)
     else:
         from ppo_mpi.backends.torch_backend import TorchBackend as Backend
     gradient, shares, keys = Backend.gradient, [], set()
