@@ -30,8 +30,8 @@ class Option:
     above: float | None = None
     choices: tuple[str, ...] = ()
     optional: bool = False
-    # The one kind of task that it applies to. Another kind refuses it.
-    task: Literal["gym", "text"] | None = None
+    # The kind of task that it applies to; another kind refuses it. "gym" is any environment.
+    task: Literal["gym", "one agent", "agents", "text"] | None = None
     needs: Needs | None = None
     # What it helps to build again, which is why a policy file stores it.
     builds: Literal["environment", "network"] | None = None
@@ -59,7 +59,7 @@ def _with(name: str) -> Needs:
 def _group(name: str) -> Callable[..., Any]:
     def option(default: Any, kind: str, help: str, **rules: Any) -> Any:
         rules.setdefault("optional", default is None)
-        rules.setdefault("task", "text" if name == "Text" else None)
+        rules.setdefault("task", {"Text": "text", "Agents": "agents"}.get(name))
         metadata = {"option": Option(name, kind, help, **rules)}
         if isinstance(default, dict):
             return field(default_factory=dict, metadata=metadata)
@@ -68,9 +68,11 @@ def _group(name: str) -> Callable[..., Any]:
     return option
 
 
-_run, _sizes, _limits, _learning, _model, _text, _resizing, _reuse, _output, _machine = map(
-    _group,
-    "Run Sizes Limits Learning Model Text Resizing Reuse Output Machine".split(),  # noqa: SIM905
+_run, _sizes, _limits, _learning, _model, _agents, _text, _resizing, _reuse, _output, _machine = (
+    map(
+        _group,
+        "Run Sizes Limits Learning Model Agents Text Resizing Reuse Output Machine".split(),  # noqa: SIM905
+    )
 )
 
 
@@ -82,13 +84,13 @@ class Config:
     env: Named = _run("CartPole-v1", "callable", "Gymnasium id, module:Id or module:factory", task="gym", builds="environment")
     env_kwargs: dict[str, Any] = _run({}, "table", "keyword arguments for the environment, as JSON or key=value pairs", task="gym", builds="environment")
     wrappers: tuple[Named, ...] = _run((), "callables", "module:wrapper or module:wrapper(arguments), applied to each environment in order", task="gym", builds="environment")
-    obs_keys: tuple[str, ...] = _run((), "words", "keys of a Dict observation to read; by default all", task="gym", builds="environment", must_match=True)
-    atari_preprocessing: bool = _run(False, "bool", "for ALE games: random no-op starts, 4 frames a step, 84 × 84 grey", task="gym", builds="environment")
-    frame_stack: int = _run(1, "int", "observations stacked into one", low=1, high=64, task="gym", builds="environment", must_match=True)
-    episodic_life: bool = _run(False, "bool", "learn as if a drop in info['lives'] ended the episode", task="gym", builds="environment")
+    obs_keys: tuple[str, ...] = _run((), "words", "keys of a Dict observation to read; by default all", task="one agent", builds="environment", must_match=True)
+    atari_preprocessing: bool = _run(False, "bool", "for ALE games: random no-op starts, 4 frames a step, 84 × 84 grey", task="one agent", builds="environment")
+    frame_stack: int = _run(1, "int", "observations stacked into one", low=1, high=64, task="one agent", builds="environment", must_match=True)
+    episodic_life: bool = _run(False, "bool", "learn as if a drop in info['lives'] ended the episode", task="one agent", builds="environment")
     info_keys: tuple[str, ...] = _run((), "words", "info values logged as means over episode ends", change="resume", task="gym")
-    env_restarts: int = _run(0, "int", "rebuild an environment that fails, up to this often in 10,000 of its steps", change="resume", low=0, high=10_000, task="gym")
-    check_env: str = _run("auto", "choice", "check the first resets and steps; auto tests the seeding only where that is quick", change="resume", choices=("auto", "always", "never"), task="gym")
+    env_restarts: int = _run(0, "int", "rebuild an environment that fails, up to this often in 10,000 of its steps", change="resume", low=0, high=10_000, task="one agent")
+    check_env: str = _run("auto", "choice", "check the first resets and steps; auto tests the seeding only where that is quick", change="resume", choices=("auto", "always", "never"), task="one agent")
     seed: int = _run(0, "int", "root of every random stream", low=0, high=2**63 - 1)
     out: str | None = _run(None, "path", "run folder; by default a new one under runs/")
     config: str | None = _run(None, "path", "TOML or YAML file of options, or an RL Zoo file; flags beat it")
@@ -159,6 +161,12 @@ class Config:
     distribution: Named = _model("gaussian", "callable", "of continuous actions; or module:Class of your own", choices=("gaussian", "tanh", "beta"), task="gym", builds="network", must_match=True)
     critic_keys: tuple[str, ...] = _model((), "words", "keys of a Dict observation that only the value network sees", task="gym", builds="network", must_match=True)
 
+    policies: str | dict[str, str] = _agents("auto", "policies", "auto shares one among agents with equal spaces; or pairs of an agent-name pattern and a policy's name", choices=("auto", "separate"))
+    central_critic: bool = _agents(False, "bool", "values also see env.state(), or else all agents' observations", builds="network")
+    self_play: float = _agents(0.0, "float", "share of episodes played against a pool of past policies", low=0, high=1)
+    pool_size: int = _agents(8, "int", "past policies in that pool", low=1, high=1024, needs=_with("self_play"))
+    pool_every: int = _agents(10, "int", "iterations from one policy that joins the pool to the next", change="resume", low=1, needs=_with("self_play"))
+
     lm: str | None = _text(None, "text", "causal language model to fine-tune: a name or a folder")
     prompts: str | None = _text(None, "path", "file of prompts: plain text with one a line, JSON Lines or CSV", change="resume")
     prompt_column: str | None = _text(None, "text", "CSV column or JSON key of the prompt; by default prompt, text or the like", change="resume")
@@ -199,7 +207,7 @@ class Config:
 
     backend: str = _machine("auto", "choice", "auto takes fused where it applies", change="resume", choices=("auto", "fused", "torch"))
     reduce: str = _machine("ordered", "choice", "native uses the library's Allreduce and gives up equal bits", change="resume", choices=("ordered", "native"))
-    vector: str = _machine("auto", "choice", "how environments are stepped; auto compiles them where it can", choices=("auto", "compiled", "sync", "native", "envpool"), task="gym", builds="environment")
+    vector: str = _machine("auto", "choice", "how environments are stepped; auto compiles them where it can", choices=("auto", "compiled", "sync", "native", "envpool", "pettingzoo"), task="gym", builds="environment")
     device: str = _machine("cpu", "choice", "cuda gives each rank a GPU by its local rank", change="resume", choices=("cpu", "cuda"), fused=False)
     threads: int = _machine(1, "int", "compute threads of each rank; it changes the bits", change="resume", low=1, high=1024)
     precision: str = _machine("fp32", "choice", "arithmetic of the network", change="resume", choices=("fp32", "bf16"), fused=False)

@@ -29,6 +29,7 @@ def main(words: Sequence[str]) -> int:
     add("--wrappers", nargs="*", metavar="TEXT", help="in place of the run's")
     add("--env-restarts", type=int, default=0, metavar="N", help="as in training (default: 0)")
     add("--model", help="module:factory, if the run's cannot be imported by name")
+    add("--opponent", metavar="random|RUN", help="with several agents: who takes the other seats")
     flags = vars(parser.parse_args(words))
     as_json = flags.pop("json")
     start_without_thread_pools()
@@ -52,6 +53,14 @@ def _report(found: dict[str, Any], video: Path | None) -> str:
         f"return  mean {mean}, min {min(returns):.6g}, max {max(returns):.6g}",
         f"length  mean {found['mean_length']:.6g}, min {min(lengths)}, max {max(lengths)}",
     ]
+    if "agents" in found:
+        against = f", against {found['opponent']}" if "opponent" in found else ""
+        lines.append(f"team    mean {found['team_return']:.6g}, its agents' returns added{against}")
+    for name, own in found.get("agents", {}).items():
+        counts = [
+            f"{own[key]} {key}" for key in ("episodes", "wins", "draws", "losses") if key in own
+        ]
+        lines.append(f"  {name}: mean {own['mean_return']:.6g}; {', '.join(counts)}")
     if found["unfinished"]:
         lines.append(f"{found['unfinished']} did not end in {max(lengths):,} steps (--max-steps).")
     return "\n".join(lines + ([f"video   {video}"] if video else []))

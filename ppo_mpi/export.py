@@ -15,13 +15,14 @@ def main(words: Sequence[str]) -> int:
     parser.add_argument("--onnx", type=Path, metavar="FILE", required=True, help="ends in .onnx")
     parser.add_argument("--best", action="store_true", help="the run's best policy, not its latest")
     parser.add_argument("--model", help="module:factory, if the run's cannot be imported by name")
+    parser.add_argument("--agent", help="whose policy, if the run has several")
     flags = parser.parse_args(words)
     if launcher_rank() != 0:
         return 0
 
     from ppo_mpi.results.onnx_file import export_onnx
 
-    ports, agreement = export_onnx(flags.run, flags.onnx, flags.best, flags.model)
+    ports, agreement = export_onnx(flags.run, flags.onnx, flags.best, flags.model, flags.agent)
     lines = [f"Wrote {flags.onnx} ({flags.onnx.stat().st_size:,} bytes)."]
     lines += [f"  {side:6} {port}" for side, described in ports.items() for port in described]
     lines.append(

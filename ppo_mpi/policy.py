@@ -21,14 +21,16 @@ def load_policy(
     path: str | os.PathLike[str],
     *,
     best: bool = False,
+    agent: str | None = None,
     model: Named | None = None,
     distribution: Named | None = None,
 ) -> "Policy":
     """The latest policy of a run folder, its best one, or a policy file.
 
-    Pass `model` or `distribution` again if the run's own cannot be imported by name.
+    `agent` picks one of several policies. Pass `model` or `distribution` again if the run's own
+    cannot be imported by name.
     """
-    stored = StoredPolicy.read(Path(path), best)
+    stored = StoredPolicy.read(Path(path), best).of_agent(agent)
     return Policy(stored.model_spec(model=model, distribution=distribution), stored)
 
 

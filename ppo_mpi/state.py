@@ -36,6 +36,11 @@ class PolicyState:
     advantages: Moments = field(default_factory=Moments)
 
     @property
+    def steps(self) -> int:
+        """Its own share of the run's gradient steps."""
+        return sum(self.adam_steps.values())
+
+    @property
     def normalizer(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean that is taken from observations, and the factor that then scales them."""
         moments = self.observations

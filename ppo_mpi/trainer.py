@@ -111,8 +111,14 @@ class Trainer:
 
     @property
     def model(self) -> Any:
-        """The torch.nn.Module, once training has begun. With `ranks`, the caller gets a copy."""
-        return self._caller.model() if self._caller else self._begun_task().policy.backend.module
+        """The torch.nn.Module, once training has begun. With `ranks`, the caller gets a copy.
+
+        A run with several policies gives a dict of them, by name.
+        """
+        if self._caller:
+            return self._caller.model()
+        modules = {name: own.backend.module for name, own in self._begun_task().policies.items()}
+        return modules if len(modules) > 1 else modules.popitem()[1]
 
     @property
     def rank(self) -> int:

@@ -18,6 +18,8 @@ class Context:
     state: RunState
     policy: PolicyState
     world: World
+    # The policy's, where a run has several.
+    name: str = ""
 
     @property
     def backend(self) -> Trainable:

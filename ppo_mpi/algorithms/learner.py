@@ -54,7 +54,6 @@ class Learner:
     def train(self, epoch: EpochData, after_step: Callable[[], object] | None) -> Trained:
         """Run one epoch under the present plan."""
         context, config, state = self._context, self._context.config, self._context.state
-        state.epoch += 1
         size, objective = batch_rows(state.plan.batch_size, config), self._objective(epoch.phase)
         in_policy_phase = epoch.phase == "policy"
         noise_interval = self._noise.interval(size) if in_policy_phase else 0
@@ -64,7 +63,7 @@ class Learner:
 
         def step(shares: Sequence[Tree]) -> StepResult:
             nonlocal kl_stop
-            measuring = noise_interval and state.grad_steps % noise_interval == 0
+            measuring = noise_interval and context.policy.steps % noise_interval == 0
             losses, total = self._add_gradients(shares, objective, bool(measuring))
             count, kl, variances, measured = total[-TRAILER:].tolist()
             if kl_stop := watches_kl and self._exceeds_target(kl / count):

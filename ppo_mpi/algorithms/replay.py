@@ -11,6 +11,7 @@ from ppo_mpi.algorithms.ppo import Ppo
 from ppo_mpi.buffers import ReplayBuffer
 from ppo_mpi.functional.streams import derived_seed
 from ppo_mpi.functional.trees import tree_map
+from ppo_mpi.metrics.policies import of_policy
 from ppo_mpi.tasks.rollout import Rollout, Tails
 
 # Values are computed anew in each iteration, and only real steps of a policy with no memory stay.
@@ -28,7 +29,7 @@ class ReplayPpo(Ppo):
         # The rows of each rollout in each buffer; live resizes make them differ.
         self._lengths: list[list[int]] = [[] for _ in seeds]
         if 0 in context.shards:  # re-sharding drops the rows; other resumes load over this
-            self._buffers[0].continue_totals(context.state.metrics)
+            self._buffers[0].continue_totals(of_policy(context.state.metrics, context.name))
 
     def phases(self, rollouts: list[Rollout]) -> Iterator[Phase]:
         return super().phases([self._pooled(*pair) for pair in enumerate(rollouts)])

@@ -1,6 +1,7 @@
 """The plan: the only source of sizes and rates in a running job."""
 
 import math
+import re
 from dataclasses import dataclass
 
 from ppo_mpi.config import Config
@@ -88,7 +89,8 @@ def padding_notice(rollout_steps: int, config: Config) -> str | None:
     )
 
 
-def check_plan(plan: Plan, config: Config) -> None:
+def check_plan(plan: Plan, config: Config, movers: int | None = None) -> None:
+    """`movers` is how many agents give a sample in one env step, if the task has found that out."""
     rollout = plan.num_envs * plan.rollout_steps
     sizes = f"num_envs={plan.num_envs} × rollout_steps={plan.rollout_steps} = {rollout}"
     remedy = "--num-envs or --rollout-steps"
@@ -96,7 +98,11 @@ def check_plan(plan: Plan, config: Config) -> None:
         sizes, remedy = f"num_envs={plan.num_envs} completions", "--num-envs"
         if plan.rollout_steps != 1:
             raise UsageError("With lm, a rollout is num_envs completions. Leave out rollout_steps.")
-    if plan.batch_size > rollout:
+    if movers and movers > 1:
+        sizes += f", × {movers} agents"
+    is_factory = not isinstance(config.env, str) or bool(re.search(r"^<|:[\w.]+$", config.env))
+    may_have_agents = is_factory and config.vector in ("auto", "pettingzoo")
+    if plan.batch_size > rollout * (movers or 1) and (movers or not may_have_agents):
         raise UsageError(
             f"batch_size={plan.batch_size} is larger than the rollout ({sizes}). "
             f"Lower --batch-size, or raise {remedy}."

@@ -22,6 +22,7 @@ EXTRAS = {
     "box2d": ("Box2D",),
     "atari": ("ale_py", "cv2"),
     "envpool": ("envpool",),
+    "multiagent": ("pettingzoo", "mpe2"),
     "text": ("peft", "transformers"),
     "export": ("onnx", "onnxruntime", "onnxscript"),
     "viz": ("imageio_ffmpeg", "matplotlib", "pygame"),

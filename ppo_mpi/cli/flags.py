@@ -19,7 +19,7 @@ _METAVARS = {
     "table": "KEY=VALUE",
     "schedules": "NAME=POINTS",
 }
-_LISTS = ("ints", "words", "callables", "table", "schedules")
+_LISTS = ("ints", "words", "callables", "table", "schedules", "policies")
 
 
 def default_text(name: str) -> str:
@@ -73,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
         else:
             metavar = "|".join(option.choices) or _METAVARS.get(option.kind, "TEXT")
             metavar += "|MODULE:NAME" if option.choices and option.kind == "callable" else ""
+            metavar += "|PATTERN=NAME" if option.kind == "policies" else ""
             nargs = "*" if option.kind in _LISTS else None
             add(flag_of(name), nargs=nargs, metavar=metavar, help=text)
     return parser

@@ -3,6 +3,7 @@
 import copy
 import importlib
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -20,6 +21,10 @@ from ppo_mpi.options.naming import import_named_module, is_placeholder, load_nam
 from ppo_mpi.spaces.observations import MASK_KEY
 
 _EXTRA_OF_PACKAGE = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "box2d"}
+
+
+class SeveralAgents(UsageError):
+    """A factory made a PettingZoo environment, where a single agent's was expected."""
 
 
 class EnvFactory:
@@ -65,6 +70,8 @@ class EnvFactory:
         """Only its result tells what a factory with no num_envs makes. That result is kept."""
         if not (self.spec or self.makes_vectors):
             self._first = self._build(self._factory, self.kwargs)
+            if _is_pettingzoo(self._first):
+                raise SeveralAgents(f"env={self.name} has several agents, where one is expected.")
             if vector := as_vector_env(self._first):
                 self.makes_vectors, self.fixed_size = True, vector.num_envs
 
@@ -105,6 +112,17 @@ class EnvFactory:
                 keys = list(chosen_keys(env.observation_space, config))
                 env = gym.wrappers.FilterObservation(env, keys)
             env = gym.wrappers.FrameStackObservation(env, config.frame_stack)
+        return env
+
+    def make_for_agents(self) -> Any:
+        env, maker = self._build(self._factory, self.kwargs), f"env={self.name}"
+        for wrapper in self._wrappers if _is_pettingzoo(env) else ():
+            env, maker = wrapper(env), f"The wrapper {wrapper}"
+        if not _is_pettingzoo(env):
+            raise UsageError(
+                f"{maker} returned a {type(env).__name__}. For several agents it must return a "
+                "PettingZoo ParallelEnv or AECEnv."
+            )
         return env
 
     def make_vector(self, count: int) -> Any:
@@ -173,6 +191,11 @@ def chosen_keys(space: Any, config: Config) -> Any:
             raise UsageError(f"obs_keys: the observation has no {key!r}, only {list(space)}.")
     kept = {*config.obs_keys, *config.critic_keys, MASK_KEY}
     return gym.spaces.Dict([(key, part) for key, part in space.items() if key in kept])
+
+
+def _is_pettingzoo(env: Any) -> bool:
+    library = sys.modules.get("pettingzoo")
+    return library is not None and isinstance(env, (library.ParallelEnv, library.AECEnv))
 
 
 def _find_spec(env_id: str, other_names: list[str]) -> EnvSpec:

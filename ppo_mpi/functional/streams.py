@@ -18,6 +18,11 @@ def derived_seed(seed: int, purpose: str, *indices: int) -> int:
     return int(_sequence(seed, purpose, indices).generate_state(1)[0] >> 1)
 
 
+def policy_seed(seed: int, number: int) -> int:
+    """The root of the streams of a run's policy. The first has the run's own."""
+    return derived_seed(seed, "policy", number) if number else seed
+
+
 @contextmanager
 def borrowed_global_generators(seed: int) -> Iterator[None]:
     """Users' code that draws from these must neither disturb the process nor depend on its rank."""

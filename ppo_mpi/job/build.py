@@ -3,17 +3,17 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 
 from ppo_mpi.algorithms.interface import Context
-from ppo_mpi.algorithms.learner import TRAILER, Learner
-from ppo_mpi.algorithms.ppo import Ppo
-from ppo_mpi.algorithms.replay import ReplayPpo
-from ppo_mpi.algorithms.staleness import PolicyHistory
+from ppo_mpi.algorithms.learner import TRAILER
+from ppo_mpi.algorithms.training import Training
 from ppo_mpi.backends.choice import cpu_lacks_bfloat16
 from ppo_mpi.config import LIVE_OPTIONS, Config
 from ppo_mpi.errors import UsageError
+from ppo_mpi.functional.streams import policy_seed
 from ppo_mpi.job.boundary import Coordinator, Leader
 from ppo_mpi.job.checkpointing import Checkpointer
 from ppo_mpi.job.iteration import Run
@@ -95,18 +95,17 @@ class Job:
         task = world.together(lambda: resources.enter_context(closing(self._task())))
         resources.enter_context(compute_threads(start.config.threads))  # for what the task loaded
         self._pending.env_params = getattr(task, "env_params", ())
-        context = Context(task.config, state, task.policy, world)
-        algorithm, history = _algorithm(context), PolicyHistory(context)
-        learner = Learner(context, _gradient_sum(context, resources))
-        snapshots = Snapshots(context, task, algorithm, history, learner, console.warn)
-        checkpointer = Checkpointer(context, task, snapshots, questions, console)
+        context, *others = _contexts(task, state, world)
+        training = Training([context, *others], lambda own: _gradient_sum(own, resources))
+        snapshots = Snapshots(context, task, training, console.warn)
+        checkpointer = Checkpointer(context, task, training, snapshots, questions, console)
         if start.checkpoint:
             checkpointer.restore(start)
         else:
             task.begin()
-            if task.policy.user_modules.modules:  # each rank may have drawn its own weights
-                first = world.broadcast(task.policy.state_dict())
-                world.together(partial(task.policy.load_state_dict, first))
+            if context.policy.user_modules.modules:  # each rank may have drawn its own weights
+                first = world.broadcast(training.state_dict())
+                world.together(partial(training.load_state_dict, first))
         start.checkpoint = None
 
         folder = world.on_root(lambda: self._folder(task.config, resources))
@@ -126,7 +125,7 @@ class Job:
         facts |= {"ranks": world.size, "out": str(start.out), "started_at": started_at}
         facts["resumes"] = [*start.resumes, resume] if start.source else []
         return Run(
-            *(context, task, algorithm, history, learner),
+            *(context, task, training),
             Coordinator(world, state, self._pending, console, leader),
             checkpointer,
             Recorder(task.config, state, console, folder, sinks, facts),
@@ -140,9 +139,14 @@ class Job:
             from ppo_mpi.tasks.text.task import TextTask
 
             return TextTask(*arguments)
+        from ppo_mpi.envs.factory import SeveralAgents
         from ppo_mpi.tasks.gym.task import EnvTask
 
-        return EnvTask(*arguments)
+        with suppress(SeveralAgents):  # only making the environment tells
+            return EnvTask(*arguments)
+        from ppo_mpi.tasks.multi_agent.task import AgentsTask
+
+        return AgentsTask(*arguments)
 
     def _folder(self, config: Config, resources: ExitStack) -> RunFolder:
         start = self._start
@@ -214,12 +218,10 @@ class Job:
         )
 
 
-def _algorithm(context: Context) -> Ppo:
-    if context.config.has_auxiliary_phase:
-        from ppo_mpi.algorithms.ppg import Ppg
-
-        return Ppg(context)
-    return (ReplayPpo if context.config.replay_iterations > 1 else Ppo)(context)
+def _contexts(task: Task, state: RunState, world: World) -> Iterator[Context]:
+    for number, (name, policy) in enumerate(task.policies.items()):
+        config = replace(task.config, seed=policy_seed(task.config.seed, number))
+        yield Context(config, state, policy, world, name)
 
 
 def _gradient_sum(context: Context, resources: ExitStack) -> ShardSum:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ppo_mpi.algorithms.interface import Context
+from ppo_mpi.algorithms.training import Training
 from ppo_mpi.errors import TrainingError, UsageError, WriteError
 from ppo_mpi.job.boundary import Leader
 from ppo_mpi.job.snapshots import Snapshot, Snapshots, copied
@@ -35,12 +36,13 @@ class Checkpointer:
         self,
         context: Context,
         task: Task,
+        training: Training,
         snapshots: Snapshots,
         questions: Questions,
         console: Console,
     ) -> None:
         self._context, self._task, self.snapshots = context, task, snapshots
-        self._questions, self._console = questions, console
+        self._training, self._questions, self._console = training, questions, console
         self._folder: RunFolder | None = None
         self._leader: Leader | None = None
         self._given: dict[str, Any] = {}
@@ -106,17 +108,15 @@ class Checkpointer:
         """On rank 0. It keeps the policy files fresh, for those who evaluate a live run."""
         if self._context.config.lm or perf_counter() < self._policy_due:
             return
-        weights = self._context.backend.vectors()["weights"]
-        if self.snapshots.is_sound() and np.isfinite(weights).all():
+        if self.snapshots.is_sound() and self._weights_are_finite():
             with suppress(Exception):  # the next checkpoint reports it
                 self._write_policy(None)
 
     def restore(self, start: RunStart) -> None:
         saved, world, config = start.checkpoint, self._context.world, self._context.config
         assert saved
-        world.together(lambda: self._check_size(saved["vectors"]["weights"].size))
-        world.together(lambda: self._context.policy.load_state_dict(saved))
-        self.snapshots.load_history(saved["history"])
+        world.together(lambda: self._check_sizes(saved))
+        world.together(lambda: self._training.load_state_dict(saved))
         self._task.load_state_dict(saved["task"])
         self._resumed, self._saved, self.saved_iteration = True, 1, self._context.state.iteration
         if start.resharded:
@@ -134,12 +134,12 @@ class Checkpointer:
         self.snapshots.load_shards(own)
 
     def check_replicas(self) -> None:
-        vectors, digest = self._context.backend.vectors(), hashlib.sha256()
-        for name in sorted(vectors):
-            digest.update(vectors[name].data)
-        digest.update(np.asarray(self._context.policy.observations.mean).tobytes())
-        arrays: Arrays = {}
-        digest.update(repr(encode(self._context.policy.user_modules.state_dict(), arrays)).encode())
+        digest, arrays = hashlib.sha256(), Arrays()
+        for policy in self._task.policies.values():
+            for _, vector in sorted(policy.backend.vectors().items()):
+                digest.update(vector.data)
+            digest.update(np.asarray(policy.observations.mean).tobytes())
+            digest.update(repr(encode(policy.user_modules.state_dict(), arrays)).encode())
         for array in arrays.values():
             digest.update(array.tobytes())
         digests = self._context.world.allgather(digest.digest())
@@ -150,7 +150,7 @@ class Checkpointer:
                 "from rank 0's. Change the model and hooks alike on every rank or on none, and use "
                 "one CPU type and one set of library versions. No checkpoint was saved."
             )
-        if not np.isfinite(vectors["weights"]).all():
+        if not self._weights_are_finite():
             raise TrainingError("The weights are no longer finite, and were not saved. Lower --lr.")
 
     def _save(self, snapshot: Snapshot, last: bool) -> None:
@@ -235,18 +235,24 @@ class Checkpointer:
         if not snapshot:
             yield
             return
-        policy = self._context.policy
-        present = copied(policy.state_dict())  # a debugger must find the weights that failed
-        policy.load_state_dict(snapshot.shared)
+        training = self._training
+        present = copied(training.state_dict())  # a debugger must find the weights that failed
+        training.load_state_dict(snapshot.shared)
         try:
             yield
         finally:
-            policy.load_state_dict(present)
+            training.load_state_dict(present)
 
-    def _check_size(self, size: int) -> None:
-        if size != self._context.backend.size:
+    def _weights_are_finite(self) -> bool:
+        backends = (policy.backend for policy in self._task.policies.values())
+        return all(np.isfinite(backend.vectors()["weights"]).all() for backend in backends)
+
+    def _check_sizes(self, saved: dict[str, Any]) -> None:
+        parts = [saved, *saved.get("policies", {}).values()]
+        then = ", ".join(f"{part['vectors']['weights'].size:,}" for part in parts)
+        now = ", ".join(f"{policy.backend.size:,}" for policy in self._task.policies.values())
+        if then != now:
             raise UsageError(
-                f"The checkpoint has {size:,} weights, but the network now has "
-                f"{self._context.backend.size:,}. Resume with the run's own model, hooks and "
-                "environment."
+                f"The checkpoint has {then} weights, but the network now has {now}. "
+                "Resume with the run's own model, hooks and environment."
             )

@@ -5,21 +5,16 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-from ppo_mpi.algorithms.interface import Context, EpochData
-from ppo_mpi.algorithms.learner import Learner
-from ppo_mpi.algorithms.ppo import Ppo
-from ppo_mpi.algorithms.staleness import PolicyHistory
+from ppo_mpi.algorithms.interface import Context
+from ppo_mpi.algorithms.training import Training
 from ppo_mpi.batch.plan import batch_rows
-from ppo_mpi.buffers import merge_reports
 from ppo_mpi.envs.group import Call
-from ppo_mpi.functional.moments import merge_moments
 from ppo_mpi.job.boundary import Coordinator
 from ppo_mpi.job.changes import IN_ROLLOUT, IN_UPDATE
 from ppo_mpi.job.checkpointing import Checkpointer
 from ppo_mpi.job.recorder import Recorder
 from ppo_mpi.job.requests import PendingRequests
 from ppo_mpi.metrics import episodes, timing
-from ppo_mpi.metrics.kinds import merge_metrics
 from ppo_mpi.storage.folder import RunFolder
 from ppo_mpi.tasks.interface import Task
 from ppo_mpi.tasks.rollout import Report, Rollout, merged_report
@@ -35,9 +30,7 @@ class Run:
 
     context: Context
     task: Task
-    algorithm: Ppo
-    history: PolicyHistory
-    learner: Learner
+    training: Training
     coordinator: Coordinator
     checkpointer: Checkpointer
     recorder: Recorder
@@ -48,14 +41,14 @@ class Run:
     stage: str | None = None
     # Whether a stop has ended the iteration before its last epoch.
     _abandoned: bool = False
-    _report: Report = field(init=False)
+    _reports: dict[str, Report] = field(default_factory=dict)
     _steps: int = 0
 
     def begin_iteration(self) -> bool:
         """Agree on the plan, and save a checkpoint if one is due. False if the run has ended."""
         coordinator, checkpointer, self.stage = self.coordinator, self.checkpointer, None
-        inside_iteration, limit, due = self.learner.cut_short or self._abandoned, None, False
-        if self.learner.cut_short:
+        inside_iteration, limit, due = self.training.cut_short or self._abandoned, None, False
+        if self.training.cut_short:
             limit = "max_grad_steps"
         elif not inside_iteration:
             decision = coordinator.agree(before_rollout=True)
@@ -77,10 +70,10 @@ class Run:
 
     def collect(self) -> list[Rollout]:
         """A rollout for each of this rank's shards; counters and reward moments over all."""
-        config, state, plan = self.context.config, self.context.state, self.context.state.plan
+        state, plan = self.context.state, self.context.state.plan
         state.iteration, self.stage = state.iteration + 1, IN_ROLLOUT
         self._steps, start = plan.steps_to_collect(state.env_steps), perf_counter()
-        with self.history.behaviour_policy():
+        with self.training.behaviour_policies():
             rollouts = [
                 rollout
                 for collector in self.task.collectors
@@ -88,12 +81,11 @@ class Run:
             ]
         self.stopwatch.collected(perf_counter() - start, sum(r.seconds_in_env for r in rollouts))
 
-        own = [(merged_report([r.report]), len(r.report.episodes)) for r in rollouts]
-        report, finished = self.context.world.reduce_shards(own, config.shards, _merged_reports)
-        self._report, state.env_steps_before_rollout = report, state.env_steps
+        totals = {name: self._reduced(rollouts, name) for name in self.training.members}
+        self._reports = {name: report for name, (report, _) in totals.items()}
+        report, finished = totals[self.context.name]  # the first policy's counts for the run
+        state.env_steps_before_rollout = state.env_steps
         state.env_steps += report.env_steps
-        policy = self.context.policy
-        policy.returns = merge_moments([policy.returns, report.returns])
         state.episodes.add([report.episodes], finished)
         return rollouts
 
@@ -103,21 +95,20 @@ class Run:
         """Train on the rollouts, and yield each epoch's row. Each epoch has its own plan."""
         self.stage = IN_UPDATE
         try:
-            for phase in self.algorithm.phases(rollouts):
-                for epoch in phase:
-                    decision = self.coordinator.agree(before_rollout=False)
-                    self.checkpointer.snapshots.keep_only(decision.sound_boundary)
-                    if decision.abandon:
-                        raise _Abandoned
-                    if not self.learner.may_go_on():
-                        return
-                    hook = self._step_hook(after_step, epoch, decision.steps_between_looks)
-                    row, kl_stop = self.learner.train(epoch, hook)
-                    self.stage = None
-                    yield self.recorder.end_epoch(row)
-                    self.stage = IN_UPDATE
-                    if kl_stop:
-                        break
+            for due in self.training.epochs(rollouts, self._reports):
+                decision = self.coordinator.agree(before_rollout=False)
+                self.checkpointer.snapshots.keep_only(decision.sound_boundary)
+                if decision.abandon:
+                    raise _Abandoned
+                if not self.training.may_go_on():
+                    return
+                rows = sum(sum(epoch.counts) for epoch in due.values())
+                row = self.training.train(
+                    due, self._step_hook(after_step, rows, decision.steps_between_looks)
+                )
+                self.stage = None
+                yield self.recorder.end_epoch(row)
+                self.stage = IN_UPDATE
         except _Abandoned:
             self._abandoned = True
 
@@ -126,13 +117,12 @@ class Run:
         if self._abandoned:
             return
         config, state, world = self.context.config, self.context.state, self.context.world
-        of_task = self.task.end_iteration(self._report)
+        of_training = self.training.end_iteration(self._reports)
+        of_task = self.task.end_iteration(self._reports[self.context.name])
         (seconds, lap, times), logged = world.reduce(
             (self.stopwatch.lap(), self.pending.logged), _merged_logs
         )
         self.pending.logged = {}
-        if buffers := self.algorithm.report():
-            buffers = [world.reduce_shards(buffers, config.shards, merge_metrics)]
         row = {
             "iteration": state.iteration,
             "epoch": state.epoch,
@@ -142,13 +132,10 @@ class Run:
             **state.episodes.figures(config.info_keys),
             **of_task,
             **{name: getattr(state.plan, name) for name in config.schedule},
-            "batch_size": self.learner.measured_batch_size,
             "num_envs": state.plan.num_envs,
             "rollout_steps": self._steps,
             "lr": state.lr,
-            "explained_variance": self.algorithm.explained_variance,
-            "noise_scale": self.context.policy.noise.scale,
-            **merge_reports(buffers),
+            **of_training,
             "seconds": round(seconds, 6),
             "steps_per_second": round((state.env_steps - state.env_steps_before_rollout) / lap, 3),
             **{name: round(t / world.size, 6) for name, t in zip(timing.NAMES, times, strict=True)},
@@ -168,11 +155,11 @@ class Run:
             self.coordinator.leader.ended(status)
 
     def _step_hook(
-        self, callback: Callable[[], object] | None, epoch: EpochData, interval: int
+        self, callback: Callable[[], object] | None, rows: int, interval: int
     ) -> Callable[[], object] | None:
         """The user's callback; and in a long epoch, a look now and then for a stop."""
         state = self.context.state
-        steps = sum(epoch.counts) / batch_rows(state.plan.batch_size, self.context.config)
+        steps = rows / batch_rows(state.plan.batch_size, self.context.config)
         if not callback and steps <= interval:
             return None
         next_look = state.grad_steps + interval
@@ -190,6 +177,12 @@ class Run:
                 next_look = state.grad_steps + decision.steps_between_looks
 
         return hook
+
+    def _reduced(self, rollouts: list[Rollout], policy: str) -> tuple[Report, int]:
+        """One policy's report over all shards, and how many episodes ended."""
+        reports = [rollout.report for rollout in rollouts if rollout.policy == policy]
+        own = [(merged_report([report]), len(report.episodes)) for report in reports]
+        return self.context.world.reduce_shards(own, self.context.config.shards, _merged_reports)
 
     def _call_envs(self, call: Call) -> None:
         def call_each() -> None:

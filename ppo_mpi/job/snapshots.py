@@ -11,9 +11,7 @@ from typing import Any
 import numpy as np
 
 from ppo_mpi.algorithms.interface import Context
-from ppo_mpi.algorithms.learner import Learner
-from ppo_mpi.algorithms.ppo import Ppo
-from ppo_mpi.algorithms.staleness import PolicyHistory
+from ppo_mpi.algorithms.training import Training
 from ppo_mpi.job.steering import Steering
 from ppo_mpi.storage.encoding import Unstorable, storable_copy
 from ppo_mpi.tasks.interface import Task
@@ -44,13 +42,10 @@ class Snapshots:
         self,
         context: Context,
         task: Task,
-        algorithm: Ppo,
-        history: PolicyHistory,
-        learner: Learner,
+        training: Training,
         warn: Callable[[str], None],
     ) -> None:
-        self._context, self._task, self._algorithm = context, task, algorithm
-        self._history, self._learner, self._warn = history, learner, warn
+        self._context, self._task, self._training, self._warn = context, task, training, warn
         world = context.world
         self.enabled = context.config.snapshots and world.broadcast(world.is_root and self._fit())
         # Replaced, never changed: the watchdog's thread reads it.
@@ -68,25 +63,27 @@ class Snapshots:
         began = perf_counter()
         snapshot = self.of_now(steering, copied)
         self.held = self.held | {self.latest: snapshot}
-        if steering and self.is_sound(snapshot.shared["vectors"]):
+        if steering and self.is_sound():
             self.sound = self.latest
         self._count(perf_counter() - began)
 
-    def is_sound(self, vectors: dict[str, np.ndarray] | None = None) -> bool:
+    def is_sound(self) -> bool:
         """On rank 0: whether the iteration that has just ended showed no divergence."""
-        policy, iteration = self._context.policy, self._context.state.iteration
+        iteration = self._context.state.iteration
         judged, before, _ = self._judged
         if self.enabled and iteration != judged:
-            weights = (vectors or policy.backend.vectors())["weights"]
-            largest = float(max(weights.max(), -weights.min()))
-            sound = largest < _LEAP * max(before, 1) and not policy.skipped_in_a_row
+            weights = (
+                policy.backend.vectors()["weights"] for policy in self._task.policies.values()
+            )
+            largest = float(np.max([max(own.max(), -own.min()) for own in weights]))
+            sound = largest < _LEAP * max(before, 1) and not self._is_skipping
             self._judged = iteration, largest, sound or judged < 0
         return self._judged[2]
 
     @property
     def has_diverged(self) -> bool:
         """On rank 0, at any moment."""
-        return not self._judged[2] or bool(self._context.policy.skipped_in_a_row)
+        return not self._judged[2] or self._is_skipping
 
     def keep_only(self, number: int) -> None:
         """Once all ranks have passed the boundary. Until then a failure may need the one before."""
@@ -99,40 +96,36 @@ class Snapshots:
         """Without `keep` it views the live run, and must be used before that goes on."""
         collected = [state for one in self._task.collectors for state in one.state_dicts()]
         shards = [
-            {
-                "collector": keep(collector),
-                "shuffle": self._learner.shuffles[position].bit_generator.state,
-                # Stored experience is large, and its arrays are not written to again.
-                "algorithm": copied(self._algorithm.shard_state(position), arrays=False),
-            }
+            # Stored experience is large, and its arrays are not written to again.
+            {"collector": keep(collector)}
+            | copied(self._training.shard_state(position), arrays=False)
             for position, collector in enumerate(collected)
         ]
         if not steering:
             return Snapshot(self.latest, shards, {})
-        policy = keep(self._context.policy.state_dict())
+        policy = keep(self._training.state_dict())
         run = copied(self._context.state.to_dict() | {"user_state": None})
         shared = policy | {
             "config": steering.config,
             "steering": {name: copy.copy(value) for name, value in vars(steering.state).items()},
             "run": policy["run"] | run | {"user_state": self._storable_user_state()},
-            "history": self._history.entries.copy(),
             "task": self._task.state_dict(),
         }
         return Snapshot(self.latest, shards, shared)
-
-    def load_history(self, entries: list[Any]) -> None:
-        self._history.entries = entries
 
     def load_shards(self, shards: list[dict[str, Any]]) -> None:
         states = (shard["collector"] for shard in shards)
         for collector in self._task.collectors:
             collector.load_state_dicts([next(states) for _ in collector.shards])
         for position, shard in enumerate(shards):
-            self._learner.shuffles[position].bit_generator.state = shard["shuffle"]
-            self._algorithm.load_shard_state(position, shard["algorithm"])
+            self._training.load_shard_state(position, shard)
+
+    @property
+    def _is_skipping(self) -> bool:
+        return any(policy.skipped_in_a_row for policy in self._task.policies.values())
 
     def _fit(self) -> bool:
-        needed = _BYTES_A_WEIGHT * self._context.backend.size
+        needed = _BYTES_A_WEIGHT * sum(own.backend.size for own in self._task.policies.values())
         if not (fits := needed < available_bytes() / 4):
             self._warn(
                 f"Snapshots of this network would take {needed / 2**30:,.1f} GiB, so none is "

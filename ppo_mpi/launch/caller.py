@@ -88,9 +88,10 @@ class Caller:
         from ppo_mpi.policy import load_policy
 
         config = self._trainer._config
-        return load_policy(
-            self._folder(), model=config.model, distribution=config.distribution
-        ).module
+        own: dict[str, Any] = {"model": config.model, "distribution": config.distribution}
+        names = dict.fromkeys(StoredPolicy.read(self._folder()).agents.values()) or [None]
+        modules = {name: load_policy(self._folder(), agent=name, **own).module for name in names}
+        return modules if len(modules) > 1 else modules.popitem()[1]
 
     def save_policy(self, path: Path) -> None:
         if self._events:

@@ -7,7 +7,7 @@ from functools import reduce
 from typing import Any
 
 from ppo_mpi.config import Named
-from ppo_mpi.errors import UsageError, did_you_mean
+from ppo_mpi.errors import UsageError, did_you_mean, missing_extra
 
 _UNNAMED = "<python "
 
@@ -38,6 +38,8 @@ def import_named_module(name: str, option: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
+        if error.name in ("pettingzoo", "mpe2"):
+            raise missing_extra(f"{option}={name!r}", "multiagent") from None
         raise UsageError(
             f"{option}={name!r} cannot be imported: {error}. "
             "Run from the folder that holds the module, install it, or set PYTHONPATH."

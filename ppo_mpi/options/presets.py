@@ -41,8 +41,10 @@ def find_preset(asked: str | None, task: str) -> tuple[str | None, dict[str, Any
 
 
 def _spellings(task: str) -> list[str]:
-    """An id may come after its module, or without its version. A factory's name is no id."""
+    """An id may come after its module, or without its version. A factory's name is no id, so only
+    a pattern that has its module too can fit it.
+    """
     module, _, name = task.rpartition(":")
     if module and all(part.isidentifier() for part in name.split(".")):
-        return []
+        return [task]
     return [name, f"{name}-v0"]

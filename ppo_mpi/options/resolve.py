@@ -96,10 +96,16 @@ def fit_shards(config: Config, given: dict[str, Any], ranks: int, say: Say) -> C
     return replace(config, num_envs=config.shards)
 
 
-def check_schedule(config: Config) -> None:
+def check_sizes(config: Config, movers: int) -> None:
+    """The checks that had to wait until the environment was made."""
+    check_plan(plan_for(config), config, movers)
+    check_schedule(config, movers)
+
+
+def check_schedule(config: Config, movers: int | None = None) -> None:
     for step, size in schedule_points(config.batch_schedule) if config.batch_schedule else []:
         try:
-            check_plan(plan_for(replace(config, batch_size=size)), config)
+            check_plan(plan_for(replace(config, batch_size=size)), config, movers)
         except UsageError as error:
             raise UsageError(f"batch_schedule at step {step}: {error}") from None
     for step in sorted(
@@ -107,7 +113,7 @@ def check_schedule(config: Config) -> None:
     ):
         values: dict[str, Any] = scheduled_values(config.schedule, step)
         try:
-            check_plan(plan_for(replace(config, **values)), config)
+            check_plan(plan_for(replace(config, **values)), config, movers)
         except UsageError as error:
             raise UsageError(f"schedule at step {step}: {error}") from None
 
@@ -123,7 +129,7 @@ def check_config(config: Config) -> None:
     for name, option in OPTIONS.items():
         if option.task == "text" and not config.lm and config.is_set(name):
             raise UsageError(f"{name} has no effect without lm. Name a model with --lm.")
-        if option.task == "gym" and config.lm and config.is_set(name):
+        if option.task not in (None, "text") and config.lm and config.is_set(name):
             raise UsageError(f"lm cannot be combined with {name}. Leave out one of them.")
     if config.prioritized and config.replay_iterations == 1:
         raise UsageError("prioritized has no effect without replay. Raise --replay-iterations.")
@@ -137,6 +143,7 @@ def _exclusive_pairs(config: Config) -> list[tuple[tuple[str, Any], tuple[str, A
         return name, config.is_set(name)
 
     ppg = (f"algo={config.algo}", config.has_auxiliary_phase)
+    one_torso = (f"networks={config.networks}", config.networks in ("shared", "detached"))
 
     def scheduled(name: str) -> tuple[str, Any]:
         return f"a schedule for {name}", name in config.schedule
@@ -145,10 +152,8 @@ def _exclusive_pairs(config: Config) -> list[tuple[tuple[str, Any], tuple[str, A
         (scheduled("batch_size"), used("batch_auto")),
         (scheduled("batch_size"), used("batch_schedule")),
         (scheduled("lr"), used("lr_schedule")),
-        (
-            used("critic_keys"),
-            (f"networks={config.networks}", config.networks in ("shared", "detached")),
-        ),
+        (used("critic_keys"), one_torso),
+        (used("central_critic"), one_torso),
         (used("batch_auto"), used("batch_schedule")),
         (used("replay_iterations"), used("recurrent")),
         (used("replay_iterations"), ppg),

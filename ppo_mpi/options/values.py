@@ -239,6 +239,25 @@ def _curve(name: str, typed: Any) -> list[tuple[int, float]]:
     return list(zip(steps, values, strict=True))
 
 
+def _policies(value: Any, option: Option) -> str | dict[str, str]:
+    words = [value] if isinstance(value, str) else value
+    if (
+        isinstance(words, (list, tuple))
+        and len(words) == 1
+        and not re.search("[={]", str(words[0]))
+    ):
+        return _choice(words[0], option)
+    try:
+        table = _table(value, option)
+    except _Unreadable:
+        table = {}
+    if not table or not all(
+        isinstance(name, (str, int)) and str(name).strip() for name in table.values()
+    ):
+        raise _Unreadable("must be auto, separate, or pairs such as 'adversary_*=hunter' '*=prey'.")
+    return {str(pattern): str(name) for pattern, name in table.items()}
+
+
 def _table(value: Any, option: Option) -> dict[str, Any]:
     if isinstance(value, Mapping):
         return dict(value)
@@ -297,6 +316,7 @@ _READERS: dict[str, Callable[[Any, Option], Any]] = {
     "callable": _callable,
     "schedule": _schedule,
     "schedules": _schedules,
+    "policies": _policies,
     "table": _table,
     "ints": _ints,
     "words": _several(_text),

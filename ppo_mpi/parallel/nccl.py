@@ -18,6 +18,9 @@ _NO_TIMEOUT = timedelta(days=20)
 @contextmanager
 def process_group(world: World, backend: str = "nccl") -> Iterator[None]:
     """Join torch's process group. Rank 0 picks a free port, and MPI tells the others."""
+    if dist.is_initialized():  # as by the run's first policy
+        yield
+        return
     host = "127.0.0.1" if world.host_size == world.size else socket.gethostname()
     store = None
     if world.is_root:

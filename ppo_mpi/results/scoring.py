@@ -26,15 +26,22 @@ from ppo_mpi.options.values import read_options
 from ppo_mpi.parallel.threads import compute_threads
 from ppo_mpi.parallel.watchdog import DEFAULT_TIMEOUT, Watchdog
 from ppo_mpi.parallel.world import World
+from ppo_mpi.results import team_scoring
 from ppo_mpi.results.interval import mean_interval
-from ppo_mpi.results.video import check_renderer, check_video, video_writer, without_display
+from ppo_mpi.results.video import (
+    DEFAULT_FPS,
+    check_renderer,
+    check_video,
+    video_writer,
+    without_display,
+)
 from ppo_mpi.spaces.nesting import leaves
 from ppo_mpi.storage.names import CONFIG, holds_run
 from ppo_mpi.tasks.play import MAX_EPISODE_STEPS, Played, Rules, play_episodes, play_group
 from ppo_mpi.tasks.policy_file import StoredPolicy
 
 _MAX_EPISODES = 10**6
-_DEFAULT_FPS, _ATARI_FPS = 30, 15
+_ATARI_FPS = 15
 
 
 def evaluate_policy(
@@ -52,12 +59,14 @@ def evaluate_policy(
     env_restarts: int = 0,
     model: Named | None = None,
     distribution: Named | None = None,
+    opponent: str | os.PathLike[str] | None = None,
     comm: Any = None,
 ) -> dict[str, Any]:
     """Play whole episodes with a run's policy, and return what `evaluate --json` prints.
 
     Collective over `comm`, with the same result on any rank count. `env`, `wrappers`, `model` and
-    `distribution` replace the run's own, and `env_kwargs` are laid over its own.
+    `distribution` replace the run's own, and `env_kwargs` are laid over its own. With several
+    agents, `opponent` is "random" or another run, and the run takes each side in turn.
     """
     world = World(comm)
     watchdog = Watchdog(world)
@@ -79,9 +88,21 @@ def evaluate_policy(
         assert stored
         given: dict[str, Any] = {"wrappers": wrappers, "env_restarts": env_restarts}
         given |= {"model": model, "distribution": distribution}
-        spec = world.together(lambda: _spec(stored, as_factory(env), env_kwargs, given))
+        spec = world.together(lambda: _spec(stored.members[0], as_factory(env), env_kwargs, given))
         resources.enter_context(compute_threads(1))
         warn = Console(world.is_root, world.size).warn
+        facts = {"env": name_of(spec.config.env), "seed": int(seed), "stochastic": bool(stochastic)}
+        if stored.agents or opponent is not None:
+            contest = team_scoring.contest_of(
+                spec.config, stored, opponent, seeds, rules, world, warn
+            )
+            resources.enter_context(compute_threads(1))  # for what that loaded
+            if video is not None:
+                world.on_root(lambda: team_scoring.record(contest, spec.config, Path(video), world))
+            games = contest.play_all(episodes, world)
+            facts |= {} if opponent is None else {"opponent": str(opponent)}
+            figures = figures_of([game.played for game in games])
+            return facts | figures | team_scoring.team_figures(contest, games)
         source = world.together(
             lambda: resources.enter_context(closing(_source(spec.config, Path(path), warn)))
         )
@@ -92,7 +113,6 @@ def evaluate_policy(
         played = play_episodes(source, backend, seeds, episodes, world, rules)
         if restarts := len(world.allgather_shards(source.restarts)):
             warn(f"{restarts} of the episodes began again, because their environment failed.")
-    facts = {"env": name_of(spec.config.env), "seed": int(seed), "stochastic": bool(stochastic)}
     return facts | figures_of(played)
 
 
@@ -191,7 +211,7 @@ def _record(
     except UsageError:  # a factory with no such parameter may set the mode itself
         source = EnvSource(config, size)
     with closing(source):
-        fps = _DEFAULT_FPS
+        fps = DEFAULT_FPS
         if source.vector == "sync":
             with closing(source.single()) as single:
                 fps = single.metadata.get("render_fps") or fps

@@ -15,6 +15,7 @@ from ppo_mpi.errors import UsageError, import_extra
 from ppo_mpi.parallel.threads import environment_variable
 from ppo_mpi.results.outputs import check_output, output_file
 
+DEFAULT_FPS = 30
 # Viewers slow a faster GIF down to a crawl.
 _MAX_GIF_FPS = 25
 _ENCODINGS = {

@@ -17,6 +17,8 @@ from ppo_mpi.spaces.nesting import Path, leaves, nest, path_name, pick
 
 Observations = dict[str, np.ndarray]
 MASK_KEY = "action_mask"
+# A central critic's view joins an agent's own observation under these keys.
+CENTRAL_KEY, OWN_KEY = "central_state", "own_observation"
 _MIN_IMAGE_SIDE, _MAX_IMAGE_CHANNELS = 8, 32
 _MAX_FEATURES = 2**24
 
@@ -186,7 +188,7 @@ class ObservationCodec:
         return encoded
 
 
-def _without(space: Space, critic_keys: Sequence[str]) -> spaces.Dict:
+def _without(space: Space, critic_keys: Sequence[str]) -> Space:
     if not isinstance(space, spaces.Dict):
         raise UsageError(f"critic_keys needs a Dict observation, and the space is {space}.")
     names = [str(key) for key in space if key != MASK_KEY]
@@ -198,6 +200,8 @@ def _without(space: Space, critic_keys: Sequence[str]) -> spaces.Dict:
             )
     if set(names) <= set(critic_keys):
         raise UsageError("critic_keys leaves the policy nothing to see. Leave a key out of it.")
+    if set(names) == {CENTRAL_KEY, OWN_KEY}:
+        return space[OWN_KEY]
     return spaces.Dict([item for item in space.items() if str(item[0]) not in critic_keys])
 
 

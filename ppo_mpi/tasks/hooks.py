@@ -10,6 +10,7 @@ import numpy as np
 
 from ppo_mpi.config import Config
 from ppo_mpi.errors import UsageError
+from ppo_mpi.functional.moments import Moments, moments_of
 from ppo_mpi.functional.streams import borrowed_global_generators, derived_seed
 from ppo_mpi.functional.trees import tree_map
 from ppo_mpi.metrics.columns import check_term_names
@@ -59,7 +60,25 @@ class RolloutHooks:
         self._config, self._state, self._policy = config, state, policy
         self._hooks = {name: load_hook(config, name) for name in ("extra_reward", "advantages")}
 
-    def extra_rewards(self, rollout: Rollout, shard: int) -> dict[str, np.ndarray]:
+    def finish(self, rollout: Rollout, shard: int) -> None:
+        """Clip the environment's reward, add the extra terms, and report on the real steps."""
+        config, steps, terms = self._config, rollout.steps, {}
+        if config.extra_reward is not None:
+            if config.has_loss_hook:  # so that the loss can train what the hook predicts
+                steps["next_obs"] = rollout.next_obs()
+            terms = self._extra_rewards(rollout, shard)
+        if config.clip_reward:
+            steps["reward"] = steps["reward"].clip(-config.clip_reward, config.clip_reward)
+        steps["reward"] = sum(terms.values(), steps["reward"])
+        real = steps.get("valid", slice(None))
+        has_moments = config.normalize_obs and "vector" in steps["obs"]
+        rollout.report = rollout.report._replace(
+            observations=moments_of(steps["obs"]["vector"][real]) if has_moments else Moments(),
+            reward_terms={name: float(term.sum()) for name, term in terms.items()} or None,
+            samples=len(steps["reward"][real]),
+        )
+
+    def _extra_rewards(self, rollout: Rollout, shard: int) -> dict[str, np.ndarray]:
         """The named terms, flat like the rollout's steps."""
         terms = self._call("extra_reward", rollout, rollout.steps["reward"], shard)
         if not isinstance(terms, Mapping):

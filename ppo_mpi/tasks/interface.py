@@ -14,7 +14,8 @@ from ppo_mpi.tasks.rollout import Collector, Report
 class Task(Protocol):
     # With the choices that "auto" left open, such as backend and vector, now made.
     config: Config
-    policy: PolicyState
+    # By name. A task with a single agent has one, whose name is empty.
+    policies: dict[str, PolicyState]
     # For the first lines of output.
     title: str
     why_this_backend: str

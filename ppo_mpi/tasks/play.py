@@ -90,3 +90,14 @@ def play_group(
             if len(played) == size:
                 break
     return [played.get(at, Played(totals[at], step - began[at], False)) for at in range(size)]
+
+
+def mean_return(episodes: list[Played], rules: Rules, warn: Callable[[str], None]) -> float:
+    """Of an evaluation during training."""
+    if not all(episode.ended for episode in episodes):
+        warn(
+            f"An evaluation episode did not end in {rules.max_steps:,} steps, and was cut off "
+            "with its return so far. Give the environment a time limit, or set "
+            "eval_max_steps (--eval-max-steps)."
+        )
+    return sum(episode.total for episode in episodes) / len(episodes)

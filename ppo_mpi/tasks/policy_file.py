@@ -1,5 +1,6 @@
 """Policy files: the weights and the normaliser, with what is needed to build the network."""
 
+from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from ppo_mpi.functional.moments import Moments
 from ppo_mpi.models.spec import ModelSpec
 from ppo_mpi.options.files import read_config
 from ppo_mpi.options.naming import is_placeholder
+from ppo_mpi.state import PolicyState, RunState
 from ppo_mpi.storage.bundles import read_bundle, write_bundle
 from ppo_mpi.storage.encoding import Arrays
 from ppo_mpi.storage.names import BEST_POLICY, CONFIG, POLICY, holds_run
@@ -27,12 +29,51 @@ class StoredPolicy:
     observations: Moments
     returns: Moments
 
+    @classmethod
+    def of(cls, policy: PolicyState, spec: ModelSpec) -> "StoredPolicy":
+        tensors = {name: array.copy() for name, array in policy.backend.tensors().items()}
+        return cls(tensors, spec.stored, policy.observations, policy.returns)
+
+    @classmethod
+    def joined(cls, policies: dict[str, "StoredPolicy"], agents: dict[str, str]) -> "StoredPolicy":
+        """Several policies as one file. `agents` names each agent's policy."""
+        tensors = {f"{p}/{k}": a for p, own in policies.items() for k, a in own.tensors.items()}
+        described = {name: own._description() for name, own in policies.items()}
+        return cls(tensors, {"agents": agents, "policies": described}, Moments(), Moments())
+
+    @property
+    def agents(self) -> dict[str, str]:
+        """Each agent's policy; empty for a run in a single agent's environment."""
+        return self.spec.get("agents", {})
+
+    @property
+    def members(self) -> list["StoredPolicy"]:
+        return [self.of_policy(name) for name in self.spec["policies"]] if self.agents else [self]
+
+    def of_policy(self, name: str) -> "StoredPolicy":
+        parts = ((key.rpartition("/"), array) for key, array in self.tensors.items())
+        tensors = {key: array for (policy, _, key), array in parts if policy == name}
+        return self._from_description(tensors, self.spec["policies"][name])
+
+    def of_agent(self, agent: object = None) -> "StoredPolicy":
+        """By an agent's name or a policy's. With one policy, neither is needed."""
+        if agent is None and len(members := self.members) == 1:
+            return members[0]
+        if not self.agents:
+            raise UsageError(
+                f"The run has no agent {agent!r}: it trained a single one. Leave it out."
+            )
+        name = self.agents.get(str(agent), str(agent))
+        if agent is None or name not in self.spec["policies"]:
+            fault = "several policies" if agent is None else f"no agent {agent!r}"
+            raise UsageError(
+                f"The run has {fault}. Name one of its agents, with agent=... or --agent: "
+                f"{', '.join(self.agents)}."
+            )
+        return self.of_policy(name)
+
     def write(self, path: Path) -> None:
-        moments = {
-            name: [np.asarray(part).tolist() for part in getattr(self, name)]
-            for name in ("observations", "returns")
-        }
-        write_bundle(path, self.tensors, {"policy": self.spec} | moments)
+        write_bundle(path, self.tensors, self._description())
 
     def write_for_user(self, path: Path, rank: int) -> None:
         """All ranks may at once: their weights are equal, and each replaces the file whole."""
@@ -55,6 +96,17 @@ class StoredPolicy:
         tensors, found = read_bundle(file, "policy")
         if "lm" in found["policy"]:
             raise _text_run(file.parent)
+        return cls._from_description(tensors, found)
+
+    def _description(self) -> dict[str, Any]:
+        moments = {
+            name: [np.asarray(part).tolist() for part in getattr(self, name)]
+            for name in ("observations", "returns")
+        }
+        return {"policy": self.spec} | moments
+
+    @classmethod
+    def _from_description(cls, tensors: Arrays, found: dict[str, Any]) -> "StoredPolicy":
         weight, mean, variance = found["observations"]
         observations = Moments(weight, np.array(mean), np.array(variance))
         return cls(tensors, found["policy"], observations, Moments(*found["returns"]))
@@ -76,6 +128,27 @@ class StoredPolicy:
                 "Use the model that it was trained with."
             )
         backend.load_tensors(self.tensors)
+
+
+class PolicyFiles(ABC):
+    """The part of a task that writes the latest policy and the best one."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+        self._best: StoredPolicy | None = None
+
+    @abstractmethod
+    def snapshot(self) -> StoredPolicy: ...
+
+    def remember_as_best(self) -> None:
+        self._best = self.snapshot()
+
+    def save_policy(self, folder: Path) -> None:
+        latest = self.snapshot()
+        latest.write(folder / POLICY)
+        if self._best or self._state.best_return is None:
+            (self._best or latest).write(folder / BEST_POLICY)
+            self._best = None
 
 
 def first_misfit(stored: Arrays, own: Arrays) -> str | None:

@@ -27,11 +27,13 @@ class Report(NamedTuple):
     reward_terms: dict[str, float] | None = None
     # Anything else that the task wants from all shards. `+` joins two shards'.
     extra: Any = None
+    # Of this policy. With one agent, they are the env steps.
+    samples: int = 0
 
 
 def merged_report(reports: Sequence[Report]) -> Report:
     """Of the episodes, only the latest are kept."""
-    steps, episodes, returns, observations, terms, extras = zip(*reports, strict=True)
+    steps, episodes, returns, observations, terms, extras, samples = zip(*reports, strict=True)
     term_sums: dict[str, float] = {}
     for name, total in (item for sums in terms if sums for item in sums.items()):
         term_sums[name] = term_sums.get(name, 0.0) + total
@@ -42,6 +44,7 @@ def merged_report(reports: Sequence[Report]) -> Report:
         merge_moments(observations),
         term_sums,
         None if extras[0] is None else sum(extras[1:], extras[0]),
+        sum(samples),
     )
 
 
@@ -91,6 +94,8 @@ class Rollout:
     tails: Tails | None = None
     codec: ObservationCodec | None = None
     seconds_in_env: float = 0.0
+    # Whose it is, where a run has several policies.
+    policy: str = ""
 
     def next_obs(self) -> Observations:
         """The observation after each step. After a terminated one it is right only if a hook
@@ -121,7 +126,10 @@ class Collector(Protocol):
     def shards(self) -> range: ...
 
     def collect(self, num_envs: int, steps: int) -> list[Rollout]:
-        """`num_envs` counts over all of the run's shards, and may have changed."""
+        """`num_envs` counts over all of the run's shards, and may have changed.
+
+        With several policies, each shard gives one rollout for each.
+        """
 
     def call(self, call: Call) -> None: ...
 

@@ -150,23 +150,11 @@ class EnvCollector:
         return rollouts
 
     def _complete(self, rollout: Rollout, position: int) -> None:
-        """Clip the environment's reward, add the extra terms, and measure what the run needs."""
-        config, steps, terms = self._config, rollout.steps, {}
-        if config.extra_reward is not None:
-            if config.has_loss_hook:  # so that the loss can train what the hook predicts
-                steps["next_obs"] = rollout.next_obs()
-            terms = self._hooks.extra_rewards(rollout, self.shards[position])
-        if config.clip_reward:
-            steps["reward"] = steps["reward"].clip(-config.clip_reward, config.clip_reward)
-        steps["reward"] = sum(terms.values(), steps["reward"])
-        real = steps.get("valid", slice(None))
-        has_moments = config.normalize_obs and "vector" in steps["obs"]
-        rollout.report = Report(
-            *rollout.report[:2],
-            returns=self._returns(rollout, position) if config.normalize_reward else Moments(),
-            observations=moments_of(steps["obs"]["vector"][real]) if has_moments else Moments(),
-            reward_terms={name: float(term.sum()) for name, term in terms.items()} or None,
-            extra=scales_of(steps) if self._is_looking else None,
+        self._hooks.finish(rollout, self.shards[position])
+        scales = self._config.normalize_reward
+        rollout.report = rollout.report._replace(
+            returns=self._returns(rollout, position) if scales else Moments(),
+            extra=scales_of(rollout.steps) if self._is_looking else None,
         )
 
     def _tails(self, play: Play, length: int) -> tuple[Tails, np.ndarray | None]:

@@ -30,6 +30,7 @@ class Footprint:
     # Measured: one environment, and the weights of a network that has been built.
     env_bytes: int = 0
     weights: int | None = None
+    samples_a_step: int = 1
 
     def check(self, config: Config, plan: Plan) -> None:
         envs = plan.num_envs * self.host_ranks / self.ranks * self.env_bytes
@@ -73,6 +74,7 @@ class Footprint:
             step += 16 * config.memory_size // config.chunk_steps
         copies = 1 + (4 * config.replay_iterations if config.replay_iterations > 1 else 0)
         copies += 2 * plan.phase_iterations if config.has_auxiliary_phase else 0
+        copies *= self.samples_a_step
         return (
             plan.num_envs * self.host_ranks / self.ranks * steps * (step + _SCALAR_BYTES) * copies
         )

@@ -3,24 +3,24 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from ppo_mpi.backends.choice import choose_backend, make_backend
 from ppo_mpi.backends.joint_passes import may_share_passes
 from ppo_mpi.batch.plan import Plan, row_samples
-from ppo_mpi.config import Config
+from ppo_mpi.config import OPTIONS, Config
 from ppo_mpi.envs.compiled.choice import choose_compiled, params_of
 from ppo_mpi.envs.group import EnvGroup, Seeds
 from ppo_mpi.envs.source import EnvSource
 from ppo_mpi.envs.trial import SeedTrial
-from ppo_mpi.functional.moments import merge_moments
+from ppo_mpi.errors import UsageError
 from ppo_mpi.models.spec import ModelSpec
 from ppo_mpi.models.user_modules import UserModules
 from ppo_mpi.options.naming import name_of
+from ppo_mpi.options.resolve import check_sizes
 from ppo_mpi.parallel.world import World
 from ppo_mpi.state import PolicyState, RunState
-from ppo_mpi.storage.names import BEST_POLICY, POLICY, RESTARTS
+from ppo_mpi.storage.names import RESTARTS
 from ppo_mpi.tasks.gym.collector import EnvCollector
 from ppo_mpi.tasks.gym.footprint import Footprint
 from ppo_mpi.tasks.gym.inert import inert_in_infos, inert_in_spaces
@@ -28,24 +28,24 @@ from ppo_mpi.tasks.gym.player import Player, StepPlayer
 from ppo_mpi.tasks.gym.scales import scale_warnings
 from ppo_mpi.tasks.gym.warm_start import read_start, warm_start
 from ppo_mpi.tasks.hooks import RolloutHooks
-from ppo_mpi.tasks.play import Rules, play_episodes
-from ppo_mpi.tasks.policy_file import StoredPolicy
+from ppo_mpi.tasks.play import Rules, mean_return, play_episodes
+from ppo_mpi.tasks.policy_file import PolicyFiles, StoredPolicy
 from ppo_mpi.tasks.ram import available_bytes, typical_growth
 from ppo_mpi.tasks.rollout import Report, envs_of
 
 _ENVS_MEASURED = 5
 
 
-class EnvTask:
+class EnvTask(PolicyFiles):
     def __init__(
         self, config: Config, state: RunState, world: World, warn: Callable[[str], None]
     ) -> None:
-        self.config, self._state, self._world = config, state, world
+        super().__init__(state)
+        self.config, self._world = config, world
         self.collectors: list[EnvCollector] = []
         self._groups: list[EnvGroup] = []
         self._warn, self._available = warn, available_bytes(world.host_size)
         self._restart_count, self._restart_rows = 0, list[dict[str, Any]]()
-        self._best: StoredPolicy | None = None
         self._source = EnvSource(config, state.plan.num_envs // config.shards, warn)
         try:
             self._build(warn)
@@ -55,6 +55,7 @@ class EnvTask:
 
     def _build(self, warn: Callable[[str], None]) -> None:
         config, state, world, source = self.config, self._state, self._world, self._source
+        _check_options(config)
         self._spec = ModelSpec(config, source.codecs)
         name, self.why_this_backend = choose_backend(self._spec)
         self.env_params = params_of(source)
@@ -75,6 +76,7 @@ class EnvTask:
             self.check_memory(state.plan)
         users = UserModules.of(config, backend.module if self._spec.network.has_user_code else None)
         self.policy = PolicyState(backend, backend if config.normalize_obs else None, users)
+        self.policies = {"": self.policy}
         hooks = RolloutHooks(config, state, self.policy)
         notices = [*backend.notices, *inert_in_spaces(config, source.codecs)]
         for notice in notices if state.iteration == 0 else ():
@@ -136,14 +138,10 @@ class EnvTask:
 
     def end_iteration(self, report: Report) -> dict[str, Any]:
         config, state = self.config, self._state
-        # Only now, so that every epoch scored the data as it was collected.
-        self.policy.set_observations(merge_moments([self.policy.observations, report.observations]))
         if self._world.is_root:
             self._warn_of_doubts(report)
         self._restart_rows = self._restarts_in("training")
-        terms, steps = report.reward_terms or {}, max(1, report.env_steps)
-        row: dict[str, Any] = {name: total / steps for name, total in terms.items()}
-        row |= {"eval_return": None} if config.eval_every else {}
+        row: dict[str, Any] = {"eval_return": None} if config.eval_every else {}
         if state.passed_multiple_of(config.eval_every):
             row["eval_return"] = self._evaluate()
             self._restart_rows += self._restarts_in("evaluation")
@@ -152,16 +150,6 @@ class EnvTask:
 
     def log_rows(self) -> list[tuple[str, dict[str, Any]]]:
         return [(RESTARTS, row) for row in self._restart_rows]
-
-    def remember_as_best(self) -> None:
-        self._best = self.snapshot()
-
-    def save_policy(self, folder: Path) -> None:
-        latest = self.snapshot()
-        latest.write(folder / POLICY)
-        if self._best or self._state.best_return is None:
-            (self._best or latest).write(folder / BEST_POLICY)
-            self._best = None
 
     def state_dict(self) -> dict[str, Any]:
         # The checkpoint is written before the policy files, and a kill may come between.
@@ -179,9 +167,7 @@ class EnvTask:
         self._source.close()
 
     def snapshot(self) -> StoredPolicy:
-        tensors = {name: array.copy() for name, array in self._backend.tensors().items()}
-        moments = self.policy.observations, self.policy.returns
-        return StoredPolicy(tensors, self._spec.stored, *moments)
+        return StoredPolicy.of(self.policy, self._spec)
 
     def _warn_of_doubts(self, report: Report) -> None:
         config, checks = self.config, self._source.checks
@@ -197,13 +183,7 @@ class EnvTask:
         episodes = play_episodes(
             self._source, self._backend, seeds, config.eval_episodes, self._world, rules
         )
-        if not all(episode.ended for episode in episodes):
-            self._warn(
-                f"An evaluation episode did not end in {rules.max_steps:,} steps, and was cut off "
-                "with its return so far. Give the environment a time limit, or set "
-                "eval_max_steps (--eval-max-steps)."
-            )
-        return sum(episode.total for episode in episodes) / len(episodes)
+        return mean_return(episodes, rules, self._warn)
 
     def _restarts_in(self, phase: str) -> list[dict[str, Any]]:
         """Collective. Log rows for all ranks' restarts since the last call."""
@@ -218,3 +198,12 @@ class EnvTask:
             )
         when = {"iteration": self._state.iteration, "phase": phase}
         return [when | restart._asdict() for restart in restarts]
+
+
+def _check_options(config: Config) -> None:
+    check_sizes(config, movers=1)
+    for name, option in OPTIONS.items():
+        if option.task == "agents" and config.is_set(name) and name not in config.inert_options():
+            raise UsageError(f"{name} is for a PettingZoo environment. Leave it out.")
+    if config.vector == "pettingzoo":
+        raise UsageError("vector=pettingzoo, but the environment has a single agent. Leave it out.")

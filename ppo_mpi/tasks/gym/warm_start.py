@@ -23,7 +23,7 @@ def read_start(spec: ModelSpec, policy: PolicyState) -> StoredPolicy:
     """What `warm_start` names: a run, a policy file, or a model of Stable-Baselines3."""
     path = Path(str(spec.config.warm_start))
     if kind_of_file(path) != SB3_MODEL:
-        return StoredPolicy.read(path)
+        return StoredPolicy.read(path).of_agent()
     model = read_sb3_model(path, spec.config.normalize_obs)
     # What the model lacks, such as a value network that fits, stays as this run has drawn it.
     tensors = policy.backend.tensors() | _policy_head(model, spec.codecs.action, path)

@@ -87,6 +87,7 @@ class TextTask:
                 )
         self._backend = TextBackend(lm, stop_tokens(tokenizer, lm), config, device, pulse)
         self.policy = PolicyState(self._backend, user_modules=UserModules.of(config))
+        self.policies = {"": self.policy}
         for notice in self._backend.notices if self._state.iteration == 0 else ():
             self._warn(notice)
         self.check_memory(self._state.plan)

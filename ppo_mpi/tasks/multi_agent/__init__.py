@@ -1,0 +1,1 @@
+"""Several agents in one PettingZoo environment, with one policy or several."""

@@ -1,0 +1,202 @@
+"""The task with several agents: their policies, their games, and the pool for self-play."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ppo_mpi.backends.choice import choose_backend, make_backend
+from ppo_mpi.backends.interface import Backend
+from ppo_mpi.batch.plan import Plan, check_plan
+from ppo_mpi.config import OPTIONS, Config
+from ppo_mpi.envs.games import Game, GameFactory
+from ppo_mpi.envs.group import Seeds
+from ppo_mpi.errors import UsageError
+from ppo_mpi.models.user_modules import UserModules, hook_modules
+from ppo_mpi.options.naming import name_of
+from ppo_mpi.options.resolve import check_sizes
+from ppo_mpi.parallel.world import World
+from ppo_mpi.state import PolicyState, RunState
+from ppo_mpi.tasks.gym.footprint import Footprint
+from ppo_mpi.tasks.gym.inert import inert_in_spaces
+from ppo_mpi.tasks.gym.warm_start import warm_start
+from ppo_mpi.tasks.hooks import RolloutHooks
+from ppo_mpi.tasks.multi_agent.collector import AGAINST_POOL, AgentsCollector, Table, return_column
+from ppo_mpi.tasks.multi_agent.play import Contest, Team
+from ppo_mpi.tasks.multi_agent.pool import Pool
+from ppo_mpi.tasks.multi_agent.roster import Roster
+from ppo_mpi.tasks.play import Rules, mean_return
+from ppo_mpi.tasks.policy_file import PolicyFiles, StoredPolicy
+from ppo_mpi.tasks.ram import available_bytes
+from ppo_mpi.tasks.rollout import Report
+
+
+class AgentsTask(PolicyFiles):
+    def __init__(
+        self, config: Config, state: RunState, world: World, warn: Callable[[str], None]
+    ) -> None:
+        super().__init__(state)
+        self._world, self._warn, self._available = world, warn, available_bytes(world.host_size)
+        self._make = GameFactory(config, warn)
+        with closing((game := self._make()).env):
+            game.reset(Seeds(config.seed, "spaces").of(0))
+            self._roster = roster = Roster(game, replace(config, vector="pettingzoo"))
+        # In one step of a turn-based game, only one agent moves.
+        self._movers = 1 if game.is_turn_based else len(roster.names)
+        _check_options(config, roster)
+        choices = [choose_backend(spec) for spec in roster.specs.values()]
+        name, self.why_this_backend = max(choices, key=lambda choice: choice[0] == "torch")
+        self.config = config = replace(config, backend=name, vector="pettingzoo")
+        check_sizes(config, self._movers)
+        self.check_memory(state.plan)
+
+        self._backends = {policy: self._backend(policy) for policy in roster.specs}
+        self.policies = {policy: self._policy(policy) for policy in roster.specs}
+        self._pool = Pool(config.pool_size, self._backend)
+        hooks = {
+            name: RolloutHooks(config, state, policy) for name, policy in self.policies.items()
+        }
+        table = Table(
+            *(config, state, roster, self._backends, hooks, self._pool),
+            *(self._training_game, world.pulse, warn),
+        )
+        self.collectors = [
+            AgentsCollector(table, shard) for shard in world.shards_of(config.shards)
+        ]
+        for notice in self._notices() if state.iteration == 0 else ():
+            warn(notice)
+        kind = "turn-based" if game.is_turn_based else "parallel"
+        self.title = f"{name_of(config.env)} ({kind}; {self._described_policies()})"
+
+    def check_memory(self, plan: Plan) -> None:
+        check_plan(plan, self.config, self._movers)
+        for policy, spec in self._roster.specs.items():
+            footprint = Footprint(
+                spec.codecs, self._available, self._world.size, self._world.host_size
+            )
+            footprint.samples_a_step = min(self._movers, self._roster.policy_of.count(policy))
+            footprint.check(spec.config, plan)
+
+    def begin(self) -> None:
+        path, world = self.config.warm_start, self._world
+        if path:
+            stored = world.broadcast(world.on_root(lambda: StoredPolicy.read(Path(path))))
+            world.together(lambda: self._warm_start(stored))
+        if self.config.self_play:
+            self._pool.add(self._backends)
+
+    def end_iteration(self, report: Report) -> dict[str, Any]:
+        config, state = self.config, self._state
+        columns = [
+            *map(return_column, self._roster.names),
+            *[AGAINST_POOL] * bool(config.self_play),
+        ]
+        row = {
+            name: mean for name, mean in state.episodes.figures(columns).items() if name in columns
+        }
+        if config.self_play and state.iteration % config.pool_every == 0:
+            self._pool.add(self._backends)
+        if config.eval_every:
+            row["eval_return"] = (
+                self._evaluate() if state.passed_multiple_of(config.eval_every) else None
+            )
+        return row
+
+    def log_rows(self) -> list[tuple[str, dict[str, Any]]]:
+        return []
+
+    def snapshot(self) -> StoredPolicy:
+        roster = self._roster
+        members = {
+            name: StoredPolicy.of(self.policies[name], spec) for name, spec in roster.specs.items()
+        }
+        return StoredPolicy.joined(members, dict(zip(roster.names, roster.policy_of, strict=True)))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"agents": self._roster.names, "pool": self._pool.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._world.together(lambda: self._check_agents(state.get("agents")))
+        self._pool.load_state_dict(state["pool"])
+
+    def close(self) -> None:
+        for collector in self.collectors:
+            collector.close()
+
+    def _backend(self, policy: str) -> Backend:
+        return make_backend(self.config.backend, self._roster.specs[policy], self._world.host_rank)
+
+    def _policy(self, policy: str) -> PolicyState:
+        config, backend = self.config, self._backends[policy]
+        own = backend.module if self._roster.specs[policy].network.has_user_code else None
+        return PolicyState(
+            backend, backend if config.normalize_obs else None, UserModules.of(config, own)
+        )
+
+    def _training_game(self) -> Game:
+        game = self._make()
+        game.viewer, game.keeps_every_final = self._roster.central, self.config.has_rollout_hook
+        return game
+
+    def _evaluate(self) -> float:
+        """In self-play the agents' returns can cancel, so there the opponent is a random player."""
+        config, team = self.config, Team(self._roster, self._backends)
+        opponent = Team(self._roster, None) if config.self_play else None
+        rules = Rules(max_steps=config.eval_max_steps)
+        contest = Contest(self._make, team, opponent, Seeds(config.seed, "evaluation"), rules)
+        games = contest.play_all(config.eval_episodes, self._world)
+        return mean_return([game.played for game in games], rules, self._warn)
+
+    def _warm_start(self, stored: StoredPolicy | None) -> None:
+        assert stored
+        for name, policy in self.policies.items():
+            agent = self._roster.names[self._roster.policy_of.index(name)]
+            own = stored.of_agent(agent if agent in stored.agents else None)
+            warm_start(own, self._roster.specs[name], policy)
+
+    def _check_agents(self, saved: list[str] | None) -> None:
+        if saved != self._roster.names:
+            raise UsageError(
+                f"The run has the agents {saved}, and the environment now has "
+                f"{self._roster.names}. Resume with the run's own environment."
+            )
+
+    def _notices(self) -> Iterator[str]:
+        specs = self._roster.specs.values()
+        yield from sorted(
+            set.intersection(*(set(inert_in_spaces(self.config, s.codecs)) for s in specs))
+        )
+        yield from (notice for backend in self._backends.values() for notice in backend.notices)
+
+    def _described_policies(self) -> str:
+        counts = {policy: self._roster.policy_of.count(policy) for policy in self._roster.specs}
+        return ", ".join(
+            f"policy {name} for {n} agent{'s' * (n > 1)}" for name, n in counts.items()
+        )
+
+
+def _check_options(config: Config, roster: Roster) -> None:
+    for name, option in OPTIONS.items():
+        if option.task == "one agent" and config.is_set(name):
+            raise UsageError(f"{name} is not for a PettingZoo environment. Leave it out.")
+    if config.vector not in ("auto", "sync", "pettingzoo"):
+        raise UsageError(
+            f"vector={config.vector} is not for a PettingZoo environment. Leave it out."
+        )
+    if config.self_play and len(roster.names) < 2:
+        raise UsageError("self_play needs two agents or more. Leave it out.")
+    trains_hooks = config.has_loss_hook and any(
+        parameter.requires_grad
+        for hook in hook_modules(config).values()
+        for parameter in hook.parameters()
+    )
+    if trains_hooks and (len(roster.specs) > 1 or config.self_play):
+        raise UsageError(
+            "A hook with weights of its own trains with one network, so it cannot be combined "
+            "with several policies or with self_play. Freeze it, or share one policy."
+        )
+    if config.batch_auto and len(roster.specs) > 1:
+        raise UsageError(
+            "batch_auto follows one policy's noise, and there are several. Leave it out."
+        )
