@@ -1,6 +1,7 @@
 """After a failure: save the last finished iteration from the ranks' snapshots, and say so."""
 
 import sys
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +15,7 @@ from ppo_mpi.parallel.watchdog import INTERRUPTED, Failure
 from ppo_mpi.storage.folder import RunFolder
 
 _WHAT_IS_HELD = "held"
+_SECONDS_TO_CATCH_UP = 3.0
 
 
 class Rescue:
@@ -44,12 +46,11 @@ class Rescue:
             if failure.status == INTERRUPTED:
                 run.end("stopped", "a second SIGINT")
             else:
-                cause, saved = (
-                    f"rank {failure.rank} {failure.text}",
-                    run.checkpointer.saved_iteration,
-                )
-                # What came after this is suspect. Without a rescue, that is the last iteration.
-                before = (saved or 0) if stage == DIVERGED else run.context.state.iteration - 1
+                # Changes after this iteration may be to blame.
+                before = run.context.state.iteration - 1
+                if stage == DIVERGED:
+                    before = run.checkpointer.saved_iteration or 0
+                cause = f"rank {failure.rank} {failure.text}"
                 run.end("failed", cause, failed_in=stage, suspect_after=before)
         with suppress(OSError):
             show(self._advice(run, folder, failure), sys.stderr)
@@ -61,7 +62,7 @@ class Rescue:
         self.answer(_WHAT_IS_HELD)
         if not failure.is_silence:
             with suppress(NoAnswer):
-                held, stages = zip(*ask(range(run.context.world.size), _WHAT_IS_HELD), strict=True)
+                held, stages = _once_level(ask, run.context.world.size)
                 stage, common = stages[failure.rank], set.intersection(*held)
         if snapshots.has_diverged:
             stage = DIVERGED
@@ -81,3 +82,13 @@ class Rescue:
         if failure.is_a_fault and not config.scratch:
             text += "\n" + debugging_advice(folder.path, config, failure.evidence)
         return text
+
+
+def _once_level(ask: Ask, ranks: int) -> tuple[Any, Any]:
+    """Each rank's snapshots and stage. One may still be taking what the failed rank has already."""
+    deadline = time.monotonic() + _SECONDS_TO_CATCH_UP
+    while True:
+        held, stages = zip(*ask(range(ranks), _WHAT_IS_HELD), strict=True)
+        if len({max(own, default=0) for own in held}) == 1 or time.monotonic() > deadline:
+            return held, stages
+        time.sleep(0.05)
