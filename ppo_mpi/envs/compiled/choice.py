@@ -47,8 +47,11 @@ def choose_compiled(
         found = _own(source, first)
     elif first and source.factory and twin_class(source.factory.spec):
         found = _twin(source, is_resumed, warn)
-    if isinstance(found, Compiled) and source.config.env_restarts and not is_resumed:
-        found = "env_restarts rebuilds only environments that run in Python"
+    if isinstance(found, Compiled) and source.config.env_restarts:
+        if is_resumed:
+            warn("env_restarts has no effect in this run, whose environments are compiled.")
+        else:
+            found = "env_restarts rebuilds only environments that run in Python"
     if isinstance(found, Compiled):
         return found
     if asked == "compiled":

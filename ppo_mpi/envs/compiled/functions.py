@@ -3,6 +3,7 @@
 Numba freezes globals into the code, and its own cache notices a change to none of them.
 """
 
+import builtins
 import dis
 import enum
 import hashlib
@@ -77,6 +78,8 @@ class Functions:
                 target[path[0]] = self._reached(
                     source[path[0]], path[1:], target.get(path[0]), where
                 )
+            elif is_global and not hasattr(builtins, path[0]):
+                raise UsageError(f"{where} uses the name {path[0]!r}, which is not defined.")
         for name, cell in cells.items():
             cell.cell_contents = closed.get(name, free[name])
         return made

@@ -145,6 +145,9 @@ class CompiledEnvs:
     def _look_up(self) -> None:
         """After Python code has run, which may have replaced an array or changed a parameter."""
         first = self._envs[0]
+        if len(set(map(id, self._envs))) < len(self._envs):
+            raise UsageError(f"env returns the same {first._name} each time. Make a new one.")
+        CompiledEnv.set_params(first, first.params)
         self._values, self._limit = tuple(first.params.values()), first.max_episode_steps
         for env in self._envs:
             alike = all(map(np.array_equal, env.params.values(), self._values))

@@ -9,8 +9,6 @@ from ppo_mpi.envs.compiled.native import GENERATOR_WORDS, address_of, call, gene
 _BOUND_LATER: Any = None
 # The environment's functions, and those that view its arrays at a row's addresses.
 start = advance = observe = legal = clear = settle = state_at = elapsed_at = Params = _BOUND_LATER
-# What those functions take.
-OBS_SHAPE = OBS_TYPE = ACTION_SHAPE = ACTION_TYPE = _BOUND_LATER
 HAS_MASK = ACTION_IS_INT = SQUASHES = _BOUND_LATER
 
 # An environment's row of addresses: its generator, its count of steps, then its state's arrays.
@@ -45,12 +43,13 @@ def play(
     noise: Any, table: Any, values: Any, bounds: Any,
     obs: Any, mask: Any, action: Any, logp: Any, value: Any, reward: Any, ending: Any,
     final_obs: Any, memory: Any, memory_starts: Any, final_memory: Any, place: Any,
+    seen: Any, flat_seen: Any, chosen: Any, flat_chosen: Any,
 ) -> None:  # fmt: skip
-    """Steps `begin` to `end` of a Record. If `act` is 0 the actions are given."""
+    """Steps `begin` to `end` of a Record. If `act` is 0 the actions are given.
+
+    `seen` and `chosen` are the observation and action that the environment's functions get.
+    """
     params, count, size = Params(*values), len(table), memory.shape[1]
-    seen: Any = np.empty(OBS_SHAPE, OBS_TYPE)
-    chosen: Any = np.empty(ACTION_SHAPE, ACTION_TYPE)
-    flat_seen, flat_chosen = seen.reshape(-1), chosen.reshape(-1)
     for t in range(begin, end):
         if size and t % chunk == 0:
             for e in range(count):

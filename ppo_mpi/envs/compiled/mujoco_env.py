@@ -45,7 +45,8 @@ class Simulation:
         _mujoco().mj_resetData(*self._pair)
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"The state has no {name!r}. It has {', '.join(self.arrays)}.")
+        known = ", ".join(vars(self).get("arrays", ()))
+        raise AttributeError(f"The state has no {name!r}. It has {known}.")
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"state.{name} cannot be replaced. Write into it: state.{name}[:] = …")
@@ -97,6 +98,15 @@ class CompiledMujocoEnv(CompiledEnv):
         super().load_state_dict(state)
         whole = mujoco.mjtState.mjSTATE_INTEGRATION
         mujoco.mj_setState(self.model, self.data, state["physics"], whole)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy's state must view the copy's own model and data."""
+        return vars(self) | {"state": self.state.extra, "mujoco_renderer": None}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self.state = self._new_state()
+        self.state.extra[:] = attributes["state"]
 
     @staticmethod
     def _clear(state: Any) -> None:

@@ -24,7 +24,7 @@ _SOURCES = [
     Path(__file__).with_name(f"{n}.py") for n in ("functions", "kernel", "native", "program")
 ]
 _LOADED: dict[str, Any] = {}
-_PLACE = re.compile(r'File "([^"]+)", line (\d+)')
+_PLACE = re.compile(r'(?:File "|Raised from )(.+?)(?:", line | \()(\d+)')
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -40,12 +40,12 @@ class Program:
         self._compiled = {name: self._functions.compiled(f) for name, f in own.items()}
         self._viewed = [name for name in env._arrays() if name in self._functions.names]
         observation, action = env.observation_space, env.action_space
-        self._constants: dict[str, Any] = {
-            "OBS_SHAPE": observation.shape or (1,),
-            "OBS_TYPE": observation.dtype,
-            "ACTION_SHAPE": action.shape or (1,),
-            "ACTION_TYPE": np.dtype(np.int64) if isinstance(action, Discrete) else action.dtype,
-            "ACTION_IS_INT": isinstance(action, Discrete),
+        is_int = isinstance(action, Discrete)
+        self._seen = np.zeros(observation.shape or 1, observation.dtype)
+        self._chosen = np.zeros(action.shape or 1, np.int64 if is_int else action.dtype)
+        self._buffers = self._seen, self._seen.ravel(), self._chosen, self._chosen.ravel()
+        self._constants = {
+            "ACTION_IS_INT": is_int,
             "HAS_MASK": bool(env.legal),
             "SQUASHES": squashes,
         }
@@ -63,7 +63,7 @@ class Program:
     def prepare(self, arguments: tuple[Any, ...]) -> None:
         """Compile for arguments of these types."""
         env, functions, views = self._env, self._functions, self._views(self._env)
-        signature = tuple(map(numba.typeof, arguments))
+        signature = tuple(map(numba.typeof, arguments + self._buffers))
         functions.note(self._constants, list(env.params), _layout(views), signature)
         name = f"play_{functions.finish()}"
         if functions.can_be_cached and name in _LOADED:
@@ -85,6 +85,7 @@ class Program:
             _LOADED[name] = self._play
 
     def __call__(self, *arguments: Any) -> None:
+        arguments += self._buffers
         if not self._may_hang:
             return self._play(*arguments)
         # A worker that is interrupted may never come back, so it is kept only once it has.
@@ -107,24 +108,15 @@ class Program:
 
     def _explained(self, state: Any, error: Exception) -> UsageError:
         """Compiled alone, the function at fault gives an error that is about the user's code."""
-        env, constants = self._env, self._constants
-        params = numba.typeof(env._values())
-        action, obs = (
-            numba.typeof(np.empty(constants[f"{role}_SHAPE"], constants[f"{role}_TYPE"]))
-            for role in ("ACTION", "OBS")
-        )
+        env, params = self._env, numba.typeof(self._env._values())
+        action = types.int64 if self._constants["ACTION_IS_INT"] else numba.typeof(self._chosen)
         arguments = {
             "start": (state, params, native.STREAM),
-            "advance": (
-                state,
-                types.int64 if constants["ACTION_IS_INT"] else action,
-                params,
-                native.STREAM,
-            ),
-            "observe": (state, params, obs),
+            "advance": (state, action, params, native.STREAM),
+            "observe": (state, params, numba.typeof(self._seen)),
             "legal": (state, params, types.boolean[::1]),
         }
-        for name in arguments.keys() & self._compiled.keys():
+        for name in filter(self._compiled.get, arguments):
             try:
                 self._compiled[name].compile(arguments[name])
             except Exception as own:

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from copy import deepcopy
 
 import gymnasium as gym
 import numpy as np
@@ -37,6 +38,16 @@ def test_an_instance_is_a_gymnasium_environment():
     assert (reward, terminated, truncated) == (4.9, False, False)
     assert env.step(0)[3]
     check_env(Balance(), skip_render_check=True)
+
+
+def test_a_copy_of_a_mujoco_environment_goes_its_own_way():
+    env = Balance()
+    env.reset(seed=0)
+    env.step([1])
+    copy = deepcopy(env)
+    ahead = [copy.step([-1])[0] for _ in range(3)]
+    assert np.array_equal(ahead, [env.step([-1])[0] for _ in range(3)])
+    assert ahead[0][1] != ahead[2][1]
 
 
 def next_obs_bonus(rollout):
@@ -192,6 +203,7 @@ class Nested(Dial):
         ({"env": NoEnding}, r"must return \(reward, terminated\), not float64"),
         ({"env": Unseeded}, r"test_compiled_env.py:\d+ draws from a global generator"),
         ({"env": NotStatic}, r"needs a @staticmethod observe\(state, params, obs\)"),
+        ({"env": lambda one=Dial(): one}, "the same Dial each time"),  # noqa: B008
         ({"env": Nested}, "observation_space must be a Box"),
         ({"env": Walk, "env_kwargs": {"strid": 1}}, "Did you mean stride"),
         ({"env": Walk, "env_kwargs": {"fault": 0.5}}, "fault must be a whole number"),
