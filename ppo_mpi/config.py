@@ -164,7 +164,7 @@ class Config:
     policies: str | dict[str, str] = _agents("auto", "policies", "auto shares one among agents with equal spaces; or pairs of an agent-name pattern and a policy's name", choices=("auto", "separate"))
     central_critic: bool = _agents(False, "bool", "values also see env.state(), or else all agents' observations", builds="network")
     self_play: float = _agents(0.0, "float", "share of episodes played against a pool of past policies", low=0, high=1)
-    pool_size: int = _agents(8, "int", "past policies in that pool", low=1, high=1024, needs=_with("self_play"))
+    pool_size: int = _agents(8, "int", "past policies in that pool", low=2, high=1024, needs=_with("self_play"))
     pool_every: int = _agents(10, "int", "iterations from one policy that joins the pool to the next", change="resume", low=1, needs=_with("self_play"))
 
     lm: str | None = _text(None, "text", "causal language model to fine-tune: a name or a folder")

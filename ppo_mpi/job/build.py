@@ -208,7 +208,7 @@ class Job:
         cores = available_cores() if world.size == 1 else os.cpu_count() or 1
         if world.host_size * config.threads < cores:
             ranks = max(cores // config.threads, 1)
-            say(f"This host has {cores} cores, and some lie idle. Use them with: mpirun -n {ranks}")
+            say(f"This host has {cores} cores, and some lie idle. Use them with: --ranks {ranks}")
 
     def _say_goodbye(self, summary: dict[str, object]) -> None:
         how = "Finished at" if summary["status"] == "finished" else "Stopped by"

@@ -8,7 +8,7 @@ from ppo_mpi.storage.encoding import Arrays
 
 
 class Pool:
-    """A ring of `size` slots, alike on every rank. Each holds all policies as they once were."""
+    """At most `size` slots, alike on every rank. Each holds all policies as they once were."""
 
     def __init__(self, size: int, make: Callable[[str], Backend]) -> None:
         self._size, self._make = size, make
@@ -23,12 +23,15 @@ class Pool:
         return self._actors[slot, policy]
 
     def add(self, backends: Mapping[str, Backend]) -> None:
-        """Once the ring is full, this replaces the oldest."""
+        """In a full pool it replaces the oldest but one.
+
+        The first stays: a policy that meets only strong play forgets how to punish weak play.
+        """
         past = {
             policy: {name: array.copy() for name, array in backend.tensors().items()}
             for policy, backend in backends.items()
         }
-        self._fill(self._added % self._size, past)
+        self._fill(self._added and 1 + (self._added - 1) % (self._size - 1), past)
         self._added += 1
 
     def state_dict(self) -> dict[str, Any]:

@@ -80,13 +80,14 @@ def test_a_library_s_game_takes_its_preset_and_resumes_exactly(env, capsys):
     assert "warning" not in capsys.readouterr().err
 
 
-def test_the_pool_is_bounded_and_holds_the_latest_policies():
+def test_the_pool_is_bounded_and_holds_the_first_and_the_latest_policy():
     trainer = tiny("run", env=Nim, **POOL)
     trainer.fit()
     pool = read_latest(Path("run"), pytest.fail)[1]["task"]["pool"]
+    assert not pool["slots"][0]["player"]["policy_head.bias"].any()
     assert (pool["added"], len(pool["slots"])) == (5, 2)
     np.testing.assert_equal(
-        pool["slots"][0]["player"]["policy_head.bias"],
+        pool["slots"][1]["player"]["policy_head.bias"],
         trainer.model.policy_head.bias.detach().numpy(),
     )
 
