@@ -84,6 +84,11 @@ def _traced(raw: RawPolicy, example: dict[str, np.ndarray]) -> Any:
     graph: Any = model.graph
     for part in graph, *graph.node, *graph.input, *graph.output, *graph.value_info:
         del part.metadata_props[:]
+    traced_name = graph.input[0].type.tensor_type.shape.dim[0].dim_param  # "s0" in torch 2.6
+    for value in *graph.input, *graph.output, *graph.value_info:
+        for axis in value.type.tensor_type.shape.dim:
+            if traced_name and axis.dim_param == traced_name:
+                axis.dim_param = "batch"
     return model
 
 
