@@ -96,7 +96,7 @@ def test_stacked_frames_are_exported_with_a_gru():
 def test_of_stacked_masks_in_the_observation_the_newest_counts():
     session = exported(sampled("a", "board", frame_stack=2), "--best")
     masks = np.stack([np.ones((5, 5)), np.eye(5)], 1).astype(np.int8)
-    inputs = {"observation.action_mask": masks, "observation.shared": np.zeros((5, 2, 3), "f4")}
+    inputs = {"observation.action_mask": masks, "observation.board": np.zeros((5, 2, 3), "f4")}
     assert session.run(None, inputs)[0].tolist() == [0, 1, 2, 3, 4]
 
 
