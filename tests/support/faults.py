@@ -35,7 +35,7 @@ KINDS = {
     "steered": {"env": "tests.support.faulty:Drift", "checkpoint_every": 3 * STEPS},
     "native": {"env": "CartPole-v1", "vector": "native", "eval_every": 700, "eval_episodes": 3},
     "replay": {"env": "Pendulum-v1", "replay_iterations": 3, "prioritized": True, "staleness": 1},
-    "ppg": {"env": "tests.support.faulty:SavedAgeing", "algo": "ppg", "phase_iterations": 4},
+    "ppg": {"env": "tests.support.faulty:Drift", "algo": "ppg", "phase_iterations": 4},
     "gru": {"env": "CartPole-v1", "recurrent": "gru", "memory_size": 4, "chunk_steps": 4},
 }
 # Start-up includes creating the folder, and rewinding its logs on a resume.
