@@ -34,7 +34,9 @@ class Walk(CompiledEnv):
             state[int(state[0]) + 1] = 0
         while fault == 3 and state[1] > 0:
             state[1] += 1
-        arrived = state[0] > 3
+        arrived = state[0] > 3 or fault == 4
+        if fault == 4:
+            state[1] = np.inf
         return np.nan if fault == 2 else params.prizes[int(arrived)] - 0.1, arrived
 
     @staticmethod

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from ppo_mpi.envs.compiled.env import CompiledEnv
-from ppo_mpi.envs.compiled.kernel import RUNNING, TERMINATED, Record
+from ppo_mpi.envs.compiled.kernel import RUNNING, TERMINATED, TRUNCATED, Record
 from ppo_mpi.envs.compiled.program import Program
 from ppo_mpi.envs.group import DIVERGED, Call, Ending, Seeds, Step, env_error
 from ppo_mpi.envs.restore import call_env
@@ -81,6 +81,10 @@ class CompiledEnvs:
                 final = self._encoded(record.final_obs[0, env : env + 1], env)
             endings.append(Ending(env, terminated, final, {}))
         return Step(record.reward[0].copy(), endings)
+
+    def has_final(self, record: Record) -> np.ndarray:
+        """[steps, envs]: where an episode's last observation is used."""
+        return record.ending > 0 if self.keeps_every_final else record.ending == TRUNCATED
 
     def resize(self, indices: Sequence[int]) -> int:
         kept = min(len(self.indices), len(indices))
@@ -211,7 +215,8 @@ class CompiledEnvs:
     def _check(self, record: Record, steps: int) -> None:
         """Raise for the first value that cannot be trained on."""
         obs, masks = record.obs[1 : steps + 1], record.mask[1 : steps + 1]
-        floats = record.reward[:steps], obs, record.final_obs[:steps], record.action[:steps]
+        kept = self.has_final(record)[:steps]
+        floats = record.reward[:steps], obs, record.final_obs[:steps][kept], record.action[:steps]
         if all(np.isfinite(array).all() for array in floats) and not (
             masks.size
             and self._codecs.action.without_legal_action(masks.reshape(-1, masks.shape[2])).any()
@@ -223,7 +228,7 @@ class CompiledEnvs:
             fault = self._codecs.fault_in(
                 {"mask": masks[t]} if masks.size else {}, record.reward[t]
             )
-            for seen in record.final_obs[t], obs[t]:
+            for seen in np.where(kept[t, :, None], record.final_obs[t], obs[t]), obs[t]:
                 fault = fault or self._codecs.fault_in(self._encoded(seen, 0))
             if fault:
                 raise env_error(fault, self.indices, self._clock + t + 1)

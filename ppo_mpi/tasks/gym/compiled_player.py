@@ -37,7 +37,7 @@ class CompiledPlayer:
             return stepping.play(noise, memory, key)
         addresses = actor.native_act()  # type: ignore[attr-defined]
         record = envs.play(addresses, noise, memory, key, chunk, self._beat)
-        return _play_of(record, chunk, envs.keeps_every_final, perf_counter() - began)
+        return _play_of(record, chunk, envs.has_final(record), perf_counter() - began)
 
     def resize(self, indices: Sequence[int]) -> int:
         return self._stepping.resize(indices)
@@ -79,7 +79,7 @@ class CompiledPlayer:
         self._stepping.pulse.beats += 1
 
 
-def _play_of(record: Record, chunk: int, keeps_every_final: bool, seconds: float) -> Play:
+def _play_of(record: Record, chunk: int, kept: np.ndarray, seconds: float) -> Play:
     length, has_memory = len(record.reward), record.memory.size > 0
 
     def by_env(array: np.ndarray) -> np.ndarray:
@@ -87,7 +87,6 @@ def _play_of(record: Record, chunk: int, keeps_every_final: bool, seconds: float
             array = np.concatenate([array, np.zeros_like(array, shape=(missing, *array.shape[1:]))])
         return array.swapaxes(0, 1)
 
-    kept = record.ending > 0 if keeps_every_final else record.ending == TRUNCATED
     ending = by_env(record.ending)
     obs = {"vector": by_env(record.obs[:-1])}
     return Play(

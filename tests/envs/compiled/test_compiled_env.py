@@ -170,6 +170,13 @@ def test_a_bad_reward_is_reported_as_uncompiled():
     assert messages[0] == messages[1]
 
 
+def test_a_terminal_observation_must_be_finite_only_if_it_is_used():
+    options = {"env": Walk, "env_kwargs": {"fault": 4}, "total_steps": 128}
+    assert tiny("unused", **options).fit()["status"] == "finished"
+    with pytest.raises(TrainingError, match=r"inf in observation\[1\]"):
+        tiny("used", extra_reward=next_obs_bonus, **options).fit()
+
+
 class Untypable(Dial):
     @staticmethod
     def advance(state, action, params, rng):
