@@ -109,13 +109,12 @@ class Ppo:
             each = zip(rollouts, spans, self.context.shards, strict=True)
             return [self._hooks.advantages(own, reward[span], shard) for own, span, shard in each]
         # A shard's last step is cut, so one pass over all gives each the bits that it has alone.
+        value, next_value, terminated, cut = map(
+            joined, ("value", "next_value", "terminated", "cut")
+        )
+        ratio = joined("ratio") if "ratio" in rollouts[0].steps else None
         advantage, target = generalized_advantages(
-            *(reward, *map(joined, ("value", "next_value", "terminated", "cut"))),
-            *(
-                plan.gamma,
-                plan.gae_lambda,
-                joined("ratio") if "ratio" in rollouts[0].steps else None,
-            ),
+            reward, value, next_value, terminated, cut, plan.gamma, plan.gae_lambda, ratio
         )
         return [(advantage[span], target[span]) for span in spans]
 
