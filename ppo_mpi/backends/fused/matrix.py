@@ -5,6 +5,7 @@ An index is always `[row, i]`. A kernel's annotation says what it reads or write
     Scalars   one number, with any strides
     Flags     one bool, which is read as 0 or 1
     Rows      Lanes of one row, from column i; past the width they read as 0 and are not written
+    Padded    the same with no test of the width, for a block's own Rows, which end in padding
     Columns   Lanes of one column, from that row; past the last row they hold stale values
 
 Hidden layers are Rows. A policy has few outputs, which would leave most lanes empty, so the heads
@@ -62,6 +63,9 @@ class Flags(_Annotation): ...
 class Rows(_Annotation): ...
 
 
+class Padded(_Annotation): ...
+
+
 class Columns(_Annotation): ...
 
 
@@ -98,7 +102,7 @@ lower_cast(MatrixType, MatrixType)(lambda _, builder, before, after, matrix: mat
 def _type_of_item(context: Any) -> Any:
     def typer(matrix: Any, index: Any) -> Any:
         if isinstance(matrix, MatrixType):
-            return NUMBERS if matrix.name in ("Rows", "Columns") else types.float32
+            return types.float32 if matrix.name in ("Scalars", "Flags") else NUMBERS
         return None
 
     return typer
@@ -114,7 +118,7 @@ def _place(builder: Any, kind: MatrixType, matrix: Any, index: Any) -> tuple[Any
     address, row_stride, column_stride, width = fields(builder, matrix)
     row, i = (builder.extract_value(index, axis) for axis in (0, 1))
     down = row if kind.name == "Columns" else builder.mul(row, row_stride)
-    across = i if kind.name == "Rows" else builder.mul(i, column_stride)
+    across = i if kind.name in ("Rows", "Padded") else builder.mul(i, column_stride)
     offset = builder.mul(builder.add(down, across), I64(1 if kind.name == "Flags" else 4))
     return builder.add(address, offset), builder.sub(width, i)
 
@@ -146,7 +150,7 @@ def _write(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     if kind.name == "Scalars":
         value = context.cast(builder, value, given, types.float32)
         builder.store(value, builder.inttoptr(address, F32.as_pointer()))
-    elif kind.name == "Columns":
+    elif kind.name != "Rows":
         Emitter(builder).store(as_vector(context, builder, value, given), address)
     else:
         value = as_vector(context, builder, value, given)

@@ -58,6 +58,7 @@ class Program:
         # A vector's worth of slack, since a piece of a block can start at any row.
         self._height = _whole_vectors(self._capacity * steps) + LANES
         self._calls: list[tuple[Kernel, tuple[Matrix, ...]]] = []
+        self._in_place: set[int] = set()
         self._loaded: dict[str, Matrix] = {}
         self.arrays: dict[str, CallersArray] = {}
 
@@ -103,9 +104,14 @@ class Program:
         self.call(kernel, source, target)
         return target
 
-    def call(self, kernel: Kernel, *operands: Matrix) -> None:
-        """The kernel's `rows` are those of its first operand that has any."""
+    def call(self, kernel: Kernel, *operands: Matrix, in_place: bool = False) -> None:
+        """The kernel's `rows` are those of its first operand that has any.
+
+        `in_place` lets its result take the memory of an operand that nothing reads afterwards.
+        """
         assert len(operands) == len(kernel.parameters) - 1 <= driver.MAX_OPERANDS, kernel.name
+        if in_place:
+            self._in_place.add(len(self._calls))
         self._calls.append((kernel, operands))
 
     def link(self) -> "Program":
@@ -135,11 +141,15 @@ class Program:
         free: dict[int, list[np.ndarray]] = {}
         for number, (_, operands) in enumerate(self._calls):
             used: dict[Any, None] = {matrix.memory: None for matrix in _buffered(operands)}
-            for buffer in (buffer for buffer in used if buffer not in memory):
-                spare = free.get(buffer.size)
-                memory[buffer] = spare.pop() if spare else aligned_rows(1, buffer.size)[0]
-            for buffer in (buffer for buffer in used if last_use[buffer] == number):
-                free.setdefault(buffer.size, []).append(memory[buffer])
+            for buffer in used:  # a result comes after what it is made from
+                if buffer not in memory:
+                    spare = free.get(buffer.size)
+                    memory[buffer] = spare.pop() if spare else aligned_rows(1, buffer.size)[0]
+                if last_use[buffer] == number and number in self._in_place:
+                    free.setdefault(buffer.size, []).append(memory[buffer])
+            for buffer in used:
+                if last_use[buffer] == number and number not in self._in_place:
+                    free.setdefault(buffer.size, []).append(memory[buffer])
         return memory
 
     def _encoded(self, kernel: Kernel, operands: tuple[Matrix, ...]) -> list[int]:

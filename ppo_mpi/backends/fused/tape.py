@@ -69,14 +69,15 @@ class Pair(NamedTuple):
     reads_output: bool = False
     # Of y, if it is not that of x.
     width: int | None = None
+    # Whether a value depends only on those at its own place, so that it can overwrite them.
+    in_place: bool = False
 
     def __call__(self, tape: Tape, x: Matrix, *given: Matrix) -> Matrix:
-        tape.call(self.forward, x, *given, y := tape.like(x, self.width))
+        tape.call(self.forward, x, *given, y := tape.like(x, self.width), in_place=self.in_place)
 
         def backward(dy: Matrix) -> None:
-            tape.call(
-                self.backward, y if self.reads_output else x, *given, dy, tape.new_gradient(x)
-            )
+            read, dx = y if self.reads_output else x, tape.new_gradient(x)
+            tape.call(self.backward, read, *given, dy, dx, in_place=self.in_place)
 
         return tape.record(y, backward) if tape.needs_gradient(x) else y
 

@@ -11,7 +11,7 @@ from ppo_mpi.backends.fused.copies import transpose
 from ppo_mpi.backends.fused.cpu import LANES
 from ppo_mpi.backends.fused.elementary import clamp
 from ppo_mpi.backends.fused.lanes import lanes, sqrt, total
-from ppo_mpi.backends.fused.matrix import Rows, Scalars
+from ppo_mpi.backends.fused.matrix import Rows, Scalars, section
 from ppo_mpi.backends.fused.program import Matrix, Program, aligned_rows
 from ppo_mpi.backends.fused.tape import Parameter
 from ppo_mpi.backends.interface import ADAM_BETAS, Update, Vector
@@ -19,6 +19,8 @@ from ppo_mpi.models.graph import LOG_STD, Graph
 from ppo_mpi.spaces.actions import LOG_STD_BOUNDS
 
 _NORM, _COUNT, _MAX_NORM, _STEP_SIZE, _EPSILON, _KEPT, _SHARE = range(7)
+# A layer whose outputs are Columns reads its weight as it lies.
+_NEVER_FLIPPED = "policy_head.weight", "value_head.weight", "auxiliary_head.weight"
 _NAMES = "weights", "proximal", "policy_mean", "policy_square", "auxiliary_mean", "auxiliary_square"
 
 
@@ -68,7 +70,7 @@ class Weights:
 
     def _add_flips(self, program: Program, vector: str) -> Program:
         for name, shape in self._graph.shapes.items():
-            if len(shape) == 2 and all(shape):
+            if len(shape) == 2 and all(shape) and name not in _NEVER_FLIPPED:
                 value, flipped = self.parameter(name, vector)
                 target = replace(flipped, width=shape[1], row_stride=1, column_stride=shape[0])
                 program.call(transpose, replace(value, repeat=shape[0]), target)
@@ -80,11 +82,11 @@ def _norm(rows: int, gradient: Rows, settings: Scalars) -> None:
     """torch.linalg.vector_norm of the mean gradient. Short sums are added up in float64."""
     squares = 0.0
     for start in range(0, gradient.width, 512):
-        sums = lanes(0)
+        sums = others = lanes(0)  # in turn, so that neither waits for its last addition
         for i in range(start, min(start + 512, gradient.width), LANES):
             part = gradient[0, i]
-            sums += part * part
-        squares += total(sums)
+            sums, others = others, sums + part * part
+        squares += total(sums + others)
     settings[0, _NORM] = math.sqrt(squares) / settings[0, _COUNT]
 
 
@@ -95,12 +97,19 @@ def _adam(
     """clip_grad_norm_, then torch.optim.AdamW."""
     norm, step_size, epsilon = settings[0, _NORM], settings[0, _STEP_SIZE], settings[0, _EPSILON]
     scale = lanes(min(1.0, settings[0, _MAX_NORM] / (norm + 1e-6)) / settings[0, _COUNT])
-    for i in range(0, weights.width if math.isfinite(norm) else 0, LANES):
+    # With one width in common, the compiler tests it once for all four.
+    size, kept = weights.width, settings[0, _KEPT]
+    gradient, mean, square = (
+        section(gradient, 0, size),
+        section(mean, 0, size),
+        section(square, 0, size),
+    )
+    for i in range(0, size if math.isfinite(norm) else 0, LANES):
         g, first, second = gradient[0, i] * scale, mean[0, i], square[0, i]
         mean[0, i] = first = first + (1 - ADAM_BETAS[0]) * (g - first)
         square[0, i] = second = second + (1 - ADAM_BETAS[1]) * (g * g - second)
         change = step_size * first / (sqrt(second) + epsilon)
-        weights[0, i] = settings[0, _KEPT] * weights[0, i] - change
+        weights[0, i] = kept * weights[0, i] - change
 
 
 @Kernel

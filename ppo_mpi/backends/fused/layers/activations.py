@@ -1,13 +1,14 @@
 """The activations of torch.nn.functional."""
 
 import math
+from functools import partial
 
 from ppo_mpi.backends.fused import elementary
 from ppo_mpi.backends.fused.compiler import Kernel, inlined
 from ppo_mpi.backends.fused.cpu import LANES
 from ppo_mpi.backends.fused.elementary import exp, polynomial, sigmoid
 from ppo_mpi.backends.fused.lanes import Lanes, where
-from ppo_mpi.backends.fused.matrix import Rows
+from ppo_mpi.backends.fused.matrix import Padded
 from ppo_mpi.backends.fused.tape import Pair
 
 # erfc z = t·p(t)·exp(−z²) to 1.5e-7, with t = 1 / (1 + 0.3275911 z): Abramowitz and Stegun, 7.1.26.
@@ -17,14 +18,14 @@ _NORMAL_PEAK = 1 / math.sqrt(2 * math.pi)
 
 
 @Kernel
-def _tanh(rows: int, x: Rows, y: Rows) -> None:
+def _tanh(rows: int, x: Padded, y: Padded) -> None:
     for row in range(rows):
         for i in range(0, x.width, LANES):
             y[row, i] = elementary.tanh(x[row, i])
 
 
 @Kernel
-def _tanh_backward(rows: int, y: Rows, dy: Rows, dx: Rows) -> None:
+def _tanh_backward(rows: int, y: Padded, dy: Padded, dx: Padded) -> None:
     for row in range(rows):
         for i in range(0, y.width, LANES):
             output = y[row, i]
@@ -32,7 +33,7 @@ def _tanh_backward(rows: int, y: Rows, dy: Rows, dx: Rows) -> None:
 
 
 @Kernel
-def _relu(rows: int, x: Rows, y: Rows) -> None:
+def _relu(rows: int, x: Padded, y: Padded) -> None:
     for row in range(rows):
         for i in range(0, x.width, LANES):
             value = x[row, i]
@@ -40,14 +41,14 @@ def _relu(rows: int, x: Rows, y: Rows) -> None:
 
 
 @Kernel
-def _relu_backward(rows: int, y: Rows, dy: Rows, dx: Rows) -> None:
+def _relu_backward(rows: int, y: Padded, dy: Padded, dx: Padded) -> None:
     for row in range(rows):
         for i in range(0, y.width, LANES):
             dx[row, i] = where(y[row, i] > 0, dy[row, i], 0)
 
 
 @Kernel
-def _elu(rows: int, x: Rows, y: Rows) -> None:
+def _elu(rows: int, x: Padded, y: Padded) -> None:
     for row in range(rows):
         for i in range(0, x.width, LANES):
             value = x[row, i]
@@ -55,7 +56,7 @@ def _elu(rows: int, x: Rows, y: Rows) -> None:
 
 
 @Kernel
-def _elu_backward(rows: int, y: Rows, dy: Rows, dx: Rows) -> None:
+def _elu_backward(rows: int, y: Padded, dy: Padded, dx: Padded) -> None:
     for row in range(rows):
         for i in range(0, y.width, LANES):
             output = y[row, i]
@@ -63,7 +64,7 @@ def _elu_backward(rows: int, y: Rows, dy: Rows, dx: Rows) -> None:
 
 
 @Kernel
-def _silu(rows: int, x: Rows, y: Rows) -> None:
+def _silu(rows: int, x: Padded, y: Padded) -> None:
     for row in range(rows):
         for i in range(0, x.width, LANES):
             value = x[row, i]
@@ -71,7 +72,7 @@ def _silu(rows: int, x: Rows, y: Rows) -> None:
 
 
 @Kernel
-def _silu_backward(rows: int, x: Rows, dy: Rows, dx: Rows) -> None:
+def _silu_backward(rows: int, x: Padded, dy: Padded, dx: Padded) -> None:
     for row in range(rows):
         for i in range(0, x.width, LANES):
             value = x[row, i]
@@ -88,7 +89,7 @@ def _normal(x: Lanes) -> tuple[Lanes, Lanes]:
 
 
 @Kernel
-def _gelu(rows: int, x: Rows, y: Rows) -> None:
+def _gelu(rows: int, x: Padded, y: Padded) -> None:
     for row in range(rows):
         for i in range(0, x.width, LANES):
             value = x[row, i]
@@ -96,7 +97,7 @@ def _gelu(rows: int, x: Rows, y: Rows) -> None:
 
 
 @Kernel
-def _gelu_backward(rows: int, x: Rows, dy: Rows, dx: Rows) -> None:
+def _gelu_backward(rows: int, x: Padded, dy: Padded, dx: Padded) -> None:
     for row in range(rows):
         for i in range(0, x.width, LANES):
             value = x[row, i]
@@ -104,10 +105,11 @@ def _gelu_backward(rows: int, x: Rows, dy: Rows, dx: Rows) -> None:
             dx[row, i] = dy[row, i] * (below + value * density)
 
 
+_Activation = partial(Pair, in_place=True)
 ACTIVATIONS = {
-    "tanh": Pair(_tanh, _tanh_backward, reads_output=True),
-    "relu": Pair(_relu, _relu_backward, reads_output=True),
-    "elu": Pair(_elu, _elu_backward, reads_output=True),
-    "silu": Pair(_silu, _silu_backward),
-    "gelu": Pair(_gelu, _gelu_backward),
+    "tanh": _Activation(_tanh, _tanh_backward, reads_output=True),
+    "relu": _Activation(_relu, _relu_backward, reads_output=True),
+    "elu": _Activation(_elu, _elu_backward, reads_output=True),
+    "silu": _Activation(_silu, _silu_backward),
+    "gelu": _Activation(_gelu, _gelu_backward),
 }

@@ -5,13 +5,13 @@ from ppo_mpi.backends.fused.cpu import LANES
 from ppo_mpi.backends.fused.elementary import clamp
 from ppo_mpi.backends.fused.lanes import lanes, sqrt, total
 from ppo_mpi.backends.fused.layers.dense import add_bias_gradient
-from ppo_mpi.backends.fused.matrix import Rows, Scalars
+from ppo_mpi.backends.fused.matrix import Padded, Rows, Scalars
 from ppo_mpi.backends.fused.program import Matrix
 from ppo_mpi.backends.fused.tape import Parameter, Tape
 
 
 @Kernel
-def standardize(rows: int, obs: Rows, mean: Rows, scale: Rows, limit: Scalars, y: Rows) -> None:
+def standardize(rows: int, obs: Rows, mean: Rows, scale: Rows, limit: Scalars, y: Padded) -> None:
     """ActorCritic.inputs."""
     bound = limit[0, 0]
     for row in range(rows):
@@ -39,7 +39,14 @@ def layer_norm(
 
 @Kernel
 def _layer_norm(
-    rows: int, x: Rows, gain: Rows, bias: Rows, epsilon: Scalars, unit: Rows, inverse: Rows, y: Rows
+    rows: int,
+    x: Rows,
+    gain: Rows,
+    bias: Rows,
+    epsilon: Scalars,
+    unit: Rows,
+    inverse: Padded,
+    y: Padded,
 ) -> None:
     """Also keeps each row at unit variance, and 1 / its deviation."""
     for row in range(rows):
@@ -61,7 +68,7 @@ def _layer_norm(
 
 @Kernel
 def _layer_norm_backward(
-    rows: int, unit: Rows, inverse: Rows, gain: Rows, dy: Rows, d_gain: Rows, dx: Rows
+    rows: int, unit: Rows, inverse: Padded, gain: Rows, dy: Rows, d_gain: Padded, dx: Padded
 ) -> None:
     """With g = dy·gain: dx = (g − mean g − unit·mean(g·unit)) / deviation."""
     for row in range(rows):
