@@ -93,6 +93,7 @@ class Job:
         resources.enter_context(compute_threads(start.config.threads))
         sinks = world.on_root(lambda: Sinks(start.config, console.warn))
         task = world.together(lambda: resources.enter_context(closing(self._task())))
+        _check_one_backend(task, world)
         resources.enter_context(compute_threads(start.config.threads))  # for what the task loaded
         context = Context(task.config, state, task.policy, world)
         algorithm, history = _algorithm(context), PolicyHistory(context)
@@ -210,6 +211,18 @@ class Job:
         self._console.say(
             f"{how} {summary['reason']}, after {self._state.env_steps:,} steps. "
             f"The run is in {summary['out']}"
+        )
+
+
+def _check_one_backend(task: Task, world: World) -> None:
+    """Collective. The kernels may compile on one host and not on another."""
+    found = world.allgather((task.config.backend, task.why_this_backend))
+    names = [name for name, _ in found]
+    if len(set(names)) > 1:
+        rank = names.index("torch")
+        raise AgreedUsageError(
+            f"Rank {rank} took the torch backend, because {found[rank][1]}, and other ranks did "
+            "not. Mend its install, or use --backend torch."
         )
 
 

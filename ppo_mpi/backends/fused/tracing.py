@@ -7,7 +7,7 @@ what it does. Whatever might not repeat in just that way is an Obstacle.
 import inspect
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -92,14 +92,17 @@ class _Recorder(TorchFunctionMode):
         vector = torch.randn(self._rows, obs.width)
         self._remember(vector, obs)
         before = global_generators()
-        with self:
-            output = encoder({"vector": vector})
+        try:
+            with self:
+                output = encoder({"vector": vector})
+        except Exception as error:  # the run itself may never have a batch of this size
+            raise Obstacle(f"a batch of {self._rows} raises {error!r}") from error
         if self._obstacle:
             raise Obstacle(self._obstacle)
         if generators_used_since(before):
             raise Obstacle("forward draws random numbers")
         try:
-            return tuple(map(self._node, [output] if isinstance(output, Tensor) else output))
+            return tuple(map(self._node, _each(output)))
         except Obstacle:
             raise Obstacle("forward returns what no traced function made") from None
 
@@ -119,9 +122,7 @@ class _Recorder(TorchFunctionMode):
         except Obstacle as obstacle:
             self._obstacle = f"{self._running_layer()} calls {name}{obstacle}"
         result = function(*args, **kwargs)
-        for tensor, node in zip(
-            result if isinstance(result, tuple) else [result], nodes, strict=False
-        ):
+        for tensor, node in zip(_each(result), nodes, strict=False):
             self._remember(tensor, node)
         return result
 
@@ -186,11 +187,9 @@ class _Recorder(TorchFunctionMode):
 
     def _views(self, function: Any, x: Tensor, args: Any, kwargs: Any) -> Iterator[Node]:
         node, indices = self._node(x), torch.arange(x.numel(), dtype=torch.float32)
-        whole, result = (
-            indices.view(self._rows, -1),
-            function(indices.view(x.shape), *args, **kwargs),
-        )
-        for part in result if isinstance(result, tuple) else [result]:
+        whole = indices.view(self._rows, -1)
+        result = function(indices.view(x.shape), *args, **kwargs)
+        for part in _each(result):
             _require(part.dtype == torch.float32 and part.is_cpu and part.numel() >= self._rows)
             start = int(part.flatten()[0])
             stop = start + part.numel() // self._rows
@@ -226,12 +225,18 @@ class _Recorder(TorchFunctionMode):
 
 
 _RULES: dict[str, Callable[..., Node]] = {
-    **{
-        n: vars(_Recorder)[n]
-        for n in ("linear", "layer_norm", "elu", "gelu", "dropout", "add", "cat")
-    },
-    **{"radd": _Recorder.add, "concat": _Recorder.cat, "concatenate": _Recorder.cat},
+    "linear": _Recorder.linear,
+    "layer_norm": _Recorder.layer_norm,
+    "elu": _Recorder.elu,
+    "gelu": _Recorder.gelu,
+    "dropout": _Recorder.dropout,
+    **dict.fromkeys(("add", "radd"), _Recorder.add),
+    **dict.fromkeys(("cat", "concat", "concatenate"), _Recorder.cat),
 }
+
+
+def _each(result: Any) -> Sequence[Any]:
+    return result if isinstance(result, (tuple, list)) else [result]
 
 
 def _require(holds: object, otherwise: str = " in another form") -> None:

@@ -103,12 +103,9 @@ class UserCodeBackend(FusedBackend):
             super().gradients([rows], Objective(vf_coef=0), [flat := np.empty_like(start)], [0])
             with torch.enable_grad():
                 outputs = self.module.assess(batch := self._torch.place(rows))
-                loss = (
-                    outputs["logp"] * batch["d_logp"] + outputs["value"] * batch["d_value"]
-                ).sum()
-                true = torch.autograd.grad(
-                    loss, list(self._trained.values()), materialize_grads=True
-                )
+                loss = outputs["logp"] * batch["d_logp"] + outputs["value"] * batch["d_value"]
+                trained = list(self._trained.values())
+                true = torch.autograd.grad(loss.sum(), trained, materialize_grads=True)
         finally:
             weights[:] = start
         for (name, found), expected in zip(self._graph.views(flat).items(), true, strict=True):
@@ -150,11 +147,8 @@ class UserCodeBackend(FusedBackend):
 
     def _check_unchanged(self) -> None:
         state, is_due = state_of(self.module), next(self._steps) % _STEPS_BETWEEN_TRACES == 0
-        if (
-            is_due
-            or state != self._state
-            or not all(p.requires_grad for p in self._trained.values())
-        ):
+        is_frozen = not all(tensor.requires_grad for tensor in self._trained.values())
+        if is_due or is_frozen or state != self._state:
             try:
                 for name, encoded in self._traced().items():
                     if structure(encoded) != structure(self._encoded[name]):

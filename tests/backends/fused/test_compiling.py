@@ -54,3 +54,11 @@ def test_a_kernel_that_does_not_compile_sends_auto_to_torch_and_refuses_fused(mo
     assert summary("auto")["backend"] == "torch"
     with pytest.raises(UsageError, match=r"Unrecognized options.*Use --backend torch"):
         tiny("fused", backend="fused").fit()
+
+
+@pytest.mark.mpi(min_size=2)
+def test_ranks_that_would_take_different_backends_are_refused(comm, shared_path, monkeypatch):
+    if comm.rank == 1:
+        monkeypatch.setitem(sys.modules, "ppo_mpi.backends.fused.backend", None)
+    with pytest.raises(UsageError, match=r"Rank 1 took the torch backend.*could not be compiled"):
+        tiny(shared_path / "run").fit()

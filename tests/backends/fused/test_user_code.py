@@ -116,6 +116,7 @@ ON_TORCH = {
     "calls getitem in another form": factory(lambda n, x: n.a(x)[:, ::2]),
     "on a tensor of 3 axes": factory(in_pairs),
     "no traced function made": factory(through_a_view),
+    "a batch of 1 raises IndexError": factory(lambda n, x: n.a(x[:, [0][len(x) % 2] :])),
     "another path": factory(lambda n, x: n.a(x) if len(x) < 100 else n.a(x).tanh()),
     "draws random numbers": factory(lambda n, x: n.a(x) if random.random() < 2 else x),
     "Net changes its attributes": factory(counting),
