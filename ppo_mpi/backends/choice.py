@@ -79,12 +79,14 @@ def cpu_lacks_bfloat16() -> bool:
     return "sse2" in features and not features & {"avx512bf16", "amx-bf16"}
 
 
-def make_backend(name: str, spec: ModelSpec, host_rank: int = 0) -> Backend:
+def make_backend(
+    name: str, spec: ModelSpec, host_rank: int = 0, shards: range | None = None
+) -> Backend:
     config = spec.config
     if name == "torch":
         from ppo_mpi.backends.torch_backend import actor_critic_backend
 
-        return actor_critic_backend(spec, host_rank)
+        return actor_critic_backend(spec, host_rank, shards)
     if config.model or config.has_loss_hook or config.optimizer != "adam":
         from ppo_mpi.backends.fused.user_code import UserCodeBackend
 

@@ -22,9 +22,12 @@ EXTRAS = {
     "box2d": ("Box2D",),
     "atari": ("ale_py", "cv2"),
     "envpool": ("envpool",),
+    "multiagent": ("pettingzoo", "mpe2"),
     "text": ("peft", "transformers"),
     "export": ("onnx", "onnxruntime", "onnxscript"),
     "viz": ("imageio_ffmpeg", "matplotlib", "pygame"),
+    "wandb": ("wandb",),
+    "mlflow": ("mlflow",),
 }
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 

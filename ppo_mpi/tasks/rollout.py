@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from ppo_mpi.backends.interface import Actor
 from ppo_mpi.envs.group import Call
 from ppo_mpi.functional.moments import Moments, merge_moments
-from ppo_mpi.functional.trees import Tree
+from ppo_mpi.functional.trees import Tree, tree_map
 from ppo_mpi.metrics.episodes import WINDOW, Episode
 from ppo_mpi.spaces.observations import ObservationCodec, Observations
 
@@ -26,11 +27,13 @@ class Report(NamedTuple):
     reward_terms: dict[str, float] | None = None
     # Anything else that the task wants from all shards. `+` joins two shards'.
     extra: Any = None
+    # Of this policy. With one agent, they are the env steps.
+    samples: int = 0
 
 
 def merged_report(reports: Sequence[Report]) -> Report:
     """Of the episodes, only the latest are kept."""
-    steps, episodes, returns, observations, terms, extras = zip(*reports, strict=True)
+    steps, episodes, returns, observations, terms, extras, samples = zip(*reports, strict=True)
     term_sums: dict[str, float] = {}
     for name, total in (item for sums in terms if sums for item in sums.items()):
         term_sums[name] = term_sums.get(name, 0.0) + total
@@ -41,6 +44,7 @@ def merged_report(reports: Sequence[Report]) -> Report:
         merge_moments(observations),
         term_sums,
         None if extras[0] is None else sum(extras[1:], extras[0]),
+        sum(samples),
     )
 
 
@@ -52,12 +56,21 @@ class Tails(NamedTuple):
     obs: Observations
 
     def next_values(
-        self, value: np.ndarray, memory: np.ndarray | None = None, key: int = 0
+        self,
+        value: np.ndarray,
+        memory: np.ndarray | None = None,
+        key: int = 0,
+        parts: Sequence[Any] = (slice(None),),
     ) -> np.ndarray:
-        """The value of the observation after each step: the next row's, unless the step is cut."""
+        """The value of the observation after each step: the next row's, unless the step is cut.
+
+        Each of `parts` indexes tails that go through the network together.
+        """
         following = np.append(value[1:], np.float32(0))
-        if len(self.rows):
-            following[self.rows] = self.actor.act(self.obs, None, memory, key).value
+        for part in parts:
+            if len(rows := self.rows[part]):
+                obs, state = tree_map(itemgetter(part), (self.obs, memory))
+                following[rows] = self.actor.act(obs, None, state, key).value
         return following
 
 
@@ -81,6 +94,8 @@ class Rollout:
     tails: Tails | None = None
     codec: ObservationCodec | None = None
     seconds_in_env: float = 0.0
+    # Whose it is, where a run has several policies.
+    policy: str = ""
 
     def next_obs(self) -> Observations:
         """The observation after each step. After a terminated one it is right only if a hook
@@ -111,7 +126,10 @@ class Collector(Protocol):
     def shards(self) -> range: ...
 
     def collect(self, num_envs: int, steps: int) -> list[Rollout]:
-        """`num_envs` counts over all of the run's shards, and may have changed."""
+        """`num_envs` counts over all of the run's shards, and may have changed.
+
+        With several policies, each shard gives one rollout for each.
+        """
 
     def call(self, call: Call) -> None: ...
 

@@ -47,8 +47,13 @@ def choose_compiled(
         found = _own(source, first)
     elif first and source.factory and twin_class(source.factory.spec):
         found = _twin(source, is_resumed, warn)
-    if isinstance(found, Compiled) and source.config.env_restarts and not is_resumed:
-        found = "env_restarts rebuilds only environments that run in Python"
+    if isinstance(found, Compiled) and source.config.env_restarts:
+        if is_resumed:
+            warn("env_restarts has no effect in this run, whose environments are compiled.")
+        else:
+            found = "env_restarts rebuilds only environments that run in Python"
+    if isinstance(found, Compiled):
+        found = _numba_fault() or found
     if isinstance(found, Compiled):
         return found
     if asked == "compiled":
@@ -56,6 +61,20 @@ def choose_compiled(
     if is_own:
         warn(f"The environment runs uncompiled, and so slowly: {found}.")
     return None
+
+
+def params_of(source: EnvSource) -> tuple[str, ...]:
+    """Those of a user's CompiledEnv, whether or not it runs compiled."""
+    env = source.spares[0].unwrapped if source.vector == "sync" else None
+    return tuple(env.params) if isinstance(env, CompiledEnv) else ()
+
+
+def _numba_fault() -> str | None:
+    try:
+        import numba
+    except Exception as error:  # as beside a NumPy that is too new for it
+        return f"Numba cannot be imported ({error})"
+    return "NUMBA_DISABLE_JIT is set" if getattr(numba.config, "DISABLE_JIT", False) else None
 
 
 def _own(source: EnvSource, env: Any) -> Compiled | str:

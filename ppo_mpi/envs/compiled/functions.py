@@ -3,6 +3,7 @@
 Numba freezes globals into the code, and its own cache notices a change to none of them.
 """
 
+import builtins
 import dis
 import enum
 import hashlib
@@ -77,6 +78,8 @@ class Functions:
                 target[path[0]] = self._reached(
                     source[path[0]], path[1:], target.get(path[0]), where
                 )
+            elif is_global and not hasattr(builtins, path[0]):
+                raise UsageError(f"{where} uses the name {path[0]!r}, which is not defined.")
         for name, cell in cells.items():
             cell.cell_contents = closed.get(name, free[name])
         return made
@@ -123,6 +126,8 @@ class Functions:
     def _note_constant(self, value: Any) -> None:
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             self.note(value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest())
+            # Numba copies only such arrays into the code, and refers to others by their address.
+            self.can_be_cached &= value.nbytes <= 10**6 and value.flags.forc
         elif isinstance(value, tuple):
             self.note(len(value), getattr(value, "_fields", None))
             for item in value:

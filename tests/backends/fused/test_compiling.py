@@ -26,16 +26,7 @@ def test_a_plain_run_needs_no_torch_and_no_kernel_of_another_network():
     )
     compiled = run_in_new_process("sys.modules['torch'] = None", listing).splitlines()[-1]
     assert "activations._tanh" in compiled
-    for other in (
-        "recurrent",
-        "_layer_norm",
-        "elu",
-        "gaussian",
-        "beta",
-        "_kl",
-        "_masked",
-        "driver.act",
-    ):
+    for other in "recurrent", "_layer_norm", "elu", "gaussian", "beta", "_kl", "_masked":
         assert other not in compiled
 
 

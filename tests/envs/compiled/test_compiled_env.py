@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from copy import deepcopy
 
 import gymnasium as gym
 import numpy as np
@@ -39,6 +40,16 @@ def test_an_instance_is_a_gymnasium_environment():
     check_env(Balance(), skip_render_check=True)
 
 
+def test_a_copy_of_a_mujoco_environment_goes_its_own_way():
+    env = Balance()
+    env.reset(seed=0)
+    env.step([1])
+    copy = deepcopy(env)
+    ahead = [copy.step([-1])[0] for _ in range(3)]
+    assert np.array_equal(ahead, [env.step([-1])[0] for _ in range(3)])
+    assert ahead[0][1] != ahead[2][1]
+
+
 def next_obs_bonus(rollout):
     return {"bonus": rollout["next_obs"][..., 0]}
 
@@ -69,6 +80,7 @@ def steer(trainer, epoch, total_step):
         trainer.set_params(num_envs=13)
     if total_step == 9 and trainer.env in (Walk, WALK):
         trainer.call_envs("set_params", {"prizes": [100, 100]})
+        trainer.set_params(stride=1)
     if total_step == 24:
         trainer.set_params(num_envs=9)
 
@@ -103,6 +115,15 @@ def test_any_rank_count_gives_the_same_bits_and_continues_anothers_run(comm, sha
     Trainer(resume=shared_path / "one", comm=comm, total_steps=944).fit()
     if comm.rank == 0:
         assert_same_run(shared_path / "all", shared_path / "one")
+
+
+@pytest.mark.parametrize("vector", ["compiled", "sync"])
+def test_the_trainer_sets_an_environments_params_from_the_next_rollout(vector):
+    options = {"env_kwargs": {"max_episode_steps": 1}, "total_steps": 384, "vector": vector}
+    tiny("run", env=Walk, **options).fit(lambda t, *_: t.set_params(prizes=[t.env_steps, 0], lr=0))
+    returns = [row["episode_return"] for row in rows("run", "metrics")]
+    assert returns == pytest.approx([-0.1, 127.9, 255.9])
+    assert rows("run", "epochs")[-1]["lr"] == 0
 
 
 class Dial(CompiledEnv):
@@ -182,6 +203,7 @@ class Nested(Dial):
         ({"env": NoEnding}, r"must return \(reward, terminated\), not float64"),
         ({"env": Unseeded}, r"test_compiled_env.py:\d+ draws from a global generator"),
         ({"env": NotStatic}, r"needs a @staticmethod observe\(state, params, obs\)"),
+        ({"env": lambda one=Dial(): one}, "the same Dial each time"),  # noqa: B008
         ({"env": Nested}, "observation_space must be a Box"),
         ({"env": Walk, "env_kwargs": {"strid": 1}}, "Did you mean stride"),
         ({"env": Walk, "env_kwargs": {"fault": 0.5}}, "fault must be a whole number"),
