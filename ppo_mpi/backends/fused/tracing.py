@@ -5,9 +5,11 @@ what it does. Whatever might not repeat in just that way is an Obstacle.
 """
 
 import inspect
+import operator
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -41,12 +43,13 @@ def trace(encoder: nn.Module, obs: Node, names: dict[int, str]) -> Encoded:
             raise Obstacle(f"{layers[id(layer)]} has a hook")
     found = []
     for rows, learns in (1, False), (257, True):
-        before, recorder = state_of(encoder), _Recorder(rows, learns, names, layers)
+        watched = {id(layer): Attributes(layer) for layer in encoder.modules()}
+        recorder = _Recorder(rows, learns, names, layers)
         with borrowed_global_generators(rows), torch.set_grad_enabled(learns):
             found.append(recorder.watch(encoder, obs))
-        for layer, old, new in zip(encoder.modules(), before, state_of(encoder), strict=False):
-            if old != new:
-                raise Obstacle(f"{layers[id(layer)]} changes its attributes as it runs")
+        for key, attributes in watched.items():
+            if attributes.have_changed():
+                raise Obstacle(f"{layers[key]} changes its attributes as it runs")
         if recorder.keeps_a_tensor():
             raise Obstacle("forward keeps a tensor for later")
     if structure(found[0]) != structure(found[1]):
@@ -62,15 +65,21 @@ def structure(ends: Encoded) -> list[Any]:
     return [layers, [order[end] for end in ends]]
 
 
-def state_of(module: nn.Module) -> list[list[Any]]:
-    """It changes when a layer's attribute, hook or child is set, added or removed."""
-    return [list(map(_mark, vars(layer).values())) for layer in module.modules()]
+class Attributes:
+    """Notices when an attribute, hook or child of these layers is set, added or removed."""
 
+    def __init__(self, *layers: nn.Module) -> None:
+        values = [value for layer in layers for value in vars(layer).values()]
+        holders = [
+            *map(vars, layers),
+            *(v for v in values if isinstance(v, (dict, list, set, deque))),
+        ]
+        self._live = [h.values() if isinstance(h, dict) else h for h in holders]
+        self._before = list(chain.from_iterable(self._live))
 
-def _mark(value: Any) -> Any:
-    if isinstance(value, (dict, list, set, deque)):
-        return list(map(id, value.values() if isinstance(value, dict) else value)) if value else ()
-    return value if isinstance(value, (int, float, str)) else id(value)
+    def have_changed(self) -> bool:
+        now = list(chain.from_iterable(self._live))
+        return len(now) != len(self._before) or not all(map(operator.is_, now, self._before))
 
 
 def _title(name: str, layer: nn.Module) -> str:

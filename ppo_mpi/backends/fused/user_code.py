@@ -16,7 +16,7 @@ from torch import Tensor
 from ppo_mpi.backends.autograd import seeded
 from ppo_mpi.backends.fused.backend import FusedBackend, Sums
 from ppo_mpi.backends.fused.passes import OUTPUTS
-from ppo_mpi.backends.fused.tracing import Obstacle, state_of, structure, trace
+from ppo_mpi.backends.fused.tracing import Attributes, Obstacle, structure, trace
 from ppo_mpi.backends.interface import Objective, Update, Vector
 from ppo_mpi.backends.torch_backend import actor_critic_backend
 from ppo_mpi.errors import UsageError
@@ -35,7 +35,6 @@ class UserCodeBackend(FusedBackend):
         self.module, self._trained = self._torch.module, self._torch.trained
         self._obs, self._steps = observations(spec), count(1)
         self._encoded = self._traced() if spec.config.model else {}
-        self._state = state_of(self.module)
         shapes = {name: tuple(tensor.shape) for name, tensor in self._trained.items()}
         graph = replace(graph_of(spec, self._encoded, self._obs), shapes=shapes)
         if spec.config.has_ewma:
@@ -143,12 +142,14 @@ class UserCodeBackend(FusedBackend):
     def _traced(self) -> dict[str, Encoded]:
         names = {id(tensor): name for name, tensor in self._trained.items() if tensor.requires_grad}
         trunks = {name: getattr(self.module, name) for name in ("trunk", "value_trunk")}
-        return {n: trace(trunk.encoder, self._obs, names) for n, trunk in trunks.items() if trunk}
+        encoders = {name: trunk.encoder for name, trunk in trunks.items() if trunk}
+        self._attributes = Attributes(*(m for e in encoders.values() for m in e.modules()))
+        return {name: trace(encoder, self._obs, names) for name, encoder in encoders.items()}
 
     def _check_unchanged(self) -> None:
-        state, is_due = state_of(self.module), next(self._steps) % _STEPS_BETWEEN_TRACES == 0
+        is_due = next(self._steps) % _STEPS_BETWEEN_TRACES == 0
         is_frozen = not all(tensor.requires_grad for tensor in self._trained.values())
-        if is_due or is_frozen or state != self._state:
+        if is_due or is_frozen or self._attributes.have_changed():
             try:
                 for name, encoded in self._traced().items():
                     if structure(encoded) != structure(self._encoded[name]):
@@ -158,7 +159,6 @@ class UserCodeBackend(FusedBackend):
                     f"The model changed after the fused kernels had traced it: {obstacle}. "
                     "To change a model as it trains, use --backend torch."
                 ) from None
-            self._state = state
 
 
 def _copied(array: np.ndarray) -> Tensor:
