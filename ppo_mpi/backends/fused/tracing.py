@@ -5,9 +5,11 @@ what it does. Whatever might not repeat in just that way is an Obstacle.
 """
 
 import inspect
+import operator
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -41,12 +43,13 @@ def trace(encoder: nn.Module, obs: Node, names: dict[int, str]) -> Encoded:
             raise Obstacle(f"{layers[id(layer)]} has a hook")
     found = []
     for rows, learns in (1, False), (257, True):
-        before, recorder = state_of(encoder), _Recorder(rows, learns, names, layers)
+        watched = {id(layer): Attributes(layer) for layer in encoder.modules()}
+        recorder = _Recorder(rows, learns, names, layers)
         with borrowed_global_generators(rows), torch.set_grad_enabled(learns):
             found.append(recorder.watch(encoder, obs))
-        for layer, old, new in zip(encoder.modules(), before, state_of(encoder), strict=False):
-            if old != new:
-                raise Obstacle(f"{layers[id(layer)]} changes its attributes as it runs")
+        for key, attributes in watched.items():
+            if attributes.have_changed():
+                raise Obstacle(f"{layers[key]} changes its attributes as it runs")
         if recorder.keeps_a_tensor():
             raise Obstacle("forward keeps a tensor for later")
     if structure(found[0]) != structure(found[1]):
@@ -62,15 +65,21 @@ def structure(ends: Encoded) -> list[Any]:
     return [layers, [order[end] for end in ends]]
 
 
-def state_of(module: nn.Module) -> list[list[Any]]:
-    """It changes when a layer's attribute, hook or child is set, added or removed."""
-    return [list(map(_mark, vars(layer).values())) for layer in module.modules()]
+class Attributes:
+    """Notices when an attribute, hook or child of these layers is set, added or removed."""
 
+    def __init__(self, *layers: nn.Module) -> None:
+        values = [value for layer in layers for value in vars(layer).values()]
+        holders = [
+            *map(vars, layers),
+            *(v for v in values if isinstance(v, (dict, list, set, deque))),
+        ]
+        self._live = [h.values() if isinstance(h, dict) else h for h in holders]
+        self._before = list(chain.from_iterable(self._live))
 
-def _mark(value: Any) -> Any:
-    if isinstance(value, (dict, list, set, deque)):
-        return list(map(id, value.values() if isinstance(value, dict) else value)) if value else ()
-    return value if isinstance(value, (int, float, str)) else id(value)
+    def have_changed(self) -> bool:
+        now = list(chain.from_iterable(self._live))
+        return len(now) != len(self._before) or not all(map(operator.is_, now, self._before))
 
 
 def _title(name: str, layer: nn.Module) -> str:
@@ -92,14 +101,17 @@ class _Recorder(TorchFunctionMode):
         vector = torch.randn(self._rows, obs.width)
         self._remember(vector, obs)
         before = global_generators()
-        with self:
-            output = encoder({"vector": vector})
+        try:
+            with self:
+                output = encoder({"vector": vector})
+        except Exception as error:  # the run itself may never have a batch of this size
+            raise Obstacle(f"a batch of {self._rows} raises {error!r}") from error
         if self._obstacle:
             raise Obstacle(self._obstacle)
         if generators_used_since(before):
             raise Obstacle("forward draws random numbers")
         try:
-            return tuple(map(self._node, [output] if isinstance(output, Tensor) else output))
+            return tuple(map(self._node, _each(output)))
         except Obstacle:
             raise Obstacle("forward returns what no traced function made") from None
 
@@ -119,9 +131,7 @@ class _Recorder(TorchFunctionMode):
         except Obstacle as obstacle:
             self._obstacle = f"{self._running_layer()} calls {name}{obstacle}"
         result = function(*args, **kwargs)
-        for tensor, node in zip(
-            result if isinstance(result, tuple) else [result], nodes, strict=False
-        ):
+        for tensor, node in zip(_each(result), nodes, strict=False):
             self._remember(tensor, node)
         return result
 
@@ -186,11 +196,9 @@ class _Recorder(TorchFunctionMode):
 
     def _views(self, function: Any, x: Tensor, args: Any, kwargs: Any) -> Iterator[Node]:
         node, indices = self._node(x), torch.arange(x.numel(), dtype=torch.float32)
-        whole, result = (
-            indices.view(self._rows, -1),
-            function(indices.view(x.shape), *args, **kwargs),
-        )
-        for part in result if isinstance(result, tuple) else [result]:
+        whole = indices.view(self._rows, -1)
+        result = function(indices.view(x.shape), *args, **kwargs)
+        for part in _each(result):
             _require(part.dtype == torch.float32 and part.is_cpu and part.numel() >= self._rows)
             start = int(part.flatten()[0])
             stop = start + part.numel() // self._rows
@@ -226,12 +234,18 @@ class _Recorder(TorchFunctionMode):
 
 
 _RULES: dict[str, Callable[..., Node]] = {
-    **{
-        n: vars(_Recorder)[n]
-        for n in ("linear", "layer_norm", "elu", "gelu", "dropout", "add", "cat")
-    },
-    **{"radd": _Recorder.add, "concat": _Recorder.cat, "concatenate": _Recorder.cat},
+    "linear": _Recorder.linear,
+    "layer_norm": _Recorder.layer_norm,
+    "elu": _Recorder.elu,
+    "gelu": _Recorder.gelu,
+    "dropout": _Recorder.dropout,
+    **dict.fromkeys(("add", "radd"), _Recorder.add),
+    **dict.fromkeys(("cat", "concat", "concatenate"), _Recorder.cat),
 }
+
+
+def _each(result: Any) -> Sequence[Any]:
+    return result if isinstance(result, (tuple, list)) else [result]
 
 
 def _require(holds: object, otherwise: str = " in another form") -> None:

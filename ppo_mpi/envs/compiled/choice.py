@@ -53,6 +53,8 @@ def choose_compiled(
         else:
             found = "env_restarts rebuilds only environments that run in Python"
     if isinstance(found, Compiled):
+        found = _numba_fault() or found
+    if isinstance(found, Compiled):
         return found
     if asked == "compiled":
         raise UsageError(f"The environment cannot be compiled: {found}. Use --vector sync.")
@@ -65,6 +67,14 @@ def params_of(source: EnvSource) -> tuple[str, ...]:
     """Those of a user's CompiledEnv, whether or not it runs compiled."""
     env = source.spares[0].unwrapped if source.vector == "sync" else None
     return tuple(env.params) if isinstance(env, CompiledEnv) else ()
+
+
+def _numba_fault() -> str | None:
+    try:
+        import numba
+    except Exception as error:  # as beside a NumPy that is too new for it
+        return f"Numba cannot be imported ({error})"
+    return "NUMBA_DISABLE_JIT is set" if getattr(numba.config, "DISABLE_JIT", False) else None
 
 
 def _own(source: EnvSource, env: Any) -> Compiled | str:
