@@ -47,7 +47,9 @@ class Trainer:
             self._start = start_run(options, world, self._console, to_start)
         self._config, self._state = self._start.config, self._start.run_state()
         asked = vars(self._config) | self._start.overrides
-        self._pending = PendingRequests({name: asked[name] for name in LIVE_OPTIONS})
+        self._pending = PendingRequests(
+            {name: asked[name] for name in LIVE_OPTIONS}, set(self._config.schedule)
+        )
         self._task: Task | None = None
         self._summary: Row | None = None
         self._caller = Caller(self, Trainer, to_start, options) if to_start else None

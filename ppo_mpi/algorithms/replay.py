@@ -80,7 +80,10 @@ class ReplayPpo(Ppo):
             return epoch
         drawn = replace(epoch, data=[], rows=[])
         for buffer, pool, data in zip(self._buffers, rollouts, epoch.data, strict=True):
-            ids = buffer.ids()
+            if not len(ids := buffer.ids()):  # none of the policy's agents has moved in this shard
+                drawn.data.append(data)
+                drawn.rows.append(ids)
+                continue
             buffer.update_priorities(ids, np.abs(pool.steps["advantage"]) + _LEAST_PRIORITY)
             picked, weights = buffer.draw(len(ids))
             importance = np.zeros(len(ids), np.float32)

@@ -54,7 +54,6 @@ class Autograd(Generic[M]):
         self._bf16 = config.precision == "bf16"
         users = config.model or config.has_loss_hook
         self._draws = bool(users) or not config.has_log_std
-        self.loss = Loss(config, module.as_user_sees)
         # Hooks' parameters follow the network's in the flat vector.
         owners = nn.ModuleDict(
             {"network": module} | (hook_modules(config) if config.has_loss_hook else {})
@@ -64,6 +63,7 @@ class Autograd(Generic[M]):
             n.removeprefix("network."): p for n, p in every if p.requires_grad
         }
         self.trained, self._trained = named, list(named.values())
+        self.loss = Loss(config, module.as_user_sees, self._trained)
         if device.type == "cuda":
             keep_recurrent_layers_from_cudnn(owners)
         if any(p.dtype != torch.float32 for p in self._trained):

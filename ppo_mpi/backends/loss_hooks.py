@@ -1,6 +1,7 @@
 """Call `policy_loss` and `extra_loss` on a minibatch, and hold them to their contracts."""
 
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,14 +14,19 @@ from ppo_mpi.errors import UsageError
 from ppo_mpi.functional.trees import Tree
 from ppo_mpi.metrics.columns import check_term_names
 from ppo_mpi.models.user_modules import load_hook
+from ppo_mpi.parallel.launcher import launcher_rank
+from ppo_mpi.parallel.printing import show
 
 
 class Loss:
     """The per-sample loss of either phase, with the user's parts in it."""
 
-    def __init__(self, config: Config, as_user_sees: Callable[[Tree], Tree]) -> None:
+    def __init__(
+        self, config: Config, as_user_sees: Callable[[Tree], Tree], trained: Iterable[Tensor]
+    ) -> None:
         self._policy, self._extra = (load_hook(config, n) for n in ("policy_loss", "extra_loss"))
-        self._as_user_sees = as_user_sees
+        self._as_user_sees, self._trained = as_user_sees, set(map(id, trained))
+        self._unchecked = {"policy_loss", "extra_loss"}
 
     def __call__(self, batch: Tree, outputs: Tree, objective: Objective) -> losses.Terms:
         if objective.clone_coef is not None:
@@ -37,6 +43,7 @@ class Loss:
         if self._policy is not None:
             returned = self._policy(seen | {"clip": objective.clip}, outputs)
             found["loss_policy"] = _checked("policy_loss", returned, batch, outputs)
+            self._check_parameters("policy_loss", [returned])
         if self._extra is None:
             return found
         terms = self._extra(seen, outputs)
@@ -48,7 +55,32 @@ class Loss:
         check_term_names("extra_loss", terms)
         for name, term in terms.items():
             found[name] = _checked(f"extra_loss term {name!r}", term, batch, outputs)
+        self._check_parameters("extra_loss", terms.values())
         return found
+
+    def _check_parameters(self, option: str, terms: Iterable[Tensor]) -> None:
+        """Once: a parameter outside the flat vector would stay as it is, and nobody would know."""
+        if option not in self._unchecked:
+            return
+        self._unchecked.remove(option)
+        stray = next((p for p in _parameters_behind(terms) if id(p) not in self._trained), None)
+        if stray is not None and launcher_rank() == 0:
+            show(
+                f"warning: {option} depends on a parameter of shape {list(stray.shape)} that the "
+                "trainer does not know, so it does not train. Make the hook a torch module that "
+                "holds it, or freeze it with requires_grad_(False).",
+                sys.stderr,
+            )
+
+
+def _parameters_behind(terms: Iterable[Tensor]) -> Iterator[Tensor]:
+    waiting, seen = [term.grad_fn for term in terms], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            if isinstance(leaf := getattr(node, "variable", None), torch.nn.Parameter):
+                yield leaf
 
 
 def _checked(what: str, term: Any, batch: Tree, outputs: Tree) -> Tensor:

@@ -14,10 +14,11 @@ RESTATED = {
     "models.distribution": "bd9ec5aa5b88",
     "models.continuous": "82f97aa4a3e0",
 }
+_OWN_HOMES = ("ppo_mpi", "torch", "builtins", "types", "typing")
 
 
 def edited_file() -> str | None:
-    """The first of those files that was edited, or had a function replaced in this process."""
+    """The first of those files that was edited, or had a callable replaced in this process."""
     for name, digest in RESTATED.items():
         if digest_of(name) not in (digest, None) or _is_patched(f"ppo_mpi.{name}"):
             return f"{name.replace('.', '/')}.py"
@@ -35,9 +36,17 @@ def digest_of(name: str) -> str | None:
 
 
 def _is_patched(name: str) -> bool:
-    members = vars(sys.modules[name]).values() if name in sys.modules else ()
-    homes = (m.__globals__.get("__name__", "") for m in members if isinstance(m, FunctionType))
-    return any(home.partition(".")[0] not in ("ppo_mpi", "torch") for home in homes)
+    members = list(vars(sys.modules[name]).values()) if name in sys.modules else []
+    own_classes = [m for m in members if isinstance(m, type) and m.__module__ == name]
+    members += [method for kind in own_classes for method in vars(kind).values()]
+    homes = (
+        member.__globals__.get("__name__", "")
+        if isinstance(member, FunctionType)
+        else type(member).__module__
+        for member in members
+        if callable(member) and not isinstance(member, type)
+    )
+    return any(home.partition(".")[0] not in _OWN_HOMES for home in homes)
 
 
 if __name__ == "__main__":

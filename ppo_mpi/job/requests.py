@@ -15,6 +15,8 @@ from ppo_mpi.storage.encoding import Unstorable, storable_copy
 class PendingRequests:
     # The value last asked for of each live option: rank 0's view, under this rank's new requests.
     asked: dict[str, Any]
+    # Options that a schedule moves. Asking for the present value holds one there.
+    scheduled: set[str] = field(default_factory=set)
     requests: list[dict[str, Any]] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     logged: dict[str, Any] = field(default_factory=dict)
@@ -29,7 +31,8 @@ class PendingRequests:
         options = read_live_values({k: v for k, v in typed.items() if k not in of_env})
         if of_env:
             self._set_env_params(of_env)
-        values = {k: v for k, v in options.items() if v != self.asked[k]}
+        values = {k: v for k, v in options.items() if v != self.asked[k] or k in self.scheduled}
+        self.scheduled -= values.keys()
         if not values:
             return
         self.asked = self.asked | values

@@ -169,7 +169,12 @@ class Steering:
                 self._apply(Request(row["values"], row["source"], in_record=in_record), at)
 
     def _apply(self, request: Request, at: Boundary) -> None:
-        values = {k: v for k, v in request.values.items() if v != getattr(self.config, k)}
+        scheduled = self.config.schedule.keys() - set(self.state.unscheduled)
+        values = {
+            k: v
+            for k, v in request.values.items()
+            if v != getattr(self.config, k) or k in scheduled
+        }
         if not values:
             request.reply({"epoch": at.epoch, "changed": ""})
             return
@@ -184,12 +189,13 @@ class Steering:
         changed = _describe_change(self.plan, plan, config)
         before = {name: getattr(self.config, name) for name in values}
         self.config, self.plan = config, plan
-        self._say(f"From epoch {at.epoch} ({request.source}): {changed}")
+        if changed or not values.keys() <= scheduled:
+            self._say(f"From epoch {at.epoch} ({request.source}): {changed}")
         if "batch_size" in values and request.source not in DERIVED_SOURCES:
             if config.batch_auto and not self.state.auto_is_off:
                 self._say("The batch size was set explicitly, so batch_auto is now off.")
             self.state.auto_is_off = True
-        for name in sorted(values.keys() & config.schedule.keys() - set(self.state.unscheduled)):
+        for name in sorted(values.keys() & scheduled):
             self._say(f"{name} was set explicitly, so it no longer follows its schedule.")
             self.state.unscheduled.append(name)
         self._explain()

@@ -10,6 +10,7 @@ import time
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -85,19 +86,29 @@ class Caller:
     def model(self) -> Any:
         if self._events:
             return self._ask("model", None)
+        modules = self._final_modules
+        return modules if len(modules) > 1 else next(iter(modules.values()))
+
+    def save_policy(self, path: Path) -> None:
+        if self._events:
+            self._ask("save_policy", (path.absolute(),))
+            return
+        tensors = {
+            f"{policy}/{name}" if policy else name: tensor.numpy(force=True)
+            for policy, module in self._final_modules.items()
+            for name, tensor in module.state_dict().items()
+        }
+        replace(StoredPolicy.read(self._folder()), tensors=tensors).write_for_user(path, 0)
+
+    @cached_property
+    def _final_modules(self) -> dict[str | None, Any]:
+        """Kept, so that what the caller does to them after the run is what it saves."""
         from ppo_mpi.policy import load_policy
 
         config = self._trainer._config
         own: dict[str, Any] = {"model": config.model, "distribution": config.distribution}
         names = dict.fromkeys(StoredPolicy.read(self._folder()).agents.values()) or [None]
-        modules = {name: load_policy(self._folder(), agent=name, **own).module for name in names}
-        return modules if len(modules) > 1 else modules.popitem()[1]
-
-    def save_policy(self, path: Path) -> None:
-        if self._events:
-            self._ask("save_policy", (path.absolute(),))
-        else:
-            StoredPolicy.read(self._folder()).write_for_user(path, 0)
+        return {name: load_policy(self._folder(), agent=name, **own).module for name in names}
 
     def _job(self, callback: Any) -> tuple[Interpreter, bytes, bool]:
         """Packed only now, so that functions find the globals that were set after Trainer(...)."""

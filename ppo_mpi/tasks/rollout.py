@@ -66,7 +66,7 @@ class Tails(NamedTuple):
 
         Each of `parts` indexes tails that go through the network together.
         """
-        following = np.append(value[1:], np.float32(0))
+        following = np.append(value, np.float32(0))[1:]
         for part in parts:
             if len(rows := self.rows[part]):
                 obs, state = tree_map(itemgetter(part), (self.obs, memory))
@@ -114,6 +114,9 @@ class Rollout:
         assert self.tails
         logp, steps["value"] = self.tails.actor.score(steps["obs"], steps["action"])
         steps["next_value"] = self.tails.next_values(steps["value"])
+        if "valid" in steps:  # padding must add nothing to a hook's sum over the steps
+            for name in "value", "next_value":
+                steps[name] = np.where(steps["valid"], steps[name], np.float32(0))
         if "ratio" in steps:
             steps["ratio"] = np.exp(np.minimum(logp - steps["logp"], 0))
         return logp

@@ -58,5 +58,5 @@ def test_replicas_that_differ_in_one_bit_end_the_job_and_are_not_saved():
     )
     result = python("-c", script, ranks=2)
     assert result.returncode == 1
-    assert result.stderr.count("the weights of ranks [1] differ from rank 0's") == 1
+    assert result.stderr.count("buffers of ranks [1] differ from rank 0's") == 1
     assert read_latest(Path("run"), pytest.fail)[1]["run"]["iteration"] == 1

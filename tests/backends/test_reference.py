@@ -1,4 +1,5 @@
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -34,3 +35,16 @@ def test_a_function_replaced_in_the_process_takes_effect_or_fused_is_refused(mon
     assert (summary("run")["backend"], rows("run", "epochs")[0]["loss_value"]) == ("torch", 7)
     with pytest.raises(UsageError, match=r"backend=fused.*functional/losses\.py"):
         tiny("other", backend="fused").fit()
+
+
+def test_a_replaced_method_or_a_partial_counts_as_an_edit(monkeypatch):
+    from ppo_mpi.backends import objective
+    from ppo_mpi.functional import losses
+    from ppo_mpi.models.distribution import Distribution
+
+    assert objective.losses is losses
+    assert reference.edited_file() is None
+    monkeypatch.setattr(Distribution, "entropy", lambda self, params: 0 * params.sum(-1))
+    assert reference.edited_file() == "models/distribution.py"
+    monkeypatch.setattr(losses, "value_error", partial(losses.value_error))
+    assert reference.edited_file() == "functional/losses.py"

@@ -94,3 +94,11 @@ def test_a_resume_takes_a_new_schedule():
 def test_a_schedule_that_cannot_work_is_refused(options, words):
     with pytest.raises(UsageError, match=words):
         tiny("run", **options)
+
+
+def test_asking_for_the_present_value_holds_a_scheduled_option_there():
+    tiny("run", schedule={"ent_coef": "0:0,256:0,512:0.1"}).fit(
+        lambda t, *_: t.set_params(ent_coef=0)
+    )
+    assert column("ent_coef") == [0, 0, 0, 0]
+    assert len(rows("run", "changes")) == 1

@@ -192,6 +192,7 @@ class AgentsCollector:
                     inputs if len(own) == len(seats) else tree_map(itemgetter(rows), inputs)
                 )
                 actor = table.actors[policy] if player == LIVE else table.pool.actor(player, policy)
+                key += 1 << 32  # or networks that draw from it would all explore alike
                 acted = actor.act(obs, noise, tree_map(np.copy, memory), key)
                 action[rows] = acted.action
                 self._remember(own, acted)

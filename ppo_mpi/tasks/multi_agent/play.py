@@ -81,7 +81,7 @@ class Contest(NamedTuple):
                         noise = codec.noise(rng, 1, 1)[0] if self.rules.stochastic else None
                         before = memory.get(agent, actors[policy].initial_memory(1))
                         action, _, _, memory[agent] = actors[policy].act(
-                            obs, noise, before, key + length
+                            obs, noise, before, key + length + (agent << 32)
                         )
                     actions[agent] = codec.decode_each(action)[0]
                     returns.setdefault(agent, 0.0)

@@ -99,7 +99,8 @@ class Roster:
             obs["mask"] = np.array([_mask(sight, codecs.action) for sight in sights])
         elif codecs.action.logits and not masked:
             for sight in (sight for sight in sights if MASK_KEY in sight.seen.info):
-                raise _breach(sight, f"has info[{MASK_KEY!r}] now, though none had it at the reset")
+                late = f"has info[{MASK_KEY!r}], which no agent had at the reset"
+                raise _breach(sight, f"{late}. Put its mask into its observation")
         if fault := codecs.fault_in(obs):
             raise _breach(sights[fault[0]], f"was given {fault[1]}")
         return obs
@@ -125,6 +126,8 @@ class CentralView:
     def __init__(self, game: Game, observed: list[Space]) -> None:
         self._codecs: list[ObservationCodec] = []
         try:
+            if not callable(game.env.unwrapped.state):  # a game may keep its board under that name
+                raise NotImplementedError
             state = np.asarray(game.env.state())
             self.space = getattr(game.env, "state_space", None) or spaces.Box(
                 -np.inf, np.inf, state.shape

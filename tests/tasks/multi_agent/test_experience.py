@@ -3,10 +3,12 @@
 from collections import defaultdict
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 
 from ppo_mpi import Trainer
+from tests.support import seams
 from tests.support.core_envs import Counting
 from tests.support.games import Alone, Meadow, Nim, Scripted, Secret, SecretWithState
 from tests.support.runs import rows, summary, tiny
@@ -157,3 +159,48 @@ def test_against_the_pool_only_the_live_policy_s_moves_are_trained_on():
     for row in rows("run", "epochs"):
         assert row["samples/blind"] + row["samples/knower"] == 128
         assert 40 < row["samples/blind"] < 88
+
+
+def test_separate_policies_that_draw_from_torch_explore_apart():
+    class Pair(Secret):
+        def action_space(self, agent):
+            return gym.spaces.Box(-1, 1, ())
+
+        def step(self, actions):
+            taken.append(list(actions.values()))
+            return super().step(actions)
+
+    taken = []
+    tiny("run", env=Pair, distribution=seams.Normal, total_steps=128).fit()
+    assert abs(np.corrcoef(np.array(taken).T)[0, 1]) < 0.3
+
+
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_replay_copes_with_a_shard_in_which_a_policy_has_no_move(prioritized):
+    options = {
+        "env": Nim,
+        "policies": "separate",
+        "self_play": 1,
+        "replay_iterations": 2,
+        "shards": 8,
+    }
+    tiny(
+        "run", rollout_steps=1, batch_size=4, total_steps=64, prioritized=prioritized, **options
+    ).fit()
+    assert 0 < rows("run", "epochs")[-1]["samples/player_0"] < 16
+
+
+def test_padding_adds_nothing_to_a_hook_s_advantages_when_values_are_computed_anew():
+    losses = []
+    for out, hook in ("own", seams.looped_gae), ("usual", None):
+        tiny(
+            out, env=Meadow, advantages=hook, recompute_advantages=True, lr=0.01, total_steps=256
+        ).fit()
+        losses.append([row["loss_value"] for row in rows(out, "epochs")])
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
+def test_a_central_critic_does_without_a_state_that_is_no_method():
+    assert tiny(
+        "run", env="pettingzoo.classic.rps_v2:parallel_env", central_critic=True, total_steps=128
+    ).fit()["grad_steps"]
