@@ -1,8 +1,10 @@
 """Tiny language models built on the spot, and rewards for them."""
 
+import json
 from pathlib import Path
 
 from ppo_mpi import Trainer
+from tests.support.runs import assert_same_run, rows
 
 WORDS = ["<end>", "<unknown>", "user", "assistant", "good", "bad", *"abcdefghij"]
 PROMPTS = ["a", "b c d e f", "g h", "i j a", "c", "d d d d d d d", "e f"]
@@ -24,6 +26,18 @@ _ARCHITECTURES = {
         "final_logit_softcapping": 2.0,
     },
     "bloom": {},
+    # Past 6 positions it encodes all of them otherwise.
+    "phi3": {
+        "intermediate_size": 32,
+        "max_position_embeddings": POSITIONS,
+        "original_max_position_embeddings": 6,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 10.0,
+            "short_factor": [1.0] * 4,
+            "long_factor": [8.0] * 4,
+        },
+    },
     "mamba": {"state_size": 4},
     # It ignores the attention mask.
     "rwkv": {"context_length": POSITIONS},
@@ -68,6 +82,26 @@ def saved(folder, model=None, **tokenizer):
 
 def share_of_good(prompts, completions):
     return [text.split().count("good") / 6 for text in completions]
+
+
+def says_the_answer(completions, answer):
+    pairs = zip(completions, answer, strict=True)
+    return [text.split().count(word) / 6 for text, word in pairs]
+
+
+def write_records(path, records):
+    Path(path).write_text("\n".join(map(json.dumps, records)))
+    return path
+
+
+def column(name, log="metrics", run="run"):
+    return [row[name] for row in rows(run, log)]
+
+
+def assert_same_text_run(first, second):
+    assert_same_run(first, second)
+    for name in "samples.jsonl", "model/model.safetensors":
+        assert Path(first, name).read_bytes() == Path(second, name).read_bytes()
 
 
 def text_options(lm, **options):

@@ -14,7 +14,8 @@ from ppo_mpi.config import Config
 from ppo_mpi.functional.streams import derived_seed
 from ppo_mpi.functional.trees import Tree, tree_map
 from ppo_mpi.parallel.world import Pulse
-from ppo_mpi.tasks.text.decoding import Completions, Decoder, fitted
+from ppo_mpi.tasks.text.decoding import Completions, Decoder, can_share_prompts, fitted
+from ppo_mpi.tasks.text.group_loss import group_loss
 from ppo_mpi.tasks.text.model import TextPolicy, halve_frozen_layers, with_adapters
 
 
@@ -29,11 +30,15 @@ class TextBackend(Autograd[TextPolicy]):
         if config.lora_rank:
             with seeded(derived_seed(config.seed, "weights")):
                 lm = with_adapters(lm, config.lora_rank)
-        else:
+        elif config.has_reference:
             frozen = copy.deepcopy(lm).requires_grad_(False)
-            self._reference = TextPolicy(frozen, config.temperature).to(device)
-        super().__init__(TextPolicy(lm, config.temperature), config, device)
+            self._reference = TextPolicy(frozen, config.temperature, has_value=False).to(device)
+        super().__init__(TextPolicy(lm, config.temperature, not config.has_groups), config, device)
         self.decoder = fitted(Decoder(self.module, stops, config.decode_batch_size, pulse))
+        if config.has_groups:
+            self.loss, shares = group_loss(config), can_share_prompts(self.decoder)
+            for policy in filter(None, (self.module, self._reference)):
+                policy.shares_prompts = shares
         if config.precision == "bf16":
             halve_frozen_layers((self._reference or self.module).lm)
 
@@ -51,12 +56,20 @@ class TextBackend(Autograd[TextPolicy]):
                 self._pulse.beats += 1
         return np.concatenate(parts)
 
+    def training_logp(self, rows: Tree) -> np.ndarray:
+        """[rows, tokens]: the present model's, as a training pass finds them."""
+        with torch.no_grad(), self.autocast():
+            return self.module.assess(self.place(rows), entropy=False)["logp"].cpu().numpy()
+
     def tensors(self) -> dict[str, np.ndarray]:
         """The trained ones alone."""
         trained = ((k, p) for k, p in self.module.named_parameters() if p.requires_grad)
         return {name: parameter.detach().cpu().numpy() for name, parameter in trained}
 
     def _micro_batches(self, rows: Tree) -> list[Tree]:
+        if "group" in rows:  # a shuffled share has them apart, and each part would read the prompt
+            order = rows["group"].argsort(stable=True)
+            rows = tree_map(lambda tensor: tensor[order], rows)
         size = self._micro_batch_size
         starts = range(0, len(rows["action"]), size)
         return [tree_map(lambda tensor: tensor[at : at + size], rows) for at in starts]  # noqa: B023

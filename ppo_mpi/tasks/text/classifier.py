@@ -1,5 +1,7 @@
 """A Hugging Face text classifier as the reward."""
 
+from collections.abc import Sequence
+
 import torch
 
 from ppo_mpi.config import Config
@@ -7,16 +9,18 @@ from ppo_mpi.errors import UsageError
 from ppo_mpi.models.products import FastProducts
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.tasks.text import hub
+from ppo_mpi.tasks.text.chat import rendered
 from ppo_mpi.tasks.text.model import halve_frozen_layers
+from ppo_mpi.tasks.text.prompts import Prompt
 
 
 class Classifier:
     """Scores a prompt and its completion together: a label's probability, or the one output."""
 
-    def __init__(self, config: Config, device: torch.device, pulse: Pulse) -> None:
-        source = "reward", str(config.reward), config.trust_remote_code
+    def __init__(self, name: str, config: Config, device: torch.device, pulse: Pulse) -> None:
+        source = "reward", name, config.trust_remote_code
         model_config = hub.load_config(*source)
-        self._label = _label_index(model_config.id2label, config)
+        self._label = _label_index(model_config.id2label, name, config)
         self._model = hub.load_model("AutoModelForSequenceClassification", *source)
         self._model.requires_grad_(False).to(device)
         self._tokenizer = hub.load_tokenizer(*source)
@@ -30,18 +34,20 @@ class Classifier:
             getattr(model_config, "pad_token_id", None),
         )
         self._batch_size = config.micro_batch_size if can_pad else 1
-        self._between = "\n" if config.chat_template else ""
+        self._between, self._date = "\n" if config.chat_template else "", config.template_date
+        self.template = self._tokenizer.chat_template
         self._device, self._pulse, self._bf16 = device, pulse, config.precision == "bf16"
         if self._bf16:
             halve_frozen_layers(self._model)
 
     @torch.no_grad()
-    def __call__(self, prompts: list[str], completions: list[str]) -> list[float]:
-        texts = [self._between.join(pair) for pair in zip(prompts, completions, strict=True)]
+    def __call__(self, prompts: Sequence[Prompt], completions: Sequence[str]) -> list[float]:
+        texts = [self._text(*pair) for pair in zip(prompts, completions, strict=True)]
         parts = []
         for start in range(0, len(texts), self._batch_size):
             inputs = self._tokenizer(
                 texts[start : start + self._batch_size],
+                add_special_tokens=not self.template,  # which writes them itself
                 padding=self._batch_size > 1,
                 padding_side="right",
                 truncation=True,
@@ -59,10 +65,17 @@ class Classifier:
             scores = scores.softmax(1)
         return scores[:, self._label].tolist()
 
+    def _text(self, prompt: Prompt, completion: str) -> str:
+        messages = [*prompt.conversation, {"role": "assistant", "content": completion}]
+        if self.template:
+            return rendered(self._tokenizer, messages, self._date, prompt.place)
+        return self._between.join(message["content"] for message in messages)
 
-def _label_index(labels: dict[int, str], config: Config) -> int:
+
+def _label_index(labels: dict[int, str], name: str, config: Config) -> int:
     asked = (config.reward_label or "").strip()
-    if len(labels) == 1 and not asked:
+    # Among several rewards, the label may be meant for another.
+    if len(labels) == 1 and not (asked and isinstance(config.reward, str)):
         return 0
     for same in str, str.casefold:
         for index, label in labels.items():
@@ -70,6 +83,6 @@ def _label_index(labels: dict[int, str], config: Config) -> int:
                 return int(index)
     fault = f"has no label {asked!r}" if asked else "needs a label"
     raise UsageError(
-        f"reward={config.reward!r} {fault}. Pass --reward-label with one of: "
+        f"reward={name!r} {fault}. Pass --reward-label with one of: "
         f"{', '.join(list(labels.values())[:30])}."
     )

@@ -1,6 +1,5 @@
 """Batched decoding with the key-value cache."""
 
-import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -13,8 +12,10 @@ from torch import Tensor
 from ppo_mpi.backends.devices import download
 from ppo_mpi.errors import TrainingError, UsageError
 from ppo_mpi.parallel.world import Pulse
-from ppo_mpi.tasks.text.model import CACHE_NAMES, TextPolicy
+from ppo_mpi.tasks.text.model import Prediction, TextPolicy
 from ppo_mpi.tasks.text.tokens import right_padded
+
+_LAST = slice(None), -1
 
 
 class Completions(NamedTuple):
@@ -58,20 +59,18 @@ class Decoder:
         prompts: list[np.ndarray],
         noise: np.ndarray | None,
     ) -> None:
-        device = self.policy.value_bias.device
+        policy, device = self.policy, self.policy.device
         tokens, mask = (torch.tensor(array, device=device) for array in _left_padded(prompts))
         uniform = None if noise is None else torch.tensor(noise[rows], device=device)
         has_padding, cache = len(set(map(len, prompts))) > 1, None
-        parameters = _parameters(self.policy)
-        cache_name = next((name for name in CACHE_NAMES if name in parameters), "past_key_values")
         for step in range(found.action.shape[1]):
-            unseen = slice(None) if cache is None else slice(-1, None)
-            inputs = {"input_ids": tokens[:, unseen], "use_cache": self.cached}
-            inputs |= {} if cache is None else {cache_name: cache}
-            inputs |= {"attention_mask": mask} if has_padding else {}
-            if has_padding and "position_ids" in parameters:
-                inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, unseen]
-            log_probs, value, cache = self.policy((slice(None), -1), **inputs)
+            if step == 0 and policy.shares_prompts:
+                log_probs, value, cache = self._read_once(prompts, tokens, mask)
+            else:
+                unseen = tokens if cache is None else tokens[:, -1:]
+                log_probs, value, cache = policy.read_on(
+                    _LAST, unseen, mask if has_padding else None, cache, self.cached
+                )
             cache = cache if self.cached else None
             chosen = draw(log_probs, None if uniform is None else uniform[:, step])
             # Every token id is a whole number in float32: no vocabulary nears 2^24.
@@ -95,6 +94,18 @@ class Decoder:
                 if cache is not None:
                     cache.reorder_cache(kept)
 
+    def _read_once(self, prompts: list[np.ndarray], tokens: Tensor, mask: Tensor) -> Prediction:
+        """Each distinct prompt goes through the model once, and its rows get copies."""
+        numbers: dict[bytes, int] = {}
+        source = [numbers.setdefault(prompt.tobytes(), len(numbers)) for prompt in prompts]
+        firsts, copies = (
+            torch.tensor(rows, device=tokens.device)
+            for rows in (np.unique(source, return_index=True)[1], source)
+        )
+        log_probs, value, cache = self.policy.read_on(_LAST, tokens[firsts], mask[firsts], None)
+        cache.reorder_cache(copies)
+        return Prediction(log_probs[copies], value[copies], cache)
+
 
 def draw(log_probs: Tensor, uniform: Tensor | None) -> Tensor:
     """[rows, 1]: the first token at which the cumulative probability reaches `uniform`."""
@@ -111,7 +122,7 @@ def fitted(decoder: Decoder) -> Decoder:
     Architectures differ in how they treat a cache, a mask and positions, and some silently ignore
     one. A short trial finds out, where a list of architectures would go stale.
     """
-    policy = TextPolicy(decoder.policy.lm, temperature=1.0).to(decoder.policy.value_bias.device)
+    policy = TextPolicy(decoder.policy.lm, temperature=1.0).to(decoder.policy.device)
     prompts = [np.array(tokens) % policy.vocabulary for tokens in ([11, 12, 13, 14], [15], [16])]
     noise, problem = np.linspace(0.5, 0.99, 9, dtype=np.float32).reshape(3, 3), None
     for cached, padded in (True, True), (True, False), (False, True), (False, False):
@@ -121,7 +132,7 @@ def fitted(decoder: Decoder) -> Decoder:
             stop = trial.decode(prompts, 1, noise).action[1, 0]
             found = replace(trial, stops=[stop]).decode(prompts, 3, noise)
             batch = found._asdict() | right_padded(prompts)
-            batch = {k: torch.tensor(v, device=policy.value_bias.device) for k, v in batch.items()}
+            batch = {k: torch.tensor(v, device=policy.device) for k, v in batch.items()}
             with torch.no_grad():
                 error = (policy.assess(batch, entropy=False)["logp"] - batch["logp"]).abs().max()
         except Exception as failure:  # a model's own code may raise anything
@@ -134,9 +145,30 @@ def fitted(decoder: Decoder) -> Decoder:
     raise UsageError(f"lm cannot decode: {cause}. Name a causal language model.") from problem
 
 
-def _parameters(policy: TextPolicy) -> Sequence[str]:
-    lm = policy.lm.get_base_model() if hasattr(policy.lm, "get_base_model") else policy.lm
-    return list(inspect.signature(lm.forward).parameters)
+def can_share_prompts(decoder: Decoder) -> bool:
+    """Whether going on from a prompt's cache gives the plain pass's results and gradient."""
+    if not (decoder.cached and decoder.padded):
+        return False
+    policy = TextPolicy(decoder.policy.lm, temperature=1.0, has_value=False)
+    prompts = [np.array(tokens) % policy.vocabulary for tokens in ([11, 12, 13], [15], [15])]
+    noise = np.linspace(0.5, 0.99, 9, dtype=np.float32).reshape(3, 3)
+    embeddings = policy.lm.get_input_embeddings()
+    # Its gradient stands for those of the weights, which would take a model's memory each.
+    shift = torch.zeros_like(embeddings.weight[0], requires_grad=True)
+    results = []
+    with embeddings.register_forward_hook(lambda *call: call[2] + shift), torch.enable_grad():
+        try:
+            policy.shares_prompts = True
+            batch = Decoder(policy).decode(prompts, 3, noise)._asdict() | right_padded(prompts)
+            batch = {name: torch.tensor(v, device=policy.device) for name, v in batch.items()}
+            for policy.shares_prompts in True, False:
+                logp = policy.assess(batch, entropy=False)["logp"]
+                results.append(torch.autograd.grad(logp.sum(), shift)[0])
+                if not (logp - batch["logp"]).abs().max() < 1e-3:
+                    return False
+        except Exception:  # a model's own code may raise anything
+            return False
+    return bool((results[0] - results[1]).norm() <= 1e-3 * results[1].norm())
 
 
 def _left_padded(prompts: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

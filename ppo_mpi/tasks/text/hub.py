@@ -1,8 +1,10 @@
 """Load models and tokenizers through transformers, by name or from a folder."""
 
+import json
 import os
+import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,8 @@ def hushed_libraries(show_downloads: bool) -> Iterator[None]:
 
 
 def load_tokenizer(option: str, name: str, trust_remote_code: bool) -> Any:
+    while (base := adapter_base(option, name)) and not _file(name, "tokenizer_config.json"):
+        name = base
     tokenizer = _load("AutoTokenizer", option, name, trust_remote_code)
     # Given a model's config and no vocabulary, transformers makes up an empty one.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -41,11 +45,15 @@ def load_tokenizer(option: str, name: str, trust_remote_code: bool) -> Any:
 
 
 def load_config(option: str, name: str, trust_remote_code: bool) -> Any:
+    if base := adapter_base(option, name):
+        return load_config(f"{option}={name!r} is an adapter, whose base", base, trust_remote_code)
     return _load("AutoConfig", option, name, trust_remote_code)
 
 
 def load_model(auto_class: str, option: str, name: str, trust_remote_code: bool) -> Any:
-    """In float32, with dropout off."""
+    """In float32, with dropout off. An adapter is merged into the model that it was made for."""
+    if base := adapter_base(option, name):
+        return _merged(load_model(auto_class, option, base, trust_remote_code), option, name)
     model, found = _load(
         auto_class, option, name, trust_remote_code, dtype=torch.float32, output_loading_info=True
     )
@@ -57,9 +65,51 @@ def load_model(auto_class: str, option: str, name: str, trust_remote_code: bool)
     return model.eval()
 
 
+def adapter_base(option: str, name: str) -> str | None:
+    """The model that `name` adapts, if it holds an adapter and no model."""
+    path = None if _file(name, "config.json") else _file(name, "adapter_config.json")
+    if path is None:
+        return None
+    base = None
+    with suppress(ValueError, AttributeError):
+        base = json.loads(Path(path).read_bytes()).get("base_model_name_or_path")
+    if not (base and isinstance(base, str)) or os.path.realpath(base) == os.path.realpath(name):
+        raise UsageError(
+            f"{option}={name!r} is an adapter that does not name its model. "
+            "Set base_model_name_or_path in its adapter_config.json."
+        )
+    return base
+
+
 def context_length(model_config: Any) -> int | None:
     length = getattr(model_config.get_text_config(), "max_position_embeddings", None)
     return length if isinstance(length, int) and length > 0 else None
+
+
+def _file(name: str, file: str) -> str | None:
+    utils = import_extra("transformers.utils", "text", "lm")
+    with suppress(OSError, ValueError):  # `_load` says what is wrong with the name
+        return utils.cached_file(os.path.expanduser(name), file)
+    return None
+
+
+def _merged(model: Any, option: str, name: str) -> Any:
+    peft = import_extra("peft", "text", "An adapter")
+    try:
+        with warnings.catch_warnings():
+            # Weights that fit no layer would leave the model as it was.
+            warnings.filterwarnings("error", message=".*missing adapter keys")
+            adapted = peft.PeftModel.from_pretrained(model, os.path.expanduser(name))
+        return adapted.merge_and_unload().requires_grad_(True).eval()
+    except Exception as error:  # each kind of adapter has exception types of its own
+        raise UsageError(
+            f"{option}={name!r} cannot be merged into its model: {_reason(error)}. "
+            "Name a LoRA adapter that was made for it."
+        ) from error
+
+
+def _reason(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".:")[:300]
 
 
 def _load(auto_class: str, option: str, name: str, trust_remote_code: bool, **settings: Any) -> Any:
@@ -67,7 +117,8 @@ def _load(auto_class: str, option: str, name: str, trust_remote_code: bool, **se
     source = os.path.expanduser(name)
     if source.startswith(("/", "./", "../")) and not os.path.isdir(source):
         raise UsageError(f"{option}={name!r} is not a folder on this host. Check the path.")
-    if os.path.isdir(source) and not Path(source, "config.json").is_file():
+    described = any(Path(source, f"{kind}config.json").is_file() for kind in ("", "adapter_"))
+    if os.path.isdir(source) and not described:
         inner = Path(source, "model")
         remedy = f"Try {inner}." if inner.is_dir() else "Name a folder that save_pretrained wrote."
         raise UsageError(f"{option}={name!r} holds no config.json. {remedy}")
@@ -80,8 +131,7 @@ def _load(auto_class: str, option: str, name: str, trust_remote_code: bool, **se
                 f"{option}={name!r} comes with Python code of its own, which was not run. "
                 "Read it; if you trust it, pass --trust-remote-code."
             ) from None
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         raise UsageError(
-            f"{option}={name!r} cannot be loaded by {auto_class}: {reason}. Check the name and "
-            "the network, or name a folder that every host has."
+            f"{option}={name!r} cannot be loaded by {auto_class}: {_reason(error)}. Check the "
+            "name and the network, or name a folder that every host has."
         ) from error

@@ -1,5 +1,6 @@
 """A causal language model as a policy: a categorical head over its vocabulary, and a value."""
 
+import inspect
 import warnings
 from typing import Any, NamedTuple
 
@@ -15,25 +16,33 @@ from ppo_mpi.models.products import FastProducts
 # value by at most about this many step sizes, whatever the model's width and activations.
 _FEATURE_SUM = 100.0
 # What the key-value cache is called depends on the architecture and the version of transformers.
-CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 class Prediction(NamedTuple):
     log_probs: Tensor  # [positions, vocabulary]
-    value: Tensor  # [positions]
+    value: Tensor  # [positions]; 0 with no value head
     cache: Any
 
 
 class TextPolicy(Assessor):
-    def __init__(self, lm: Any, temperature: float) -> None:
+    def __init__(self, lm: Any, temperature: float, has_value: bool = True) -> None:
         super().__init__()
         self.lm, self.temperature = lm, temperature
         head = lm.get_output_embeddings()
         if head is None:
             raise UsageError("The model has no output embeddings. Name a causal language model.")
         self.vocabulary, width = head.weight.shape
-        self.value_weight = nn.Parameter(torch.zeros(width))
-        self.value_bias = nn.Parameter(torch.zeros(()))
+        self.value_weight = nn.Parameter(torch.zeros(width)) if has_value else None
+        self.value_bias = nn.Parameter(torch.zeros(())) if has_value else None
+        # Whether rows with the same prompt go on from one pass over it, through the cache.
+        self.shares_prompts = False
+        inner = lm.get_base_model() if hasattr(lm, "get_base_model") else lm
+        self._takes = list(inspect.signature(inner.forward).parameters)
+
+    @property
+    def device(self) -> torch.device:
+        return self.lm.get_output_embeddings().weight.device
 
     def forward(self, positions: Any, **inputs: Any) -> Prediction:
         """The next token's distribution at `positions`, an index into [rows, tokens].
@@ -58,17 +67,35 @@ class TextPolicy(Assessor):
             del head.forward
         logits = output.logits.squeeze(0)
         logits = logits if self.temperature == 1 else logits / self.temperature
-        features = _FEATURE_SUM * nn.functional.normalize(seen[0], p=1)
-        value = (features * self.value_weight).sum(1) + self.value_bias
-        cache = next((item for name, item in output.items() if name in CACHE_NAMES), None)
+        value = seen[0].new_zeros(len(logits))
+        if self.value_weight is not None and self.value_bias is not None:
+            features = _FEATURE_SUM * nn.functional.normalize(seen[0], p=1)
+            value = (features * self.value_weight).sum(1) + self.value_bias
+        cache = next((item for name, item in output.items() if name in _CACHE_NAMES), None)
         return Prediction(logits.log_softmax(1), value, cache)
 
-    def assess(self, batch: Tree, entropy: bool = True) -> Tree:
-        """logp, value and entropy of each completion token, [rows, tokens]; 0 where not `valid`.
+    def read_on(
+        self, positions: Any, tokens: Tensor, mask: Tensor | None, cache: Any, cached: bool = True
+    ) -> Prediction:
+        """`tokens` follow those in the `cache`, if any. `mask` covers both, if there is padding."""
+        inputs = {"input_ids": tokens, "use_cache": cached}
+        if cache is not None:
+            inputs[next((n for n in _CACHE_NAMES if n in self._takes), "past_key_values")] = cache
+        if mask is not None:
+            inputs["attention_mask"] = mask
+            if "position_ids" in self._takes:
+                inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        return self(positions, **inputs)
 
-        Each completion follows its prompt directly. All padding comes after both, where a causal
-        model cannot see it.
-        """
+    def assess(self, batch: Tree, entropy: bool = True) -> Tree:
+        """logp, value and entropy of each completion token, [rows, tokens]; 0 where not `valid`."""
+        if self.shares_prompts:
+            keys = torch.cat([batch["prompt_length"][:, None], batch["prompt"]], 1)
+            distinct, source = keys.unique(dim=0, return_inverse=True)
+            if len(distinct) < len(keys):
+                return self._assess_shared(batch, distinct[:, 1:], distinct[:, 0], source, entropy)
+        # Each completion follows its prompt directly. All padding comes after both, where a causal
+        # model cannot see it.
         valid, action = batch["valid"], batch["action"]
         rows, steps = valid.nonzero(as_tuple=True)
         columns, taken = batch["prompt_length"][rows] + steps, action[rows, steps]
@@ -76,11 +103,42 @@ class TextPolicy(Assessor):
         tokens = nn.functional.pad(batch["prompt"], (0, action.shape[1]))[:, :width]
         tokens[rows, columns] = taken
         found = self((rows, columns - 1), input_ids=tokens[:, :-1], use_cache=False)
-        flat = {"logp": found.log_probs.gather(1, taken[:, None])[:, 0], "value": found.value}
-        if entropy:
-            finite = found.log_probs.clamp(min=-1e30)  # a model may ban a token with −∞
-            flat["entropy"] = -(finite.exp() * finite).sum(1)
+        flat = _figures(found, taken, entropy)
         return {k: v.new_zeros(valid.shape).index_put((rows, steps), v) for k, v in flat.items()}
+
+    def _assess_shared(
+        self, batch: Tree, prompts: Tensor, lengths: Tensor, source: Tensor, entropy: bool
+    ) -> Tree:
+        """A pass over the distinct prompts, padded on the left, then one over the completions.
+
+        Row i has the prompt `source[i]`. Gradients reach the first pass through the cache.
+        """
+        valid, action, width = batch["valid"], batch["action"], int(lengths.max())
+        places = torch.arange(width, device=self.device) - (width - lengths[:, None])
+        mask, tokens = (places >= 0).long(), prompts.gather(1, places.clamp(min=0))
+        log_probs, value, cache = self.read_on((slice(None), -1), tokens, mask, None)
+        of_rows = Prediction(log_probs.index_select(0, source), value.index_select(0, source), None)
+        first = _figures(of_rows, action[:, 0], entropy)
+        found = {
+            k: nn.functional.pad(v[:, None], (0, valid.shape[1] - 1)) for k, v in first.items()
+        }
+        rows, before = valid[:, 1:].nonzero(as_tuple=True)
+        if len(rows) == 0:
+            return found
+        cache.reorder_cache(source)
+        tokens = action[:, : int(before.max()) + 1]
+        mask = nn.functional.pad(mask[source], (0, tokens.shape[1]), value=1)
+        later = self.read_on((rows, before), tokens, mask, cache)
+        flat = _figures(later, action[rows, before + 1], entropy)
+        return {k: found[k].index_put((rows, before + 1), v) for k, v in flat.items()}
+
+
+def _figures(found: Prediction, taken: Tensor, entropy: bool) -> dict[str, Tensor]:
+    flat = {"logp": found.log_probs.gather(1, taken[:, None])[:, 0], "value": found.value}
+    if entropy:
+        finite = found.log_probs.clamp(min=-1e30)  # a model may ban a token with −∞
+        flat["entropy"] = -(finite.exp() * finite).sum(1)
+    return flat
 
 
 def with_adapters(lm: Any, rank: int) -> Any:

@@ -2,24 +2,41 @@
 
 import copy
 import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from safetensors import SafetensorError
 from torch import nn
 
-from ppo_mpi.storage.files import sync_path
+from ppo_mpi.storage.files import sync_path, write_json
 
 _ADAPTER = "adapter"
+# In a model's folder: the options by which `evaluate` scores it.
+SCORING = "scoring.json"
 
 
-def save_model(lm: Any, tokenizer: Any, has_adapters: bool, folder: Path) -> None:
-    """Whenever the job dies, `folder` is absent or holds a whole model."""
+@dataclass(frozen=True)
+class Export:
+    lm: Any
+    tokenizer: Any
+    has_adapters: bool
+    # False if the starting model was itself merged from an adapter: ours would not fit its base.
+    writes_adapters: bool
+    scoring: dict[str, Any]
+
+
+def save_model(export: Export, weights: Mapping[str, np.ndarray], folder: Path) -> None:
+    """`weights` replace the model's own, by name. Whenever the job dies, `folder` is absent or
+    holds a whole model."""
     partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     try:
-        _write(lm, tokenizer, has_adapters, partial)
+        _write(export, weights, partial)
         files = [path for path in partial.rglob("*") if path.is_file()]
         for path in files:
             sync_path(path)
@@ -40,10 +57,11 @@ def save_model(lm: Any, tokenizer: Any, has_adapters: bool, folder: Path) -> Non
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _write(lm: Any, tokenizer: Any, has_adapters: bool, folder: Path) -> None:
-    lm = _host_copy(lm)
-    if has_adapters:
-        lm.save_pretrained(folder / _ADAPTER, save_embedding_layers=False)
+def _write(export: Export, weights: Mapping[str, np.ndarray], folder: Path) -> None:
+    lm = _host_copy(export.lm, weights)
+    if export.has_adapters:
+        if export.writes_adapters:
+            lm.save_pretrained(folder / _ADAPTER, save_embedding_layers=False)
         lm = lm.merge_and_unload()
     # Models are published with settings that transformers loads but refuses to save, such as a
     # temperature without do_sample. They are written as they came.
@@ -53,17 +71,19 @@ def _write(lm: Any, tokenizer: Any, has_adapters: bool, folder: Path) -> None:
     lm.save_pretrained(folder, max_shard_size=2**62)
     if settings is not None:
         settings.to_json_file(folder / "generation_config.json")
-    tokenizer.save_pretrained(folder)
+    export.tokenizer.save_pretrained(folder)
+    write_json(folder / SCORING, export.scoring)
 
 
-def _host_copy(lm: Any) -> Any:
+def _host_copy(lm: Any, weights: Mapping[str, np.ndarray]) -> Any:
     """In float32, and with no copy on the device, which may have no room for one.
 
     Merging changes the weights, and those in training all view one flat vector.
     """
     copies = {}
-    for tensor in chain(lm.parameters(), lm.buffers()):
-        moved = tensor.detach().to("cpu", copy=True)
+    for name, tensor in chain(lm.named_parameters(), lm.named_buffers()):
+        source = torch.from_numpy(weights[name]) if name in weights else tensor.detach()
+        moved = source.to("cpu", copy=True)
         moved = moved.float() if moved.is_floating_point() else moved
         is_weight = isinstance(tensor, nn.Parameter)
         copies[id(tensor)] = nn.Parameter(moved, tensor.requires_grad) if is_weight else moved

@@ -1,34 +1,37 @@
 """The text task: a causal language model completes prompts, and a reward scores the text."""
 
 import hashlib
-import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ppo_mpi.backends.devices import pick_device
 from ppo_mpi.batch.plan import Plan
 from ppo_mpi.config import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.models.user_modules import UserModules
-from ppo_mpi.options.naming import is_placeholder, load_named, name_of
+from ppo_mpi.options.files import storable
 from ppo_mpi.parallel.world import World
 from ppo_mpi.state import PolicyState, RunState
-from ppo_mpi.storage.names import MODEL, POLICY, SAMPLES, holds_run
+from ppo_mpi.storage.names import BEST_MODEL, BEST_POLICY, MODEL, POLICY, SAMPLES
 from ppo_mpi.tasks.policy_file import StoredPolicy
 from ppo_mpi.tasks.ram import available_bytes, check_fits
-from ppo_mpi.tasks.rollout import OneShard, Report
-from ppo_mpi.tasks.text import hub
+from ppo_mpi.tasks.rollout import Report
+from ppo_mpi.tasks.text import chat, checks, hub
 from ppo_mpi.tasks.text.backend import TextBackend
 from ppo_mpi.tasks.text.classifier import Classifier
 from ppo_mpi.tasks.text.collector import TextCollector
+from ppo_mpi.tasks.text.held_out import SCORING_OPTIONS, HeldOut
 from ppo_mpi.tasks.text.penalty import adapted_scale
 from ppo_mpi.tasks.text.prompts import Prompt, read_prompts
-from ppo_mpi.tasks.text.rewards import Reward, Score
-from ppo_mpi.tasks.text.saving import save_model
-from ppo_mpi.tasks.text.tokens import encode_prompts, stop_tokens
+from ppo_mpi.tasks.text.rewards import Rewards
+from ppo_mpi.tasks.text.saving import Export, save_model
+from ppo_mpi.tasks.text.tokens import check_vocabulary, encode_prompts, stop_tokens
 
 # What a rollout holds for each completion token at the peak, and how many float32 arrays as wide
 # as the vocabulary a backward pass holds.
@@ -45,67 +48,81 @@ class TextTask:
         self._warn, self._available = warn, available_bytes()
         self._kl_scale = 1.0
         self._samples: list[dict[str, Any]] = []
+        self._best: StoredPolicy | None = None
         # Cheap checks come first: importing transformers takes seconds, and a download minutes.
-        _check_options(config)
-        prompts = world.broadcast(world.on_root(self._read_prompts))
-        assert prompts
-        self._prompts_digest = _digest(prompts)
-        function = _reward_function(config)
+        checks.check_options(config)
+        read = world.broadcast(world.on_root(self._read_prompts))
+        assert read
+        prompts, held_out, today = read
+        config = chat.dated(self.config, today)
+        self._rewards = Rewards(config, prompts, warn)
+        self._held_out_rewards = self._rewards.on(held_out)
         with ExitStack() as resources:
             resources.enter_context(hub.hushed_libraries(world.is_root and not config.quiet))
-            self._build(prompts, function)
+            self._build(config, prompts, held_out)
             self._resources = resources.pop_all()
 
-    def _read_prompts(self) -> list[Prompt]:
+    def _read_prompts(self) -> tuple[list[Prompt], list[Prompt], str]:
+        """Those to train on, those held out, and today's date."""
         config = self.config
-        out = Path(config.out or config.resume or "")
-        if (config.out or config.resume) and (out / MODEL).exists() and not holds_run(out):
-            raise UsageError(
-                f"{out} already holds {MODEL}, which a new run would overwrite. Pass another --out."
-            )
-        return read_prompts(str(config.prompts), config.prompt_column, self._warn)
+        checks.check_no_model_is_overwritten(config)
+        prompts, held_out = (
+            read_prompts(path, config.prompt_column, self._warn) if path else []
+            for path in (config.prompts, config.eval_prompts)
+        )
+        for text in checks.held_out_warnings(config, prompts, held_out):
+            self._warn(text)
+        return prompts, held_out, date.today().isoformat()
 
-    def _build(self, prompts: list[Prompt], function: Score | None) -> None:
-        config, world, pulse = self.config, self._world, self._world.pulse
+    def _build(self, config: Config, prompts: list[Prompt], held_out: list[Prompt]) -> None:
+        world, pulse, count = self._world, self._world.pulse, len(prompts)
         device = pick_device(config.device, world.host_rank)
         source = "lm", str(config.lm), config.trust_remote_code
         context = hub.context_length(hub.load_config(*source))
-        self._tokenizer = tokenizer = hub.load_tokenizer(*source)
-        encoded = encode_prompts(prompts, tokenizer, config, context, pulse)
+        tokenizer = hub.load_tokenizer(*source)
+        encoded = encode_prompts(prompts + held_out, tokenizer, config, context, pulse)
         self._longest_prompt = max(map(len, encoded))
-        score = function or Classifier(config, device, pulse)
+        self._digests = _digests(prompts, encoded[:count])
+        self._held_out_digest = _digests(held_out, encoded[count:])["rows"]
+        judges = self._rewards.load_classifiers(lambda n: Classifier(n, config, device, pulse))
+        self._note_templates(config, tokenizer.chat_template, [j.template for j in judges])
         lm = hub.load_model("AutoModelForCausalLM", *source)
         pulse.beats += 1
         self._weights = lm.num_parameters()
         self._check_weights_fit()
-        known = len(lm.get_input_embeddings().weight)
-        for prompt, tokens in zip(prompts, encoded, strict=True):
-            if tokens.max() >= known:
-                raise UsageError(
-                    f"The prompt {prompt.described(config.prompts)} has token {tokens.max()}, but "
-                    f"the model knows only {known}. Give the model its own tokenizer."
-                )
+        check_vocabulary(prompts + held_out, encoded, lm)
         self._backend = TextBackend(lm, stop_tokens(tokenizer, lm), config, device, pulse)
         self.policy = PolicyState(self._backend, user_modules=UserModules.of(config))
         self.policies = {"": self.policy}
-        for notice in self._backend.notices if self._state.iteration == 0 else ():
-            self._warn(notice)
         self.check_memory(self._state.plan)
-        if not self._backend.decoder.cached:
-            self._warn("This model has no usable key-value cache, so decoding is slower.")
-        if not self._backend.decoder.padded:
-            self._warn("Padding changes this model's output, so only equal lengths share a batch.")
+        notices = self._backend.notices if self._state.iteration == 0 else []
+        for text in *notices, *checks.decoder_warnings(config, self._backend.decoder):
+            self._warn(text)
 
-        reward = Reward(score, name_of(config.reward), config.prompts)
+        shards = world.shards_of(config.shards)
         collector = TextCollector(
-            *(config, self._state, self._backend, prompts, encoded, tokenizer, reward),
-            *(self._kl_coefficient, self._warn),
+            *(shards, config, self._state, self._backend, prompts, encoded[:count], tokenizer),
+            *(self._rewards, self._kl_coefficient),
         )
-        self.collectors = [
-            OneShard(collector, s, config.shards) for s in world.shards_of(config.shards)
-        ]
+        self.collectors = [collector]
+        self._held_out = HeldOut(
+            held_out, encoded[count:], tokenizer, self._held_out_rewards, config.max_new_tokens
+        )
+        self._export = Export(
+            *(self._backend.module.lm, tokenizer, bool(config.lora_rank)),
+            writes_adapters=not hub.adapter_base(*source[:2]),
+            scoring=storable({name: getattr(self.config, name) for name in SCORING_OPTIONS}),
+        )
         how = f"LoRA rank {config.lora_rank}" if config.lora_rank else "all weights"
-        self.title = f"{config.lm} ({how}, {len(prompts):,} prompts)"
+        self.title = f"{config.lm} ({how}, {count:,} prompts)"
+
+    def _note_templates(self, dated: Config, own: object, of_rewards: list[object]) -> None:
+        if any(map(chat.reads_the_clock, [dated.chat_template and own, *of_rewards])):
+            self.config = dated
+        elif self.config.template_date:
+            self._warn("template_date has no effect: no chat template here asks for the date.")
+        for name in chat.unread_arguments(own, dated) if dated.chat_template else ():
+            self._warn(f"chat_template_kwargs: the template does not read {name!r}. Check it.")
 
     def check_memory(self, plan: Plan) -> None:
         config, ranks = self.config, self._world.host_size
@@ -129,14 +146,19 @@ class TextTask:
         self._check_same_start(self._world.broadcast(self._backend.start_checksum), "rank 0 loaded")
 
     def end_iteration(self, report: Report) -> dict[str, Any]:
-        count, extra = report.env_steps, report.extra
-        kl = extra.kl / count
-        columns = {
-            "reference_kl": kl,
-            "reference_kl_coef": self._kl_coefficient(),
-            "tokens": extra.tokens,
-            "ended_fraction": extra.ended / count,
-        }
+        config, count, extra = self.config, report.env_steps, report.extra
+        kl, (sums, counts) = extra.kl / count, extra.terms.tolist()
+        means = [total / n if n else None for total, n in zip(sums, counts, strict=True)]
+        columns: dict[str, Any] = dict(zip(self._rewards.columns, means, strict=True))
+        if config.has_reference:
+            columns |= {"reference_kl": kl, "reference_kl_coef": self._kl_coefficient()}
+        columns |= {"tokens": extra.tokens, "ended_fraction": extra.ended / count}
+        columns["decode_gap"] = max(extra.decode_gaps)
+        if config.has_groups:
+            columns["equal_groups_fraction"] = extra.equal_groups * config.group_size / count
+        for text in checks.iteration_warnings(config, columns):
+            self._warn(text)
+        columns |= self._evaluation() if config.eval_every else {}
         if target := self.config.reference_kl_target:
             self._kl_scale = adapted_scale(self._kl_scale, kl, target, count)
         samples = dict(extra.samples)
@@ -147,13 +169,16 @@ class TextTask:
         return [(SAMPLES, {"iteration": self._state.iteration} | row) for row in self._samples]
 
     def remember_as_best(self) -> None:
-        """Only the latest model is kept: the best reward alone would favour the most drifted."""
+        """Only by held-out prompts: the best training reward would favour the most drifted."""
+        if self.config.eval_every:
+            present = self.snapshot()
+            self._best = replace(present, tensors={k: v.copy() for k, v in present.tensors.items()})
 
     def save_policy(self, folder: Path) -> None:
-        config = self.config
-        save_model(self._backend.module.lm, self._tokenizer, bool(config.lora_rank), folder / MODEL)
-        self._world.pulse.beats += 1
-        self.snapshot().write(folder / POLICY)
+        self._write(self.snapshot(), folder / MODEL, folder / POLICY)
+        if self._best:
+            self._write(self._best, folder / BEST_MODEL, folder / BEST_POLICY)
+            self._best = None
 
     def snapshot(self) -> StoredPolicy:
         moments = self.policy.observations, self.policy.returns
@@ -162,14 +187,18 @@ class TextTask:
     def state_dict(self) -> dict[str, Any]:
         return {
             "kl_scale": self._kl_scale,
-            "prompts": self._prompts_digest,
+            **self._digests,
+            "held_out": self._held_out_digest,
             "start": self._backend.start_checksum,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._check_same_start(state["start"], "this run started from")
         self._kl_scale = state["kl_scale"] if self.config.reference_kl_target else 1.0
-        if state["prompts"] != self._prompts_digest:
+        held_out = state.get("held_out", self._held_out_digest)
+        if held_out != self._held_out_digest and self._state.best_return is not None:
+            self._state.best_return = -np.inf  # scores on other prompts do not compare
+        if any(state.get(name, digest) != digest for name, digest in self._digests.items()):
             self._warn(
                 f"The prompts in {self.config.prompts} have changed since the checkpoint. "
                 "The run goes on with the new ones, so this resume is not exact."
@@ -177,6 +206,20 @@ class TextTask:
 
     def close(self) -> None:
         self._resources.close()
+
+    def _write(self, policy: StoredPolicy, model: Path, file: Path) -> None:
+        weights = {name.removeprefix("lm."): array for name, array in policy.tensors.items()}
+        save_model(self._export, weights, model)
+        self._world.pulse.beats += 1
+        policy.write(file)
+
+    def _evaluation(self) -> dict[str, float | None]:
+        config, decoder = self.config, self._backend.decoder
+        means: dict[str, float | None] = dict.fromkeys(["return", *self._rewards.columns])
+        if self._state.passed_multiple_of(config.eval_every):
+            with self._backend.autocast():
+                means = self._held_out.answer(decoder, self._world, config.seed).means()
+        return {f"eval_{name}": mean for name, mean in means.items()}
 
     def _kl_coefficient(self) -> float:
         return self.config.reference_kl_coef * self._kl_scale
@@ -188,7 +231,8 @@ class TextTask:
     def _check_weights_fit(self) -> None:
         config, world = self.config, self._world
         # The model and its reference, two gradients and a spare, Adam's moments, and the sums.
-        copies = 1 if config.lora_rank else 9 + config.shards / world.size + config.staleness
+        copies = 8 + config.has_reference + config.shards / world.size + config.staleness
+        copies = 1 if config.lora_rank else copies + bool(config.eval_every)
         check_fits(
             f"lm={config.lm!r} ({self._weights:,} weights, on {world.host_size} ranks)",
             4 * self._weights * (copies * world.host_size + 1) * (config.device == "cpu"),
@@ -204,32 +248,10 @@ def _refuse_other_weights(config: Config, whose: str) -> None:
     )
 
 
-def _check_options(config: Config) -> None:
-    if not config.prompts:
-        raise UsageError("lm needs prompts. Pass --prompts with a text, JSON Lines or CSV file.")
-    if not config.reward:
-        raise UsageError("lm needs a reward. Pass --reward with module:function or a classifier.")
-    if config.backend == "fused":
-        raise UsageError("backend=fused cannot be combined with lm. Use --backend torch.")
-    if config.reference_kl_target and not config.reference_kl_coef:
-        raise UsageError("reference_kl_target cannot adapt a reference_kl_coef of 0. Raise that.")
-
-
-def _reward_function(config: Config) -> Score | None:
-    """None if the reward names a classifier."""
-    reward: Any = config.reward
-    if isinstance(reward, str) and not is_placeholder(reward):
-        if os.path.isdir(os.path.expanduser(reward)) or ("/" in reward and ":" not in reward):
-            return None
-        if config.reward_label and ":" not in reward:  # some hub names have no owner
-            return None
-    if config.reward_label:
-        raise UsageError("reward_label has no effect on a reward function. Leave it out.")
-    return load_named(reward, "reward")
-
-
-def _digest(prompts: Sequence[Prompt]) -> str:
-    digest = hashlib.sha256()
-    for prompt in prompts:
-        digest.update(ascii((prompt.text, prompt.messages)).encode())
-    return digest.hexdigest()
+def _digests(prompts: Sequence[Prompt], encoded: Sequence[np.ndarray]) -> dict[str, str]:
+    """Of the prompts alone, which older checkpoints hold too, and of their columns and tokens."""
+    texts, rows = hashlib.sha256(), hashlib.sha256()
+    for prompt, tokens in zip(prompts, encoded, strict=True):
+        texts.update(ascii((prompt.text, prompt.messages)).encode())
+        rows.update(ascii((prompt.columns, tokens.tolist())).encode())
+    return {"prompts": texts.hexdigest(), "rows": rows.hexdigest()}

@@ -8,6 +8,7 @@ import numpy as np
 from ppo_mpi.config import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.parallel.world import Pulse
+from ppo_mpi.tasks.text.chat import rendered
 from ppo_mpi.tasks.text.prompts import Prompt
 
 
@@ -23,8 +24,7 @@ def encode_prompts(
         )
     encoded = []
     for prompt in prompts:
-        where = f"{config.prompts}, line {prompt.line}"
-        text = _as_model_reads(prompt, tokenizer, config.chat_template, where)
+        where, text = prompt.place, _as_model_reads(prompt, tokenizer, config)
         # A template writes the special tokens itself.
         tokens = tokenizer.encode(text, add_special_tokens=not config.chat_template)
         if not tokens:
@@ -49,6 +49,13 @@ def completion_text(tokenizer: Any, prompt: np.ndarray, completion: np.ndarray) 
     return whole.removeprefix(before) if whole.startswith(before) else alone
 
 
+def completion_texts(
+    tokenizer: Any, prompts: Sequence[np.ndarray], action: np.ndarray, valid: np.ndarray
+) -> list[str]:
+    rows = zip(prompts, action, valid, strict=True)
+    return [completion_text(tokenizer, prompt, tokens[real]) for prompt, tokens, real in rows]
+
+
 def stop_tokens(tokenizer: Any, model: Any) -> list[int]:
     """A chat model often ends its turn with another token than the tokenizer's end-of-text."""
     of_model = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
@@ -64,13 +71,25 @@ def right_padded(sequences: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
     return {"prompt": tokens, "prompt_length": lengths}
 
 
-def _as_model_reads(prompt: Prompt, tokenizer: Any, chat: bool, where: str) -> str:
-    if not chat:
-        if prompt.messages:
-            raise UsageError(f"{where}: the prompt is a conversation. Pass --chat-template.")
-        return prompt.text
-    messages = prompt.messages or [{"role": "user", "content": prompt.text}]
-    try:
-        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    except Exception as error:  # a template may raise anything
-        raise UsageError(f"{where}: the chat template refuses it ({error}). Change it.") from None
+def check_vocabulary(prompts: Sequence[Prompt], encoded: Sequence[np.ndarray], lm: Any) -> None:
+    known = len(lm.get_input_embeddings().weight)
+    for prompt, tokens in zip(prompts, encoded, strict=True):
+        if tokens.max() >= known:
+            raise UsageError(
+                f"The prompt {prompt.described} has token {tokens.max()}, but the model knows "
+                f"only {known}. Give the model its own tokenizer."
+            )
+
+
+def _as_model_reads(prompt: Prompt, tokenizer: Any, config: Config) -> str:
+    if config.chat_template:
+        arguments = {"add_generation_prompt": True} | config.chat_template_kwargs
+        return rendered(
+            tokenizer, prompt.conversation, config.template_date, prompt.place, **arguments
+        )
+    if prompt.messages:
+        raise UsageError(
+            f"{prompt.place}: the prompt is a conversation, or has a system message beside it. "
+            "Pass --chat-template, or name a column of plain text with --prompt-column."
+        )
+    return prompt.text

@@ -51,9 +51,9 @@ def test_a_title_above_the_header_is_skipped_with_a_warning():
 
 def test_a_prompt_knows_the_line_that_it_starts_on():
     found = read("p.csv", '\nid,prompt\n\n1,"two\nlines"\n2,next\n')
-    assert [(p.line, p.text) for p in found] == [(4, "two\nlines"), (6, "next")]
-    assert [p.line for p in read("p.txt", "a\u2028b\fc\n\nd")] == [1, 3]
-    assert [p.line for p in read("p.json", '\n[\n"a",\n\n"b"]')] == [3, 5]
+    assert [p[:2] for p in found] == [("p.csv, line 4", "two\nlines"), ("p.csv, line 6", "next")]
+    assert [p.place[-1] for p in read("p.txt", "a\u2028b\fc\n\nd")] == ["1", "3"]
+    assert [p.place[-1] for p in read("p.json", '\n[\n"a",\n\n"b"]')] == ["3", "5"]
 
 
 def test_prompt_column_picks_a_column_or_a_key():
@@ -83,8 +83,93 @@ def test_a_prompt_that_reads_like_a_header_loses_no_row_above_it():
 def test_a_conversation_keeps_its_messages_and_is_known_by_the_last():
     messages = [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]
     for record in {"messages": messages}, {"prompt": messages}, messages:
-        assert read("p.jsonl", json.dumps(record)) == [(1, "b", messages)]
+        assert [p[1:3] for p in read("p.jsonl", json.dumps(record))] == [("b", messages)]
         assert len(read("p.jsonl", f"{json.dumps(record)}\n" * 2)) == 2
+
+
+def turns(*pairs, keys=("role", "content")):
+    return [dict(zip(keys, pair, strict=True)) for pair in pairs]
+
+
+ASKED = turns(("system", "s"), ("user", "q"))
+ANSWERED = ASKED + turns(("assistant", "a"))
+SHAREGPT = turns(("system", "s"), ("human", "q"), ("gpt", "a"), keys=("from", "value"))
+IN_PARTS = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in ANSWERED]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": ANSWERED},
+        {"conversations": SHAREGPT},
+        {"conversation": IN_PARTS},
+        {"system": "s", "messages": ANSWERED[1:]},
+        {"messages": json.dumps(ANSWERED)},
+        SHAREGPT,
+    ],
+)
+def test_the_reply_that_ends_a_conversation_is_its_reference(record):
+    (prompt,) = read("p.jsonl", json.dumps(record))
+    assert (prompt.text, prompt.messages, prompt.columns["reference"]) == ("q", ASKED, "a")
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        (
+            {"instruction": "Add.", "input": "1 2", "output": "3", "text": "Add.\n\n1 2 3"},
+            "Add.\n\n1 2",
+        ),
+        ({"instruction": "Count.", "input": "", "output": "1"}, "Count."),
+        ({"instruction": "Who?", "context": "Al ran.", "response": "Al"}, "Who?\n\nAl ran."),
+        ({"context": "Al ran.", "question": "Who?", "answers": ["Al"]}, "Al ran.\n\nWho?"),
+        ({"input": "1+2", "output": "3", "text": "1+2=3"}, "1+2"),
+        ({"problem": "1+2", "solution": "3"}, "1+2"),
+        ({"prompt": "Sort.", "input": "3 1", "chosen": "x"}, "Sort."),
+    ],
+)
+def test_a_task_is_joined_with_its_material_and_never_with_its_answer(record, expected):
+    (prompt,) = read("p.jsonl", json.dumps(record))
+    assert (prompt.text, prompt.columns) == (expected, record)
+
+
+def test_a_system_column_opens_the_conversation_unless_a_column_is_named():
+    table = "system_prompt,question,context\ns,q,"
+    assert read("p.csv", table)[0].messages == ASKED
+    assert read("p.csv", table + "c", "question")[0][1:3] == ("q", None)
+
+
+@pytest.mark.parametrize(
+    ("record", "doubt"),
+    [
+        ({"question": "Which?", "choices": ["a", "b"]}, "'choices' is no part of the prompt"),
+        ({"prompt": "Who?", "context": "Al ran."}, "'context' is no part"),
+        ({"text": "### Human: q### Assistant: a"}, "holds a reply too"),
+        ({"prompt": ANSWERED}, "is not continued"),
+    ],
+)
+def test_a_layout_that_could_mean_more_earns_one_warning(record, doubt):
+    warnings = []
+    read("p.jsonl", f"{json.dumps(record)}\n" * 3, warnings=warnings)
+    assert [text.startswith("p.jsonl, line 1") and doubt in text for text in warnings] == [True]
+
+
+def test_a_table_that_is_not_named_as_one_earns_a_warning():
+    warnings = []
+    read("p.txt", "question\tanswer\n1+1\t2", warnings=warnings)
+    assert ["name it .csv" in text for text in warnings] == [True]
+
+
+@pytest.mark.parametrize("name", ["p.parquet", "train-00000"])
+def test_parquet_keeps_its_types_and_counts_rows(name):
+    import pyarrow.parquet
+
+    records = [{"messages": ANSWERED, "answer": [1, 2]}, {"messages": ASKED, "answer": None}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), name)
+    found = [
+        (p.place, p.messages, p.columns["answer"]) for p in read_prompts(name, None, pytest.fail)
+    ]
+    assert found == [(f"{name}, row 1", ASKED, [1, 2]), (f"{name}, row 2", ASKED, None)]
 
 
 @pytest.mark.parametrize(
@@ -96,6 +181,15 @@ def test_a_conversation_keeps_its_messages_and_is_known_by_the_last():
         ("p.jsonl", '{"prompt": " "}', "line 1: the prompt is"),
         ("p.jsonl", '"a"\n"\\ud83d"', "line 2: it holds a NUL or half a character"),
         ("p.jsonl", "[" * 100_000, "line 1: this is not JSON"),
+        ("p.jsonl", '[{"role": "assistant", "content": "a"}]', "line 1: .*no message to answer"),
+        ("p.jsonl", '[{"role": "user", "content": [{"type": "image"}]}]', "content that is text"),
+        (
+            "p.csv",
+            "messages\n[{'role': 'user', 'content': 'a'}]",
+            "line 2: .*cannot be read as JSON",
+        ),
+        ("p.csv", "prompt,answer,answer\na,b,c", "line 1: two columns are called 'answer'"),
+        ("p.parquet", "prompt\na", "is not readable Parquet"),
         ("p.csv", "id,Frage\n1,a\n", "line 1: found 'id', 'Frage'.*--prompt-column"),
         ("p.csv", "id,prompt\n1,a\n2,b, c\n", "line 3: it has 3 cells"),
         ("p.csv", "id,prompt\n1,a\n2,\n", "line 3: its 'prompt' is empty"),

@@ -1,22 +1,115 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
+from ppo_mpi.cli.flags import parse_flags
 from ppo_mpi.config import Config
 from ppo_mpi.errors import TrainingError, UsageError
+from ppo_mpi.options.values import read_options
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.tasks.text.classifier import Classifier
 from ppo_mpi.tasks.text.prompts import Prompt
-from ppo_mpi.tasks.text.rewards import Reward
+from ppo_mpi.tasks.text.reward_functions import RewardFunction
+from ppo_mpi.tasks.text.rewards import Rewards
 from tests.support.runs import rows
-from tests.support.text import saved, text_trainer, tiny_model, tiny_tokenizer
+from tests.support.text import (
+    CHAT,
+    column,
+    saved,
+    share_of_good,
+    text_trainer,
+    tiny_model,
+    tiny_tokenizer,
+    write_records,
+)
 
-PROMPTS = [Prompt(1, "first"), Prompt(4, "second \x1b[2J"), Prompt(9, "third")]
+PROMPTS = [
+    Prompt("p.txt, line 1", "first", None, {"q": "first", "Right Answer": 1, "tags": ["t"]}, "q"),
+    Prompt("p.txt, line 4", "second \x1b[2J", None, {"q": "second", "Right Answer": 2}, "q"),
+    Prompt("p.txt, line 9", "third", None, {"q": "third", "Right Answer": 3}, "q"),
+]
 SECOND = r"'second \\x1b\[2J' \(p.txt, line 4\) with the completion 'y'"
 
 
+def scores(reward, warn=pytest.fail, **options):
+    return Rewards(Config(reward=reward, **options), PROMPTS, warn)(PROMPTS, ["x", "y", "z"], 0)
+
+
 def scored(function):
-    return Reward(function, "mine:score", "p.txt")(PROMPTS, ["x", "y", "z"])
+    return scores(function).total
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda prompts, completions, right_answer: (completions, right_answer),
+        lambda questions, replies, *, right_answer, absent=0: (replies, right_answer),
+        lambda q, completions, right_answer: (completions, right_answer),
+        lambda completions, right_answer: (completions, right_answer),
+        lambda right_answer, completions, **more: (completions, right_answer),
+        lambda completions, prompts, **more: (completions, more["Right Answer"]),
+        lambda **more: (more["completions"], more["Right Answer"]),
+        lambda *texts, **more: (texts[1], more["Right Answer"]),
+    ],
+)
+def test_a_function_gets_completions_and_columns_whatever_its_signature(function):
+    found = RewardFunction(function, "mine", PROMPTS)(PROMPTS, ["x", "y", "z"])
+    assert found == (["x", "y", "z"], [1, 2, 3])
+
+
+def test_keywords_are_copies_of_the_other_columns_with_none_for_a_missing_cell():
+    found = RewardFunction(lambda p, c, **more: more, "mine", PROMPTS)(PROMPTS, "xyz")
+    assert found == {"Right Answer": [1, 2, 3], "tags": [["t"], None, None]}
+    assert found["tags"][0] is not PROMPTS[0].columns["tags"]
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda completions, tag: 0, "takes 'tag', but p.txt, line 1 has 'q'.*Did you mean tags"),
+        (lambda texts: 0, r"must take \(prompts, completions\)"),
+    ],
+)
+def test_a_function_that_cannot_be_called_is_refused_at_once(function, message):
+    with pytest.raises(UsageError, match=message):
+        Rewards(Config(reward=function), PROMPTS, pytest.fail)
+
+
+def test_rewards_are_weighted_and_none_adds_nothing():
+    def given(prompts, completions, values):
+        return values
+
+    warnings = []
+    both = partial(given, values=[1, None, None]), partial(given, values=[4, 6, None])
+    total, terms = scores(both, warnings.append, reward_weights=(2, -0.5))
+    np.testing.assert_array_equal(total, [0, -3, np.nan])
+    assert list(terms) == ["reward_given", "reward_given_2"]
+    assert ["every reward returned None" in text for text in warnings] == [True]
+
+
+def test_one_reward_is_stored_bare_and_several_as_a_tuple():
+    assert read_options(parse_flags(["--reward", "my judge"])) == {"reward": "my judge"}
+    several = read_options(parse_flags(["--reward", "a:b", "c/d", "--reward-weights", "1", "-.5"]))
+    assert several == {"reward": ("a:b", "c/d"), "reward_weights": (1, -0.5)}
+
+
+def test_a_run_scores_each_row_by_its_own_answer_and_logs_each_reward(lm):
+    def even(prompts, completions, answer):
+        return [None if number % 2 else number for number in answer]
+
+    write_records("p.jsonl", [{"question": "ab"[n // 4], "answer": n} for n in range(6)])
+    options = {"reward": [even, share_of_good], "reward_weights": [1, 6], "logged_samples": 12}
+    text_trainer(lm, prompts="p.jsonl", total_steps=12, shards=5, **options).fit()
+    samples = rows("run", "samples")
+    found = sorted((row["prompt"], row["reward_even"]) for row in samples if row["reward_even"])
+    assert found == [("a", 2), ("a", 2), ("b", 4), ("b", 4)]
+    goods = [row["completion"].split().count("good") for row in samples]
+    totals = [(row["reward_even"] or 0) + good for row, good in zip(samples, goods, strict=True)]
+    assert column("reward", "samples") == pytest.approx(totals)
+    assert column("reward_even") == [2]
+    assert column("reward_share_of_good") == pytest.approx([sum(goods) / 72])
 
 
 @pytest.mark.parametrize(
@@ -33,9 +126,9 @@ def test_any_sequence_of_numbers_is_a_reward(returned):
     assert scored(lambda *_: returned).tolist() == [1, 0, 1]
 
 
-@pytest.mark.parametrize("bad", [float("nan"), -np.inf, 1e30, 10**400, None, "1", [1, 2]], ids=type)
+@pytest.mark.parametrize("bad", [float("nan"), -np.inf, 1e30, 10**400, "1", [1, 2]], ids=type)
 def test_a_value_that_is_no_finite_number_is_named_with_its_prompt(bad):
-    with pytest.raises(TrainingError, match=f"reward=mine:score returned .* the prompt {SECOND}"):
+    with pytest.raises(TrainingError, match=f"reward=.*lambda.* returned .* the prompt {SECOND}"):
         scored(lambda *_: [0, bad, 0])
 
 
@@ -43,12 +136,14 @@ def test_a_value_that_is_no_finite_number_is_named_with_its_prompt(bad):
     ("returned", "found"), [([1, 2], "2 values"), (0.5, "0.5"), (None, "None"), ("abc", "'abc'")]
 )
 def test_the_wrong_count_is_named_with_the_first_prompt(returned, found):
-    with pytest.raises(TrainingError, match=f"score returned {found} for 3 completions.*'first'"):
+    with pytest.raises(
+        TrainingError, match=f"lambda>> returned {found} for 3 completions.*'first'"
+    ):
         scored(lambda *_: returned)
 
 
 def test_a_function_that_raises_is_named_with_the_prompt_that_causes_it():
-    with pytest.raises(TrainingError, match=f"score raised KeyError.*{SECOND}") as caught:
+    with pytest.raises(TrainingError, match=f"lambda>> raised KeyError.*{SECOND}") as caught:
         scored(lambda _, completions: [{"x": 1, "z": 1}[text] for text in completions])
     assert isinstance(caught.value.__cause__, KeyError)
 
@@ -58,15 +153,29 @@ def test_a_failure_that_needs_the_whole_batch_blames_no_single_prompt():
         scored(lambda prompts, _: [1 / (3 - len(prompts))])
 
 
-def judge(labels, **settings):
+def judge(labels, chat_template=None, **settings):
     auto_class, names = "AutoModelForSequenceClassification", dict(enumerate(labels))
     model = tiny_model("bert", auto_class=auto_class, id2label=names, **settings)
-    saved("judge", model)
+    saved("judge", model, chat_template=chat_template)
     return lambda text: model(torch.tensor([tiny_tokenizer().encode(text)])).logits[0].detach()
 
 
 def classifier(**options):
-    return Classifier(Config(reward="judge", **options), torch.device("cpu"), Pulse())
+    model = Classifier("judge", Config(reward="judge", **options), torch.device("cpu"), Pulse())
+    return lambda texts, completions, messages=None: model(
+        [Prompt("", text, messages) for text in texts], completions
+    )
+
+
+@pytest.mark.parametrize(
+    ("template", "read"),
+    [(CHAT, "user a assistant b user c assistant good "), (None, "a\nb\nc\ngood")],
+)
+def test_a_reward_model_reads_the_whole_conversation_in_its_own_template(template, read):
+    logits, turns = judge(["score"], template), [("user", "a"), ("assistant", "b"), ("user", "c")]
+    messages = [{"role": role, "content": text} for role, text in turns]
+    found = classifier(chat_template=True)(["c"], ["good"], messages)
+    assert found == pytest.approx(logits(read).tolist())
 
 
 def test_a_classifier_rewards_a_run_with_its_labels_probability(lm):

@@ -6,7 +6,7 @@ from safetensors.numpy import load_file
 
 from ppo_mpi.tasks.text.decoding import Decoder
 from ppo_mpi.tasks.text.model import TextPolicy, with_adapters
-from ppo_mpi.tasks.text.saving import save_model
+from ppo_mpi.tasks.text.saving import Export, save_model
 from tests.support.gpu import simulated_gpu
 from tests.support.text import tiny_model, tiny_tokenizer
 
@@ -30,7 +30,7 @@ def test_saving_allocates_nothing_on_the_gpu(has_adapters):
     with simulated_gpu() as gpu:
         lm.to("cuda")
         gpu.forget()
-        save_model(lm, tokenizer, has_adapters, Path("model"))
+        save_model(Export(lm, tokenizer, has_adapters, True, {}), {}, Path("model"))
         assert (gpu.allocations, lm.device.type) == ([], "cuda")
     stored = load_file("model/model.safetensors")["model.norm.weight"]
     np.testing.assert_array_equal(stored, expected, strict=True)

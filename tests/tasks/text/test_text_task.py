@@ -3,7 +3,9 @@ import math
 import random
 import shutil
 from collections import Counter
+from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,28 +15,25 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from ppo_mpi import Trainer, load_policy
 from ppo_mpi.errors import TrainingError, UsageError
 from ppo_mpi.tasks.text import saving
-from tests.support.jobs import command
-from tests.support.runs import assert_same_run, rows, summary
-from tests.support.text import PROMPTS, saved, text_options, text_trainer, tiny_model
+from tests.support.runs import rows, summary
+from tests.support.text import (
+    PROMPTS,
+    assert_same_text_run,
+    column,
+    saved,
+    text_options,
+    text_trainer,
+    tiny_model,
+    write_records,
+)
 
 TOKENS = torch.tensor([[6, 7, 8, 4]])
-
-
-def column(name, log="metrics", run="run"):
-    return [row[name] for row in rows(run, log)]
-
-
-def assert_same_text_run(first, second):
-    assert_same_run(first, second)
-    for name in "samples.jsonl", "model/model.safetensors":
-        assert Path(first, name).read_bytes() == Path(second, name).read_bytes()
 
 
 @pytest.mark.parametrize(
     "options",
     [
         {},
-        {"lora_rank": 4},
         {"algo": "ppo-ewma", "staleness": 1},
         {"precision": "bf16", "lora_rank": 4},
         {"precision": "bf16", "normalize_reward": True},
@@ -98,7 +97,7 @@ def test_twenty_epochs_over_small_batches_stay_finite_with_a_large_vocabulary():
     def reward(prompts, completions):
         return np.arange(len(prompts)) % 3
 
-    found = text_trainer(lm, **sizes, max_new_tokens=2, reward=reward).fit()
+    found = text_trainer(lm, **sizes, max_new_tokens=1, reward=reward).fit()
     assert (found["grad_steps"], found["skipped_steps"]) == (200, 0)
     assert all(None not in row.values() for row in rows("run", "epochs"))
     assert all(
@@ -116,6 +115,12 @@ def test_twenty_epochs_over_small_batches_stay_finite_with_a_large_vocabulary():
         ({"reward_label": "GLAD"}, "reward_label has no effect"),
         ({"backend": "fused"}, "backend=fused cannot be combined with lm"),
         ({"batch_auto": True}, "lm cannot be combined with batch_auto"),
+        ({"algo": "grpo"}, "num_envs=12 must be whole groups of group_size=8"),
+        ({"algo": "rloo", "group_size": 6, "shards": 3}, "multiple of 6, from 18 up"),
+        ({"eval_every": 12}, "Pass --eval-prompts"),
+        ({"eval_episodes": 5}, "lm cannot be combined with eval_episodes"),
+        ({"reward_weights": [1, 2]}, "one weight for each reward"),
+        ({"template_date": "Monday"}, "is no date"),
         ({"algo": "ppg"}, "lm cannot be combined with algo=ppg"),
         ({"reference_kl_target": 1, "reference_kl_coef": 0}, "cannot adapt"),
         ({"max_new_tokens": 26}, "prompts.txt, line 6: the prompt has 7 tokens.*32 positions"),
@@ -185,7 +190,17 @@ def test_each_pass_over_the_file_uses_every_prompt_once_in_a_new_order(lm):
 def test_a_chat_template_wraps_prompts_and_conversations_for_the_model_alone(lm):
     turns = [("user", "b"), ("assistant", "c"), ("user", "d")]
     records = ["a", {"messages": [{"role": role, "content": text} for role, text in turns]}]
-    Path("p.jsonl").write_text("\n".join(map(json.dumps, records)))
+    write_records("p.jsonl", records)
+    assert tokens_read(lm, prompts="p.jsonl") == {(2, 6, 3), (2, 7, 3, 8, 2, 9, 3)}
+    assert set(column("prompt", "samples")) == {"a", "d"}
+    with pytest.raises(UsageError, match=r"line 2: .*--chat-template"):
+        text_trainer(lm, "other", prompts="p.jsonl").fit()
+    with pytest.raises(UsageError, match="has no chat template"):
+        text_trainer(saved("bare", chat_template=None), "other", chat_template=True).fit()
+
+
+def tokens_read(lm, out="run", **options):
+    """The distinct prompts of a run of one iteration, as the model read them."""
     seen = set()
 
     def note(batch, outputs):
@@ -193,13 +208,72 @@ def test_a_chat_template_wraps_prompts_and_conversations_for_the_model_alone(lm)
         seen.update(tuple(tokens[:length]) for tokens, length in pairs)
         return {}
 
-    text_trainer(lm, prompts="p.jsonl", chat_template=True, extra_loss=note).fit()
-    assert seen == {(2, 6, 3), (2, 7, 3, 8, 2, 9, 3)}
-    assert set(column("prompt", "samples")) == {"a", "d"}
-    with pytest.raises(UsageError, match=r"line 2: .*--chat-template"):
-        text_trainer(lm, "other", prompts="p.jsonl").fit()
-    with pytest.raises(UsageError, match="has no chat template"):
-        text_trainer(saved("bare", chat_template=None), "other", chat_template=True).fit()
+    text_trainer(lm, out, chat_template=True, extra_loss=note, total_steps=12, **options).fit()
+    return seen
+
+
+def test_a_chat_template_gets_its_arguments_and_one_that_it_lacks_is_named(capsys):
+    lm = saved("lm", chat_template="{{ messages[0].content }} {{ 'good' if polite else 'bad' }}")
+    Path("prompts.txt").write_text("a")
+    assert tokens_read(lm, chat_template_kwargs={"polite": True, "tone": None}) == {(6, 4)}
+    assert "the template does not read 'tone'" in capsys.readouterr().err
+
+
+def test_a_template_that_prints_the_date_resumes_exactly_on_the_next_day(monkeypatch):
+    def set_clock(day):
+        now = datetime(2030, 1, day)
+        clock = SimpleNamespace(today=now.date, now=lambda: now)
+        monkeypatch.setattr("ppo_mpi.tasks.text.task.date", clock)
+        monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
+
+    template = "{{ 'good' if strftime_now('on %-d %b %Y') == 'on 1 Jan 2030' else 'bad bad' }}"
+    template += " {{ messages[0].content }}"
+    lm = saved("lm", chat_template=template)
+    set_clock(1)
+    text_trainer(lm, "whole", chat_template=True).fit()
+    text_trainer(lm, chat_template=True, total_steps=12).fit()
+    set_clock(2)
+    Trainer(resume="run", total_steps=24).fit()
+    assert_same_text_run("whole", "run")
+    assert 'template_date = "2030-01-01"' in Path("run/config.toml").read_text()
+    assert (5, 5, 6) in tokens_read(lm, "today")
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_an_adapters_folder_trains_on_from_the_adapted_model(lm, lora_rank):
+    from peft import LoraConfig, get_peft_model
+
+    settings = LoraConfig(r=2, init_lora_weights=False, fan_in_fan_out=True)
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(lm), settings).eval()
+    adapted.save_pretrained("adapter")
+    start = adapted(TOKENS).logits
+    assert (start - tiny_model()(TOKENS).logits).abs().max() > 0.1
+    text_trainer("adapter", lora_rank=lora_rank, lr=1e-4, total_steps=12).fit()
+    moved = (AutoModelForCausalLM.from_pretrained("run/model")(TOKENS).logits - start).abs().max()
+    assert 1e-5 < moved < 0.05
+    assert not Path("run/model/adapter").exists()
+
+
+@pytest.mark.parametrize(
+    ("base", "message"),
+    [(None, "does not name its model"), ("./gone", "whose base='./gone' is not")],
+)
+def test_an_adapter_without_its_model_is_refused(base, message):
+    Path("adapter").mkdir()
+    write_records("adapter/adapter_config.json", [{"base_model_name_or_path": base}])
+    with pytest.raises(UsageError, match=message):
+        text_trainer("adapter").fit()
+
+
+def test_a_gap_between_decoding_and_training_that_comes_with_length_is_reported(capsys):
+    lm = saved("lm", tiny_model("phi3"))
+    Path("prompts.txt").write_text("a b\nc")
+    text_trainer(lm, max_new_tokens=4, total_steps=12).fit()
+    assert "Decoding and training" not in capsys.readouterr().err
+    Trainer(resume="run", max_new_tokens=9, total_steps=24).fit()
+    short, long = column("decode_gap")
+    assert short < 1e-4 < 0.1 < long
+    assert "original_max_position_embeddings" in capsys.readouterr().err
 
 
 def test_an_extra_loss_on_tokens_is_trained_and_logged(lm):
@@ -293,8 +367,9 @@ def test_invariant_scaling_resizes_the_completions_with_the_batch(lm):
     ids=str,
 )
 def test_a_resumed_run_equals_one_that_never_stopped(lm, options):
-    text_trainer(lm, "whole", total_steps=48, shards=2, **options).fit()
-    trainer = text_trainer(lm, total_steps=48, shards=2, **options)
+    options = options | {"total_steps": 48, "shards": 2, "max_new_tokens": 3}
+    text_trainer(lm, "whole", **options).fit()
+    trainer = text_trainer(lm, **options)
     trainer.fit(lambda trainer, epoch, _: epoch == 2 and trainer.stop())
     assert summary("run")["env_steps"] == 24
     Trainer(resume="run").fit()
@@ -317,17 +392,3 @@ def test_a_changed_starting_model_is_refused_on_resume():
     saved("lm", tiny_model(seed=1))
     with pytest.raises(UsageError, match="other weights than this run started from"):
         Trainer(resume="run", total_steps=36).fit()
-
-
-def test_two_ranks_resume_and_resize_to_the_bits_of_one_and_print_nothing_twice(lm):
-    # With a batch of 2, some shard has no share. Each rank imports transformers, so this is the
-    # only job.
-    options = {"shards": 3, "num_envs": 11, "batch_schedule": "0:6,22:2", "lora_rank": 2}
-    options |= {"reference_kl_target": 0.01, "quiet": False}
-    text_trainer(lm, "one", total_steps=44, **options).fit()
-    text_trainer(lm, "two", total_steps=44, **options).fit(lambda trainer, *_: trainer.stop())
-    result = command("train", "--resume", "two", ranks=2)
-    assert summary("two")["ranks"] == 2
-    assert_same_text_run("one", "two")
-    assert result.stderr == ""
-    assert max(Counter(result.stdout.splitlines()).values()) == 1

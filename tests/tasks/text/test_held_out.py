@@ -1,0 +1,83 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from ppo_mpi import Trainer, evaluate, evaluate_policy
+from ppo_mpi.errors import UsageError
+from tests.support.text import column, text_trainer, tiny_model, tiny_tokenizer, write_records
+
+HELD_OUT = [{"question": q, "answer": a} for q, a in [("j", "good"), ("i h", "h"), ("b a", "a")]]
+OPTIONS = {"prompts": "p.jsonl", "eval_prompts": "e.jsonl", "eval_every": 24, "total_steps": 48}
+OPTIONS |= {"reward": "tests.support.text:says_the_answer"}
+
+
+@pytest.fixture(autouse=True)
+def files(in_scratch_folder):
+    write_records("p.jsonl", [{"question": word, "answer": "good"} for word in "abc"])
+    write_records("e.jsonl", HELD_OUT)
+
+
+def greedy_scores(model):
+    tokenizer, scores = tiny_tokenizer(), []
+    for row in HELD_OUT:
+        prompt = torch.tensor([tokenizer.encode(row["question"])])
+        tokens = model.generate(prompt, max_new_tokens=6, do_sample=False)[0, prompt.shape[1] :]
+        scores.append(tokenizer.decode(tokens).split().count(row["answer"]) / 6)
+    return scores
+
+
+def test_the_log_and_the_command_give_the_score_of_plain_greedy_decoding(lm, capsys):
+    text_trainer(lm, **OPTIONS, lora_rank=2, lr=0.05).fit()
+    expected = greedy_scores(AutoModelForCausalLM.from_pretrained("run/model"))
+    assert column("eval_return")[2:] == [None, pytest.approx(sum(expected) / 3)]
+    capsys.readouterr()
+    assert evaluate.main(["run", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["returns"] == expected
+    at_start = greedy_scores(tiny_model())
+    assert evaluate_policy("run", 2, start=True)["returns"] == at_start[:2]
+    assert at_start != expected
+    evaluate.main(["run", "--prompts", "p.jsonl", "--reward", "tests.support.text:share_of_good"])
+    assert "reward  share_of_good: " in capsys.readouterr().out
+
+    # Evaluating draws nothing that training would have drawn.
+    options = OPTIONS | {"eval_prompts": None, "eval_every": None}
+    text_trainer(lm, "plain", **options, lora_rank=2, lr=0.05).fit()
+    weights = [Path(run, "policy.safetensors").read_bytes() for run in ("run", "plain")]
+    assert weights[0] == weights[1]
+    for arguments, message in [
+        ({}, "Name a file of prompts with --prompts"),
+        ({"best": True}, "holds no best_model"),
+        ({"video": "clip.mp4"}, "video does not apply to a text run"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            evaluate_policy("plain", **arguments)
+
+
+def test_the_best_model_is_that_of_the_best_evaluation_and_outlives_a_resume(lm):
+    def reward(prompts, completions, answer):
+        if len(prompts) == len(HELD_OUT):
+            return [next(scores)] * len(prompts)
+        return [text.count("good") for text in completions]
+
+    options, scores = OPTIONS | {"reward": reward, "eval_every": 12}, iter([0, 0, 1, 3, 2, 2])
+    text_trainer(lm, "second", **options | {"total_steps": 24}).fit()
+    text_trainer(lm, **options | {"total_steps": 36}).fit()
+    Trainer(resume="run", out="copy", reward=reward, total_steps=48).fit()
+    assert column("eval_return", run="copy") == [1, 3, 2, 2]
+    second, best, latest = (
+        Path(folder, "model.safetensors").read_bytes()
+        for folder in ("second/model", "copy/best_model", "copy/model")
+    )
+    assert second == best != latest
+    with pytest.raises(UsageError, match="Name it with --reward"):
+        evaluate_policy("copy", best=True)
+
+
+def test_held_out_prompts_are_checked_at_the_start(lm, capsys):
+    write_records("e.jsonl", [{"question": "b"}, {"question": "j"}])
+    with pytest.raises(UsageError, match=r"takes 'answer', but e\.jsonl, line 1 has 'question'"):
+        text_trainer(lm, **OPTIONS).fit()
+    assert "1 of the 2 held-out prompts are also trained on" in capsys.readouterr().err
