@@ -39,10 +39,14 @@ class Option:
     must_match: bool = False
     # False if the kernels cover its default alone. For the network they keep their own list.
     fused: bool = True
+    # Whether it also takes several values, which it then holds as a tuple.
+    several: bool = False
 
 
 _EWMA = Needs("an -ewma algo", lambda config: config.has_ewma)
 _PPG = Needs("a ppg algo", lambda config: config.has_auxiliary_phase)
+_GROUPS = Needs("algo=grpo or rloo", lambda config: config.has_groups)
+_VALUES = Needs("an algo that learns values", lambda config: not config.has_groups)
 _ADAM = Needs("optimizer=adam", lambda config: config.optimizer == "adam")
 _GAUSSIAN = Needs("distribution=gaussian or tanh", lambda config: config.has_log_std)
 _BUILT_IN_MODEL = Needs("the built-in model", lambda config: not config.model)
@@ -115,18 +119,18 @@ class Config:
     max_minutes: float | None = _limits(None, "float", "wall time since this start or resume", change="epoch", above=0)
     target_return: float | None = _limits(None, "float", "finish when episode_return reaches this, over at least 10 episodes", change="epoch")
 
-    algo: str = _learning("ppo", "choice", "what to optimise", choices=("ppo", "ppo-ewma", "ppg", "ppg-ewma"), builds="network")
+    algo: str = _learning("ppo", "choice", "what to optimise; grpo and rloo are for lm", choices=("ppo", "ppo-ewma", "ppg", "ppg-ewma", "grpo", "rloo"), builds="network")
     lr: float = _learning(3e-4, "float", "step size", change="epoch", low=0)
     lr_schedule: str = _learning("constant", "choice", "linear decays the step size to 0 over total_steps", change="epoch", choices=("constant", "linear"))
     schedule: dict[str, str] = _learning({}, "schedules", "live numbers by env step, linear between the points, such as clip=0:0.2,1e6:0", change="resume")
     optimizer: Named = _learning("adam", "callable", "or module:function(named_parameters) that returns a torch optimiser, or several", choices=("adam",))
     weight_decay: float = _learning(0.0, "float", "decoupled weight decay, which makes Adam AdamW", change="epoch", low=0)
     adam_epsilon: float = _learning(1e-5, "float", "added to Adam's denominator", above=0, needs=_ADAM)
-    gamma: float = _learning(0.99, "float", "discount", change="iteration", low=0, high=1)
-    gae_lambda: float = _learning(0.95, "float", "λ of generalised advantage estimation", change="iteration", low=0, high=1)
+    gamma: float = _learning(0.99, "float", "discount", change="iteration", low=0, high=1, needs=_VALUES)
+    gae_lambda: float = _learning(0.95, "float", "λ of generalised advantage estimation", change="iteration", low=0, high=1, needs=_VALUES)
     clip: float = _learning(0.2, "float", "clip range of the probability ratio", change="epoch", above=0)
-    value_clip: float | None = _learning(None, "float", "clip range of the value's change", change="epoch", above=0)
-    vf_coef: float = _learning(0.5, "float", "weight of the squared value error", change="epoch", low=0)
+    value_clip: float | None = _learning(None, "float", "clip range of the value's change", change="epoch", above=0, needs=_VALUES)
+    vf_coef: float = _learning(0.5, "float", "weight of the squared value error", change="epoch", low=0, needs=_VALUES)
     ent_coef: float = _learning(0.0, "float", "weight of the entropy bonus", change="epoch", low=0)
     kl_coef: float = _learning(0.0, "float", "weight of the penalty ½(log ratio)²", change="epoch", low=0)
     max_grad_norm: float | None = _learning(0.5, "float", "largest norm of the gradient", change="epoch", above=0, optional=True)
@@ -168,14 +172,19 @@ class Config:
     pool_every: int = _agents(10, "int", "iterations from one policy that joins the pool to the next", change="resume", low=1, needs=_with("self_play"))
 
     lm: str | None = _text(None, "text", "causal language model to fine-tune: a name or a folder")
-    prompts: str | None = _text(None, "path", "file of prompts: plain text with one a line, JSON Lines or CSV", change="resume")
-    prompt_column: str | None = _text(None, "text", "CSV column or JSON key of the prompt; by default prompt, text or the like", change="resume")
+    prompts: str | None = _text(None, "path", "file of prompts: plain text with one a line, JSON Lines, CSV or Parquet", change="resume")
+    eval_prompts: str | None = _text(None, "path", "file of held-out prompts, for eval_every and the evaluate command", change="resume")
+    prompt_column: str | None = _text(None, "text", "column or JSON key of the prompt, read alone; by default prompt, text or the like", change="resume")
     chat_template: bool = _text(False, "bool", "put each prompt into the model's chat template, as the user's message")
-    reward: Named | None = _text(None, "callable", "module:function(prompts, completions) that returns one float each, or a text classifier's name or folder", change="resume")
+    chat_template_kwargs: dict[str, Any] = _text({}, "table", "arguments for the chat template, such as enable_thinking=false", needs=_with("chat_template"))
+    template_date: str | None = _text(None, "text", "the date for a chat template that prints one; by default the day that the run starts")
+    group_size: int = _text(8, "int", "completions of each prompt (grpo, rloo)", low=2, high=2**20, needs=_GROUPS)
+    reward: Named | tuple[Named, ...] | None = _text(None, "callable", "module:function(prompts, completions, columns by name) that returns one float each, or a text classifier's name or folder; or several", change="resume", several=True)
+    reward_weights: tuple[float, ...] = _text((), "floats", "a weight for each reward; by default 1", change="resume")
     reward_label: str | None = _text(None, "text", "the classifier's label whose probability is the reward", change="resume")
     max_new_tokens: int = _text(24, "int", "longest completion, in tokens", change="resume", low=1, high=2**20)
     temperature: float = _text(1.0, "float", "divides the logits, in sampling and training alike", low=0.01, high=100)
-    reference_kl_coef: float = _text(0.02, "float", "reward lost for each nat of KL from the starting model", change="resume", low=0)
+    reference_kl_coef: float = _text(0.02, "float", "cost of each nat of KL from the starting model; grpo and rloo start from 0", change="resume", low=0)
     reference_kl_target: float | None = _text(None, "float", "adapt that coefficient towards this KL, in nats a completion", change="resume", above=0)
     lora_rank: int = _text(0, "int", "train LoRA adapters of this rank; 0 trains all weights", low=0, high=4096)
     micro_batch_size: int = _text(16, "int", "completions that a shard trains on or scores at once; it bounds memory", change="resume", low=1, high=2**20)
@@ -197,9 +206,9 @@ class Config:
     staleness: int = _reuse(0, "int", "collect with the policy of this many iterations ago", low=0, high=1024)
     prefetch: int = _reuse(0, "int", "minibatches gathered ahead on a thread", change="resume", low=0, high=64)
 
-    eval_every: int | None = _output(None, "int", "env steps between evaluations, which pick the best policy", change="resume", low=1, task="gym")
-    eval_episodes: int = _output(10, "int", "episodes in each evaluation", change="resume", low=1, high=10**6, needs=_with("eval_every"))
-    eval_max_steps: int = _output(108_000, "int", "steps after which an evaluation episode is cut off", change="resume", low=1, high=10**15, needs=_with("eval_every"))
+    eval_every: int | None = _output(None, "int", "env steps between evaluations, which pick the best policy", change="resume", low=1)
+    eval_episodes: int = _output(10, "int", "episodes in each evaluation", change="resume", low=1, high=10**6, task="gym", needs=_with("eval_every"))
+    eval_max_steps: int = _output(108_000, "int", "steps after which an evaluation episode is cut off", change="resume", low=1, high=10**15, task="gym", needs=_with("eval_every"))
     tensorboard: bool = _output(True, "bool", "write TensorBoard events into the run folder", change="resume")
     sinks: tuple[Named, ...] = _output((), "callables", "other trackers: wandb, mlflow or module:factory(folder, options)", change="resume")
     verbose: bool = _output(False, "bool", "print each epoch's mean losses as a table", change="resume")
@@ -220,6 +229,18 @@ class Config:
     @property
     def has_auxiliary_phase(self) -> bool:
         return self.algo.startswith("ppg")
+
+    @property
+    def has_groups(self) -> bool:
+        return self.algo in ("grpo", "rloo")
+
+    @property
+    def completions_a_prompt(self) -> int:
+        return self.group_size if self.has_groups else 1
+
+    @property
+    def has_reference(self) -> bool:
+        return not self.has_groups or self.reference_kl_coef > 0
 
     @property
     def has_log_std(self) -> bool:

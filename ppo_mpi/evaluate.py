@@ -17,7 +17,7 @@ def main(words: Sequence[str]) -> int:
     parser = Parser("evaluate", __doc__)
     add = parser.add_argument
     add("path", type=Path, metavar="RUN", help="a run folder or a policy file")
-    add("--episodes", type=int, default=20, metavar="N", help="how many (default: 20)")
+    add("--episodes", type=int, metavar="N", help="how many (default: 20; for text, all prompts)")
     add("--best", action="store_true", help="the run's best policy, not its latest")
     add("--seed", type=int, default=0, metavar="N", help="picks the episodes (default: 0)")
     add("--stochastic", action="store_true", help="sample actions, as in training")
@@ -30,6 +30,9 @@ def main(words: Sequence[str]) -> int:
     add("--env-restarts", type=int, default=0, metavar="N", help="as in training (default: 0)")
     add("--model", help="module:factory, if the run's cannot be imported by name")
     add("--opponent", metavar="random|RUN", help="with several agents: who takes the other seats")
+    add("--prompts", metavar="FILE", help="for a text run, in place of its eval_prompts")
+    add("--reward", nargs="+", metavar="TEXT", help="for a text run, in place of its own")
+    add("--start", action="store_true", help="for a text run, the model that it started from")
     flags = vars(parser.parse_args(words))
     as_json = flags.pop("json")
     start_without_thread_pools()
@@ -48,8 +51,12 @@ def _report(found: dict[str, Any], video: Path | None) -> str:
     mean = f"{found['mean_return']:.6g}"
     if found["interval"]:
         mean += " (95% interval {:.6g} to {:.6g})".format(*found["interval"])
+    if "lm" in found:
+        title = f"{found['lm']} on {found['prompts']}: {count} completed, {actions} tokens"
+    else:
+        title = f"{found['env']}: {count} episode{'s' * (count > 1)}, {actions} actions"
     lines = [
-        f"{found['env']}: {count} episode{'s' * (count > 1)}, {actions} actions",
+        title,
         f"return  mean {mean}, min {min(returns):.6g}, max {max(returns):.6g}",
         f"length  mean {found['mean_length']:.6g}, min {min(lengths)}, max {max(lengths)}",
     ]
@@ -61,6 +68,8 @@ def _report(found: dict[str, Any], video: Path | None) -> str:
             f"{own[key]} {key}" for key in ("episodes", "wins", "draws", "losses") if key in own
         ]
         lines.append(f"  {name}: mean {own['mean_return']:.6g}; {', '.join(counts)}")
+    for name, value in found.get("rewards", {}).items():
+        lines.append(f"reward  {name}: " + ("never applied" if value is None else f"{value:.6g}"))
     if found["unfinished"]:
         lines.append(f"{found['unfinished']} did not end in {max(lengths):,} steps (--max-steps).")
     return "\n".join(lines + ([f"video   {video}"] if video else []))

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from ppo_mpi.algorithms.interface import Context, EpochData, Phase
+from ppo_mpi.config import Config
 from ppo_mpi.functional.advantages import generalized_advantages
+from ppo_mpi.functional.groups import ESTIMATORS
 from ppo_mpi.functional.moments import (
     Moments,
     columns_of,
@@ -108,6 +110,9 @@ class Ppo:
         if config.advantages is not None:
             each = zip(rollouts, spans, self.context.shards, strict=True)
             return [self._hooks.advantages(own, reward[span], shard) for own, span, shard in each]
+        if config.has_groups:
+            pairs = zip(rollouts, spans, strict=True)
+            return [_group_estimates(own, reward[span], config) for own, span in pairs]
         # A shard's last step is cut, so one pass over all gives each the bits that it has alone.
         advantage, target = generalized_advantages(
             *(reward, *map(joined, ("value", "next_value", "terminated", "cut"))),
@@ -118,6 +123,15 @@ class Ppo:
             ),
         )
         return [(advantage[span], target[span]) for span in spans]
+
+
+def _group_estimates(
+    rollout: Rollout, reward: np.ndarray, config: Config
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each token gets its completion's advantage. There is no value to learn, so no target."""
+    totals = np.where(rollout.context["unscored"], np.nan, reward.reshape(rollout.shape).sum(1))
+    each = ESTIMATORS[config.algo](totals.reshape(-1, config.group_size))
+    return each.repeat(rollout.shape[1]) * rollout.steps["valid"], np.zeros_like(reward)
 
 
 def training_rows(rollout: Rollout) -> Tree:

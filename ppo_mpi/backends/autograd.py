@@ -193,7 +193,8 @@ class Autograd(Generic[M]):
             loss, figures = self.loss(batch, outputs, objective)
             loss = loss * batch["importance"] if "importance" in batch else loss
             if "valid" in batch:  # selecting rows instead would wait for a GPU
-                loss, figures[_WEIGHT] = loss.where(batch["valid"], 0), batch["valid"]
+                loss = loss.where(batch["valid"], 0)
+                figures.setdefault(_WEIGHT, batch["valid"])
             found = torch.autograd.grad(loss.sum(), self._trained, allow_unused=True)
         with torch.no_grad():
             logged = torch.stack(list(figures.values()))

@@ -98,6 +98,13 @@ def check_plan(plan: Plan, config: Config, movers: int | None = None) -> None:
         sizes, remedy = f"num_envs={plan.num_envs} completions", "--num-envs"
         if plan.rollout_steps != 1:
             raise UsageError("With lm, a rollout is num_envs completions. Leave out rollout_steps.")
+    size = config.completions_a_prompt
+    if config.has_groups and (plan.num_envs % size or plan.num_envs < size * config.shards):
+        raise UsageError(
+            f"num_envs={plan.num_envs} must be whole groups of group_size={size}, at least one for "
+            f"each of the {config.shards} shards. Make it a multiple of {size}, from "
+            f"{size * config.shards} up."
+        )
     if movers and movers > 1:
         sizes += f", × {movers} agents"
     is_factory = not isinstance(config.env, str) or bool(re.search(r"^<|:[\w.]+$", config.env))

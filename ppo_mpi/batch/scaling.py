@@ -20,8 +20,10 @@ def plan_for(config: Config) -> Plan:
     if plan.num_envs * plan.rollout_steps >= (config.reference_batch_size or 0):
         # Rounding must not leave the rollout just short of the batch that it was scaled with.
         rollout_steps = max(rollout_steps, math.ceil(plan.batch_size / num_envs))
-    if config.lm:  # each prompt gives one completion, so only their number can change
-        num_envs, rollout_steps = max(num_envs, plan.batch_size), plan.rollout_steps
+    if config.lm:  # only the number of completions can change, by whole groups
+        size = config.completions_a_prompt
+        groups = max(math.ceil(max(num_envs, plan.batch_size) / size), config.shards)
+        num_envs, rollout_steps = groups * size, plan.rollout_steps
     return replace(
         plan,
         num_envs=num_envs,

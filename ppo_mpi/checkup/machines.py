@@ -23,7 +23,7 @@ EXTRAS = {
     "atari": ("ale_py", "cv2"),
     "envpool": ("envpool",),
     "multiagent": ("pettingzoo", "mpe2"),
-    "text": ("peft", "transformers"),
+    "text": ("peft", "pyarrow", "transformers"),
     "export": ("onnx", "onnxruntime", "onnxscript"),
     "viz": ("imageio_ffmpeg", "matplotlib", "pygame"),
     "wandb": ("wandb",),

@@ -15,11 +15,12 @@ _METAVARS = {
     "int": "N",
     "ints": "N",
     "float": "X",
+    "floats": "X",
     "path": "PATH",
     "table": "KEY=VALUE",
     "schedules": "NAME=POINTS",
 }
-_LISTS = ("ints", "words", "callables", "table", "schedules", "policies")
+_LISTS = ("ints", "floats", "words", "callables", "table", "schedules", "policies")
 
 
 def default_text(name: str) -> str:
@@ -74,6 +75,6 @@ def _parser() -> argparse.ArgumentParser:
             metavar = "|".join(option.choices) or _METAVARS.get(option.kind, "TEXT")
             metavar += "|MODULE:NAME" if option.choices and option.kind == "callable" else ""
             metavar += "|PATTERN=NAME" if option.kind == "policies" else ""
-            nargs = "*" if option.kind in _LISTS else None
+            nargs = "*" if option.kind in _LISTS or option.several else None
             add(flag_of(name), nargs=nargs, metavar=metavar, help=text)
     return parser

@@ -6,7 +6,7 @@ from ppo_mpi.errors import UsageError
 
 EPOCH_COLUMNS = frozenset(
     "epoch iteration phase batch_size minibatches samples lr grad_norm kl_stop loss_policy "  # noqa: SIM905
-    "loss_value entropy approx_kl clip_fraction loss_auxiliary loss_clone".split()
+    "loss_value entropy approx_kl clip_fraction loss_auxiliary loss_clone loss_reference".split()
 )
 METRIC_COLUMNS = frozenset(
     "iteration epoch env_steps grad_steps skipped_steps episodes episode_return episode_length "  # noqa: SIM905

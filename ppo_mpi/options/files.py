@@ -89,7 +89,8 @@ def config_text(config: Config) -> str:
     try:
         return tomli_w.dumps(options)
     except TypeError:
-        return tomli_w.dumps(options | {"env_kwargs": json.dumps(options["env_kwargs"])})
+        tables = (name for name in options if OPTIONS[name].kind == "table")
+        return tomli_w.dumps(options | {name: json.dumps(options[name]) for name in tables})
 
 
 def _read_toml(text: str, path: str | Path) -> dict[str, Any]:

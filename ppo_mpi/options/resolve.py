@@ -25,6 +25,8 @@ def resolve(given: dict[str, Any], ranks: int, say: Say) -> Config:
     config = replace(Config(**(preset | given)), preset=name)
     if config.lm:
         config = replace(config, rollout_steps=given.get("rollout_steps", 1))
+    if config.has_groups:
+        config = _for_groups(config, given, ranks)
     if config.recurrent and "recompute_advantages" not in given:
         config = replace(config, recompute_advantages=False)  # a preset's choice gives way
     if given.get("encoder", "auto") != "auto" and not (config.lm or config.model):
@@ -54,6 +56,8 @@ def resolve(given: dict[str, Any], ranks: int, say: Say) -> Config:
         )
     elif config.reference_batch_size:
         raise UsageError("reference_batch_size has no effect without --batch-scaling invariant.")
+    if config.eval_prompts and "eval_every" not in given:
+        config = replace(config, eval_every=max(config.num_envs, (config.total_steps or 0) // 10))
     if config.total_steps is None and "lr_schedule" not in given:
         config = replace(config, lr_schedule="constant")
 
@@ -66,6 +70,17 @@ def resolve(given: dict[str, Any], ranks: int, say: Say) -> Config:
             f"(num_envs={first_size}). Raise --total-steps or lower --num-envs."
         )
     return config
+
+
+def _for_groups(config: Config, given: dict[str, Any], ranks: int) -> Config:
+    """Whole groups, at least one a shard, and one step on them all, with nothing added."""
+    if not config.lm:
+        raise UsageError(f"algo={config.algo} compares completions of a prompt. Pass --lm.")
+    groups = max(-(-config.num_envs // config.group_size), config.shards or ranks)
+    num_envs = given.get("num_envs", groups * config.group_size)
+    defaults = {"num_envs": num_envs, "batch_size": num_envs}
+    defaults |= {"normalize_advantage": False, "reference_kl_coef": 0.0}
+    return replace(config, **{name: v for name, v in defaults.items() if name not in given})
 
 
 def _at_start_of_schedule(config: Config, given: dict[str, Any], say: Say) -> Config:

@@ -6,6 +6,7 @@ import numbers
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
@@ -63,7 +64,7 @@ def read_value(name: str, value: Any) -> Any:
     if _is_none(value):
         if option.optional:
             return None
-        if option.kind in ("table", "schedules", "words", "callables"):
+        if option.kind in ("table", "schedules", "words", "callables", "floats"):
             return _READERS[option.kind]([], option)
         if "none" not in option.choices:
             raise UsageError(f"{name} cannot be none. Give a value, or leave the option out.")
@@ -190,6 +191,9 @@ def _choice(value: Any, option: Option) -> str:
 def _callable(value: Any, option: Option) -> Any:
     if callable(value):
         return value
+    if option.several and isinstance(value, (list, tuple)) and value:
+        items = tuple(_callable(item, replace(option, several=False)) for item in value)
+        return items if len(items) > 1 else items[0]
     if not isinstance(value, str):
         raise _Unreadable("must be a name, or a function that makes a new one on each call.")
     if option.choices and not re.search("[:<]", value):
@@ -319,6 +323,7 @@ _READERS: dict[str, Callable[[Any, Option], Any]] = {
     "policies": _policies,
     "table": _table,
     "ints": _ints,
+    "floats": _several(_float),
     "words": _several(_text),
     "callables": _several(_callable),
 }

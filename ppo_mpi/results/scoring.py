@@ -38,15 +38,15 @@ from ppo_mpi.results.video import (
 from ppo_mpi.spaces.nesting import leaves
 from ppo_mpi.storage.names import CONFIG, holds_run
 from ppo_mpi.tasks.play import MAX_EPISODE_STEPS, Played, Rules, play_episodes, play_group
-from ppo_mpi.tasks.policy_file import StoredPolicy
+from ppo_mpi.tasks.policy_file import StoredPolicy, is_text_run
 
-_MAX_EPISODES = 10**6
+_EPISODES, _MAX_EPISODES = 20, 10**6
 _ATARI_FPS = 15
 
 
 def evaluate_policy(
     path: str | os.PathLike[str],
-    episodes: int = 20,
+    episodes: int | None = None,
     *,
     best: bool = False,
     seed: int = 0,
@@ -60,6 +60,9 @@ def evaluate_policy(
     model: Named | None = None,
     distribution: Named | None = None,
     opponent: str | os.PathLike[str] | None = None,
+    prompts: str | os.PathLike[str] | None = None,
+    reward: Named | Sequence[Named] | None = None,
+    start: bool = False,
     comm: Any = None,
 ) -> dict[str, Any]:
     """Play whole episodes with a run's policy, and return what `evaluate --json` prints.
@@ -67,6 +70,9 @@ def evaluate_policy(
     Collective over `comm`, with the same result on any rank count. `env`, `wrappers`, `model` and
     `distribution` replace the run's own, and `env_kwargs` are laid over its own. With several
     agents, `opponent` is "random" or another run, and the run takes each side in turn.
+
+    There are 20 episodes by default. A text run completes each of its held-out `prompts` once, or
+    the first `episodes` of them; with `start`, by the model that it started from.
     """
     world = World(comm)
     watchdog = Watchdog(world)
@@ -77,7 +83,28 @@ def evaluate_policy(
         ExitStack() as resources,
     ):
         rules = Rules(stochastic, MAX_EPISODE_STEPS if max_steps is None else max_steps)
-        world.together(lambda: _check_counts(episodes, rules.max_steps, seed))
+        count = _EPISODES if episodes is None else episodes
+        world.together(lambda: _check_counts(count, rules.max_steps, seed))
+        warn = Console(world.is_root, world.size).warn
+        facts: dict[str, Any] = {"seed": int(seed), "stochastic": bool(stochastic)}
+        if world.broadcast(is_text_run(Path(path))):
+            from ppo_mpi.results.text_scoring import score_text_run
+
+            unused: dict[str, Any] = {"env": env, "env_kwargs": env_kwargs, "wrappers": wrappers}
+            unused |= {"env_restarts": env_restarts, "model": model, "distribution": distribution}
+            unused |= {"video": video, "opponent": opponent}
+            world.together(lambda: _refuse(unused, "a text run"))
+            world.together(lambda: _refuse({"best": best and start}, "the starting model"))
+            typed = {"eval_prompts": prompts, "reward": reward, "max_new_tokens": max_steps}
+            played, own = score_text_run(
+                Path(path),
+                "start" if start else "best" if best else "latest",
+                {name: value for name, value in typed.items() if value is not None},
+                *(episodes, int(seed), stochastic, world, warn),
+            )
+            return facts | figures_of(played) | own
+        of_text = {"prompts": prompts, "reward": reward, "start": start}
+        world.together(lambda: _refuse(of_text, "a policy for an environment"))
         # A purpose of its own keeps these apart from the seeds that trained and picked the policy.
         seeds = Seeds(int(seed), "test")
         if video is not None:
@@ -90,8 +117,7 @@ def evaluate_policy(
         given |= {"model": model, "distribution": distribution}
         spec = world.together(lambda: _spec(stored.members[0], as_factory(env), env_kwargs, given))
         resources.enter_context(compute_threads(1))
-        warn = Console(world.is_root, world.size).warn
-        facts = {"env": name_of(spec.config.env), "seed": int(seed), "stochastic": bool(stochastic)}
+        facts = {"env": name_of(spec.config.env)} | facts
         if stored.agents or opponent is not None:
             contest = team_scoring.contest_of(
                 spec.config, stored, opponent, seeds, rules, world, warn
@@ -99,7 +125,7 @@ def evaluate_policy(
             resources.enter_context(compute_threads(1))  # for what that loaded
             if video is not None:
                 world.on_root(lambda: team_scoring.record(contest, spec.config, Path(video), world))
-            games = contest.play_all(episodes, world)
+            games = contest.play_all(count, world)
             facts |= {} if opponent is None else {"opponent": str(opponent)}
             figures = figures_of([game.played for game in games])
             return facts | figures | team_scoring.team_figures(contest, games)
@@ -110,7 +136,7 @@ def evaluate_policy(
         resources.enter_context(compute_threads(1))  # for what those two loaded
         if video is not None:
             world.on_root(lambda: _record(Path(video), source, backend, seeds, world, rules))
-        played = play_episodes(source, backend, seeds, episodes, world, rules)
+        played = play_episodes(source, backend, seeds, count, world, rules)
         if restarts := len(world.allgather_shards(source.restarts)):
             warn(f"{restarts} of the episodes began again, because their environment failed.")
     return facts | figures_of(played)
@@ -129,6 +155,11 @@ def figures_of(played: list[Played]) -> dict[str, Any]:
         "returns": returns,
         "lengths": lengths,
     }
+
+
+def _refuse(arguments: dict[str, Any], subject: str) -> None:
+    for name in (name for name, value in arguments.items() if value):
+        raise UsageError(f"{name} does not apply to {subject}. Leave it out.")
 
 
 def _check_counts(episodes: Any, max_steps: Any, seed: Any) -> None:

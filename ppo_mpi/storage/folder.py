@@ -17,6 +17,7 @@ from ppo_mpi.storage import checkpoints
 from ppo_mpi.storage.files import json_line, read_json, read_rows, write_json, write_whole, writing
 from ppo_mpi.storage.lock import FolderLock
 from ppo_mpi.storage.names import (
+    BEST_MODEL,
     BEST_POLICY,
     CHANGES,
     CHECKPOINTS,
@@ -118,8 +119,9 @@ class RunFolder:
         self.note(checkpointed=False)
         names = [path.name for path in source.glob("*.jsonl")]
         with writing(self._path):
-            if (source / MODEL).is_dir():
-                shutil.copytree(source / MODEL, self._path / MODEL)
+            for name in MODEL, BEST_MODEL:
+                if (source / name).is_dir():
+                    shutil.copytree(source / name, self._path / name)
             for name in *names, POLICY, BEST_POLICY, GIVEN:
                 if (source / name).exists():
                     shutil.copyfile(source / name, self._path / name)

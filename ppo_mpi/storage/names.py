@@ -15,6 +15,7 @@ FAILED_EPISODE = "failed_episode.safetensors"
 # Whether the run has had a checkpoint, and how far trained its policy files are.
 SAVED = ".saved.json"
 CHECKPOINTS, CONTROL, MODEL = "checkpoints", "control", "model"
+BEST_MODEL = "best_model"
 
 
 def holds_run(path: Path) -> bool:

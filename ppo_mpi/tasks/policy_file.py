@@ -166,7 +166,8 @@ def _policy_file(path: Path, best: bool) -> Path:
         if best and path.name != BEST_POLICY:
             raise UsageError(f"best picks a policy in a run folder, but {path} is a file.")
         return path
-    _refuse_text_run(path)
+    if is_text_run(path):
+        raise _text_run(path)
     file = path / (BEST_POLICY if best else POLICY)
     if file.exists():
         return file
@@ -178,12 +179,10 @@ def _policy_file(path: Path, best: bool) -> Path:
     )
 
 
-def _refuse_text_run(folder: Path) -> None:
-    is_text = False
+def is_text_run(folder: Path) -> bool:
     with suppress(UsageError):  # the policy does not depend on this file
-        is_text = holds_run(folder) and bool(read_config(folder / CONFIG).get("lm"))
-    if is_text:
-        raise _text_run(folder)
+        return holds_run(folder) and bool(read_config(folder / CONFIG).get("lm"))
+    return False
 
 
 def _text_run(folder: Path) -> UsageError:

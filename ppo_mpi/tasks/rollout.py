@@ -139,36 +139,6 @@ class Collector(Protocol):
     def load_state_dicts(self, states: Sequence[dict[str, Any]]) -> None: ...
 
 
-class ShardCollector(Protocol):
-    """The source of one shard's rollouts."""
-
-    def collect(self, indices: Sequence[int], steps: int) -> Rollout:
-        """`indices` are the shard's environments, which may have changed since the last call."""
-
-    def call(self, call: Call) -> None: ...
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
-
-
-class OneShard:
-    """A ShardCollector as a Collector."""
-
-    def __init__(self, collector: ShardCollector, shard: int, all_shards: int) -> None:
-        self.shards, self.call = range(shard, shard + 1), collector.call
-        self._collector, self._all_shards = collector, all_shards
-
-    def collect(self, num_envs: int, steps: int) -> list[Rollout]:
-        return [self._collector.collect(envs_of(self.shards, self._all_shards, num_envs), steps)]
-
-    def state_dicts(self) -> list[dict[str, Any]]:
-        return [self._collector.state_dict()]
-
-    def load_state_dicts(self, states: Sequence[dict[str, Any]]) -> None:
-        self._collector.load_state_dict(states[0])
-
-
 def envs_of(shards: range, all_shards: int, num_envs: int) -> list[int]:
     """Ascending, so they come and go at the end, and the j-th of m shards has those at `[j::m]`."""
     return sorted(index for shard in shards for index in range(shard, num_envs, all_shards))
