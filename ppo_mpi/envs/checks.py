@@ -31,20 +31,22 @@ class EnvChecks:
         self.steps = CHECKED_STEPS if enabled else 0
         # The keys of every info that was looked at.
         self.info_keys: set[str] = set()
-        self._in_use: set[int] = set()
+        # It holds the objects too: the id of one that has gone could pass to a new one.
+        self._in_use: dict[int, object] = {}
 
     def claim(self, env: Any) -> None:
         """Refuse an environment that is being stepped already."""
-        for identity in _identities(env):
-            if identity in self._in_use:
+        for part in _stepped_objects(env):
+            if id(part) in self._in_use:
                 raise UsageError(
                     "env returned an environment that is already in use, so several slots would "
                     "step one object. Make a new environment on each call."
                 )
-            self._in_use.add(identity)
+            self._in_use[id(part)] = part
 
     def release(self, env: Any) -> None:
-        self._in_use.difference_update(_identities(env))
+        for part in _stepped_objects(env):
+            self._in_use.pop(id(part), None)
 
     def reset(self, env: Any, seed: int, batch: tuple[int, ...] = ()) -> Any:
         if not self._enabled:
@@ -120,10 +122,10 @@ class EnvChecks:
                 )
 
 
-def _identities(env: Any) -> list[int]:
+def _stepped_objects(env: Any) -> list[object]:
     inner = env.unwrapped
     singles = inner.envs if isinstance(inner, SyncVectorEnv) else []
-    return [id(getattr(inner, "venv", inner)), *(id(single.unwrapped) for single in singles)]
+    return [getattr(inner, "venv", inner), *(single.unwrapped for single in singles)]
 
 
 def _long_axes(shape: tuple[int, ...]) -> list[int]:

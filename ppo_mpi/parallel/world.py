@@ -119,15 +119,15 @@ class World:
 
     def broadcast(self, item: T) -> T:
         """Rank 0's item, of any size."""
-        return self._large("bcast", item) if self.size > 1 else item
+        if self.size == 1:
+            return item
+        # Plain pickled messages stop at 2 GiB; these do not.
+        from mpi4py.util import pkl5
 
-    def gather(self, item: T) -> list[T]:
-        """Every rank's item, of any size, on rank 0; an empty list elsewhere."""
-        return (self._large("gather", item) or []) if self.size > 1 else [item]
-
-    def scatter(self, items: list[T] | None) -> T:
-        """This rank's entry, of any size, from rank 0's list."""
-        return self._large("scatter", items) if self.size > 1 else (items or [])[0]
+        with self.pulse:
+            if self.shared:
+                self.shared.meet()  # wait for slow ranks here, not in MPI's spin
+            return pkl5.Intracomm(self.comm).bcast(item)
 
     def add_native(self, vector: np.ndarray) -> None:
         """Sum in place, in whatever order the library likes."""
@@ -163,15 +163,6 @@ class World:
             time.sleep(0.2)
             self.comm.Abort(status)
         os._exit(status)
-
-    def _large(self, collective: str, item: Any) -> Any:
-        # Plain pickled messages stop at 2 GiB; these do not.
-        from mpi4py.util import pkl5
-
-        with self.pulse:
-            if self.shared:
-                self.shared.meet()  # wait for slow ranks here, not in MPI's spin
-            return getattr(pkl5.Intracomm(self.comm), collective)(item)
 
     def _share_nothing(self) -> None:
         self.shared: SharedMemory | None = None
