@@ -1,6 +1,7 @@
 """Pick a backend, and say why."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from ppo_mpi.backends.interface import Backend, CompileError
@@ -49,22 +50,33 @@ def _beyond_the_kernels(spec: ModelSpec) -> Iterator[str]:
 
 
 def _trial(spec: ModelSpec) -> str | None:
-    """Compile the kernels that the run needs. Returns what stands in the way in a user's model."""
+    """Compile the kernels that the run needs. Returns what stands in their way."""
     try:
         from ppo_mpi.backends.fused.backend import FusedBackend
     except Exception as error:  # Numba is missing, or its inner parts have changed
         raise CompileError(error) from error
     if not spec.config.model:
-        with suppress(MemoryError):  # the task refuses such a network, with the remedy
-            FusedBackend(spec, graph_of(spec), {})
-        return None
+        graph = graph_of(spec)
+        if not (obstacle := _too_wide(spec, graph.shapes.values())):
+            with suppress(MemoryError):  # the task refuses such a network, with the remedy
+                FusedBackend(spec, graph, {})
+        return obstacle
     from ppo_mpi.backends.fused.tracing import Obstacle
     from ppo_mpi.backends.fused.user_code import UserCodeBackend
 
     try:
-        UserCodeBackend(spec).check_against_autograd()
-    except Obstacle as obstacle:
-        return f"model={name_of(spec.config.model)}, in which {obstacle}"
+        backend = UserCodeBackend(spec)
+        backend.check_against_autograd()
+    except Obstacle as found:
+        return f"model={name_of(spec.config.model)}, in which {found}"
+    return _too_wide(spec, (tensor.shape for tensor in backend.tensors().values()))
+
+
+def _too_wide(spec: ModelSpec, shapes: Iterable[tuple[int, ...]]) -> str | None:
+    """The kernels' product does not pack its operands, which pays only while they fit a cache."""
+    for shape in shapes if spec.config.backend == "auto" else ():
+        if len(shape) == 2 and min(shape) >= 512 and math.prod(shape) > 2**19:
+            return f"a layer of {shape[0]} × {shape[1]} weights at torch's speed"
     return None
 
 

@@ -44,11 +44,13 @@ class Node:
 
     def upstream(self, seen: set["Node"]) -> Iterator["Node"]:
         """Those that it depends on and then itself, but for any that were `seen`."""
-        if self not in seen:
-            seen.add(self)
-            for node in self.inputs:
-                yield from node.upstream(seen)
-            yield self
+        waiting = [self]
+        while waiting:
+            if unseen := [node for node in waiting[-1].inputs if node not in seen]:
+                waiting.append(unseen[0])
+            elif (node := waiting.pop()) not in seen:
+                seen.add(node)
+                yield node
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from llvmlite import binding
 from numba import cfunc, njit, types
@@ -20,7 +20,7 @@ from ppo_mpi.storage.code_cache import cache_folder, caching_in
 _PLAIN_PYTHON = {"backend", "forward", "passes", "program", "tracing", "user_code"}
 
 # For a short function that kernels call.
-inlined: Any = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True)
+inlined: Any = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True)  # type: ignore[call-overload]
 
 
 class Kernel:
@@ -56,7 +56,7 @@ class Kernel:
                 self._code = cfunc(self.signature, cache=True, error_model="numpy")(function)
         except Exception as error:
             raise CompileError(error) from error
-        return int(self._code.address)
+        return cast(int, self._code.address)
 
 
 @cache

@@ -153,7 +153,8 @@ class Program:
         return memory
 
     def _encoded(self, kernel: Kernel, operands: tuple[Matrix, ...]) -> list[int]:
-        places, origins = [], []
+        places: list[int] = []
+        origins: list[int] = []
         for matrix in operands:
             memory = matrix.memory
             if isinstance(memory, CallersArray):

@@ -1,7 +1,7 @@
 """Reverse-mode differentiation, done once as a Program is written, and not each time it runs."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import NamedTuple
 
@@ -57,7 +57,8 @@ class Tape(Program):
         return y
 
 
-class Pair(NamedTuple):
+@dataclass(frozen=True)
+class Pair:
     """A layer with no weights, as two kernels:
 
     forward(rows, x, *given, y)

@@ -6,8 +6,10 @@ import sys
 import pytest
 
 from ppo_mpi import UsageError
+from ppo_mpi.backends.choice import choose_backend
 from ppo_mpi.backends.fused import compiler
 from ppo_mpi.backends.fused.layers.norms import standardize
+from tests.support.both_backends import spec_of
 from tests.support.runs import TINY, summary, tiny
 
 
@@ -45,6 +47,12 @@ def test_a_kernel_that_does_not_compile_sends_auto_to_torch_and_refuses_fused(mo
     assert summary("auto")["backend"] == "torch"
     with pytest.raises(UsageError, match=r"Unrecognized options.*Use --backend torch"):
         tiny("fused", backend="fused").fit()
+
+
+def test_auto_leaves_a_very_wide_layer_to_torch_and_fused_still_takes_it():
+    assert choose_backend(spec_of("mixed", hidden=(512, 512)))[0] == "fused"
+    assert "1024 × 1024" in choose_backend(spec_of("mixed", hidden=(1024, 1024)))[1]
+    assert choose_backend(spec_of("mixed", hidden=(1024, 1024), backend="fused"))[0] == "fused"
 
 
 @pytest.mark.mpi(min_size=2)

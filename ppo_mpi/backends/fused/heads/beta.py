@@ -103,7 +103,7 @@ def _sample(rows: int, params: Scalars, noise: Scalars, action: Scalars) -> None
                 v = spread * math.log(u / (1 - u))
                 odds = a * math.exp(v)
                 fit = (a + b) * math.log((a + b) / (b + odds)) + (a + 1 / spread) * v
-                is_rejected = fit < math.log(4 * u * u * height)
+                is_rejected = bool(fit < math.log(4 * u * u * height))
             value = (odds - b) / (odds + b)
             action[row, i] = math.copysign(_BOUND, value) if abs(value) > _BOUND else value
 
