@@ -66,7 +66,7 @@ class Tails(NamedTuple):
 
         Each of `parts` indexes tails that go through the network together.
         """
-        following = np.append(value[1:], np.float32(0))
+        following = np.append(value, np.float32(0))[1:]
         for part in parts:
             if len(rows := self.rows[part]):
                 obs, state = tree_map(itemgetter(part), (self.obs, memory))
@@ -114,6 +114,9 @@ class Rollout:
         assert self.tails
         logp, steps["value"] = self.tails.actor.score(steps["obs"], steps["action"])
         steps["next_value"] = self.tails.next_values(steps["value"])
+        if "valid" in steps:  # padding must add nothing to a hook's sum over the steps
+            for name in "value", "next_value":
+                steps[name] = np.where(steps["valid"], steps[name], np.float32(0))
         if "ratio" in steps:
             steps["ratio"] = np.exp(np.minimum(logp - steps["logp"], 0))
         return logp
@@ -137,36 +140,6 @@ class Collector(Protocol):
         """They do not depend on which shards are collected together."""
 
     def load_state_dicts(self, states: Sequence[dict[str, Any]]) -> None: ...
-
-
-class ShardCollector(Protocol):
-    """The source of one shard's rollouts."""
-
-    def collect(self, indices: Sequence[int], steps: int) -> Rollout:
-        """`indices` are the shard's environments, which may have changed since the last call."""
-
-    def call(self, call: Call) -> None: ...
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
-
-
-class OneShard:
-    """A ShardCollector as a Collector."""
-
-    def __init__(self, collector: ShardCollector, shard: int, all_shards: int) -> None:
-        self.shards, self.call = range(shard, shard + 1), collector.call
-        self._collector, self._all_shards = collector, all_shards
-
-    def collect(self, num_envs: int, steps: int) -> list[Rollout]:
-        return [self._collector.collect(envs_of(self.shards, self._all_shards, num_envs), steps)]
-
-    def state_dicts(self) -> list[dict[str, Any]]:
-        return [self._collector.state_dict()]
-
-    def load_state_dicts(self, states: Sequence[dict[str, Any]]) -> None:
-        self._collector.load_state_dict(states[0])
 
 
 def envs_of(shards: range, all_shards: int, num_envs: int) -> list[int]:
