@@ -162,9 +162,10 @@ def test_what_is_not_a_policy_is_refused(torque, tmp_path):
 def test_a_text_run_is_pointed_to_transformers_before_its_first_checkpoint(tmp_path):
     (tmp_path / "config.toml").write_text('lm = "some/model"')
     (tmp_path / "summary.json").write_text("{}")
-    for use in load_policy, evaluate_policy:
-        with pytest.raises(UsageError, match=r"text run.*from_pretrained"):
-            use(tmp_path)
+    with pytest.raises(UsageError, match=r"text run.*from_pretrained"):
+        load_policy(tmp_path)
+    with pytest.raises(UsageError, match=r"holds no model.*control RUN checkpoint"):
+        evaluate_policy(tmp_path)
 
 
 def test_a_model_with_no_name_is_passed_again_and_must_be_the_same():

@@ -64,7 +64,7 @@ def refusal(capsys, monkeypatch):
         ("--prompts prompts.txt", "no effect without lm"),
         ("--num-envs 1e9", "at most 1,048,576"),
         ("--num-envs 1e6 --rollout-steps 1e6", "above the limit"),
-        ("--hidden" + " 16384" * 2000, "A network with .* Make it smaller"),
+        ("--hidden" + " 16384" * 2000, "Training a network with .* Lower --hidden"),
     ],
     ids=lambda text: text[:30],
 )

@@ -17,6 +17,7 @@ from ppo_mpi.backends.loss_hooks import Loss
 from ppo_mpi.backends.optimizer import UserOptimizer
 from ppo_mpi.config import Config
 from ppo_mpi.errors import UsageError
+from ppo_mpi.functional.streams import KEY_STRIDE
 from ppo_mpi.functional.trees import Tree, tree_map
 from ppo_mpi.models.assessor import Assessor
 from ppo_mpi.models.user_modules import hook_modules
@@ -99,7 +100,8 @@ class Autograd(Generic[M]):
     ) -> tuple[float, dict[str, float]]:
         total = torch.as_tensor(out)
         for index, part in enumerate(self._micro_batches(rows)):
-            gradients, names, part_sums = self._differentiate(part, objective, key ^ (index << 40))
+            part_key = key + index * KEY_STRIDE
+            gradients, names, part_sums = self._differentiate(part, objective, part_key)
             if index == 0:
                 torch.cat([gradient.reshape(-1) for gradient in gradients], out=total)
                 sums = part_sums

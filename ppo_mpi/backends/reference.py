@@ -12,9 +12,12 @@ RESTATED = {
     "backends.objective": "efe3ad54423f",
     "functional.losses": "f506ea27fe38",
     "models.distribution": "bd9ec5aa5b88",
+    "models.actor_critic": "6b6bc3013917",
+    "models.encoders": "3dd5e36cd7ed",
+    "models.recurrent": "1605b29c4b39",
     "models.continuous": "82f97aa4a3e0",
 }
-_OWN_HOMES = ("ppo_mpi", "torch", "builtins", "types", "typing")
+_OWN_HOMES = ("ppo_mpi", "torch", "builtins", "types", "typing", "collections")
 
 
 def edited_file() -> str | None:

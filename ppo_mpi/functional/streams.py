@@ -8,6 +8,9 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
+# Between keys that must draw differently. Torch's CPU generator reads only the low 32 bits of one.
+KEY_STRIDE = 0x9E3779B1
+
 
 def stream(seed: int, purpose: str, *indices: int) -> np.random.Generator:
     return np.random.default_rng(_sequence(seed, purpose, indices))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ppo_mpi.batch.plan import check_plan
+from ppo_mpi.batch.plan import Plan, check_plan
 from ppo_mpi.batch.scaling import plan_for
 from ppo_mpi.config import OPTIONS, Config
 from ppo_mpi.errors import UsageError
@@ -111,10 +111,11 @@ def fit_shards(config: Config, given: dict[str, Any], ranks: int, say: Say) -> C
     return replace(config, num_envs=config.shards)
 
 
-def check_sizes(config: Config, movers: int) -> None:
+def check_sizes(config: Config, plan: Plan, movers: int, is_new: bool) -> None:
     """The checks that had to wait until the environment was made."""
-    check_plan(plan_for(config), config, movers)
-    check_schedule(config, movers)
+    check_plan(plan, config, movers)
+    if is_new:  # a resumed run may have passed points that no longer fit
+        check_schedule(config, movers)
 
 
 def check_schedule(config: Config, movers: int | None = None) -> None:

@@ -20,6 +20,7 @@ from ppo_mpi.parallel.tree import fold, leaves, subtrees
 T = TypeVar("T")
 # Up to this many ranks, one allgather is quicker than merging on the way to one rank and back.
 FEW_RANKS = 8
+_MERGE_TAG = 1000
 
 
 class Pulse:
@@ -100,7 +101,7 @@ class World:
             leads = self.rank == self.block.start
             if leads:
                 item = merge([pickle.loads(note) for note in notes] if notes else [item])
-                item = self.leaders.allreduce(item, lambda *pair: merge(list(pair)))
+                item = _merged_in_order(self.leaders, item, merge)
             if self.shared:
                 return pickle.loads(self.shared.exchange(_pickled(item) if leads else b"")[0])
             return item
@@ -194,6 +195,18 @@ class World:
 
 class AgreedUsageError(UsageError):
     """A UsageError that every rank raises at the same point, so that none is left waiting."""
+
+
+def _merged_in_order(comm: Any, item: T, merge: Callable[[list[T]], T]) -> T:
+    """mpi4py's allreduce also calls `merge` for ranks that are not consecutive, and drops that."""
+    distance = 1
+    while distance < comm.size and not comm.rank & distance:
+        if comm.rank + distance < comm.size:
+            item = merge([item, comm.recv(source=comm.rank + distance, tag=_MERGE_TAG)])
+        distance *= 2
+    if comm.rank:
+        comm.send(item, comm.rank - distance, _MERGE_TAG)
+    return comm.bcast(item)
 
 
 def _pickled(item: object) -> bytes:

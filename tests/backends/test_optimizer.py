@@ -57,7 +57,6 @@ class Unstorable(torch.optim.SGD):
         ({"optimizer": Exploding}, r"optimizer=.*Exploding.* left .*weight, \[16, 4\], not finite"),
         ({"optimizer": Unstorable}, "cannot be checkpointed"),
         ({"optimizer": "torch.optim:SGD", "weight_decay": 0.1}, "weight_decay is Adam's"),
-        ({"optimizer": "torch.optim:SGD", "backend": "fused"}, "backend=fused.*optimizer"),
     ],
 )
 def test_an_optimiser_that_cannot_work_is_refused(options, words):

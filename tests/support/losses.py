@@ -48,7 +48,7 @@ def copied(tensors):
 
 
 def _network(tensors, trunk, head, obs):
-    obs = (obs - tensors["obs_mean"]) * tensors["obs_scale"]
+    obs = ((obs - tensors["obs_mean"]) * tensors["obs_scale"]).clip(-10, 10)
     layer = f"{trunk}.encoder.vector.0"
     hidden = np.tanh(obs @ tensors[f"{layer}.weight"].T + tensors[f"{layer}.bias"])
     return hidden @ tensors[f"{head}.weight"].T + tensors[f"{head}.bias"]

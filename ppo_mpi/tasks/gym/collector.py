@@ -123,7 +123,7 @@ class EnvCollector:
         cut[:, length - 1] = True
         tails, memory = self._tails(play, length)
         apart: list[Any] = [slice(None)]
-        if self._config.backend == "torch":  # whose rows depend on the batch around them
+        if self._config.backend != "fused":  # torch's rows depend on the batch around them
             owners = tails.rows // valid.shape[1] % len(self.shards)
             apart = [owners == position for position in range(len(self.shards))]
         next_value = tails.next_values(play.value.ravel(), memory, key, apart).reshape(valid.shape)

@@ -55,6 +55,7 @@ class EnvTask(PolicyFiles):
 
     def _build(self, warn: Callable[[str], None]) -> None:
         config, state, world, source = self.config, self._state, self._world, self._source
+        check_sizes(config, state.plan, movers=1, is_new=not state.iteration)
         _check_options(config)
         self._spec = ModelSpec(config, source.codecs)
         name, self.why_this_backend = choose_backend(self._spec)
@@ -67,8 +68,8 @@ class EnvTask(PolicyFiles):
         indices = [envs_of(own, config.shards, state.plan.num_envs) for own in together]
         seeds_are_untried = self._make_groups(indices)
         vector = "compiled" if self._compiled else source.vector
-        self.config = replace(config, backend=name, vector=vector)
-        self._spec = ModelSpec(self.config, source.codecs, "mask" in self._groups[0].obs)
+        self.config = config = replace(config, backend=name, vector=vector)
+        self._spec = ModelSpec(config, source.codecs, "mask" in self._groups[0].obs)
         joint = shards if is_joint else None
         self._backend = backend = make_backend(name, self._spec, world.host_rank, joint)
         if config.model:  # only now is its size known
@@ -201,7 +202,6 @@ class EnvTask(PolicyFiles):
 
 
 def _check_options(config: Config) -> None:
-    check_sizes(config, movers=1)
     for name, option in OPTIONS.items():
         if option.task == "agents" and config.is_set(name) and name not in config.inert_options():
             raise UsageError(f"{name} is for a PettingZoo environment. Leave it out.")

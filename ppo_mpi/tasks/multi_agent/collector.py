@@ -14,7 +14,7 @@ from ppo_mpi.envs import purity
 from ppo_mpi.envs.games import Game, Outcome, Seen
 from ppo_mpi.envs.group import Call, Seeds
 from ppo_mpi.functional.moments import Moments
-from ppo_mpi.functional.streams import stream
+from ppo_mpi.functional.streams import KEY_STRIDE, stream
 from ppo_mpi.functional.trees import tree_map
 from ppo_mpi.metrics.episodes import Episode, info_values
 from ppo_mpi.parallel.world import Pulse
@@ -192,7 +192,7 @@ class AgentsCollector:
                     inputs if len(own) == len(seats) else tree_map(itemgetter(rows), inputs)
                 )
                 actor = table.actors[policy] if player == LIVE else table.pool.actor(player, policy)
-                key += 1 << 32  # or networks that draw from it would all explore alike
+                key += KEY_STRIDE  # or networks that draw from it would all explore alike
                 acted = actor.act(obs, noise, tree_map(np.copy, memory), key)
                 action[rows] = acted.action
                 self._remember(own, acted)

@@ -9,7 +9,7 @@ import numpy as np
 from ppo_mpi.backends.interface import Actor
 from ppo_mpi.envs.games import Game
 from ppo_mpi.envs.group import Seeds
-from ppo_mpi.functional.streams import borrowed_global_generators, stream
+from ppo_mpi.functional.streams import KEY_STRIDE, borrowed_global_generators, stream
 from ppo_mpi.parallel.world import World
 from ppo_mpi.spaces.actions import ActionCodec
 from ppo_mpi.tasks.multi_agent.roster import Roster, Sight
@@ -81,7 +81,7 @@ class Contest(NamedTuple):
                         noise = codec.noise(rng, 1, 1)[0] if self.rules.stochastic else None
                         before = memory.get(agent, actors[policy].initial_memory(1))
                         action, _, _, memory[agent] = actors[policy].act(
-                            obs, noise, before, key + length + (agent << 32)
+                            obs, noise, before, key + length + agent * KEY_STRIDE
                         )
                     actions[agent] = codec.decode_each(action)[0]
                     returns.setdefault(agent, 0.0)

@@ -48,7 +48,7 @@ class AgentsTask(PolicyFiles):
         choices = [choose_backend(spec) for spec in roster.specs.values()]
         name, self.why_this_backend = max(choices, key=lambda choice: choice[0] == "torch")
         self.config = config = replace(config, backend=name, vector="pettingzoo")
-        check_sizes(config, self._movers)
+        check_sizes(config, state.plan, self._movers, is_new=not state.iteration)
         self.check_memory(state.plan)
 
         self._backends = {policy: self._backend(policy) for policy in roster.specs}

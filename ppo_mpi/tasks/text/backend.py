@@ -36,7 +36,8 @@ class TextBackend(Autograd[TextPolicy]):
         super().__init__(TextPolicy(lm, config.temperature, not config.has_groups), config, device)
         self.decoder = fitted(Decoder(self.module, stops, config.decode_batch_size, pulse))
         if config.has_groups:
-            self.loss, shares = group_loss(config), can_share_prompts(self.decoder)
+            self.loss = group_loss(config, self.trained.values())
+            shares = can_share_prompts(self.decoder)
             for policy in filter(None, (self.module, self._reference)):
                 policy.shares_prompts = shares
         if config.precision == "bf16":

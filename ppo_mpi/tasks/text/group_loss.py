@@ -1,5 +1,7 @@
 """The loss of grpo and rloo: the usual one, with no value to learn."""
 
+from collections.abc import Iterable
+
 from torch import Tensor
 
 from ppo_mpi.backends.interface import Objective
@@ -29,8 +31,8 @@ class GrpoLoss(Loss):
 class RlooLoss(Loss):
     """A mean over completions, each with one ratio. A term for each token is averaged in it."""
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config, lambda batch: batch)
+    def __init__(self, config: Config, trained: Iterable[Tensor]) -> None:
+        super().__init__(config, lambda batch: batch, trained)
         self._policy = self._policy or _sequence_surrogate
 
     def __call__(self, batch: Tree, outputs: Tree, objective: Objective) -> Terms:
@@ -44,8 +46,10 @@ class RlooLoss(Loss):
         return loss * share, figures | {"samples": batch["first"]}
 
 
-def group_loss(config: Config) -> Loss:
-    return RlooLoss(config) if config.algo == "rloo" else GrpoLoss(config, lambda batch: batch)
+def group_loss(config: Config, trained: Iterable[Tensor]) -> Loss:
+    if config.algo == "rloo":
+        return RlooLoss(config, trained)
+    return GrpoLoss(config, lambda batch: batch, trained)
 
 
 def _sequence_surrogate(batch: Tree, outputs: Tree) -> Tensor:
