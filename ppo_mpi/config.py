@@ -48,6 +48,7 @@ _PPG = Needs("a ppg algo", lambda config: config.has_auxiliary_phase)
 _GROUPS = Needs("algo=grpo or rloo", lambda config: config.has_groups)
 _VALUES = Needs("an algo that learns values", lambda config: not config.has_groups)
 _ADAM = Needs("optimizer=adam", lambda config: config.optimizer == "adam")
+_ADAPTIVE = Needs("lr_schedule=adaptive", lambda config: config.lr_schedule == "adaptive")
 _GAUSSIAN = Needs("distribution=gaussian or tanh", lambda config: config.has_log_std)
 _BUILT_IN_MODEL = Needs("the built-in model", lambda config: not config.model)
 _BUILT_IN_DUAL = Needs(
@@ -121,7 +122,8 @@ class Config:
 
     algo: str = _learning("ppo", "choice", "what to optimise; grpo and rloo are for lm", choices=("ppo", "ppo-ewma", "ppg", "ppg-ewma", "grpo", "rloo"), builds="network")
     lr: float = _learning(3e-4, "float", "step size", change="epoch", low=0)
-    lr_schedule: str = _learning("constant", "choice", "linear decays the step size to 0 over total_steps", change="epoch", choices=("constant", "linear"))
+    lr_schedule: str = _learning("constant", "choice", "linear decays the step size to 0 over total_steps; adaptive steers it by the KL", change="epoch", choices=("constant", "linear", "adaptive"))
+    adaptive_kl: float = _learning(0.03, "float", "approx_kl that the adaptive step size aims at; it falls to 0 over total_steps", change="epoch", above=0, needs=_ADAPTIVE)
     schedule: dict[str, str] = _learning({}, "schedules", "live numbers by env step, linear between the points, such as clip=0:0.2,1e6:0", change="resume")
     optimizer: Named = _learning("adam", "callable", "or module:function(named_parameters) that returns a torch optimiser, or several", choices=("adam",))
     weight_decay: float = _learning(0.0, "float", "decoupled weight decay, which makes Adam AdamW", change="epoch", low=0)

@@ -134,7 +134,6 @@ class Run:
             **{name: getattr(state.plan, name) for name in config.schedule},
             "num_envs": state.plan.num_envs,
             "rollout_steps": self._steps,
-            "lr": state.lr,
             **of_training,
             "seconds": round(seconds, 6),
             "steps_per_second": round((state.env_steps - state.env_steps_before_rollout) / lap, 3),

@@ -5,12 +5,13 @@ from typing import Any
 
 Row = dict[str, Any]
 
-_COMMON = ("epoch", "iteration", "env_steps", "lr")
+_COMMON = ("epoch", "iteration", "env_steps")
 _JOINS: dict[str, Any] = {
     "samples": sum,
     "minibatches": sum,
     "kl_stop": any,
     "batch_size": max,
+    "lr": max,
     "phase": max,
 }
 
