@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ppo_mpi.backends.interface import Actor, Trainable
+from ppo_mpi.batch.adaptive_lr import AdaptiveLr
 from ppo_mpi.batch.plan import Plan
 from ppo_mpi.envs.group import Call
 from ppo_mpi.functional.moments import Moments
@@ -30,6 +31,7 @@ class PolicyState:
     skipped_in_a_row: int = 0
     # The total weight in the proximal policy's moving average; 0 until it is first set.
     ewma_weight: float = 0.0
+    adaptive_lr: AdaptiveLr = field(default_factory=AdaptiveLr)
     noise: NoiseEstimate = field(default_factory=NoiseEstimate)
     observations: Moments = field(default_factory=Moments)
     returns: Moments = field(default_factory=Moments)
@@ -104,10 +106,6 @@ class RunState:
         own = {name: value for name, value in saved.items() if name not in POLICY_FIELDS}
         own |= {"plan": plan, "episodes": EpisodeWindow(**saved["episodes"])}
         return cls(**own)
-
-    @property
-    def lr(self) -> float:
-        return self.plan.step_size(self.env_steps_before_rollout)
 
     @property
     def out_of_grad_steps(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ppo_mpi.algorithms.interface import Context, EpochData
 from ppo_mpi.algorithms.noise_meter import NoiseMeter
+from ppo_mpi.algorithms.step_size import StepSize
 from ppo_mpi.backends.interface import Objective, Update, Vector
 from ppo_mpi.batch.plan import batch_rows, row_samples
 from ppo_mpi.errors import TrainingError
@@ -36,7 +37,7 @@ class Learner:
         self._keys = [
             derived_seed(config.seed, "model", generation, s) << 31 for s in context.shards
         ]
-        self._noise = NoiseMeter(context)
+        self._noise, self.step_size = NoiseMeter(context), StepSize(context)
         # An average or a stale policy is some way off before the first step. Only steps can close
         # that gap, so counting it against target_kl would stop every later iteration at once.
         self._starts_apart = config.has_ewma or config.staleness > 0
@@ -58,7 +59,7 @@ class Learner:
         in_policy_phase = epoch.phase == "policy"
         noise_interval = self._noise.interval(size) if in_policy_phase else 0
         norms: list[float] = []
-        kl_stop, lr = False, state.lr
+        kl_stop, lr = False, self.step_size.begin_epoch()
         watches_kl = in_policy_phase and (self._starts_apart or state.plan.target_kl is not None)
 
         def step(shares: Sequence[Tree]) -> StepResult:
@@ -85,6 +86,8 @@ class Learner:
         result = run_epoch(step, sources, splits, context.world, config.shards, **gathering)
         self.cut_short = not kl_stop and sum(result.sizes) < sum(epoch.counts)
         self.measured_batch_size = result.sizes[0] * row_samples(config) if result.sizes else None
+        if in_policy_phase:
+            self.step_size.end_epoch(result.means.get("approx_kl"), len(norms), kl_stop)
         row = {
             "epoch": state.epoch,
             "iteration": state.iteration,

@@ -108,11 +108,13 @@ class Training:
             policy, report = member.policy, reports[name]
             # Only now, so that every epoch scored the data as it was collected.
             policy.set_observations(merge_moments([policy.observations, report.observations]))
+            member.learner.step_size.end_iteration()
             rows[name] = {
                 **{
                     term: total / max(1, report.samples)
                     for term, total in (report.reward_terms or {}).items()
                 },
+                "lr": member.learner.step_size.latest,
                 "batch_size": member.learner.measured_batch_size,
                 "explained_variance": member.algorithm.explained_variance,
                 "noise_scale": policy.noise.scale,

@@ -20,6 +20,7 @@ class Plan:
     epochs: int
     lr: float
     lr_schedule: str
+    adaptive_kl: float
     weight_decay: float
     gamma: float
     gae_lambda: float
@@ -109,7 +110,8 @@ def check_plan(plan: Plan, config: Config, movers: int | None = None) -> None:
         sizes += f", × {movers} agents"
     is_factory = not isinstance(config.env, str) or bool(re.search(r"^<|:[\w.]+$", config.env))
     may_have_agents = is_factory and config.vector in ("auto", "pettingzoo")
-    if plan.batch_size > rollout * (movers or 1) and (movers or not may_have_agents):
+    samples_are_known = movers or not may_have_agents
+    if plan.batch_size > rollout * (movers or 1) and samples_are_known:
         raise UsageError(
             f"batch_size={plan.batch_size} is larger than the rollout ({sizes}). "
             f"Lower --batch-size, or raise {remedy}."
@@ -131,4 +133,17 @@ def check_plan(plan: Plan, config: Config, movers: int | None = None) -> None:
         raise UsageError(
             "lr_schedule=linear decays over total_steps, which is none. "
             "Set total_steps, or lr_schedule=constant."
+        )
+    if plan.lr_schedule == "adaptive" and samples_are_known:
+        _check_kl_is_seen(plan, config, rollout * (movers or 1))
+
+
+def _check_kl_is_seen(plan: Plan, config: Config, samples: int) -> None:
+    if plan.epochs > 1 or config.has_ewma or config.staleness or config.replay_iterations > 1:
+        return
+    if 2 * samples < 3 * plan.batch_size:  # a remainder under half a batch is no step of its own
+        raise UsageError(
+            "lr_schedule=adaptive steers by the KL after a gradient step, and an iteration has "
+            f"only one (epochs=1, batch_size={plan.batch_size} of {samples}). "
+            "Lower --batch-size, raise --epochs, or choose another --lr-schedule."
         )
