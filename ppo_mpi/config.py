@@ -195,7 +195,7 @@ class Config:
     trust_remote_code: bool = _text(False, "bool", "run the Python code that comes with the model or classifier")
 
     batch_schedule: str | None = _resizing(None, "schedule", "batch sizes by env step, such as 0:256,50000:1024", change="resume")
-    batch_auto: bool = _resizing(False, "bool", "follow the gradient noise scale; implies invariant scaling", task="gym")
+    batch_auto: bool = _resizing(False, "bool", "follow the gradient noise scale; lr_schedule is then adaptive unless given", task="gym")
     batch_min: int = _resizing(64, "int", "smallest size that batch_auto picks", change="resume", low=1, high=2**24, needs=_with("batch_auto"))
     batch_max: int = _resizing(8192, "int", "largest size that batch_auto picks", change="resume", low=1, high=2**24, needs=_with("batch_auto"))
     batch_overhead: float = _resizing(512.0, "float", "r in batch_auto's target √(r × noise scale): a step's fixed cost, in samples", change="resume", above=0, needs=_with("batch_auto"))

@@ -1,4 +1,7 @@
-"""The automatic controller: follow the gradient noise scale, between bounds."""
+"""The automatic controller: follow the gradient noise scale, between bounds.
+
+The target is from McCandlish et al., arXiv 1812.06162.
+"""
 
 import math
 
@@ -9,16 +12,27 @@ from ppo_mpi.functional.noise import NoiseEstimate
 MARGIN = 1.8
 # Fresh noise measurements needed between two moves, since a move shifts the estimate.
 PATIENCE = 10
+# A longer step does not make up for too few of them.
+FEWEST_STEPS = 16
+
+
+def bounded(size: int, config: Config) -> int:
+    """Invariant scaling resizes the rollout too, so there the size sets no count of steps."""
+    largest = config.batch_max
+    if config.batch_scaling == "none":
+        rollout = config.num_envs * config.rollout_steps
+        largest = min(largest, max(config.batch_min, rollout * config.epochs // FEWEST_STEPS))
+        largest = min(largest, max(1, rollout // (2 if config.epochs == 1 else 1)))
+    return min(max(size, config.batch_min), largest)
 
 
 def next_batch_size(config: Config, noise: NoiseEstimate) -> int:
-    """Double or halve toward √(r × noise scale) (McCandlish et al., arXiv 1812.06162)."""
+    """Double, or halve as often as needed, toward √(r × noise scale)."""
     size = config.batch_size
     if noise.variance > 0:
         # A gradient that is lost in the noise has no scale to log, but calls for a larger batch.
-        target = math.sqrt(config.batch_overhead * (noise.scale or math.inf))
-        if target > size * MARGIN:
-            size *= 2
-        elif target < size / MARGIN:
-            size //= 2
-    return min(max(size, config.batch_min), config.batch_max)
+        target = math.sqrt(config.batch_overhead * noise.scale) if noise.scale else 2 * size
+        if not size / MARGIN <= target <= size * MARGIN:
+            # A signal near zero makes the scale too large by any factor, so it only ever doubles.
+            size = int(size * 2 ** min(1, round(math.log2(max(1, target) / size))))
+    return bounded(size, config)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from ppo_mpi.batch.auto import bounded
 from ppo_mpi.batch.plan import check_plan
 from ppo_mpi.batch.scaling import plan_for
 from ppo_mpi.config import OPTIONS, Config
@@ -31,6 +32,8 @@ def resolve(given: dict[str, Any], ranks: int, say: Say) -> Config:
         config = replace(config, recompute_advantages=False)  # a preset's choice gives way
     if given.get("encoder", "auto") != "auto" and not (config.lm or config.model):
         config = replace(config, small_images=given.get("small_images", True))
+    if config.batch_auto and "lr_schedule" not in given:
+        config = replace(config, lr_schedule="adaptive")
     for option, needed in config.inert_options().items():
         if option in given and config.is_set(option):
             say(f"{option} has no effect without {needed}.")
@@ -47,9 +50,7 @@ def resolve(given: dict[str, Any], ranks: int, say: Say) -> Config:
         config = replace(config, batch_size=config.num_envs * config.rollout_steps)
         say(f"batch_size is lowered to {config.batch_size}, the size of the rollout.")
     if config.batch_auto:
-        if given.get("batch_scaling") == "none":
-            say("batch_scaling is invariant, which batch_auto implies.")
-        config = replace(config, batch_scaling="invariant")
+        config = _for_batch_auto(config, given, say)
     if config.batch_scaling == "invariant":
         config = replace(
             config, reference_batch_size=config.reference_batch_size or config.batch_size
@@ -58,7 +59,7 @@ def resolve(given: dict[str, Any], ranks: int, say: Say) -> Config:
         raise UsageError("reference_batch_size has no effect without --batch-scaling invariant.")
     if config.eval_prompts and "eval_every" not in given:
         config = replace(config, eval_every=max(config.num_envs, (config.total_steps or 0) // 10))
-    if config.total_steps is None and "lr_schedule" not in given:
+    if config.total_steps is None and config.lr_schedule == "linear" and "lr_schedule" not in given:
         config = replace(config, lr_schedule="constant")
 
     check_config(config)
@@ -81,6 +82,16 @@ def _for_groups(config: Config, given: dict[str, Any], ranks: int) -> Config:
     defaults = {"num_envs": num_envs, "batch_size": num_envs}
     defaults |= {"normalize_advantage": False, "reference_kl_coef": 0.0}
     return replace(config, **{name: v for name, v in defaults.items() if name not in given})
+
+
+def _for_batch_auto(config: Config, given: dict[str, Any], say: Say) -> Config:
+    if config.reference_batch_size and "batch_scaling" not in given:
+        config = replace(config, batch_scaling="invariant")
+    size = bounded(config.batch_size, config)
+    if config.batch_scaling == "none" and size != config.batch_size:
+        say(f"batch_size starts at {size}, the nearest within batch_auto's bounds.")
+        config = replace(config, batch_size=size)
+    return config
 
 
 def _at_start_of_schedule(config: Config, given: dict[str, Any], say: Say) -> Config:

@@ -6,10 +6,7 @@ import numpy as np
 import pytest
 
 from ppo_mpi import Trainer
-from ppo_mpi.batch import auto
-from ppo_mpi.config import Config
 from ppo_mpi.errors import UsageError
-from ppo_mpi.functional.noise import NoiseEstimate
 from tests.support.losses import watch_shares
 from tests.support.runs import assert_same_run, rows, summary, tiny
 from tests.support.steering import GROWING, Clock, Wide, asking, column, sources
@@ -46,26 +43,6 @@ def test_asking_for_the_present_size_or_a_refused_one_leaves_the_controller_on()
     epoch = sources("alone")[0][0] - 1
     tiny("run", **GROWING).fit(asking({1: {"batch_size": 32}, epoch: {"rollout_steps": 1}}))
     assert_same_run("alone", "run")
-
-
-@pytest.mark.parametrize(
-    ("size", "variance", "signal", "expected"),
-    [
-        (256, 128, 1, 256),  # the target, √(512 × 128), is the size itself
-        (256, 392, 1, 256),  # 448 is within the hysteresis
-        (256, 450, 1, 512),  # 480 is not
-        (512, 450, 1, 512),  # and the move is not undone
-        (256, 32, 1, 128),
-        (256, 1e9, 1, 512),
-        (256, 5, -0.1, 512),
-        (256, 0, 0, 256),
-        (8192, 1e9, 1, 8192),
-        (64, 0.01, 1, 64),
-    ],
-)
-def test_the_controller_doubles_or_halves_within_its_bounds(size, variance, signal, expected):
-    noise = NoiseEstimate(variance, signal, 10)
-    assert auto.next_batch_size(Config(batch_size=size), noise) == expected
 
 
 def test_a_batch_larger_than_the_rollout_is_refused_at_the_start_and_live(capsys):

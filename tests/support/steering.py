@@ -10,7 +10,7 @@ from tests.support.runs import rows
 PAUSE = 0.001
 # A step is said to cost so much that the controller doubles the batch whenever it may.
 GROWING = {"batch_auto": True, "batch_overhead": 1e9, "batch_max": 128, "batch_min": 16}
-GROWING |= {"epochs": 8, "total_steps": 1536}
+GROWING |= {"epochs": 8, "total_steps": 1536, "batch_scaling": "invariant"}
 
 
 class Clock(gym.Env):
