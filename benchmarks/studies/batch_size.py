@@ -1,11 +1,11 @@
-"""Does the batch size disturb learning: fixed, changed in mid-run, and chosen automatically?"""
+"""Does invariant scaling keep learning the same at other sizes, and over a resize in mid-run?"""
 
 from typing import Any
 
 import numpy as np
 
 from benchmarks.studies import figures
-from benchmarks.studies.runner import Arm, Result, parse_flags, run_missing
+from benchmarks.studies.runner import Arm, parse_flags, run_missing
 
 STEPS, REFERENCE, SIZES = 262_144, 128, (8, 32, 128, 512)
 # The setting that the scaling rules assume: one epoch and a moving-average proximal policy.
@@ -17,8 +17,6 @@ TASKS: dict[str, dict[str, Any]] = {
     "HalfCheetah-v5": {"lr": 1.5e-3, "gamma": 0.98, "log_std": -0.7},
 }
 _INVARIANT = {"batch_scaling": "invariant", "reference_batch_size": REFERENCE}
-# The share of the way from the untrained policy to the best curve's end that counts as learned.
-THRESHOLD = 0.6
 
 
 def arm(env: str, **options: Any) -> Arm:
@@ -33,20 +31,10 @@ def resized(env: str, size: int) -> Arm:
     return arm(env, batch_schedule=f"0:{REFERENCE},{STEPS // 2}:{size}", **_INVARIANT)
 
 
-def automatic(env: str, start: int) -> Arm:
-    return arm(env, batch_size=start, batch_auto=True, **_INVARIANT)
-
-
-def seconds_to(result: Result, threshold: float) -> float:
-    pairs = zip(result["cpu_seconds"], result["episode_return"], strict=True)
-    return next((s for s, value in pairs if value is not None and value >= threshold), np.inf)
-
-
 def study(env: str, panels: Any, workers: int) -> None:
     grid = {(size, scaled): fixed(env, size, scaled) for scaled in (True, False) for size in SIZES}
     changed = {"left alone": arm(env), "8× up": resized(env, 1024), "8× down": resized(env, 16)}
-    steered = {f"auto from {start}": automatic(env, start) for start in (8, 2048)}
-    run_missing([*grid.values(), *changed.values(), *steered.values()], workers)
+    run_missing([*grid.values(), *changed.values()], workers)
 
     untrained = figures.curves(grid[SIZES[-1], True].results())[1][:, 0].mean()
     best = max(figures.finals(a.results()).mean() for a in grid.values())
@@ -74,35 +62,10 @@ def study(env: str, panels: Any, workers: int) -> None:
     panels[2].set_title("resized in mid-run")
     figures.print_table(["Run", "Normalised return", "Seeds"], rows)
 
-    top = max(figures.curves(a.results())[1][:, -1].mean() for a in grid.values())
-    threshold = untrained + THRESHOLD * (top - untrained)
-    timed = {
-        f"{size}, {'invariant' if scaled else 'none'}": a for (size, scaled), a in grid.items()
-    }
-    times = {
-        name: np.median([seconds_to(result, threshold) for result in a.results()])
-        for name, a in (timed | steered).items()
-    }
-    quickest = min(times[name] for name in timed)
-    rows = [
-        [
-            name,
-            f"{t:.2f} s" if np.isfinite(t) else "not reached",
-            f"{t / quickest:.2f}×" if np.isfinite(t) else "",
-            figures.cell(normalised((timed | steered)[name]), 2),
-        ]
-        for name, t in times.items()
-    ]
-    header = ["Run", f"CPU time to {threshold:.0f}", "Over the best fixed", "Normalised return"]
-    figures.print_table(header, rows)
-    for name, a in steered.items():
-        figures.draw_band(panels[3], a.results(), name, "batch_size")
-    panels[3].set(title="sizes that auto chose", yscale="log")
-
 
 if __name__ == "__main__":
     flags = parse_flags(__doc__, list(TASKS))
-    figure, axes = figures.grid(len(flags.parts), 4)
+    figure, axes = figures.grid(len(flags.parts), 3)
     for task, task_panels in zip(flags.parts, axes, strict=True):
         study(task, task_panels, flags.workers)
     figures.save(figure, "batch-size")

@@ -8,7 +8,7 @@ import matplotlib
 import numpy as np
 
 from benchmarks.studies.runner import IMAGES, Result
-from ppo_mpi.results.interval import mean_interval
+from ppo_mpi.results.interval import bootstrap_interval, interquartile_mean, mean_interval
 
 matplotlib.use("Agg")
 
@@ -18,6 +18,14 @@ def cell(values: Sequence[float], digits: int = 0) -> str:
     interval = mean_interval(values)
     radius = (interval[1] - interval[0]) / 2 if interval else math.nan
     return f"{np.mean(values):,.{digits}f} ± {radius:,.{digits}f}"
+
+
+def iqm_cell(values: np.ndarray, digits: int) -> str:
+    """The interquartile mean, with its 95% bootstrap interval."""
+    if np.isinf(interquartile_mean(values)):
+        return "not reached"
+    low, high = bootstrap_interval(list(values), interquartile_mean) or (math.nan, math.nan)
+    return f"{interquartile_mean(values):.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
 def finals(results: list[Result]) -> np.ndarray:

@@ -26,6 +26,7 @@ Result = dict[str, Any]
 @dataclass(frozen=True)
 class Arm:
     options: dict[str, Any]
+    # Of the final evaluation; with 0, the last training episodes stand for it.
     episodes: int = 20
     program: str = "ppo_mpi"
     seeds: range = range(1, 6)
@@ -88,7 +89,9 @@ def _train(arm: Arm, seed: int) -> Result:
         if json.loads(Path(folder, "summary.json").read_text())["status"] != "finished":
             raise SystemExit("A signal stopped a run early, so its result is not kept.")
         rows = list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
-        final = evaluate_policy(folder, episodes=arm.episodes, seed=seed)["mean_return"]
+        final = rows[-1]["episode_return"]
+        if arm.episodes:
+            final = evaluate_policy(folder, episodes=arm.episodes, seed=seed)["mean_return"]
     columns = "env_steps", "episode_return", "cpu_seconds", "seconds", "batch_size", "noise_scale"
     curves = {name: [row[name] for row in rows] for name in columns}
     return curves | {"final": final}

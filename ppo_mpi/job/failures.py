@@ -57,7 +57,15 @@ def _debug_command(folder: Path) -> str:
     pdb = [sys.executable, "-m", "pdb", "-c", "continue"]
     spec = getattr(sys.modules["__main__"], "__spec__", None)
     module = spec.name if spec else Path(sys.argv[0]).name
-    if module in ("ppo_mpi.train", "ppo_mpi.__main__", "ppo-mpi", "ipykernel_launcher", "-c", "-", ""):
+    if module in (
+        "ppo_mpi.train",
+        "ppo_mpi.__main__",
+        "ppo-mpi",
+        "ipykernel_launcher",
+        "-c",
+        "-",
+        "",
+    ):
         return _command([*pdb, "-m", "ppo_mpi.train", f"--resume={folder}", "--scratch"])
     # A script has callbacks and factories that only the script can supply.
     script = ["-m", module.removesuffix(".__main__")] if spec else sys.argv[:1]
