@@ -104,7 +104,7 @@ def test_a_pair_trains_and_resumes_exactly_or_is_refused_by_name(pair, tmp_path)
         assert {12, 24} <= {row["batch_size"] for row in rows("whole", "epochs")}
 
 
-@pytest.mark.mpi(min_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 @pytest.mark.parametrize("feature", SINGLES, ids="+".join)
 def test_a_feature_begun_on_three_ranks_ends_on_one_with_the_same_bits(feature, comm, shared_path):
     from mpi4py import MPI

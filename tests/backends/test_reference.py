@@ -23,7 +23,7 @@ def test_an_edit_to_the_torch_loss_takes_effect_in_a_default_run():
     path.write_text(
         path.read_text().replace('"loss_value": value,', '"loss_value": 0 * value + 7,')
     )
-    result = command("train", *tiny_flags(out="run", quiet=False, total_steps=128))
+    result = command("train", *tiny_flags(out="run", quiet=False, total_steps=128, vector="sync"))
     assert "backend torch" in result.stdout
     assert "your edit to backends/objective.py" in result.stdout
     assert rows("run", "epochs")[0]["loss_value"] == 7

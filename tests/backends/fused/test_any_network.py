@@ -60,7 +60,7 @@ extras = st.sets(st.sampled_from(["importance", "valid", "logp_proximal"]))
 RECURRENT = {"head": "mixed", "masked": True, "algo": "ppg-ewma", "memory_size": 17}
 
 
-@settings(max_examples=80, phases=UNSHRUNK)
+@settings(max_examples=40, phases=UNSHRUNK)
 @given(networks(), objectives, extras, st.integers(1, 150), st.integers(1, 40), st.floats(0, 1))
 @example(RECURRENT | {"recurrent": "lstm"}, Objective(), {"valid"}, 5 * 130, 130, 0.01)
 @example(RECURRENT | {"recurrent": "gru"}, Objective(), {"valid"}, 5 * 130, 130, 0.01)

@@ -16,7 +16,7 @@ NETWORKS = {
 }
 
 
-@pytest.mark.mpi(min_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 @pytest.mark.parametrize("network", NETWORKS)
 def test_1_and_3_ranks_give_the_same_bits_across_a_resize_and_a_resume(comm, shared_path, network):
     from mpi4py import MPI
