@@ -56,7 +56,9 @@ AXES = {
         "none": {},
         "batch": {"batch_schedule": "0:12,30:24"},
         "invariant": {"batch_schedule": "0:12,24:24", "batch_scaling": "invariant"},
+        "adaptive": {"batch_schedule": "0:12,30:24", "lr_schedule": "adaptive", "epochs": 2},
     },
+    "optimiser": {"adam": {}, "rmsprop": {"optimizer": "torch.optim:RMSprop"}},
 }
 REFUSED = {
     ("ppg", "replay"): ("algo=ppg", "replay_iterations"),
