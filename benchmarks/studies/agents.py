@@ -16,7 +16,7 @@ from ppo_mpi import Trainer, evaluate_policy
 
 SEEDS = (1, 2, 3)
 SPREAD = {"env": "mpe2.simple_spread_v4:parallel_env", "total_steps": 300_000}
-TALK = {"env": "mpe2.simple_speaker_listener_v4:parallel_env", "total_steps": 100_000}
+TALK = {"env": "mpe2.simple_speaker_listener_v4:parallel_env", "total_steps": 400_000}
 SMALL = {"colors": 2, "hand_size": 2, "max_information_tokens": 3, "max_life_tokens": 1}
 TASKS: dict[str, dict[str, Any]] = {
     "four": {"env": "pettingzoo.classic.connect_four_v3:env"},
@@ -39,7 +39,8 @@ def score(task: str, seed: int, folder: Path) -> dict[str, Any]:
     run, result = folder / f"{task}-{seed}", folder / f"{task}-{seed}.json"
     if not result.exists():
         began = time.process_time()
-        Trainer(resume=run, seed=seed, quiet=True, **TASKS[task]).fit()
+        if Trainer(resume=run, seed=seed, quiet=True, **TASKS[task]).fit()["status"] != "finished":
+            raise SystemExit(f"{run} was stopped before its end, so it has no score yet.")
         seconds = time.process_time() - began
         found = evaluate_policy(run, 400, opponent="random" if task == "four" else None)
         rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
