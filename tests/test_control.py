@@ -36,6 +36,7 @@ SETTINGS = {
     "max_minutes": 60.0,
     "target_return": 1000.0,
     "lr_schedule": "linear",
+    "adaptive_kl": 0.01,
     "value_clip": 5.0,
     "vf_coef": 0.3,
     "kl_coef": 0.1,

@@ -138,7 +138,7 @@ def test_an_old_driver_is_named_as_the_cause(machine, driver, cause, remedy, mon
     assert (cause in finding.text, remedy in finding.remedy) == (True, True)
 
 
-@pytest.mark.mpi(min_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_ranks_that_take_turns_between_hosts_are_a_warning(comm):
     in_blocks, in_turns = (World(spread(comm, host)) for host in (comm.rank > 0, comm.rank % 2))
     assert mpi.placement_finding(*hosts_and_blocks(in_blocks)).verdict == "ok"

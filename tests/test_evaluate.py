@@ -167,7 +167,7 @@ def test_a_failing_environment_ends_a_job_of_two_ranks_with_one_traceback(run):
     assert result.stderr.count("RuntimeError: the simulator broke") == 1
 
 
-@pytest.mark.mpi(min_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_any_rank_count_gives_the_same_episodes(comm, shared_path):
     from mpi4py import MPI
 

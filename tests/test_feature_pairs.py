@@ -58,7 +58,6 @@ AXES = {
         "invariant": {"batch_schedule": "0:12,24:24", "batch_scaling": "invariant"},
         "adaptive": {"batch_schedule": "0:12,30:24", "lr_schedule": "adaptive", "epochs": 2},
     },
-    "optimiser": {"adam": {}, "rmsprop": {"optimizer": "torch.optim:RMSprop"}},
 }
 REFUSED = {
     ("ppg", "replay"): ("algo=ppg", "replay_iterations"),

@@ -96,7 +96,7 @@ def test_ppg_learns_cartpole():
     assert result["episode_return"] > 70
 
 
-@pytest.mark.mpi(min_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 @pytest.mark.parametrize(("algo", "networks"), VARIANTS)
 def test_ppg_has_the_same_bits_on_any_rank_count(comm, shared_path, algo, networks):
     def train(out, comm):

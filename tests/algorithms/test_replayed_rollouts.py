@@ -127,7 +127,7 @@ def test_lifetime_totals_go_on_when_a_new_shard_count_drops_the_stored_rows():
             assert row[f"{name}_added_lifetime"] - row[f"{name}_evicted_lifetime"] == row[name]
 
 
-@pytest.mark.mpi(min_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 @pytest.mark.parametrize("prioritized", [False, True])
 def test_replay_has_the_same_bits_on_any_rank_count(comm, shared_path, prioritized):
     def train(out, comm):

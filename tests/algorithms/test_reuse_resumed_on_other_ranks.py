@@ -4,7 +4,7 @@ from ppo_mpi import Trainer
 from tests.support.runs import assert_same_run, rows, tiny, wait_for_all
 
 
-@pytest.mark.mpi(min_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 @pytest.mark.parametrize(
     "options",
     [

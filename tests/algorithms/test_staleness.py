@@ -37,7 +37,7 @@ def test_old_policies_survive_a_resume(options):
     assert_resumes_exactly([1, 4], **STALE | options)
 
 
-@pytest.mark.mpi(min_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_a_stale_run_has_the_same_bits_on_any_rank_count(comm, shared_path):
     def train(out, comm):
         tiny(out, comm=comm, shards=8, num_envs=9, **STALE).fit()

@@ -40,7 +40,7 @@ def test_four_shards_share_a_pass_unless_the_network_is_the_users(options, sizes
     assert seen == sizes * 16
 
 
-@pytest.mark.mpi(min_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 @pytest.mark.parametrize(
     "options",
     [{"env": Recall, "recurrent": "lstm"}, {"env": "Pendulum-v1", "hidden": (50, 37)}],

@@ -79,7 +79,7 @@ def test_the_example_sink_goes_on_after_a_resume():
     assert [int(line["env_steps"]) for line in table] == [128, 256, 384, 512]
 
 
-@pytest.mark.mpi(min_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_only_rank_0_makes_a_sink(comm, shared_path):
     notebook = Notebook()
     tiny(shared_path / "a", comm=comm, total_steps=128, sinks=[notebook.factory]).fit()

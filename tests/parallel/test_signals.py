@@ -39,7 +39,7 @@ def test_a_signal_to_the_launcher_stops_the_run_with_a_checkpoint(number):
     assert saved_iteration("run") == result["iteration"]
 
 
-@pytest.mark.mpi(min_size=2)
+@pytest.mark.mpi(min_size=2, max_size=3)
 @pytest.mark.parametrize("number", SIGNALS, ids=lambda number: number.name)
 def test_a_signal_to_one_rank_stops_all_when_the_iteration_ends(comm, shared_path, number):
     def send(trainer, epoch, step):

@@ -34,6 +34,7 @@ class FusedBackend:
         self._inferring = cache(partial(passes.inferring, self._model))
         self._learning: dict[tuple[Any, ...], passes.Learning] = {}
         self._figures = np.zeros((0, 8), np.float32)
+        self._figure_rows = list(self._figures)
         self.size, self._module_is_out = self._graph.size, False
         self.notices: list[str] = []
         self._compile()

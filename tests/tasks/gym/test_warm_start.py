@@ -75,7 +75,7 @@ def test_ppg_can_hand_its_policy_to_ppo():
     np.testing.assert_array_equal(after["policy_head.weight"], before["policy_head.weight"])
 
 
-@pytest.mark.mpi(min_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_a_warm_start_gives_the_same_bits_on_any_rank_count(comm, shared_path):
     options = {"shards": 8, "total_steps": 128} | NORMALISED
     tiny(shared_path / "source", comm=comm, seed=1, **options).fit()

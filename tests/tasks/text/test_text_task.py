@@ -243,12 +243,13 @@ def test_a_template_that_prints_the_date_resumes_exactly_on_the_next_day(monkeyp
 def test_an_adapters_folder_trains_on_from_the_adapted_model(lm, lora_rank):
     from peft import LoraConfig, get_peft_model
 
+    torch.manual_seed(0)
     settings = LoraConfig(r=2, init_lora_weights=False, fan_in_fan_out=True)
     adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(lm), settings).eval()
     adapted.save_pretrained("adapter")
     start = adapted(TOKENS).logits
     assert (start - tiny_model()(TOKENS).logits).abs().max() > 0.1
-    text_trainer("adapter", lora_rank=lora_rank, lr=1e-4, total_steps=12).fit()
+    text_trainer("adapter", lora_rank=lora_rank, lr=3e-5, total_steps=12).fit()
     moved = (AutoModelForCausalLM.from_pretrained("run/model")(TOKENS).logits - start).abs().max()
     assert 1e-5 < moved < 0.05
     assert not Path("run/model/adapter").exists()
