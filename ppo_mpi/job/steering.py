@@ -186,7 +186,7 @@ class Steering:
             self._warn(f"Refused {asked} ({request.source}); the run goes on. {error}")
             request.reply({"refused": str(error)})
             return
-        changed = _describe_change(self.plan, plan, config)
+        changed = _describe_change(self.plan, plan, config, values)
         before = {name: getattr(self.config, name) for name in values}
         self.config, self.plan = config, plan
         if changed or not values.keys() <= scheduled:
@@ -225,13 +225,14 @@ def _is_record_of(recorded: dict[str, Any], row: dict[str, Any], at: Boundary) -
     )
 
 
-def _describe_change(old: Plan, new: Plan, config: Config) -> str:
+def _describe_change(old: Plan, new: Plan, config: Config, asked: dict[str, Any]) -> str:
     def text(value: Any) -> str:
         return f"{value:.6g}" if isinstance(value, float) else str(value).lower()
 
     unused = config.inert_options()
     return ", ".join(
         f"{name} {text(before)} -> {text(getattr(new, name))}"
+        + (f" (no effect without {unused[name]})" if name in unused else "")
         for name, before in vars(old).items()
-        if before != getattr(new, name) and name not in unused
+        if before != getattr(new, name) and (name in asked or name not in unused)
     )
