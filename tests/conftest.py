@@ -21,8 +21,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 # Two test processes share the cores, where spinning thread pools would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-# So that jobs started in a scratch folder find tests.support.
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")  # and so would spinning ranks
+# So that jobs started in a scratch folder find tests.support, and end sooner.
+_paths = [str(ROOT), str(ROOT / "tests/support/startup"), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 
 
 def under_mpi(config):

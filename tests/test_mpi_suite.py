@@ -4,15 +4,12 @@ import pytest
 
 from tests.support.jobs import RANK_COUNTS, ROOT, python
 
-# The tests load MPI before ppo_mpi can ask for this.
-SLEEPING_WAITS = {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"}
-
 
 @pytest.mark.parametrize("ranks", RANK_COUNTS)
 def test_the_mpi_tests_pass_on_every_rank(ranks):
     # mpi4py's runner and -x turn one rank's failure into an abort; the limit ends any other hang.
     words = ["-m", "mpi4py", "-m", "pytest", "-xq", "--only-mpi", "-p", "no:cacheprovider"]
-    result = python(*words, ranks=ranks, cwd=ROOT, timeout=600, env=SLEEPING_WAITS)
+    result = python(*words, ranks=ranks, cwd=ROOT, timeout=600)
     output = result.stdout + result.stderr
     assert result.returncode == 0, output
     passed = re.findall(r"(\d+) passed", result.stdout)

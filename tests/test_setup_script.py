@@ -80,3 +80,12 @@ def test_another_build_is_installed_once_and_then_kept():
 def test_the_oldest_environment_is_apart_and_takes_the_lower_bounds():
     assert "\ntorch==2.6\n" in setup_says("--oldest")
     assert [path.name for path in Path().glob(".venv*")] == [".venv-oldest"]
+
+
+def test_with_uv_pip_installs_only_torch_and_uv():
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", ".venv"], check=True)
+    write(".venv/bin/uv", '#!/bin/sh\necho uv "$@"\n')
+    by_pip, _, by_uv = setup_says("viz", INSTALLER="uv").partition("uv pip install")
+    assert "pins.txt torch uv\n" in by_pip
+    assert "--editable" not in by_pip
+    assert "pins.txt --editable .[" in by_uv
