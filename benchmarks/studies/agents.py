@@ -15,12 +15,17 @@ import numpy as np
 from ppo_mpi import Trainer, evaluate_policy
 
 SEEDS = (1, 2, 3)
-SPREAD = {"env": "mpe2.simple_spread_v4:parallel_env", "total_steps": 300_000}
-TALK = {"env": "mpe2.simple_speaker_listener_v4:parallel_env", "total_steps": 100_000}
+SPREAD = {"env": "mpe2.simple_spread_v4:parallel_env", "total_steps": 500_000}
+TALK = {"env": "mpe2.simple_speaker_listener_v4:parallel_env", "total_steps": 200_000}
+TALK |= {"central_critic": True}
 SMALL = {"colors": 2, "hand_size": 2, "max_information_tokens": 3, "max_life_tokens": 1}
 TASKS: dict[str, dict[str, Any]] = {
     "four": {"env": "pettingzoo.classic.connect_four_v3:env"},
-    "hanabi": {"env": "pettingzoo.classic.hanabi_v5:env", "env_kwargs": SMALL},
+    "hanabi": {
+        "env": "pettingzoo.classic.hanabi_v5:env",
+        "env_kwargs": SMALL,
+        "total_steps": 10**6,
+    },
     "spread": SPREAD,
     "spread-central": SPREAD | {"central_critic": True},
     "talk": TALK,
