@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from ppo_mpi import UsageError
+from tests.support.games import Meadow, Nim
 from tests.support.runs import assert_same_run, rows, tiny, wait_for_all
 
 
@@ -19,24 +20,57 @@ class Pixels(gym.ObservationWrapper):
         return np.resize((observation * 50 + 128).clip(0, 255), (8, 8, 1)).astype(np.uint8)
 
 
+def network(observation_space, *layers):
+    """A linear layer of 8 units over the whole observation, then `layers`."""
+    import torch
+    from torch import nn
+
+    class Joined(nn.Module):
+        def forward(self, obs):
+            leaves = obs.values() if isinstance(obs, dict) else [obs]
+            return torch.cat([leaf.flatten(1) for leaf in leaves], 1)
+
+    return nn.Sequential(Joined(), nn.Linear(gym.spaces.flatdim(observation_space), 8), *layers)
+
+
 def own_network(observation_space, action_space):
     from torch import nn
 
-    return nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Softsign())
+    return network(observation_space, nn.Dropout(), nn.Softsign())
 
 
 def traceable_network(observation_space, action_space):
     from torch import nn
 
-    return nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.GELU())
+    return network(observation_space, nn.LayerNorm(8), nn.GELU())
 
 
 def small_values(batch, outputs):
     return {"small": 0.1 * outputs["value"].square() - 0.1 * outputs["logp"]}
 
 
+def unclipped(batch, outputs):
+    return -(outputs["logp"] - batch["logp"]).exp() * batch["advantage"]
+
+
+def bonus(rollout):
+    return {"bonus": -0.1 * rollout["logp"]}
+
+
+def one_step(rollout):
+    target = rollout["reward"] + rollout.gamma * rollout["next_value"]
+    return target - rollout["value"], target
+
+
 # The first value on each axis is the plain one.
 AXES = {
+    "task": {
+        "compiled": {},
+        "cnn": {"wrappers": [Pixels]},
+        "beta": {"env": "Pendulum-v1", "vector": "sync", "distribution": "beta", "env_restarts": 1},
+        "team": {"env": Meadow, "central_critic": True},
+        "self-play": {"env": Nim, "self_play": 0.6, "pool_size": 2, "pool_every": 1},
+    },
     "algorithm": {
         "ppo": {},
         "ppo-ewma": {"algo": "ppo-ewma"},
@@ -46,10 +80,18 @@ AXES = {
     "reuse": {"none": {}, "replay": {"replay_iterations": 2}, "stale": {"staleness": 2}},
     "model": {
         "mlp": {},
-        "cnn": {"wrappers": [Pixels]},
         "lstm": {"recurrent": "lstm", "memory_size": 8, "chunk_steps": 2},
         "own": {"model": own_network},
         "traced": {"model": traceable_network, "extra_loss": small_values},
+    },
+    "seams": {
+        "none": {},
+        "returns": {
+            "extra_reward": bonus,
+            "advantages": one_step,
+            "schedule": {"gamma": "0:0.9,120:0.99"},
+        },
+        "update": {"policy_loss": unclipped, "optimizer": "torch.optim:RMSprop"},
     },
     "backend": {"auto": {}, "fused": {"backend": "fused"}, "torch": {"backend": "torch"}},
     "resize": {
@@ -57,6 +99,7 @@ AXES = {
         "batch": {"batch_schedule": "0:12,30:24"},
         "invariant": {"batch_schedule": "0:12,24:24", "batch_scaling": "invariant"},
         "adaptive": {"batch_schedule": "0:12,30:24", "lr_schedule": "adaptive", "epochs": 2},
+        "batch-auto": {"batch_auto": True, "batch_min": 6, "epochs": 2},
     },
 }
 REFUSED = {
@@ -65,9 +108,11 @@ REFUSED = {
     ("replay", "lstm"): ("replay_iterations", "recurrent"),
     ("cnn", "fused"): ("image", "backend=fused"),
     ("own", "fused"): ("model", "backend=fused"),
+    ("team", "batch-auto"): ("batch_auto", "polic"),
 }
 SMALL = {"num_envs": 6, "shards": 3, "rollout_steps": 4, "batch_size": 12, "epochs": 1}
 SMALL |= {"total_steps": 120, "normalize_obs": True, "normalize_reward": True}
+SMALL |= {"tensorboard": False}
 PAIRS = {
     (first, second): SMALL | AXES[one][first] | AXES[other][second]
     for one, other in combinations(AXES, 2)
@@ -101,7 +146,10 @@ def test_a_pair_trains_and_resumes_exactly_or_is_refused_by_name(pair, tmp_path)
     assert tiny("parts", **options).fit(stop_after_one_iteration)["status"] == "stopped"
     tiny("parts", resume="parts", **options).fit()
     assert_same_run("whole", "parts")
-    if "batch_schedule" in options:
+    if "batch_schedule" in options and {"team", "self-play"} & set(pair):
+        # A game's rollouts have remainders, which join a minibatch.
+        assert [row["values"] for row in rows("whole", "changes")] == [{"batch_size": 24}]
+    elif "batch_schedule" in options:
         assert {12, 24} <= {row["batch_size"] for row in rows("whole", "epochs")}
 
 

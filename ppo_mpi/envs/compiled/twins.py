@@ -1,6 +1,7 @@
 """Find the twin of a Gymnasium task, and try it against the installed Gymnasium."""
 
 from collections.abc import Callable, Mapping
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -63,7 +64,8 @@ def difference(twin: CompiledEnv, env: Any, steps: int = _TRIAL_STEPS) -> str | 
         if states and step >= steps:
             twin.state[:] = rng.uniform(*states).astype(np.float32)
             env.unwrapped.state = twin.state.copy()
-        ours, theirs = (each.step(_action(space, step)) for each in (twin, env))
+        action = _action(space, step)
+        ours, theirs = twin.step(copy(action)), env.step(action)
         parts = "observations", "rewards", "endings", "time limits"
         for part, first, second in zip(parts, ours, theirs, strict=False):
             if not _alike(first, second):
@@ -81,4 +83,6 @@ def _action(space: Any, step: int) -> Any:
 
 
 def _alike(first: Any, second: Any) -> bool:
-    return bool(np.all(np.abs(np.subtract(first, second, dtype=float)) <= _TOLERANCE))
+    if not isinstance(first, np.ndarray):
+        return abs(float(first) - float(second)) <= _TOLERANCE
+    return bool(abs(np.subtract(first, second, dtype=float)).max() <= _TOLERANCE)
