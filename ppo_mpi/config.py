@@ -203,7 +203,7 @@ class Config:
     reference_batch_size: int | None = _resizing(None, "int", "size for which the other values are given; by default the starting size", low=1, high=2**24)
     replay_changes: str | None = _resizing(None, "path", "run folder or changes.jsonl whose live changes this run repeats")
 
-    replay_iterations: int = _reuse(1, "int", "train on this many latest rollouts", low=1, high=1024, task="gym")
+    replay_iterations: int = _reuse(1, "int", "train on this many latest rollouts, which are then shorter unless rollout_steps is given", low=1, high=1024, task="gym")
     prioritized: bool = _reuse(False, "bool", "draw replayed steps by the size of their advantage")
     staleness: int = _reuse(0, "int", "collect with the policy of this many iterations ago", low=0, high=1024)
     prefetch: int = _reuse(0, "int", "minibatches gathered ahead on a thread", change="resume", low=0, high=64)
@@ -223,6 +223,11 @@ class Config:
     threads: int = _machine(1, "int", "compute threads of each rank; it changes the bits", change="resume", low=1, high=1024)
     precision: str = _machine("fp32", "choice", "arithmetic of the network", change="resume", choices=("fp32", "bf16"), fused=False)
     timeout: float | None = _machine(None, "float", "seconds a rank may be stuck; by default 1800 with several ranks, no limit with one", change="resume", above=0)
+
+    @property
+    def epoch_steps(self) -> int:
+        """The env steps that an epoch covers."""
+        return self.num_envs * self.rollout_steps * self.replay_iterations
 
     @property
     def has_ewma(self) -> bool:

@@ -20,7 +20,7 @@ def bounded(size: int, config: Config) -> int:
     """Invariant scaling resizes the rollout too, so there the size sets no count of steps."""
     largest = config.batch_max
     if config.batch_scaling == "none":
-        rollout = config.num_envs * config.rollout_steps
+        rollout = config.epoch_steps
         largest = min(largest, max(config.batch_min, rollout * config.epochs // FEWEST_STEPS))
         largest = min(largest, max(1, rollout // (2 if config.epochs == 1 else 1)))
     return min(max(size, config.batch_min), largest)

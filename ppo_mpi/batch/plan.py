@@ -108,10 +108,12 @@ def check_plan(plan: Plan, config: Config, movers: int | None = None) -> None:
         )
     if movers and movers > 1:
         sizes += f", × {movers} agents"
+    if config.replay_iterations > 1:
+        sizes += f", × {config.replay_iterations} replayed"
     is_factory = not isinstance(config.env, str) or bool(re.search(r"^<|:[\w.]+$", config.env))
     may_have_agents = is_factory and config.vector in ("auto", "pettingzoo")
     samples_are_known = movers or not may_have_agents
-    if plan.batch_size > rollout * (movers or 1) and samples_are_known:
+    if plan.batch_size > rollout * config.replay_iterations * (movers or 1) and samples_are_known:
         raise UsageError(
             f"batch_size={plan.batch_size} is larger than the rollout ({sizes}). "
             f"Lower --batch-size, or raise {remedy}."

@@ -115,7 +115,8 @@ class Steering:
             return False
         # A batch may be too large for this rollout and yet fit the one already asked for.
         grows = {"num_envs", "rollout_steps"} & self.waiting_values().keys()
-        too_large = values["batch_size"] > self.plan.num_envs * self.plan.rollout_steps
+        rollout = self.plan.num_envs * self.plan.rollout_steps
+        too_large = values["batch_size"] > rollout * self.config.replay_iterations
         return self.config.batch_scaling == "invariant" or bool(grows and too_large)
 
     def _follow_schedule(self, at: Boundary) -> None:

@@ -1,5 +1,6 @@
 """Lay the given options over the preset and the defaults, and refuse what cannot work."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,8 @@ from ppo_mpi.options.schedule import points_of, scheduled_values
 from ppo_mpi.options.values import schedule_points
 
 Say = Callable[[str], None]
+# Replay's defaults are measured with this many rollouts, and shrink no further with more.
+_MOST_PARTS = 4
 
 
 def resolve(given: dict[str, Any], ranks: int, say: Say) -> Config:
@@ -28,6 +31,8 @@ def resolve(given: dict[str, Any], ranks: int, say: Say) -> Config:
         config = replace(config, rollout_steps=given.get("rollout_steps", 1))
     if config.has_groups:
         config = _for_groups(config, given, ranks)
+    if config.replay_iterations > 1 and "rollout_steps" not in given and not config.lm:
+        config = _for_replay(config, given, say)
     if config.recurrent and "recompute_advantages" not in given:
         config = replace(config, recompute_advantages=False)  # a preset's choice gives way
     if given.get("encoder", "auto") != "auto" and not (config.lm or config.model):
@@ -46,8 +51,8 @@ def resolve(given: dict[str, Any], ranks: int, say: Say) -> Config:
         if given.get("batch_size", first) != first:
             say(f"batch_size starts at {first}, the schedule's size for step 0.")
         config = replace(config, batch_size=first)
-    elif "batch_size" not in given and config.batch_size > config.num_envs * config.rollout_steps:
-        config = replace(config, batch_size=config.num_envs * config.rollout_steps)
+    elif "batch_size" not in given and config.batch_size > config.epoch_steps:
+        config = replace(config, batch_size=config.epoch_steps)
         say(f"batch_size is lowered to {config.batch_size}, the size of the rollout.")
     if config.batch_auto:
         config = _for_batch_auto(config, given, say)
@@ -82,6 +87,20 @@ def _for_groups(config: Config, given: dict[str, Any], ranks: int) -> Config:
     defaults = {"num_envs": num_envs, "batch_size": num_envs}
     defaults |= {"normalize_advantage": False, "reference_kl_coef": 0.0}
     return replace(config, **{name: v for name, v in defaults.items() if name not in given})
+
+
+def _for_replay(config: Config, given: dict[str, Any], say: Say) -> Config:
+    """Replay pays by more updates of the policy, each from a smaller rollout and each shorter."""
+    parts = min(config.replay_iterations, _MOST_PARTS)
+    defaults: dict[str, Any] = {
+        "rollout_steps": math.ceil(config.rollout_steps / parts),
+        "epochs": math.ceil(config.epochs / config.replay_iterations),
+        "batch_size": math.ceil(config.batch_size / math.sqrt(parts)),
+        "clip": round(config.clip / math.sqrt(parts), 3),
+    }
+    defaults = {name: value for name, value in defaults.items() if name not in given}
+    say(f"For replay, {', '.join(f'{name} is {value}' for name, value in defaults.items())}.")
+    return replace(config, **defaults)
 
 
 def _for_batch_auto(config: Config, given: dict[str, Any], say: Say) -> Config:

@@ -2,7 +2,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from ppo_mpi import Trainer
+from ppo_mpi import Trainer, UsageError
+from ppo_mpi.options.resolve import resolve
 from tests.support.losses import (
     assert_resumes_exactly,
     decoupled_loss,
@@ -136,3 +137,26 @@ def test_replay_has_the_same_bits_on_any_rank_count(comm, shared_path, prioritiz
 
     assert_same_on_one_rank(comm, shared_path, train)
     assert rows(shared_path / "all", "metrics")[-1]["num_env_steps_added_lifetime"] == 744
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"replay_iterations": 4}, (32, 1, 128, 0.1)),
+        ({"replay_iterations": 3, "env": "Walker2d-v5", "preset": "mujoco"}, (86, 4, 148, 0.115)),
+        ({"replay_iterations": 64}, (32, 1, 128, 0.1)),
+        ({"replay_iterations": 4, "epochs": 2, "clip": 0.3, "batch_size": 99}, (32, 2, 99, 0.3)),
+        ({"replay_iterations": 4, "rollout_steps": 100}, (100, 4, 256, 0.2)),
+    ],
+)
+def test_replay_shrinks_what_is_not_given(given, expected):
+    config = resolve({"preset": None} | given, 1, print)
+    assert (config.rollout_steps, config.epochs, config.batch_size, config.clip) == expected
+
+
+def test_a_batch_may_be_as_large_as_all_replayed_rollouts():
+    options = {"preset": "none", "replay_iterations": 4, "total_steps": 1280, "quiet": True}
+    Trainer(out="run", batch_size=1024, **options).fit()
+    assert [row["batch_size"] for row in rows("run", "epochs")] == [256, 512, 768, 1024, 1024]
+    with pytest.raises(UsageError, match="256, × 4 replayed"):
+        Trainer(batch_size=1025, **options)
