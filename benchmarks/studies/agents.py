@@ -47,7 +47,8 @@ def score(task: str, seed: int, folder: Path) -> dict[str, Any]:
         if Trainer(resume=run, seed=seed, quiet=True, **TASKS[task]).fit()["status"] != "finished":
             raise SystemExit(f"{run} was stopped before its end, so it has no score yet.")
         seconds = time.process_time() - began
-        found = evaluate_policy(run, 400, opponent="random" if task == "four" else None)
+        episodes, opponent = (2000, "random") if task == "four" else (400, None)
+        found = evaluate_policy(run, episodes, opponent=opponent)
         rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
         share = sum(row["time_env"] for row in rows) / rows[-1]["seconds"]
         result.write_text(json.dumps(found | {"cpu_seconds": seconds, "env_share": share}))

@@ -11,6 +11,7 @@ from benchmarks.studies.runner import IMAGES, Result
 from ppo_mpi.results.interval import bootstrap_interval, interquartile_mean, mean_interval
 
 matplotlib.use("Agg")
+SCORE_COLUMNS = "Final policy", "Worst seed", "CPU time"
 
 
 def cell(values: Sequence[float], digits: int = 0) -> str:
@@ -25,11 +26,16 @@ def iqm_cell(values: np.ndarray, digits: int) -> str:
     if np.isinf(interquartile_mean(values)):
         return "not reached"
     low, high = bootstrap_interval(list(values), interquartile_mean) or (math.nan, math.nan)
-    return f"{interquartile_mean(values):.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+    return f"{interquartile_mean(values):,.{digits}f} ({low:,.{digits}f} to {high:,.{digits}f})"
 
 
 def finals(results: list[Result]) -> np.ndarray:
     return np.array([result["final"] for result in results])
+
+
+def score_cells(results: list[Result]) -> list[str]:
+    seconds = np.median([result["cpu_seconds"][-1] for result in results])
+    return [iqm_cell(finals(results), 0), f"{finals(results).min():,.0f}", f"{seconds:.0f} s"]
 
 
 def curves(results: list[Result], column: str = "episode_return") -> tuple[np.ndarray, np.ndarray]:

@@ -1,50 +1,46 @@
-"""What replay gains, and what stale data costs, on HalfCheetah."""
+"""What replay gains, and what stale data costs."""
 
 from typing import Any
 
 from benchmarks.studies import batch_size, figures
-from benchmarks.studies.runner import Arm, parse_flags, run_missing
-from benchmarks.studies.scores import SCORED_SEEDS, preset_arm
+from benchmarks.studies.runner import parse_flags, run_missing
+from benchmarks.studies.scores import preset_arm
 
-ENV = "HalfCheetah-v5"
-# Three passes over four rollouts make about as many gradient steps as the preset's ten over one.
-REPLAY = {"env": ENV, "total_steps": 700_000, "replay_iterations": 4, "epochs": 3}
+REPLAYED = "HalfCheetah-v5", "Hopper-v5"
 
 
-def compare(arms: dict[str, Arm], against: dict[str, str], panel: Any, workers: int) -> None:
+def replay(env: str, panel: Any, workers: int) -> None:
+    arms = {
+        "PPO, 1M steps": preset_arm(env),
+        "replay of 4, 700k steps": preset_arm(env, replay_iterations=4, total_steps=700_000),
+    }
     run_missing(list(arms.values()), workers)
-    finals = {name: figures.finals(arm.results()) for name, arm in arms.items()}
-    rows = []
+    rows = [[env, name, *figures.score_cells(arm.results())] for name, arm in arms.items()]
+    figures.print_table(["Task", "Run", *figures.SCORE_COLUMNS], rows)
     for name, arm in arms.items():
-        share = (
-            f"{finals[name].mean() / finals[against[name]].mean():.0%}" if name in against else ""
-        )
-        rows.append([name, figures.cell(finals[name]), share])
         figures.draw_band(panel, arm.results(), name)
-    figures.print_table(["Run", "Final policy", "Share kept"], rows)
-
-
-def replay(panel: Any, workers: int) -> None:
-    replaying = Arm(REPLAY, seeds=SCORED_SEEDS)
-    arms = {"PPO, 1M steps": preset_arm(ENV), "replay of 4, 700k steps": replaying}
-    compare(arms, {"replay of 4, 700k steps": "PPO, 1M steps"}, panel, workers)
 
 
 def staleness(panel: Any, workers: int) -> None:
-    algos = "ppo-ewma", "ppo"
-    arms = {
-        f"{algo}, staleness {n}": batch_size.arm(ENV, algo=algo, staleness=n)
-        for algo in algos
-        for n in (0, 8)
-    }
-    compare(arms, {f"{a}, staleness 8": f"{a}, staleness 0" for a in algos}, panel, workers)
+    rows = []
+    for algo in "ppo-ewma", "ppo":
+        arms = {n: batch_size.arm("HalfCheetah-v5", algo=algo, staleness=n) for n in (0, 8)}
+        run_missing(list(arms.values()), workers)
+        fresh, stale = (figures.finals(arm.results()) for arm in arms.values())
+        kept = stale.mean() / fresh.mean()
+        rows.append([algo, figures.cell(fresh), figures.cell(stale), f"{kept:.0%}"])
+        for n, arm in arms.items():
+            figures.draw_band(panel, arm.results(), f"{algo}, staleness {n}")
+    figures.print_table(["Algorithm", "Staleness 0", "Staleness 8", "Share kept"], rows)
 
 
 if __name__ == "__main__":
-    parts = {"replay": replay, "staleness": staleness}
-    flags = parse_flags(__doc__, list(parts))
+    flags = parse_flags(__doc__, [*REPLAYED, "staleness"])
     figure, axes = figures.grid(1, len(flags.parts))
     for part, part_panel in zip(flags.parts, axes.flat, strict=True):
-        parts[part](part_panel, flags.workers)
-        part_panel.set_title(f"{ENV}: {part}")
+        if part == "staleness":
+            staleness(part_panel, flags.workers)
+        else:
+            replay(part, part_panel, flags.workers)
+        part_panel.set_title(part)
     figures.save(figure, "reuse")

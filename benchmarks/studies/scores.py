@@ -3,24 +3,25 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from benchmarks.studies import figures
 from benchmarks.studies.runner import Arm, parse_flags, run_missing
 
-# Env steps, the target, and evaluation episodes for each seed.
+# The env steps of each task.
 TASKS = {
-    "CartPole-v1": (100_000, 500, 50),
-    "Pendulum-v1": (100_000, -175, 100),
-    "Acrobot-v1": (500_000, -80, 100),
-    "LunarLander-v3": (1_000_000, 250, 50),
-    "HalfCheetah-v5": (1_000_000, 5800, 20),
-    "Hopper-v5": (1_000_000, 2600, 20),
-    "Walker2d-v5": (1_000_000, 3600, 20),
-    "Ant-v5": (1_000_000, 3300, 20),
+    "CartPole-v1": 100_000,
+    "Pendulum-v1": 100_000,
+    "Acrobot-v1": 500_000,
+    "MountainCar-v0": 500_000,
+    "MountainCarContinuous-v0": 100_000,
+    "LunarLander-v3": 1_000_000,
+    "BipedalWalker-v3": 1_000_000,
+    "HalfCheetah-v5": 1_000_000,
+    "Hopper-v5": 1_000_000,
+    "Walker2d-v5": 1_000_000,
+    "Ant-v5": 1_000_000,
+    "Swimmer-v5": 1_000_000,
+    "Humanoid-v5": 1_000_000,
 }
-# Tune presets on seeds from 100 up, never on these.
-SCORED_SEEDS = range(11, 16)
 _SAME = {"preset": "none", "num_envs": 8, "rollout_steps": 128, "batch_size": 128, "epochs": 4}
 _SAME |= {"lr": 1e-3, "total_steps": 102_400}
 # On Acrobot, either trainer is slow to find the goal on about one seed in four.
@@ -33,8 +34,10 @@ PARITY: dict[str, dict[str, Any]] = {
 }
 
 
-def preset_arm(env: str) -> Arm:
-    return Arm({"env": env, "total_steps": TASKS[env][0]}, TASKS[env][2], seeds=SCORED_SEEDS)
+def preset_arm(env: str, **options: Any) -> Arm:
+    """Tune presets on seeds from 100 up, never on these."""
+    episodes, seeds = (10, range(21, 31)) if TASKS[env] >= 10**6 else (50, range(21, 41))
+    return Arm({"env": env, "total_steps": TASKS[env]} | options, episodes, seeds=seeds)
 
 
 def scores(envs: list[str], workers: int) -> None:
@@ -42,16 +45,13 @@ def scores(envs: list[str], workers: int) -> None:
     figure, axes = figures.grid(math.ceil(len(envs) / 4), min(len(envs), 4))
     rows = []
     for env, panel in zip(envs, axes.flat, strict=False):
-        results, (steps, target, _) = preset_arm(env).results(), TASKS[env]
-        times = [np.median([r[name][-1] for r in results]) for name in ("cpu_seconds", "seconds")]
-        score = figures.cell(figures.finals(results))
-        rows.append([env, f"{steps:,}", score, f"{target:,}", *(f"{t:.0f} s" for t in times)])
+        results = preset_arm(env).results()
+        rows.append([env, f"{TASKS[env]:,}", len(results), *figures.score_cells(results)])
         figures.draw_band(panel, results, env)
-        panel.axhline(target, color="grey", linestyle=":")
         panel.set_title(env)
     for unused in axes.flat[len(envs) :]:
         unused.remove()
-    figures.print_table(["Task", "Steps", "Final policy", "Target", "CPU time", "Wall time"], rows)
+    figures.print_table(["Task", "Steps", "Seeds", *figures.SCORE_COLUMNS], rows)
     figures.save(figure, "scores")
 
 
