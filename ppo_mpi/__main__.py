@@ -24,6 +24,8 @@ def _dispatch(words: Sequence[str]) -> int:
     parser = Parser("", "Each command has its own --help.", usage="ppo-mpi COMMAND [...]")
     parser.add_argument("--version", action="version", version=f"ppo_mpi {VERSION}")
     parser.add_argument("command", choices=COMMANDS)
+    if not words:
+        parser.error(f"name a command: {', '.join(COMMANDS)}")
     command = parser.parse_args(words[:1]).command
     return import_module(f"ppo_mpi.{command}").main(words[1:])
 

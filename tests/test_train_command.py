@@ -53,6 +53,7 @@ def refusal(capsys, monkeypatch):
         ("--lr", "--lr: expected one argument"),
         ("--lr -1e-3", "lr=.* at least 0"),
         ("--algo dqn", "one of: ppo"),
+        ("--env mpe2.simple_spread_v4 --out run", "mpe2.simple_spread_v4:NAME.* parallel_env"),
         ("--env cartpole-v1 --out run", "Unknown environment .* Did you mean CartPole-v1"),
         ("--env no_such_module:make", "cannot be imported"),
         ("--env-kwargs mass=2", "mass.*--env-kwargs"),
@@ -184,3 +185,9 @@ def test_the_scripts_refuse_bad_arguments_before_they_install(words, message):
     result = subprocess.run([ROOT / "scripts" / script, *arguments], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (2, "")
     assert message in result.stderr
+
+
+def test_the_bare_command_lists_the_others():
+    result = python("-m", "ppo_mpi")
+    assert result.returncode == 2
+    assert "Name a command: train, sweep, control" in result.stderr

@@ -208,6 +208,11 @@ def _find_spec(env_id: str, other_names: list[str]) -> EnvSpec:
         return max(versions, key=lambda spec: spec.version or 0)
     if is_procgen(env_id):
         raise UsageError(f"{env_id} runs only in EnvPool. Use --vector envpool.")
+    if "." in env_id and all(part.isidentifier() for part in env_id.split(".")):
+        raise UsageError(
+            f"Unknown environment {env_id!r}. Put a colon between a module and its factory: "
+            f"{env_id}:NAME. PettingZoo names its factories env and parallel_env."
+        )
     try:
         name = parse_env_id(env_id)[1].lower()
     except gym.error.Error:
