@@ -1,6 +1,6 @@
 """What an algorithm works with, and what it hands to the learner."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,7 @@ class Context:
     state: RunState
     policy: PolicyState
     world: World
+    warn: Callable[[str], None]
     # The policy's, where a run has several.
     name: str = ""
 

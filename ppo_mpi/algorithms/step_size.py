@@ -5,6 +5,9 @@ import math
 from ppo_mpi.algorithms.interface import Context
 from ppo_mpi.batch.adaptive_lr import steered, under_plan
 
+# A short last rollout, or replay's first ones, may have a lone step without harm.
+_MOST_UNSTEERED = 8
+
 
 class StepSize:
     def __init__(self, context: Context) -> None:
@@ -14,6 +17,7 @@ class StepSize:
         # Of this iteration's policy epochs: the last one's mean KL, and the steps of all.
         self._kl: float | None = None
         self._steps, self._stopped = 0, False
+        self._unsteered = 0
 
     def begin_epoch(self) -> float:
         state, policy = self._context.state, self._context.policy
@@ -35,10 +39,20 @@ class StepSize:
         kl, steps, self._kl, self._steps = self._kl, self._steps, None, 0
         if not policy.adaptive_lr.batch_size or kl is None or not math.isfinite(kl) or not steps:
             return
-        lag: float = config.staleness
+        # Replay measures from the policy at the iteration's start, however stale the data is.
+        lag: float = config.staleness if config.replay_iterations == 1 else 0
         if config.has_ewma:
             lag = (1 / (1 - state.plan.ewma_decay) - 1) / steps
         # A KL is taken before its step, so a lone step on fresh data shows none.
         if lag or steps > 1 or self._stopped:
             done = state.env_steps_before_rollout
             policy.adaptive_lr = steered(policy.adaptive_lr, kl, state.plan, done, lag)
+            self._unsteered = 0
+            return
+        self._unsteered += 1
+        if self._unsteered == _MOST_UNSTEERED:
+            whose = f" of policy {self._context.name}" if self._context.name else ""
+            self._context.warn(
+                f"The adaptive step size{whose} stands still: its iterations have one gradient "
+                "step, and the KL shows only after that. Lower --batch-size, or raise --epochs."
+            )

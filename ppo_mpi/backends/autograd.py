@@ -84,8 +84,11 @@ class Autograd(Generic[M]):
 
     def infer(self, rows: Tree, *names: str) -> dict[str, np.ndarray]:
         """Entries of the module's `assess`, for any number of rows."""
+        if not len(rows["target"]):  # many modules cannot take an empty batch
+            blank = tree_map(lambda array: np.zeros((1, *array.shape[1:]), array.dtype), rows)
+            return {name: array[:0] for name, array in self.infer(blank, *names).items()}
         parts, step = [], max(1, _ROWS_AT_ONCE // math.prod(rows["target"].shape[1:]))
-        for start in range(0, max(1, len(rows["target"])), step):
+        for start in range(0, len(rows["target"]), step):
             batch = tree_map(lambda array: self._copy(array[start : start + step]), rows)  # noqa: B023
             with torch.no_grad(), self._seeded(start), self.autocast():
                 outputs = self.module.assess(batch)

@@ -20,6 +20,9 @@ def plan_for(config: Config) -> Plan:
     if plan.num_envs * plan.rollout_steps >= (config.reference_batch_size or 0):
         # Rounding must not leave the rollout just short of the batch that it was scaled with.
         rollout_steps = max(rollout_steps, math.ceil(plan.batch_size / num_envs))
+    elif config.epoch_steps >= (config.reference_batch_size or 0):  # nor the replayed ones
+        least = math.ceil(plan.batch_size / num_envs / config.replay_iterations)
+        rollout_steps = max(rollout_steps, least)
     if config.lm:  # only the number of completions can change, by whole groups
         size = config.completions_a_prompt
         groups = max(math.ceil(max(num_envs, plan.batch_size) / size), config.shards)

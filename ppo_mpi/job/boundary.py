@@ -141,6 +141,8 @@ class Leader:
         minutes = (time.monotonic() - self._checkpointed) / 60
         if plan.max_grad_steps and not self.has_snapshots:  # it may end inside the next iteration
             steps_ahead = most_steps_ahead(plan, config, state.metrics.get("num_env_steps", 0))
+            # Each agent, which has a column of its own, may bring as many rows and steps again.
+            steps_ahead *= max(1, sum(c.startswith("episode_return/") for c in state.metrics))
             if state.grad_steps + steps_ahead > plan.max_grad_steps:
                 return True
         is_time = minutes >= (config.checkpoint_minutes or float("inf"))

@@ -96,7 +96,7 @@ class Job:
         _check_one_backend(task, world)
         resources.enter_context(compute_threads(start.config.threads))  # for what the task loaded
         self._pending.env_params = getattr(task, "env_params", ())
-        context, *others = _contexts(task, state, world)
+        context, *others = _contexts(task, state, world, console)
         training = Training([context, *others], lambda own: _gradient_sum(own, resources))
         snapshots = Snapshots(context, task, training, console.warn)
         checkpointer = Checkpointer(context, task, training, snapshots, questions, console)
@@ -231,10 +231,10 @@ def _check_one_backend(task: Task, world: World) -> None:
         )
 
 
-def _contexts(task: Task, state: RunState, world: World) -> Iterator[Context]:
+def _contexts(task: Task, state: RunState, world: World, console: Console) -> Iterator[Context]:
     for number, (name, policy) in enumerate(task.policies.items()):
         config = replace(task.config, seed=policy_seed(task.config.seed, number))
-        yield Context(config, state, policy, world, name)
+        yield Context(config, state, policy, world, console.warn, name)
 
 
 def _gradient_sum(context: Context, resources: ExitStack) -> ShardSum:

@@ -179,7 +179,10 @@ def _continue(
     if config.shards > config.num_envs and "num_envs" in live:
         config = replace(config, num_envs=live["num_envs"])
     config = fit_shards(config, given, ranks, console.say)
-    check_config(replace(config, **live))
+    curves = dict(config.schedule)
+    if "lr" in steering.unscheduled or not overrides.keys() & {"schedule", "lr_schedule"}:
+        curves.pop("lr", None)  # a live change may have put an lr_schedule in its place
+    check_config(replace(config, schedule=curves, **live))
     if overrides.keys() & {
         "batch_schedule",
         "schedule",

@@ -181,6 +181,10 @@ class Steering:
             return
         config = replace(self.config, **values)
         try:
+            if values.get("lr_schedule", "constant") != "constant" and "lr" in scheduled - {
+                *values
+            }:
+                raise UsageError("lr follows a schedule. Set lr as well, which ends that.")
             plan = self._checked(config)
         except UsageError as error:
             asked = ", ".join(f"{name}={value}" for name, value in values.items())

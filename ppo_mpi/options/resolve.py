@@ -31,7 +31,7 @@ def resolve(given: dict[str, Any], ranks: int, say: Say) -> Config:
         config = replace(config, rollout_steps=given.get("rollout_steps", 1))
     if config.has_groups:
         config = _for_groups(config, given, ranks)
-    if config.replay_iterations > 1 and "rollout_steps" not in given and not config.lm:
+    if config.replay_iterations > 1 and not config.lm:
         config = _for_replay(config, given, say)
     if config.recurrent and "recompute_advantages" not in given:
         config = replace(config, recompute_advantages=False)  # a preset's choice gives way
@@ -39,10 +39,10 @@ def resolve(given: dict[str, Any], ranks: int, say: Say) -> Config:
         config = replace(config, small_images=given.get("small_images", True))
     if config.batch_auto and "lr_schedule" not in given:
         config = replace(config, lr_schedule="adaptive")
-    for option, needed in config.inert_options().items():
-        if option in given and config.is_set(option):
-            say(f"{option} has no effect without {needed}.")
     config = _at_start_of_schedule(config, given, say)
+    for option, needed in config.inert_options().items():
+        if (option in given and config.is_set(option)) or option in config.schedule:
+            say(f"{option} has no effect without {needed}.")
     given = given | scheduled_values(config.schedule, 0)
     config = fit_shards(replace(config, shards=config.shards or ranks), given, ranks, say)
 
@@ -91,6 +91,12 @@ def _for_groups(config: Config, given: dict[str, Any], ranks: int) -> Config:
 
 def _for_replay(config: Config, given: dict[str, Any], say: Say) -> Config:
     """Replay pays by more updates of the policy, each from a smaller rollout and each shorter."""
+    chosen = {*given, *config.schedule}
+    if config.batch_schedule or config.reference_batch_size:
+        chosen.add("batch_size")
+    if "rollout_steps" in chosen:
+        say("rollout_steps is given, so replay leaves the sizes and clip as they are.")
+        return config
     parts = min(config.replay_iterations, _MOST_PARTS)
     defaults: dict[str, Any] = {
         "rollout_steps": math.ceil(config.rollout_steps / parts),
@@ -98,7 +104,7 @@ def _for_replay(config: Config, given: dict[str, Any], say: Say) -> Config:
         "batch_size": math.ceil(config.batch_size / math.sqrt(parts)),
         "clip": round(config.clip / math.sqrt(parts), 3),
     }
-    defaults = {name: value for name, value in defaults.items() if name not in given}
+    defaults = {name: value for name, value in defaults.items() if name not in chosen}
     say(f"For replay, {', '.join(f'{name} is {value}' for name, value in defaults.items())}.")
     return replace(config, **defaults)
 
@@ -110,6 +116,11 @@ def _for_batch_auto(config: Config, given: dict[str, Any], say: Say) -> Config:
     if config.batch_scaling == "none" and size != config.batch_size:
         say(f"batch_size starts at {size}, the nearest within batch_auto's bounds.")
         config = replace(config, batch_size=size)
+    if bounded(1, config) == bounded(config.batch_max, config):
+        say(
+            f"batch_auto has no room: both of its bounds are {size}. Lower --batch-min, or raise "
+            "--epochs or --num-envs."
+        )
     return config
 
 

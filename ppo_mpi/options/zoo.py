@@ -96,9 +96,8 @@ class _Translation:
         for name, value in decaying.items():
             self._constant_or_linear(name, value)
         sizes = options | flags
-        options["batch_size"] = min(
-            options["batch_size"], sizes["num_envs"] * sizes["rollout_steps"]
-        )
+        largest = sizes["num_envs"] * sizes["rollout_steps"] * sizes.get("replay_iterations", 1)
+        options["batch_size"] = min(options["batch_size"], largest)
 
     def _go_without(self, table: dict[str, Any], keys: tuple[str, ...]) -> None:
         for key in (key for key in keys if key in table):

@@ -108,7 +108,8 @@ def read_run(path: Path) -> RunCurves:
                 step_of[iteration] = row["env_steps"]
             if iteration not in step_of:
                 continue
-            names = row.keys() if row.get("phase", "policy") == "policy" else _OF_AUXILIARY_PHASE
+            is_policy = row.get("phase", "policy") == "policy"
+            names = [n for n in row if is_policy or n.partition("/")[0] in _OF_AUXILIARY_PHASE]
             for name in (name for name in names if name not in taken and _is_number(row.get(name))):
                 points.setdefault(name, {}).setdefault(step_of[iteration], []).append(row[name])
     changes = [row for row, _ in read_rows(path / CHANGES) if isinstance(row.get("values"), dict)]

@@ -28,6 +28,7 @@ from ppo_mpi.parallel.watchdog import DEFAULT_TIMEOUT, Watchdog
 from ppo_mpi.parallel.world import World
 from ppo_mpi.results import team_scoring
 from ppo_mpi.results.interval import mean_interval
+from ppo_mpi.results.same_spaces import check_spaces
 from ppo_mpi.results.video import (
     DEFAULT_FPS,
     check_renderer,
@@ -35,7 +36,6 @@ from ppo_mpi.results.video import (
     video_writer,
     without_display,
 )
-from ppo_mpi.spaces.nesting import leaves
 from ppo_mpi.storage.names import CONFIG, holds_run
 from ppo_mpi.tasks.play import MAX_EPISODE_STEPS, Played, Rules, play_episodes, play_group
 from ppo_mpi.tasks.policy_file import StoredPolicy, is_text_run
@@ -119,6 +119,8 @@ def evaluate_policy(
         resources.enter_context(compute_threads(1))
         facts = {"env": name_of(spec.config.env)} | facts
         if stored.agents or opponent is not None:
+            if env_restarts:
+                warn("env_restarts has no effect with several agents.")
             contest = team_scoring.contest_of(
                 spec.config, stored, opponent, seeds, rules, world, warn
             )
@@ -206,30 +208,10 @@ def _source(config: Config, run: Path, warn: Callable[[str], None]) -> EnvSource
 
 
 def _backend(spec: ModelSpec, stored: StoredPolicy, source: EnvSource) -> Backend:
-    for role in "observation", "action":
-        trained, found = (getattr(codecs, role).space for codecs in (spec.codecs, source.codecs))
-        if not _alike(trained, found, role):
-            raise UsageError(
-                f"The policy was trained on the {role} space {trained}, but "
-                f"{name_of(spec.config.env)} has {found}. Use the environment that it trained in."
-            )
+    check_spaces(spec.codecs, source.codecs, name_of(spec.config.env))
     backend = make_backend(choose_backend(spec)[0], spec)
     stored.load_into(backend)
     return backend
-
-
-def _alike(first: Any, second: Any, role: str) -> bool:
-    """An observation Box's bounds do not enter the policy, so they may differ."""
-    ours, theirs = (list(leaves(space, role)) for space in (first, second))
-    return len(ours) == len(theirs) and all(
-        path == other_path
-        and (a == b or (role == "observation" and _are_boxes(a, b) and a.shape == b.shape))
-        for (path, a), (other_path, b) in zip(ours, theirs, strict=True)
-    )
-
-
-def _are_boxes(*spaces: Any) -> bool:
-    return all(isinstance(space, gym.spaces.Box) for space in spaces)
 
 
 def _record(

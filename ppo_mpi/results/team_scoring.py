@@ -7,14 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ppo_mpi.backends.choice import choose_backend, make_backend
+from ppo_mpi.backends.choice import choose_backend
 from ppo_mpi.config import Config
 from ppo_mpi.envs.games import Game, GameFactory
 from ppo_mpi.envs.group import Seeds
 from ppo_mpi.errors import UsageError
+from ppo_mpi.models.spec import ModelSpec
 from ppo_mpi.parallel.world import World
+from ppo_mpi.results.same_spaces import check_spaces
 from ppo_mpi.results.video import DEFAULT_FPS, video_writer
 from ppo_mpi.spaces.observations import CENTRAL_KEY
+from ppo_mpi.tasks.multi_agent.backends import Backends
 from ppo_mpi.tasks.multi_agent.play import Contest, GamePlayed, Team
 from ppo_mpi.tasks.multi_agent.roster import Roster
 from ppo_mpi.tasks.play import Rules
@@ -41,13 +44,13 @@ def contest_of(
             raise UsageError("The run has one agent, so there is no seat for an opponent.")
         if theirs and not theirs.agents:
             raise UsageError(f"The opponent {opponent} has one agent. Name a run of this game.")
-        make = GameFactory(config, warn)
+        make, backends = GameFactory(config, warn), Backends()
         with closing((game := make()).env):
             game.reset(seeds.of(0))
-            team = _team(game, stored, config)
+            team = _team(game, stored, config, backends)
             other = None if opponent is None else Team(team.roster, None)
             if theirs:
-                other = _team(game, theirs, theirs.members[0].model_spec().config)
+                other = _team(game, theirs, theirs.members[0].model_spec().config, backends)
         return Contest(make, team, other, seeds, rules)
 
     return world.together(build)
@@ -87,7 +90,7 @@ def team_figures(contest: Contest, games: list[GamePlayed]) -> dict[str, Any]:
     return {"team_return": sum(totals) / len(games), "agents": agents}
 
 
-def _team(game: Game, stored: StoredPolicy, config: Config) -> Team:
+def _team(game: Game, stored: StoredPolicy, config: Config, backends: Backends) -> Team:
     names = [str(agent) for agent in game.agents]
     # One policy can play any agents, such as more of them than it trained with.
     if len(stored.members) > 1 and (
@@ -105,6 +108,9 @@ def _team(game: Game, stored: StoredPolicy, config: Config) -> Team:
     )
     roster, actors = Roster(game, config), {}
     for policy, spec in roster.specs.items():
-        actors[policy] = make_backend(choose_backend(spec)[0], spec)
-        stored.of_policy(policy).load_into(actors[policy])
+        own, agent = stored.of_policy(policy), names[roster.policy_of.index(policy)]
+        trained = ModelSpec.from_json(own.spec).codecs
+        check_spaces(trained.of_policy, spec.codecs.of_policy, f"the agent {agent!r}")
+        actors[policy] = backends.make(choose_backend(spec)[0], spec)
+        own.load_into(actors[policy])
     return Team(roster, actors)

@@ -143,6 +143,13 @@ class PolicyFiles(ABC):
     def remember_as_best(self) -> None:
         self._best = self.snapshot()
 
+    def state_dict(self) -> dict[str, Any]:
+        # The checkpoint is written before the policy files, and a kill may come between.
+        return {"best": self._best and vars(self._best)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._best = StoredPolicy(**state["best"]) if state.get("best") else None
+
     def save_policy(self, folder: Path) -> None:
         latest = self.snapshot()
         latest.write(folder / POLICY)

@@ -3,6 +3,8 @@ import numpy as np
 import pytest
 
 from ppo_mpi import Trainer, UsageError
+from ppo_mpi.batch.scaling import plan_for
+from ppo_mpi.config import Config
 from ppo_mpi.options.resolve import resolve
 from tests.support.losses import (
     assert_resumes_exactly,
@@ -147,6 +149,8 @@ def test_replay_has_the_same_bits_on_any_rank_count(comm, shared_path, prioritiz
         ({"replay_iterations": 64}, (32, 1, 128, 0.1)),
         ({"replay_iterations": 4, "epochs": 2, "clip": 0.3, "batch_size": 99}, (32, 2, 99, 0.3)),
         ({"replay_iterations": 4, "rollout_steps": 100}, (100, 4, 256, 0.2)),
+        ({"replay_iterations": 4, "schedule": {"rollout_steps": "0:90,9:99"}}, (90, 4, 256, 0.2)),
+        ({"replay_iterations": 4, "batch_schedule": "500:64"}, (32, 1, 256, 0.1)),
     ],
 )
 def test_replay_shrinks_what_is_not_given(given, expected):
@@ -160,3 +164,15 @@ def test_a_batch_may_be_as_large_as_all_replayed_rollouts():
     assert [row["batch_size"] for row in rows("run", "epochs")] == [256, 512, 768, 1024, 1024]
     with pytest.raises(UsageError, match="256, × 4 replayed"):
         Trainer(batch_size=1025, **options)
+
+
+def test_invariant_scaling_rounds_the_replayed_rollouts_up_to_the_batch():
+    sizes = {"replay_iterations": 4, "rollout_steps": 32, "batch_size": 1000, "shards": 1}
+    config = Config(batch_scaling="invariant", reference_batch_size=1024, **sizes)
+    assert plan_for(config).rollout_steps == 32  # 8 × 31 × 4 is 992
+
+
+def test_batch_auto_says_when_replays_sizes_leave_it_no_room():
+    said = []
+    resolve({"preset": None, "replay_iterations": 4, "batch_auto": True}, 1, said.append)
+    assert "both of its bounds are 64" in said[-1]

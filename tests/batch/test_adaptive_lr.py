@@ -111,3 +111,24 @@ def test_the_step_size_is_the_same_on_any_rank_count(comm, shared_path):
 def test_what_leaves_nothing_to_steer_is_refused(options, message):
     with pytest.raises(UsageError, match=message):
         tiny("run", **ADAPTIVE | options)
+
+
+def test_a_lone_step_on_replayed_stale_data_steers_nothing_and_says_so(capsys):
+    options = {"replay_iterations": 2, "staleness": 1, "epochs": 1, "batch_size": 256}
+    tiny("run", total_steps=1280, **ADAPTIVE | options).fit()
+    assert {row["lr"] for row in rows("run", "metrics")} == {0.01}
+    assert capsys.readouterr().err.count("stands still") == 1
+
+
+def test_it_takes_the_place_of_a_curve_only_with_a_new_lr_and_the_run_resumes(capsys):
+    trainer = tiny("run", schedule={"lr": "0:3e-4,1000:1e-4"})
+    for epoch, _ in trainer.fitter():
+        if epoch == 1:
+            trainer.lr_schedule = "adaptive"
+        if epoch == 3:
+            trainer.set_params(lr_schedule="adaptive", lr=0.01)
+            trainer.stop()
+    assert "lr follows a schedule" in capsys.readouterr().err
+    assert [row["epoch"] for row in rows("run", "changes")] == [4]
+    assert Trainer(resume="run").fit()["status"] == "finished"
+    assert rows("run", "metrics")[-1]["lr"] not in (0.01, 3e-4)

@@ -153,11 +153,10 @@ class EnvTask(PolicyFiles):
         return [(RESTARTS, row) for row in self._restart_rows]
 
     def state_dict(self) -> dict[str, Any]:
-        # The checkpoint is written before the policy files, and a kill may come between.
-        return {"restarts": self._restart_count, "best": self._best and vars(self._best)}
+        return {"restarts": self._restart_count} | super().state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._best = StoredPolicy(**state["best"]) if state.get("best") else None
+        super().load_state_dict(state)
         self._restart_count = state.get("restarts", 0)
         self._source.restarts.clear()  # these first resets are not the run's, which are restored
 

@@ -50,6 +50,8 @@ def warm_start(stored: StoredPolicy, spec: ModelSpec, policy: PolicyState) -> No
             ", ".join(f"{name}={pair[side]!r}" for name, pair in differing.items())
             for side in (0, 1)
         )
+        if theirs.config.central_critic != spec.config.central_critic:
+            differing = {"central_critic": (None, None)}  # it sets critic_keys and networks
         flags = ", ".join(map(flag_of, differing))
         raise UsageError(f"{prefix} has {there}, and this run has {here}. Match it with {flags}.")
     # Only PPG has this head, so a run may start with a new one or drop the stored one.

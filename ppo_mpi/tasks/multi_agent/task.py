@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ppo_mpi.backends.choice import choose_backend, make_backend
+from ppo_mpi.backends.choice import choose_backend
 from ppo_mpi.backends.interface import Backend
 from ppo_mpi.batch.plan import Plan, check_plan
 from ppo_mpi.config import OPTIONS, Config
@@ -22,6 +22,7 @@ from ppo_mpi.tasks.gym.footprint import Footprint
 from ppo_mpi.tasks.gym.inert import inert_in_spaces
 from ppo_mpi.tasks.gym.warm_start import warm_start
 from ppo_mpi.tasks.hooks import RolloutHooks
+from ppo_mpi.tasks.multi_agent.backends import Backends
 from ppo_mpi.tasks.multi_agent.collector import AGAINST_POOL, AgentsCollector, Table, return_column
 from ppo_mpi.tasks.multi_agent.play import Contest, Team
 from ppo_mpi.tasks.multi_agent.pool import Pool
@@ -51,6 +52,7 @@ class AgentsTask(PolicyFiles):
         check_sizes(config, state.plan, self._movers, is_new=not state.iteration)
         self.check_memory(state.plan)
 
+        self._maker = Backends(world.host_rank)
         self._backends = {policy: self._backend(policy) for policy in roster.specs}
         self.policies = {policy: self._policy(policy) for policy in roster.specs}
         self._pool = Pool(config.pool_size, self._backend)
@@ -114,18 +116,20 @@ class AgentsTask(PolicyFiles):
         return StoredPolicy.joined(members, dict(zip(roster.names, roster.policy_of, strict=True)))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"agents": self._roster.names, "pool": self._pool.state_dict()}
+        own = {"agents": self._roster.names, "pool": self._pool.state_dict()}
+        return super().state_dict() | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._world.together(lambda: self._check_agents(state.get("agents")))
         self._pool.load_state_dict(state["pool"])
+        super().load_state_dict(state)
 
     def close(self) -> None:
         for collector in self.collectors:
             collector.close()
 
     def _backend(self, policy: str) -> Backend:
-        return make_backend(self.config.backend, self._roster.specs[policy], self._world.host_rank)
+        return self._maker.make(self.config.backend, self._roster.specs[policy])
 
     def _policy(self, policy: str) -> PolicyState:
         config, backend = self.config, self._backends[policy]
@@ -150,10 +154,21 @@ class AgentsTask(PolicyFiles):
 
     def _warm_start(self, stored: StoredPolicy | None) -> None:
         assert stored
+        roster = self._roster
         for name, policy in self.policies.items():
-            agent = self._roster.names[self._roster.policy_of.index(name)]
-            own = stored.of_agent(agent if agent in stored.agents else None)
-            warm_start(own, self._roster.specs[name], policy)
+            agents = [a for a, p in zip(roster.names, roster.policy_of, strict=True) if p == name]
+            known = [agent for agent in agents if agent in stored.agents]
+            if not known and len(stored.members) > 1:
+                raise UsageError(
+                    f"warm_start has several policies, and none played {agents[0]!r}. Name a run "
+                    "with this game's agents, or one with a single policy."
+                )
+            if len({stored.agents[agent] for agent in known}) > 1:
+                self._warn(
+                    f"In warm_start, {', '.join(known)} had several policies. Here they share "
+                    f"one, which starts from {known[0]}'s. --policies separate keeps them all."
+                )
+            warm_start(stored.of_agent(known[0] if known else None), roster.specs[name], policy)
 
     def _check_agents(self, saved: list[str] | None) -> None:
         if saved != self._roster.names:
