@@ -16,8 +16,6 @@ from ppo_mpi.options.schedule import points_of, scheduled_values
 from ppo_mpi.options.values import schedule_points
 
 Say = Callable[[str], None]
-# Replay's defaults are measured with this many rollouts, and shrink no further with more.
-_MOST_PARTS = 4
 
 
 def resolve(given: dict[str, Any], ranks: int, say: Say) -> Config:
@@ -92,17 +90,13 @@ def _for_groups(config: Config, given: dict[str, Any], ranks: int) -> Config:
 def _for_replay(config: Config, given: dict[str, Any], say: Say) -> Config:
     """Replay pays by more updates of the policy, each from a smaller rollout and each shorter."""
     chosen = {*given, *config.schedule}
-    if config.batch_schedule or config.reference_batch_size:
-        chosen.add("batch_size")
     if "rollout_steps" in chosen:
-        say("rollout_steps is given, so replay leaves the sizes and clip as they are.")
+        say("rollout_steps is given, so replay leaves epochs and clip as they are.")
         return config
-    parts = min(config.replay_iterations, _MOST_PARTS)
     defaults: dict[str, Any] = {
-        "rollout_steps": math.ceil(config.rollout_steps / parts),
+        "rollout_steps": math.ceil(config.rollout_steps / 2),
         "epochs": math.ceil(config.epochs / config.replay_iterations),
-        "batch_size": math.ceil(config.batch_size / math.sqrt(parts)),
-        "clip": round(config.clip / math.sqrt(parts), 3),
+        "clip": round(0.75 * config.clip, 4),
     }
     defaults = {name: value for name, value in defaults.items() if name not in chosen}
     say(f"For replay, {', '.join(f'{name} is {value}' for name, value in defaults.items())}.")

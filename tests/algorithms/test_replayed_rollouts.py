@@ -144,13 +144,12 @@ def test_replay_has_the_same_bits_on_any_rank_count(comm, shared_path, prioritiz
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({"replay_iterations": 4}, (32, 1, 128, 0.1)),
-        ({"replay_iterations": 3, "env": "Walker2d-v5", "preset": "mujoco"}, (86, 4, 148, 0.115)),
-        ({"replay_iterations": 64}, (32, 1, 128, 0.1)),
-        ({"replay_iterations": 4, "epochs": 2, "clip": 0.3, "batch_size": 99}, (32, 2, 99, 0.3)),
+        ({"replay_iterations": 4}, (64, 1, 256, 0.15)),
+        ({"replay_iterations": 3, "env": "Walker2d-v5", "preset": "mujoco"}, (128, 4, 256, 0.15)),
+        ({"replay_iterations": 64}, (64, 1, 256, 0.15)),
+        ({"replay_iterations": 4, "epochs": 2, "clip": 0.3, "batch_size": 99}, (64, 2, 99, 0.3)),
         ({"replay_iterations": 4, "rollout_steps": 100}, (100, 4, 256, 0.2)),
         ({"replay_iterations": 4, "schedule": {"rollout_steps": "0:90,9:99"}}, (90, 4, 256, 0.2)),
-        ({"replay_iterations": 4, "batch_schedule": "500:64"}, (32, 1, 256, 0.1)),
     ],
 )
 def test_replay_shrinks_what_is_not_given(given, expected):
@@ -159,11 +158,11 @@ def test_replay_shrinks_what_is_not_given(given, expected):
 
 
 def test_a_batch_may_be_as_large_as_all_replayed_rollouts():
-    options = {"preset": "none", "replay_iterations": 4, "total_steps": 1280, "quiet": True}
-    Trainer(out="run", batch_size=1024, **options).fit()
-    assert [row["batch_size"] for row in rows("run", "epochs")] == [256, 512, 768, 1024, 1024]
-    with pytest.raises(UsageError, match="256, × 4 replayed"):
-        Trainer(batch_size=1025, **options)
+    options = {"preset": "none", "replay_iterations": 4, "total_steps": 2560, "quiet": True}
+    Trainer(out="run", batch_size=2048, **options).fit()
+    assert [row["batch_size"] for row in rows("run", "epochs")] == [512, 1024, 1536, 2048, 2048]
+    with pytest.raises(UsageError, match="512, × 4 replayed"):
+        Trainer(batch_size=2049, **options)
 
 
 def test_invariant_scaling_rounds_the_replayed_rollouts_up_to_the_batch():
@@ -174,5 +173,7 @@ def test_invariant_scaling_rounds_the_replayed_rollouts_up_to_the_batch():
 
 def test_batch_auto_says_when_replays_sizes_leave_it_no_room():
     said = []
-    resolve({"preset": None, "replay_iterations": 4, "batch_auto": True}, 1, said.append)
+    resolve(
+        {"preset": None, "replay_iterations": 2, "epochs": 1, "batch_auto": True}, 1, said.append
+    )
     assert "both of its bounds are 64" in said[-1]
