@@ -23,7 +23,8 @@ def resolve(given: dict[str, Any], ranks: int, say: Say) -> Config:
     task = given.get("env", Config.env)
     if given.get("lm"):
         task = "lm-lora" if given.get("lora_rank") else "lm"
-    name, preset = find_preset(given.get("preset", "auto"), task if isinstance(task, str) else "")
+    task = task if isinstance(task, str) else ""
+    name, preset = find_preset(given.get("preset", "auto"), task, given)
     config = replace(Config(**(preset | given)), preset=name)
     if config.lm:
         config = replace(config, rollout_steps=given.get("rollout_steps", 1))
