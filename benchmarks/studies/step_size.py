@@ -42,6 +42,7 @@ def study(task: Task, workers: int) -> None:
     env, half = task.options["env"], task.options["total_steps"] // 2
     fixed = {str(size): task.arm(batch_size=size) for size in SIZES}
     automatic = {f"auto from {n}": task.arm(batch_size=n, batch_auto=True) for n in (8, 2048)}
+    automatic["512, where auto ends"] = task.arm(batch_size=512)
     resized = {
         f"{first} to {second}": task.arm(batch_schedule=f"0:{first},{half}:{second}")
         for first, second in ((64, 512), (256, 32))
@@ -62,17 +63,6 @@ def study(task: Task, workers: int) -> None:
             row.append(figures.iqm_cell(spent / unit, digits))
         rows.append(row)
     figures.print_table(["Batch", "Return", "Worst seed", "Thousand steps", "CPU seconds"], rows)
-
-    figure, (panels,) = figures.grid(1, 3)
-    for panel, title, drawn, column in (
-        (panels[0], "fixed sizes", fixed, "episode_return"),
-        (panels[1], "resized, and automatic", resized | automatic, "episode_return"),
-        (panels[2], "sizes that auto chose", automatic, "batch_size"),
-    ):
-        for name, a in drawn.items():
-            figures.draw_band(panel, a.results(), name, column)
-        panel.set_title(title)
-    figures.save(figure, f"step-size-{env}")
 
 
 if __name__ == "__main__":

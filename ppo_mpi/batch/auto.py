@@ -14,14 +14,16 @@ MARGIN = 1.8
 PATIENCE = 10
 # A longer step does not make up for too few of them.
 FEWEST_STEPS = 16
+# A run whose first iterations had only that many stays behind one that reached the same size later.
+FEWEST_FIRST_STEPS = 128
 
 
-def bounded(size: int, config: Config) -> int:
+def bounded(size: int, config: Config, steps: int = FEWEST_STEPS) -> int:
     """Invariant scaling resizes the rollout too, so there the size sets no count of steps."""
     largest = config.batch_max
     if config.batch_scaling == "none":
         rollout = config.epoch_steps
-        largest = min(largest, max(config.batch_min, rollout * config.epochs // FEWEST_STEPS))
+        largest = min(largest, max(config.batch_min, rollout * config.epochs // steps))
         largest = min(largest, max(1, rollout // (2 if config.epochs == 1 else 1)))
     return min(max(size, config.batch_min), largest)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ppo_mpi.batch.auto import bounded
+from ppo_mpi.batch.auto import FEWEST_FIRST_STEPS, bounded
 from ppo_mpi.batch.plan import Plan, check_plan
 from ppo_mpi.batch.scaling import plan_for
 from ppo_mpi.config import OPTIONS, Config
@@ -107,9 +107,10 @@ def _for_replay(config: Config, given: dict[str, Any], say: Say) -> Config:
 def _for_batch_auto(config: Config, given: dict[str, Any], say: Say) -> Config:
     if config.reference_batch_size and "batch_scaling" not in given:
         config = replace(config, batch_scaling="invariant")
-    size = bounded(config.batch_size, config)
+    size = bounded(config.batch_size, config, FEWEST_FIRST_STEPS)
     if config.batch_scaling == "none" and size != config.batch_size:
-        say(f"batch_size starts at {size}, the nearest within batch_auto's bounds.")
+        why = "at batch_min or above" if size > config.batch_size else "with many small steps"
+        say(f"batch_size starts at {size}, not {config.batch_size}: batch_auto begins {why}.")
         config = replace(config, batch_size=size)
     if bounded(1, config) == bounded(config.batch_max, config):
         say(

@@ -34,25 +34,29 @@ def test_the_size_doubles_or_drops_to_its_target_within_bounds(size, variance, s
     ("given", "size", "lr_schedule", "scaling"),
     [
         ({"batch_size": 8}, 64, "adaptive", "none"),
-        ({"batch_size": 2048}, 256, "adaptive", "none"),  # 16 steps from 4 epochs of 1,024
-        ({"batch_size": 2048, "epochs": 100}, 1024, "adaptive", "none"),
+        ({"batch_size": 2048}, 64, "adaptive", "none"),
+        ({"batch_size": 2048, "batch_min": 8}, 32, "adaptive", "none"),  # 4 × 1,024 in 128 steps
+        ({"batch_size": 2048, "epochs": 200}, 1024, "adaptive", "none"),
+        ({"batch_size": 2048, "num_envs": 1024}, 2048, "adaptive", "none"),
         ({"rollout_steps": 4, "epochs": 1}, 16, "adaptive", "none"),
-        ({"total_steps": None}, 256, "adaptive", "none"),
-        ({"lr_schedule": "linear"}, 256, "linear", "none"),
-        ({"schedule": {"lr": "0:0.1"}}, 256, "constant", "none"),
+        ({"total_steps": None}, 64, "adaptive", "none"),
+        ({"lr_schedule": "linear"}, 64, "linear", "none"),
+        ({"schedule": {"lr": "0:0.1"}}, 64, "constant", "none"),
         ({"batch_size": 8, "reference_batch_size": 128}, 8, "adaptive", "invariant"),
     ],
 )
 def test_what_batch_auto_starts_from(given, size, lr_schedule, scaling):
-    config = resolve({"preset": None, "batch_auto": True} | given, 1, print)
+    said = []
+    config = resolve({"preset": None, "batch_auto": True} | given, 1, said.append)
     assert config.batch_size == size
+    assert any(f"starts at {size}" in line for line in said) == (size != given.get("batch_size"))
     assert (config.lr_schedule, config.batch_scaling) == (lr_schedule, scaling)
 
 
 def test_the_size_grows_in_an_unchanged_rollout_and_alike_over_a_resume():
     options = GROWING | {"batch_scaling": "none"}
     tiny("whole", **options).fit()
-    assert sorted(set(column("whole", "batch_size"))) == [32, 64]  # 16 steps from 8 epochs of 128
+    assert sorted(set(column("whole", "batch_size"))) == [16, 32, 64]  # at last 8 × 128 in 16 steps
     assert set(column("whole", "samples")) == {128}
 
     tiny("run", **options).fit(lambda trainer, epoch, total_step: epoch == 9 and trainer.stop())
