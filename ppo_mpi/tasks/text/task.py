@@ -190,11 +190,14 @@ class TextTask:
             **self._digests,
             "held_out": self._held_out_digest,
             "start": self._backend.start_checksum,
+            # The checkpoint is written before the models, and a kill may come between.
+            "best": self._best and vars(self._best),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._check_same_start(state["start"], "this run started from")
         self._kl_scale = state["kl_scale"] if self.config.reference_kl_target else 1.0
+        self._best = StoredPolicy(**state["best"]) if state.get("best") else None
         held_out = state.get("held_out", self._held_out_digest)
         if held_out != self._held_out_digest and self._state.best_return is not None:
             self._state.best_return = -np.inf  # scores on other prompts do not compare

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ppo_mpi import Trainer, evaluate, evaluate_policy
-from ppo_mpi.errors import UsageError
+from ppo_mpi.errors import UsageError, WriteError
 from tests.support.text import column, text_trainer, tiny_model, tiny_tokenizer, write_records
 
 HELD_OUT = [{"question": q, "answer": a} for q, a in [("j", "good"), ("i h", "h"), ("b a", "a")]]
@@ -74,6 +74,19 @@ def test_the_best_model_is_that_of_the_best_evaluation_and_outlives_a_resume(lm)
     assert second == best != latest
     with pytest.raises(UsageError, match="Name it with --reward"):
         evaluate_policy("copy", best=True)
+
+
+def test_a_best_model_that_could_not_be_written_is_written_by_a_resume(lm, monkeypatch):
+    def full_disk(*arguments):
+        raise OSError("The disk is full.")
+
+    text_trainer(lm, "whole", **OPTIONS).fit()
+    with monkeypatch.context() as patch, pytest.raises(WriteError, match="A resume writes it"):
+        patch.setattr("ppo_mpi.tasks.text.task.save_model", full_disk)
+        text_trainer(lm, **OPTIONS).fit()
+    Trainer(resume="run").fit()
+    whole, resumed = (Path(run, "best_model/model.safetensors") for run in ("whole", "run"))
+    assert whole.read_bytes() == resumed.read_bytes()
 
 
 def test_held_out_prompts_are_checked_at_the_start(lm, capsys):
