@@ -171,7 +171,7 @@ class _Translation:
         inner = layers[0] if isinstance(layers, list) and len(layers) == 1 else layers
         if isinstance(inner, dict) and inner.keys() == {"pi", "vf"}:
             if inner["pi"] != inner["vf"]:
-                self.unmatched.append(f"vf={inner['vf']}, which differs from pi")
+                self.options["value_hidden"] = inner["vf"]
             layers = inner["pi"]
         if isinstance(layers, (list, tuple)) and all(isinstance(width, int) for width in layers):
             self.options["hidden"] = layers

@@ -27,7 +27,6 @@ _OBSERVATION_CLIP = 10.0
 class Sb3Model:
     # The (weight, bias) of each layer, with the head last. Actions are in the environment's units.
     policy: list[tuple[np.ndarray, np.ndarray]]
-    # Empty if its widths are not those of the policy.
     value: list[tuple[np.ndarray, np.ndarray]]
     log_std: np.ndarray | None
     activation: str
@@ -41,8 +40,12 @@ class Sb3Model:
     @property
     def options(self) -> dict[str, Any]:
         """Those under which its weights mean the same."""
+        hidden, value_hidden = (
+            tuple(len(bias) for _, bias in layers[:-1]) for layers in (self.policy, self.value)
+        )
         return {
-            "hidden": tuple(len(bias) for _, bias in self.policy[:-1]),
+            "hidden": hidden,
+            "value_hidden": None if value_hidden == hidden else value_hidden,
             "activation": self.activation,
             "normalize_obs": bool(self.observations.weight),
             "networks": "dual",
@@ -60,9 +63,6 @@ def read_sb3_model(path: Path, normalize_obs: bool | None) -> Sb3Model:
         policy = _layers(tensors, "policy_net", "action_net")
         value = _layers(tensors, "value_net", "value_net")
         actions = _class_name(data["action_space"][":type:"])
-    if [bias.shape for _, bias in policy[:-1]] != [bias.shape for _, bias in value[:-1]]:
-        value = []
-        notes.append("Its value network has other widths than its policy, so it starts anew.")
     if data.get("use_sde"):
         notes.append("Its gSDE noise has no counterpart, so the deviation starts at log_std.")
 

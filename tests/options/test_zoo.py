@@ -34,7 +34,7 @@ Pendulum-v1:
   target_kl: 0.02
   normalize: "{'norm_obs': True, 'norm_reward': False, 'clip_obs': 5}"
   policy_kwargs: "dict(activation_fn=th.nn.ReLU, ortho_init=False, log_std_init=-1,
-                       net_arch=dict(pi=[8] * 2, vf=[8, 8]))"
+                       net_arch=dict(pi=[8] * 2, vf=[16]))"
 """
 
 
@@ -64,6 +64,7 @@ def test_an_entry_is_translated_and_what_has_no_counterpart_is_named():
         "activation": "relu",
         "log_std": -1,
         "hidden": (8, 8),
+        "value_hidden": (16,),
     }
     assert warnings.endswith("goes without: ortho_init=False, clip_obs=5.")
 

@@ -25,12 +25,12 @@ def read_start(spec: ModelSpec, policy: PolicyState) -> StoredPolicy:
     if kind_of_file(path) != SB3_MODEL:
         return StoredPolicy.read(path).of_agent()
     model = read_sb3_model(path, spec.config.normalize_obs)
-    # What the model lacks, such as a value network that fits, stays as this run has drawn it.
+    # What the model lacks, such as a gSDE model's deviation, stays as this run has drawn it.
     tensors = policy.backend.tensors() | _policy_head(model, spec.codecs.action, path)
     for trunk, layers in ("trunk", model.policy), ("value_trunk", model.value):
         for depth, layer in enumerate(layers[:-1]):
             tensors |= _named(f"{trunk}.encoder.vector.{2 * depth}", *layer)
-    tensors |= _named("value_head", *model.value[-1]) if model.value else {}
+    tensors |= _named("value_head", *model.value[-1])
     options = spec.stored["options"] | encode(model.options, {})
     return StoredPolicy(
         tensors, spec.stored | {"options": options}, model.observations, model.returns

@@ -68,6 +68,7 @@ def assert_same_actions(model, policy, normalize=lambda observation: observation
         (VECTOR, spaces.Discrete(3), {}),
         (VECTOR, UNEVEN, {"net_arch": [8, 5], "activation_fn": torch.nn.ReLU}),
         (spaces.Discrete(9), spaces.MultiDiscrete([2, 4]), {"net_arch": {"pi": [8], "vf": [4, 4]}}),
+        (VECTOR, spaces.Discrete(3), {"net_arch": {"pi": [8], "vf": []}}),
         (BOTH, spaces.MultiBinary(3), {"net_arch": [8]}),
         (VECTOR, UNEVEN, {"net_arch": [8], "use_sde": True}),
     ],
@@ -77,8 +78,9 @@ def test_a_warm_start_acts_as_the_model_did(observations, actions, policy):
     assert_same_actions(model, started(lambda: Noise(observations, actions)))
 
 
-def test_the_models_network_beats_the_preset_and_keeps_its_values_and_its_noise():
-    model, _ = trained(lambda: gym.make("Pendulum-v1"), net_arch=[8])
+@pytest.mark.parametrize("net_arch", [[8], {"pi": [4, 4], "vf": [16]}])
+def test_the_models_network_beats_the_preset_and_keeps_its_values_and_its_noise(net_arch):
+    model, _ = trained(lambda: gym.make("Pendulum-v1"), net_arch=net_arch)
     assert_same_actions(model, started("Pendulum-v1"))
     ours, theirs = StoredPolicy.read(Path("start.safetensors")).tensors, model.policy
     # Pendulum's torque reaches 2.
