@@ -63,6 +63,14 @@ def test_the_adaptive_coefficient_falls_below_its_target_and_rises_above(lm):
     assert column("reference_kl_coef") == pytest.approx([0.1, 0.1 / step, 0.1])
 
 
+def test_the_adaptive_step_size_follows_the_kl_of_the_tokens(lm):
+    text_trainer(lm, lr_schedule="adaptive", adaptive_kl=0.2, lr=3e-3, epochs=2).fit()
+    # Half of the run is left after the first iteration, and so is half of the aim.
+    change = (0.1 / column("approx_kl", "epochs")[1]) ** 0.35
+    assert 0.5 < change < 2
+    assert column("lr") == pytest.approx([3e-3, 3e-3 * change])
+
+
 @pytest.mark.parametrize("options", [{"temperature": 0.6}, {"lora_rank": 2, "shards": 3}], ids=str)
 def test_the_first_training_pass_finds_a_ratio_of_one(lm, options):
     text_trainer(lm, batch_size=12, epochs=2, **options).fit()
