@@ -81,9 +81,10 @@ def test_a_best_model_that_could_not_be_written_is_written_by_a_resume(lm, monke
         raise OSError("The disk is full.")
 
     text_trainer(lm, "whole", **OPTIONS).fit()
-    with monkeypatch.context() as patch, pytest.raises(WriteError, match="A resume writes it"):
+    with monkeypatch.context() as patch:
         patch.setattr("ppo_mpi.tasks.text.task.save_model", full_disk)
-        text_trainer(lm, **OPTIONS).fit()
+        with pytest.raises(WriteError, match="A resume writes it"):
+            text_trainer(lm, **OPTIONS).fit()
     Trainer(resume="run").fit()
     whole, resumed = (Path(run, "best_model/model.safetensors") for run in ("whole", "run"))
     assert whole.read_bytes() == resumed.read_bytes()

@@ -65,8 +65,7 @@ def test_the_adaptive_coefficient_falls_below_its_target_and_rises_above(lm):
 
 def test_the_adaptive_step_size_follows_the_kl_of_the_tokens(lm):
     text_trainer(lm, lr_schedule="adaptive", adaptive_kl=0.2, lr=3e-3, epochs=2).fit()
-    # Half of the run is left after the first iteration, and so is half of the aim.
-    change = (0.1 / column("approx_kl", "epochs")[1]) ** 0.35
+    change = (0.2 / column("approx_kl", "epochs")[1]) ** 0.35
     assert 0.5 < change < 2
     assert column("lr") == pytest.approx([3e-3, 3e-3 * change])
 
