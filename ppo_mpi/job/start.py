@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ from ppo_mpi.storage import checkpoints
 from ppo_mpi.storage.files import check_format, read_json
 from ppo_mpi.storage.folder import Saved, check_free
 from ppo_mpi.storage.names import CHANGES, CONFIG, GIVEN, SUMMARY, holds_run
+from ppo_mpi.tasks.policy_file import StoredPolicy
 
 # Set to a run folder, it makes a script's Trainer resume that run in a temporary copy.
 DEBUG_VARIABLE = "PPO_MPI_DEBUG"
@@ -118,10 +120,18 @@ def _open(keywords: dict[str, Any], ranks: int, console: Console) -> RunStart:
         raise UsageError("scratch continues a run in a copy. Name the run with --resume.")
     elif given.get("force"):
         raise UsageError("force settles a resume's options. Name the run with --resume.")
-    config = resolve(given, ranks, console.say)
+    config = resolve(_widths_of_warm_start(given) | given, ranks, console.say)
     if out:
         check_free(out)
     return RunStart(config, as_stored(given), SteeringState(script=script_for(config)), out)
+
+
+def _widths_of_warm_start(given: dict[str, Any]) -> dict[str, Any]:
+    """Its weights fit no others, and a preset's may have changed since they were trained."""
+    if given.get("warm_start") and not (given.get("model") or given.get("lm")):
+        with suppress(UsageError):  # the task reports it, or reads it as another kind of file
+            return {"hidden": StoredPolicy.read(Path(given["warm_start"])).hidden}
+    return {}
 
 
 def _continue(

@@ -17,7 +17,7 @@ from ppo_mpi.options.files import read_config
 from ppo_mpi.options.naming import is_placeholder
 from ppo_mpi.state import PolicyState, RunState
 from ppo_mpi.storage.bundles import read_bundle, write_bundle
-from ppo_mpi.storage.encoding import Arrays
+from ppo_mpi.storage.encoding import Arrays, decode
 from ppo_mpi.storage.names import BEST_POLICY, CONFIG, POLICY, holds_run
 
 
@@ -49,6 +49,10 @@ class StoredPolicy:
     @property
     def members(self) -> list["StoredPolicy"]:
         return [self.of_policy(name) for name in self.spec["policies"]] if self.agents else [self]
+
+    @property
+    def hidden(self) -> tuple[int, ...]:
+        return tuple(decode(self.members[0].spec["options"], {})["hidden"])
 
     def of_policy(self, name: str) -> "StoredPolicy":
         parts = ((key.rpartition("/"), array) for key, array in self.tensors.items())

@@ -43,6 +43,12 @@ def test_the_first_rollout_already_uses_the_stored_normaliser(source):
     epochs.close()
 
 
+def test_the_policys_widths_beat_the_presets(source):
+    sizes = {"rollout_steps": 8, "total_steps": 64}
+    Trainer("CartPole-v1", warm_start=source, out="a", quiet=True, **sizes, **NORMALISED).fit()
+    assert StoredPolicy.read(Path("a")).hidden == (16,)
+
+
 def test_a_warm_started_run_resumes_without_its_source(source):
     shutil.copytree(source, "source")
     tiny("whole", warm_start="source", **NORMALISED).fit()
