@@ -11,11 +11,11 @@ import time
 from pathlib import Path
 
 from mpi4py.MPI import COMM_WORLD
+from ppo_mpi.run.checkpointing import Checkpointer
 
 from ppo_mpi import Trainer
-from ppo_mpi.config import Config
-from ppo_mpi.job.checkpointing import Checkpointer
-from ppo_mpi.storage.checkpoints import list_checkpoints
+from ppo_mpi.config.options import Config
+from ppo_mpi.run.checkpoints import list_checkpoints
 
 SAMPLES, CHECKPOINTS = 10, 40
 

@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from ppo_mpi.parallel.butterfly import SPLIT_ABOVE, butterfly
-from ppo_mpi.parallel.sums import PIECE, shard_sum
-from ppo_mpi.parallel.tree import subtrees
-from ppo_mpi.parallel.world import World
+from ppo_mpi.parallel.sums import PIECE, SPLIT_ABOVE, butterfly, shard_sum
+from ppo_mpi.parallel.world import World, subtrees
 
 # Two 64 × 64 MLPs, two 209 × 209 ones, and the Nature CNN.
 SIZES = 9_155, 90_483, 1_686_000

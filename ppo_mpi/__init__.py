@@ -3,15 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ppo_mpi.config import VERSION
+from ppo_mpi.config.options import VERSION
 
 if TYPE_CHECKING:
-    from ppo_mpi.envs.compiled.env import CompiledEnv
-    from ppo_mpi.envs.compiled.mujoco_env import CompiledMujocoEnv
     from ppo_mpi.errors import UsageError
     from ppo_mpi.minibatch import minibatch_gen, minibatch_optimize, reduce_gradients
     from ppo_mpi.policy import load_policy
-    from ppo_mpi.results.scoring import evaluate_policy
+    from ppo_mpi.tasks.compiled.env import CompiledEnv
+    from ppo_mpi.tasks.compiled.mujoco_env import CompiledMujocoEnv
+    from ppo_mpi.tools.scoring import evaluate_policy
     from ppo_mpi.trainer import Trainer
 
 __version__ = VERSION
@@ -29,11 +29,11 @@ __all__ = [
 
 # Imported on first use, so that `--help` and the control command answer at once.
 _HOMES = {
-    "CompiledEnv": "envs.compiled.env",
-    "CompiledMujocoEnv": "envs.compiled.mujoco_env",
+    "CompiledEnv": "tasks.compiled.env",
+    "CompiledMujocoEnv": "tasks.compiled.mujoco_env",
     "Trainer": "trainer",
     "UsageError": "errors",
-    "evaluate_policy": "results.scoring",
+    "evaluate_policy": "tools.scoring",
     "load_policy": "policy",
     "minibatch_gen": "minibatch",
     "minibatch_optimize": "minibatch",

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from ppo_mpi.cli.command import Parser, run_command
-from ppo_mpi.config import VERSION
+from ppo_mpi.config.flags import Parser, run_command
+from ppo_mpi.config.options import VERSION
 
 COMMANDS = (
     "train",

@@ -4,11 +4,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ppo_mpi.cli.command import Parser, run_command
-from ppo_mpi.metrics.console import Console
-from ppo_mpi.options.values import read_count
-from ppo_mpi.parallel.launcher import launcher_rank
-from ppo_mpi.parallel.printing import show
+from ppo_mpi.base.messages import show
+from ppo_mpi.config.flags import Parser, run_command
+from ppo_mpi.config.values import read_count
+from ppo_mpi.parallel.process import launcher_rank
 
 
 def main(words: Sequence[str]) -> int:
@@ -25,11 +24,11 @@ def main(words: Sequence[str]) -> int:
     if launcher_rank() != 0:
         return 0
 
-    from ppo_mpi.results.comparison import compare_runs
-    from ppo_mpi.results.curves import read_runs
-    from ppo_mpi.results.tables import FORMATS
+    from ppo_mpi.tools.comparison import compare_runs
+    from ppo_mpi.tools.curves import read_runs
+    from ppo_mpi.tools.tables import FORMATS
 
-    settings = compare_runs(read_runs(flags.runs), flags.column, at, Console(True, 1).warn)
+    settings = compare_runs(read_runs(flags.runs), flags.column, at)
     show(FORMATS[flags.format or "table"](settings), sys.stdout)
     return 0
 

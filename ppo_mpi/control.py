@@ -6,21 +6,20 @@ from pathlib import Path
 from threading import Timer
 from typing import Any
 
-from ppo_mpi.cli.command import Parser, run_command
-from ppo_mpi.config import LIVE_OPTIONS
+from ppo_mpi.base.files import SUMMARY, check_format, holds_run, read_json
+from ppo_mpi.base.messages import show
+from ppo_mpi.config.flags import Parser, run_command
+from ppo_mpi.config.options import LIVE_OPTIONS
+from ppo_mpi.config.values import read_live_values
 from ppo_mpi.errors import UsageError
-from ppo_mpi.options.values import read_live_values
-from ppo_mpi.parallel.printing import show
-from ppo_mpi.storage.files import check_format, read_json
-from ppo_mpi.storage.inbox import published_plan, send
-from ppo_mpi.storage.lock import is_alive
-from ppo_mpi.storage.names import SUMMARY, holds_run
+from ppo_mpi.run.inbox import published_plan, send
+from ppo_mpi.run.lock import is_alive
 
 _STATUS_KEYS = (
     "ranks shards backend iteration epoch env_steps grad_steps episode_return noise_scale"
 )
 _SECONDS_BEFORE_HINT = 5.0
-_HINT = "The run is finishing its iteration. `stop --now` drops it, and keeps the one before."
+_HINT = "The run is finishing its iteration. `stop --now` falls back on the last checkpoint."
 
 
 def main(words: Sequence[str]) -> int:
@@ -29,7 +28,9 @@ def main(words: Sequence[str]) -> int:
     parser.add_argument("action", choices=("status", "checkpoint", "stop", "set"))
     parser.add_argument("settings", nargs="*", metavar="NAME=VALUE", help="for set")
     parser.add_argument("--wait", type=float, metavar="SECONDS", help="give up after this long")
-    parser.add_argument("--now", action="store_true", help="for stop: drop this iteration")
+    parser.add_argument(
+        "--now", action="store_true", help="for stop: drop the work since the last checkpoint"
+    )
     flags = parser.parse_intermixed_args(words)
     if flags.wait is not None and not flags.wait >= 0:
         raise UsageError(f"--wait {flags.wait} is not a time. Give the seconds, 0 or more.")

@@ -5,16 +5,16 @@ import textwrap
 import time
 from collections.abc import Sequence
 
-from ppo_mpi.cli.command import Parser, run_command
-from ppo_mpi.parallel.launcher import launcher_rank
-from ppo_mpi.parallel.printing import inert
+from ppo_mpi.base.messages import inert
+from ppo_mpi.config.flags import Parser, run_command
+from ppo_mpi.parallel.process import launcher_rank
 
 
 def main(words: Sequence[str]) -> int:
     Parser("doctor", __doc__, epilog="The exit status is 1 if it finds a problem.").parse_args(
         words
     )
-    from ppo_mpi.checkup.examination import examine
+    from ppo_mpi.tools.examination import examine
 
     verdicts = []
     for topic, text, verdict, remedy in examine():

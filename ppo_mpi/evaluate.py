@@ -7,10 +7,9 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from ppo_mpi.cli.command import Parser, run_command
-from ppo_mpi.parallel.launcher import launcher_rank
-from ppo_mpi.parallel.printing import inert
-from ppo_mpi.parallel.threads import start_without_thread_pools
+from ppo_mpi.base.messages import inert
+from ppo_mpi.config.flags import Parser, run_command
+from ppo_mpi.parallel.process import launcher_rank, start_without_thread_pools
 
 
 def main(words: Sequence[str]) -> int:
@@ -37,7 +36,7 @@ def main(words: Sequence[str]) -> int:
     as_json = flags.pop("json")
     start_without_thread_pools()
     with redirect_stdout(sys.stderr):  # what an environment prints must not spoil the JSON
-        from ppo_mpi.results.scoring import evaluate_policy
+        from ppo_mpi.tools.scoring import evaluate_policy
 
         found = evaluate_policy(**flags)
     if launcher_rank() == 0:

@@ -4,9 +4,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ppo_mpi.cli.command import Parser, run_command
-from ppo_mpi.parallel.launcher import launcher_rank
-from ppo_mpi.parallel.printing import inert
+from ppo_mpi.base.messages import inert
+from ppo_mpi.config.flags import Parser, run_command
+from ppo_mpi.parallel.process import launcher_rank
 
 
 def main(words: Sequence[str]) -> int:
@@ -20,7 +20,7 @@ def main(words: Sequence[str]) -> int:
     if launcher_rank() != 0:
         return 0
 
-    from ppo_mpi.results.onnx_file import export_onnx
+    from ppo_mpi.tools.onnx_file import export_onnx
 
     ports, agreement = export_onnx(flags.run, flags.onnx, flags.best, flags.model, flags.agent)
     lines = [f"Wrote {flags.onnx} ({flags.onnx.stat().st_size:,} bytes)."]

@@ -5,20 +5,92 @@ import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate, pairwise, starmap
+from operator import add
 from typing import Any
 
 import numpy as np
 
-from ppo_mpi.batch.shares import even_sizes, minibatch_sizes, shard_shares
+from ppo_mpi.base.messages import LossTable
+from ppo_mpi.base.trees import Tree, row_count, tree_items, tree_map
 from ppo_mpi.buffers.prefetch import prefetched
 from ppo_mpi.errors import UsageError
-from ppo_mpi.functional.trees import Tree, row_count, tree_items, tree_map
-from ppo_mpi.metrics.table import LossTable
-from ppo_mpi.metrics.tally import Entry, global_means, merged_totals, totals_of
 from ppo_mpi.parallel.sums import shard_sum
 from ppo_mpi.parallel.watchdog import Watchdog
 from ppo_mpi.parallel.world import AgreedUsageError, World
+
+
+def minibatch_sizes(total: int, batch_size: int) -> list[int]:
+    """All of `batch_size` but the last. A remainder under half a batch joins the one before."""
+    whole, remainder = divmod(total, batch_size)
+    sizes = [batch_size] * whole
+    if sizes and 2 * remainder < batch_size:
+        sizes[-1] += remainder
+    elif remainder:
+        sizes.append(remainder)
+    return sizes
+
+
+def even_sizes(total: int, parts: int) -> list[int]:
+    """Exactly `parts` sizes that add up to `total` and differ by at most one."""
+    size, larger = divmod(total, parts)
+    return [size + 1] * larger + [size] * (parts - larger)
+
+
+@lru_cache(maxsize=4)
+def shard_shares(counts: tuple[int, ...], sizes: tuple[int, ...]) -> np.ndarray:
+    """Rows that each shard gives to each minibatch, as [shards, minibatches].
+
+    A shard gives in proportion to what it still holds, so its shares add up to its count.
+    """
+    left = np.array(counts, dtype=np.int64)
+    shares = np.zeros((len(counts), len(sizes)), dtype=np.int64)
+    for minibatch, size in enumerate(sizes):
+        held = np.cumsum(left)
+        # Rounding the running total, not each share, makes the shares add up to `size`.
+        edges = (held * size + held[-1] // 2) // max(held[-1], 1)
+        shares[:, minibatch] = np.diff(edges, prepend=0)
+        left -= shares[:, minibatch]
+    shares.flags.writeable = False
+    return shares
+
+
+# One shard's share of a minibatch: its rows, its weight, and sums over it by name.
+Entry = tuple[int, float, Mapping[str, float]]
+# Each name's sum, with the weight of the minibatches that reported it.
+Sums = dict[str, tuple[float, float]]
+# An epoch: the rows of each minibatch, their whole weight, and the sums.
+Totals = tuple[list[int], float, Sums]
+_NOTHING = 0.0, 0.0
+
+
+def totals_of(entries: Sequence[Entry]) -> Totals:
+    totals: Sums = {}
+    sizes, whole = [], 0.0
+    for rows, weight, sums in entries:
+        sizes.append(rows)
+        whole += weight
+        for name, value in sums.items():
+            before, reported = totals.get(name, _NOTHING)
+            totals[name] = before + value, reported + weight
+    return sizes, whole, totals
+
+
+def merged_totals(shards: list[Totals]) -> Totals:
+    sizes, whole, merged = shards[0][0], shards[0][1], dict(shards[0][2])
+    for rows, weight, sums in shards[1:]:
+        sizes, whole = list(map(add, sizes, rows)), whole + weight
+        for name, (value, reported) in sums.items():
+            before = merged.get(name, _NOTHING)
+            merged[name] = before[0] + value, before[1] + reported
+    return sizes, whole, merged
+
+
+def global_means(sums: Sums) -> dict[str, float]:
+    """Sums over sums of weights: never a mean of means."""
+    return {name: value / weight for name, (value, weight) in sums.items() if weight}
+
 
 # Below this size, handing a minibatch to a thread costs more than gathering it.
 _PREFETCH_MIN_BYTES = 1 << 16

@@ -4,9 +4,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ppo_mpi.cli.command import Parser, run_command
-from ppo_mpi.parallel.launcher import launcher_rank
-from ppo_mpi.parallel.printing import inert
+from ppo_mpi.base.messages import inert
+from ppo_mpi.config.flags import Parser, run_command
+from ppo_mpi.parallel.process import launcher_rank
 
 
 def main(words: Sequence[str]) -> int:
@@ -24,8 +24,8 @@ def main(words: Sequence[str]) -> int:
     if launcher_rank() != 0:
         return 0
 
-    from ppo_mpi.results.curves import check_column, group_runs, read_runs
-    from ppo_mpi.results.figure import check_figure, write_figure
+    from ppo_mpi.tools.curves import check_column, group_runs, read_runs
+    from ppo_mpi.tools.figure import check_figure, write_figure
 
     check_figure(flags.out)
     runs = read_runs(flags.runs)

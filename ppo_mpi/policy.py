@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mpi.backends.torch_backend import actor_critic_backend
-from ppo_mpi.config import Named
+from ppo_mpi.config.options import Named
 from ppo_mpi.errors import UsageError
-from ppo_mpi.models.spec import ModelSpec
-from ppo_mpi.spaces.actions import ActionCodec
-from ppo_mpi.spaces.fit import misfit, parts_of
-from ppo_mpi.spaces.observations import Observations
+from ppo_mpi.nets.actions import ActionCodec
+from ppo_mpi.nets.codecs import misfit, parts_of
+from ppo_mpi.nets.network import ModelSpec
+from ppo_mpi.nets.observations import Observations
+from ppo_mpi.nets.torch_backend import actor_critic_backend
 from ppo_mpi.tasks.policy_file import StoredPolicy
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from ppo_mpi.cli.command import Parser, run_command
+from ppo_mpi.config.flags import Parser, run_command
 from ppo_mpi.errors import UsageError
 
 
@@ -15,13 +15,13 @@ def main(words: Sequence[str]) -> int:
     parser.add_argument("--env", help="module:factory, if the run's cannot be imported by name")
     flags = parser.parse_args(words)
 
-    from ppo_mpi.config import Config
-    from ppo_mpi.envs.source import EnvSource
-    from ppo_mpi.options.naming import is_placeholder
-    from ppo_mpi.results.failed_episode import replay_failure
-    from ppo_mpi.storage.bundles import read_bundle
-    from ppo_mpi.storage.encoding import decode
-    from ppo_mpi.storage.names import FAILED_EPISODE
+    from ppo_mpi.base.bundles import read_bundle
+    from ppo_mpi.base.encoding import decode
+    from ppo_mpi.base.files import FAILED_EPISODE
+    from ppo_mpi.config.naming import is_placeholder
+    from ppo_mpi.config.options import Config
+    from ppo_mpi.tasks.gym.source import EnvSource
+    from ppo_mpi.tools.failed_episode import replay_failure
 
     path = flags.file / FAILED_EPISODE if flags.file.is_dir() else flags.file
     arrays, saved = read_bundle(path, "episode")

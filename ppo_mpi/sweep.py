@@ -9,12 +9,11 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from ppo_mpi.cli.command import Parser, run_command
-from ppo_mpi.cli.flags import parse_flags
-from ppo_mpi.metrics.console import Console
-from ppo_mpi.options.values import read_count, read_value
+from ppo_mpi.base.messages import Console
+from ppo_mpi.config.flags import Parser, parse_flags, run_command
+from ppo_mpi.config.values import read_count, read_value
+from ppo_mpi.parallel.process import available_cores, start_without_thread_pools
 from ppo_mpi.parallel.signals import STOP_SIGNALS
-from ppo_mpi.parallel.threads import available_cores, start_without_thread_pools
 
 
 def main(words: Sequence[str]) -> int:
@@ -30,9 +29,8 @@ def main(words: Sequence[str]) -> int:
     ranks_each = read_count("--ranks", shared.pop("ranks", 1))
 
     start_without_thread_pools()
-    from ppo_mpi.launch.grid import grid_points
-    from ppo_mpi.launch.pool import train_points
     from ppo_mpi.parallel.world import World
+    from ppo_mpi.tools.sweeps import grid_points, train_points
 
     world = World()
     points = world.broadcast(world.on_root(lambda: grid_points(own.grid, own.seeds, shared, out)))
@@ -41,7 +39,7 @@ def main(words: Sequence[str]) -> int:
     cores_each = ranks_each * max(point.options.get("threads", 1) for point in points)
     jobs = jobs or (1 if world.size > 1 else max(available_cores() // cores_each, 1))
 
-    console = Console(True, world.size)
+    console = Console()
     console.quiet = points[0].options.get("quiet", False)
     if world.is_root:
         at_once = f", {min(jobs * world.size, len(left))} at a time" * bool(left)

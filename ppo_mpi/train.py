@@ -3,11 +3,9 @@
 import sys
 from collections.abc import Sequence
 
-from ppo_mpi.cli.allocator import keep_freed_memory
-from ppo_mpi.cli.command import run_command
-from ppo_mpi.cli.flags import parse_flags
+from ppo_mpi.config.flags import parse_flags, run_command
+from ppo_mpi.parallel.process import keep_freed_memory, start_without_thread_pools
 from ppo_mpi.parallel.signals import STOP_SIGNALS
-from ppo_mpi.parallel.threads import start_without_thread_pools
 
 
 def main(words: Sequence[str]) -> int:

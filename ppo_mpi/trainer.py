@@ -1,26 +1,153 @@
-"""The training loop, and the handle that callbacks steer it by."""
+"""The training loop, top to bottom; and then the `Trainer` that users hold."""
 
 import atexit
 import os
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack
 from difflib import get_close_matches
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
-from ppo_mpi.config import LIVE_OPTIONS, OPTIONS, Named
+from ppo_mpi.base.messages import Console, log
+from ppo_mpi.buffers.metrics import merge_reports
+from ppo_mpi.config.options import LIVE_OPTIONS, OPTIONS, Named
+from ppo_mpi.config.plan import batch_rows, steps_to_collect
 from ppo_mpi.errors import UsageError
-from ppo_mpi.job.build import Job
-from ppo_mpi.job.requests import PendingRequests
-from ppo_mpi.job.start import start_run
 from ppo_mpi.launch.caller import Caller, ranks_to_start
-from ppo_mpi.metrics.console import Console
+from ppo_mpi.learn.policies import by_policy, over_policies
+from ppo_mpi.learn.rollout import Report, Rollout, reduced_report
+from ppo_mpi.learn.state import WINDOW
+from ppo_mpi.parallel.process import launcher_size
 from ppo_mpi.parallel.signals import STOP_SIGNALS
 from ppo_mpi.parallel.watchdog import Watchdog, end_job_if_script_fails
 from ppo_mpi.parallel.world import World
-from ppo_mpi.tasks.interface import Task
+from ppo_mpi.run.failures import IN_ROLLOUT, IN_UPDATE
+from ppo_mpi.run.run import Run
+from ppo_mpi.run.start import start_run
+from ppo_mpi.run.steering import Abandoned, PendingRequests
+from ppo_mpi.tasks.task import Task
 
 Row = dict[str, Any]
 Callback = Callable[["Trainer", int, int], object]
+AfterStep = Callable[[], object] | None
+
+
+def train(run: Run, callback: AfterStep) -> Iterator[Row]:
+    """Every rank runs this, and takes the same turns. It yields the row of each epoch."""
+    while True:
+        decision = run.steering.agree(before_rollout=True)
+        for call in decision.calls:
+            run.call_envs(call)
+        if decision.limit or run.steering.stop:
+            return run.end(decision.limit, decision.checkpoint)
+        if decision.checkpoint:
+            run.save(decision.checkpoint)
+
+        steps = steps_to_collect(run.state.plan, run.state.env_steps)
+        reports = _collect(run, steps)
+        try:
+            is_whole = yield from _learn(run, callback)
+        except Abandoned:
+            return run.end(None, at_boundary=False)
+        _end_iteration(run, reports, steps)
+        if not is_whole:
+            return run.end("max_grad_steps", at_boundary=False)
+
+
+def _collect(run: Run, steps: int) -> dict[str, Report]:
+    """Hand each policy's learner a rollout from each of this rank's shards.
+
+    Returns each policy's report, which is over all shards. Most runs have one policy.
+    """
+    state, world, began = run.state, run.world, perf_counter()
+    state.iteration, world.pulse.stage = state.iteration + 1, IN_ROLLOUT
+    rollouts: list[Rollout] = []
+    with ExitStack() as stale:
+        for learner in run.learners.values() if state.plan.staleness else ():
+            stale.enter_context(learner.history.behaviour_policy())
+        for collector in run.task.collectors:
+            rollouts += collector.collect(state.plan.num_envs, steps)
+    run.logs.seconds_collecting = perf_counter() - began
+    run.logs.seconds_in_env = sum(rollout.seconds_in_env for rollout in rollouts)
+
+    reports: dict[str, Report] = {}
+    for name, learner in run.learners.items():
+        own = [rollout for rollout in rollouts if rollout.policy == name]
+        report, episodes = reduced_report(own, world, state.plan.shards)
+        if not reports:  # the first policy's counts for the run
+            state.env_steps_before_rollout = state.env_steps
+            state.env_steps += report.env_steps
+            state.episodes.add([report.episodes], episodes)
+        reports[name] = report
+        learner.begin_iteration(own, report)
+    return reports
+
+
+def _learn(run: Run, callback: AfterStep) -> Generator[Row, None, bool]:
+    """Train epoch by epoch, each under its own plan. False if max_grad_steps cut that short."""
+    state, learners, pulse = run.state, run.learners, run.world.pulse
+
+    def after_step() -> None:
+        if callback:
+            pulse.stage = None
+            callback()
+            pulse.stage = IN_UPDATE
+        run.steering.look()
+
+    pulse.stage, is_whole = IN_UPDATE, True
+    while due := {name: data for name, own in learners.items() if (data := own.next_epoch())}:
+        run.steering.agree(before_rollout=False)
+        if state.out_of_grad_steps or not is_whole:
+            return False
+        state.epoch += 1
+        rows = sum(sum(data.counts) for data in due.values())
+        is_long = run.steering.looks_within(rows / batch_rows(state.plan.batch_size, state.plan))
+        trained = {
+            name: learners[name].train(data, after_step if callback or is_long else None)
+            for name, data in due.items()
+            if not state.out_of_grad_steps
+        }
+        is_whole = all(name in trained and not learners[name].cut_short for name in due)
+        pulse.stage = None
+        yield run.logs.end_epoch(over_policies(trained))
+        pulse.stage = IN_UPDATE
+    return is_whole
+
+
+def _end_iteration(run: Run, reports: dict[str, Report], steps: int) -> None:
+    """Move the normalisers, evaluate if that is due, and log the row of metrics.jsonl."""
+    state, plan, task, learners = run.state, run.state.plan, run.task, run.learners
+    run.world.pulse.stage = None
+    learned = {name: learner.end_iteration(reports[name]) for name, learner in learners.items()}
+    buffers = {name: learner.buffer_metrics() for name, learner in learners.items()}
+    scores = dict.fromkeys(task.score_names if plan.eval_every else ())
+    if state.passed_multiple_of(plan.eval_every):
+        scores = task.evaluate()
+    row = {
+        "iteration": state.iteration,
+        "epoch": state.epoch,
+        "env_steps": state.env_steps,
+        "grad_steps": state.grad_steps,
+        "skipped_steps": state.skipped_steps,
+        **state.episodes.figures(plan.info_keys),
+        **task.end_iteration(next(iter(reports.values()))),
+        **{f"eval_{name}": score for name, score in scores.items()},
+        **{name: getattr(plan, name) for name in plan.schedule},
+        "num_envs": plan.num_envs,
+        "rollout_steps": steps,
+        **over_policies(learned, {name: report.samples for name, report in reports.items()}),
+    }
+    if plan.replay_iterations > 1:
+        row |= merge_reports(list(buffers.values()))
+        each = {name: merge_reports([own]) for name, own in buffers.items()}
+        row |= by_policy(each) if len(each) > 1 else {}
+    for key in plan.info_keys if state.episodes.count >= WINDOW else ():
+        if row[key] is None:
+            log.warning(f"No recent episode ended with info[{key!r}]. Check info_keys.")
+    logged, run.pending.logged = run.pending.logged, {}
+    row = run.logs.end_iteration(row, logged, task.log_rows())
+    run.saver.end_iteration(row.get("eval_return", state.settled_return))
 
 
 class Trainer:
@@ -41,8 +168,9 @@ class Trainer:
         self._world = world = World(comm)
         end_job_if_script_fails(world)
         to_start = ranks_to_start(ranks, comm, world)
-        self._console = Console(world.is_root, world.size)
-        with Watchdog(world).guarding():
+        # Open MPI gives its ranks a terminal even when the job's own output is a file.
+        self._console = Console(world.is_root, may_draw=world.size == 1 and not launcher_size())
+        with self._console, Watchdog(world).guarding():
             options |= {} if env is None else {"env": env}
             self._start = start_run(options, world, self._console, to_start)
         self._config, self._state = self._start.config, self._start.run_state()
@@ -75,19 +203,17 @@ class Trainer:
     def _train(self, callback: Callback | None) -> Generator[tuple[int, Row], None, None]:
         state, pending = self._state, self._pending
         after_step = (lambda: callback(self, state.epoch, state.grad_steps)) if callback else None
-        with Job(self._start, state, pending, self._world, self._console).running() as run:
-            self._config, self._task = run.context.config, run.task
-            while run.begin_iteration():
-                for row in run.update(run.collect(), after_step):
-                    try:
-                        if not pending.left:
-                            yield state.epoch, row
-                    except GeneratorExit:  # the iteration is finished unseen, so all ranks stop
-                        if STOP_SIGNALS.insisted:
-                            raise
-                        pending.left = True
-                run.end_iteration()
-        self._summary = run.recorder.summary
+        with Run(self._start, state, pending, self._world, self._console).opened() as run:
+            self._config, self._task = run.task.config, run.task
+            for row in train(run, after_step):
+                try:
+                    if not pending.left:
+                        yield state.epoch, row
+                except GeneratorExit:  # the iteration is finished unseen, so all ranks stop
+                    if STOP_SIGNALS.insisted:
+                        raise
+                    pending.left = True
+        self._summary = run.logs.summary
 
     def set_params(self, **values: Any) -> None:
         """Ask for new values of live options, from the next boundary. Rank 0's request counts."""
@@ -109,7 +235,7 @@ class Trainer:
         """Write the present weights as a policy file, for `load_policy` and `warm_start`."""
         if self._caller:
             return self._caller.save_policy(Path(path))
-        self._begun_task().snapshot().write_for_user(Path(path), self.rank)
+        self._begun_task().stored_policy().write_for_user(Path(path), self.rank)
 
     @property
     def model(self) -> Any:

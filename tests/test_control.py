@@ -11,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppo_mpi import Trainer, control
-from ppo_mpi.cli.command import run_command
-from ppo_mpi.config import LIVE_OPTIONS
+from ppo_mpi.config.flags import run_command
+from ppo_mpi.config.options import LIVE_OPTIONS
+from ppo_mpi.config.values import read_live_values
 from ppo_mpi.errors import UsageError
-from ppo_mpi.options.values import read_live_values
-from ppo_mpi.storage.inbox import Inbox, send
-from ppo_mpi.storage.lock import FolderLock
+from ppo_mpi.run.inbox import Inbox, send
+from ppo_mpi.run.lock import FolderLock
 from tests.support.jobs import command, started
 from tests.support.runs import assert_same_run, rows, summary, tiny, tiny_flags
 from tests.support.steering import column
@@ -175,7 +175,7 @@ def test_any_value_is_refused_or_can_be_recorded(data):
 def test_a_request_sent_while_a_job_resumes_arrives_and_a_dead_senders_does_not():
     tiny("run").fit()
     Path("run/control/0.request").write_text('{"command": "stop"}')
-    with ThreadPoolExecutor() as pool, closing(FolderLock(Path("run"), print)):
+    with ThreadPoolExecutor() as pool, closing(FolderLock(Path("run"))):
         answer = pool.submit(send, Path("run"), {"command": "checkpoint"}, 60)
         wait_until(lambda: len(list(Path("run/control").glob("*.request"))) == 2)
         inbox, taken = Inbox(lambda: Path("run")), []

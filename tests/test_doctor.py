@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from ppo_mpi.backends.driver import gpu_drivers
-from ppo_mpi.checkup import mpi
-from ppo_mpi.checkup.machines import EXTRAS, machine_findings, this_machine
+from ppo_mpi.nets.gpu_driver import gpu_drivers
 from ppo_mpi.parallel.survey import Reduction, hosts_and_blocks
 from ppo_mpi.parallel.world import World
+from ppo_mpi.tools import mpi
+from ppo_mpi.tools.machines import EXTRAS, machine_findings, this_machine
 from tests.support.hosts import spread
 from tests.support.jobs import ROOT, command, mpirun
 

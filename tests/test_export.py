@@ -8,7 +8,7 @@ import pytest
 from gymnasium.vector.utils import batch_space
 
 from ppo_mpi import UsageError, export, load_policy
-from ppo_mpi.results import onnx_graph
+from ppo_mpi.tools import onnx_graph
 from tests.support import shipping
 from tests.support.jobs import ROOT, python
 from tests.support.shipping import opinionated, sampled

@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from ppo_mpi import UsageError, load_policy
-from ppo_mpi.results.scoring import evaluate_policy
+from ppo_mpi.tools.scoring import evaluate_policy
 from tests.support import shipping
 from tests.support.puzzles import Recall
 from tests.support.runs import tiny

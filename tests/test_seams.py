@@ -196,19 +196,19 @@ def test_a_model_s_buffers_and_frozen_layers_are_shared_and_resumed(comm, shared
 
 
 def test_the_replica_check_covers_buffers(monkeypatch):
-    from ppo_mpi.job.checkpointing import Checkpointer
     from ppo_mpi.parallel.world import World
+    from ppo_mpi.run.saving import Saver
 
-    def check_beside_an_earlier_self(checkpointer):
+    def check_beside_an_earlier_self(saver):
         digests = []
         with monkeypatch.context() as patch:
             patch.setattr(World, "allgather", lambda _, own: digests.append(own) or digests)
-            check(checkpointer)
+            check(saver)
             trainer.model.trunk.encoder.network.shift += 1
-            check(checkpointer)
+            check(saver)
 
-    check, trainer = Checkpointer.check_replicas, tiny("run", model=Projected, total_steps=128)
-    monkeypatch.setattr(Checkpointer, "check_replicas", check_beside_an_earlier_self)
+    check, trainer = Saver.check_replicas, tiny("run", model=Projected, total_steps=128)
+    monkeypatch.setattr(Saver, "check_replicas", check_beside_an_earlier_self)
     with pytest.raises(TrainingError, match="weights or buffers"):
         trainer.fit()
 

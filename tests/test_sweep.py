@@ -6,7 +6,7 @@ import pytest
 
 from ppo_mpi import UsageError, sweep
 from ppo_mpi.launch.children import child_environment
-from ppo_mpi.launch.grid import grid_points
+from ppo_mpi.tools.sweeps import grid_points
 from tests.support.jobs import command, started
 from tests.support.processes import all_gone, ranks_of, wait_until
 from tests.support.runs import assert_same_run, rows, summary, tiny, tiny_flags

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from ppo_mpi import train
-from ppo_mpi.cli.command import run_command
-from ppo_mpi.config import OPTIONS
+from ppo_mpi.config.flags import run_command
+from ppo_mpi.config.options import OPTIONS
 from tests.support.jobs import ROOT, command, python, started
 from tests.support.runs import summary, tiny_flags
 
@@ -24,7 +24,7 @@ def test_help_lists_every_option_without_heavy_imports_even_in_ascii():
     assert result.returncode == 0
     assert all(f"--{name.replace('_', '-')} " in result.stdout for name in OPTIONS)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "ppo_mpi.config" in imported
+    assert "ppo_mpi.config.options" in imported
     assert not imported & {"torch", "numba", "numpy", "mpi4py"}
 
 

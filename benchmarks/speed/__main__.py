@@ -13,7 +13,7 @@ from benchmarks.speed.comparisons import COMPARISONS, GROUPS, Peer
 from benchmarks.speed.machine import pin_cores, versions
 from benchmarks.speed.report import judge, markdown, raw_figures
 from benchmarks.speed.rounds import run_rounds
-from ppo_mpi.backends.choice import cpu_lacks_bfloat16
+from ppo_mpi.tasks.backends import cpu_lacks_bfloat16
 
 
 def parse_args() -> argparse.Namespace:

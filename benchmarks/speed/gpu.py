@@ -10,7 +10,7 @@ from benchmarks.speed.launch import measure_ours, measure_peer
 from benchmarks.speed.measurement import BenchError, require_equal_work, speed_ratio
 from benchmarks.speed.workloads import PONG, WIDE_MLP, Workload
 from ppo_mpi import UsageError
-from ppo_mpi.backends.devices import pick_device
+from ppo_mpi.nets.devices import pick_device
 
 ROUNDS, ITERATIONS = 2, 5
 

@@ -8,7 +8,7 @@ import matplotlib
 import numpy as np
 
 from benchmarks.studies.runner import IMAGES, Result
-from ppo_mpi.results.interval import bootstrap_interval, interquartile_mean, mean_interval
+from ppo_mpi.tools.interval import bootstrap_interval, interquartile_mean, mean_interval
 
 matplotlib.use("Agg")
 SCORE_COLUMNS = "Final policy", "Worst seed", "CPU time"

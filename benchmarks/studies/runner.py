@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ppo_mpi.config import Config
-from ppo_mpi.options.files import storable
-from ppo_mpi.options.resolve import resolve
-from ppo_mpi.options.values import read_options
-from ppo_mpi.parallel.threads import start_without_thread_pools
+from ppo_mpi.base.messages import Console
+from ppo_mpi.config.files import storable
+from ppo_mpi.config.options import Config
+from ppo_mpi.config.resolve import resolve
+from ppo_mpi.config.values import read_options
+from ppo_mpi.parallel.process import start_without_thread_pools
 
 RESULTS = Path("runs/studies")
 IMAGES = Path("docs/images")
@@ -32,7 +33,8 @@ class Arm:
     seeds: range = range(1, 6)
 
     def path(self, seed: int) -> Path:
-        config = storable(resolve(read_options(self.options), 1, lambda notice: None))
+        with Console(is_root=False):  # each run prints its own notices
+            config = storable(resolve(read_options(self.options), 1))
         defaults = storable(Config())
         chosen = {name: value for name, value in config.items() if value != defaults[name]}
         key = hashlib.sha256(json.dumps([chosen, self.program], sort_keys=True).encode())

@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.studies import figures
 from benchmarks.studies.runner import Arm, Result, parse_flags, run_missing
-from ppo_mpi.results.interval import interquartile_mean
+from ppo_mpi.tools.interval import interquartile_mean
 
 SIZES = 16, 64, 256, 1024
 

@@ -1,6 +1,6 @@
 """Replay buffers."""
 
+from ppo_mpi.buffers.metrics import merge_reports
 from ppo_mpi.buffers.replay import ReplayBuffer
-from ppo_mpi.metrics.kinds import merge_reports
 
 __all__ = ["ReplayBuffer", "merge_reports"]

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ppo_mpi.base.trees import Tree
 from ppo_mpi.errors import UsageError
-from ppo_mpi.functional.trees import Tree
 
 Path = tuple[str | int, ...]
 

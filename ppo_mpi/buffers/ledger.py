@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from ppo_mpi.metrics.kinds import Interval, Lifetime, Mean, Metric
+from ppo_mpi.buffers.metrics import Interval, Lifetime, Mean, Metric
 
 _COUNTERS = (
     "num_env_steps_added",

@@ -7,15 +7,15 @@ from typing import Any, Self
 
 import numpy as np
 
+from ppo_mpi.base.trees import Tree
 from ppo_mpi.buffers.layout import Layout, flatten, to_numpy
 from ppo_mpi.buffers.ledger import Ledger
+from ppo_mpi.buffers.metrics import Gauge, Metric, merge_reports
 from ppo_mpi.buffers.prefetch import prefetched
 from ppo_mpi.buffers.ring import Ring
 from ppo_mpi.buffers.sampling import Sampler, row_priorities
 from ppo_mpi.buffers.sum_tree import SumTree
 from ppo_mpi.errors import UsageError
-from ppo_mpi.functional.trees import Tree
-from ppo_mpi.metrics.kinds import Gauge, Metric, merge_reports
 
 _FORMAT = 1
 # The buffer's own columns. The user's are keyed by tuples, so the two cannot clash.

@@ -14,19 +14,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ppo_mpi.base.messages import inert
+from ppo_mpi.config.values import read_count
 from ppo_mpi.errors import TrainingError, UsageError
-from ppo_mpi.job.start import DEBUG_VARIABLE
-from ppo_mpi.launch.channel import Channel, Parcels
+from ppo_mpi.launch.channel import Channel, Definitions, Interpreter, Parcels
 from ppo_mpi.launch.mpirun import Mpirun, find_mpirun
-from ppo_mpi.launch.session import Definitions, Interpreter
-from ppo_mpi.options.values import read_count
-from ppo_mpi.parallel.printing import inert
 from ppo_mpi.parallel.signals import STOP_SIGNALS
 from ppo_mpi.parallel.world import World
+from ppo_mpi.run.failures import DEBUG_VARIABLE
 from ppo_mpi.tasks.policy_file import StoredPolicy
 
-# After a failure, the ranks have this long to save the run and to end by themselves.
-_SECONDS_TO_REPORT = 600.0
+# After a failure, the ranks have this long to report it and to end by themselves.
+_SECONDS_TO_REPORT = 60.0
 
 
 class RankTraceback(Exception):
@@ -209,7 +208,7 @@ class Caller:
 
     def _interrupt(self, mpirun: Mpirun) -> None:
         """A second INT. The ranks get it too, so that the summary says how the run ended."""
-        deadline, pressed = time.monotonic() + _SECONDS_TO_REPORT / 20, 0.0
+        deadline, pressed = time.monotonic() + _SECONDS_TO_REPORT / 2, 0.0
         for _ in mpirun.events() if len(self._channels) == self._ranks else ():
             if time.monotonic() > deadline:
                 break

@@ -1,13 +1,20 @@
-"""Messages between a caller and one of its ranks, over a Unix socket."""
+"""What a script would do again on each rank, and a caller has done only in its own process."""
 
+import importlib
 import io
+import linecache
 import marshal
+import os
 import pickle
 import socket
+import sys
 import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.machinery import ModuleSpec
 from multiprocessing.connection import Connection
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -68,3 +75,71 @@ class Channel:
             return self.connection.recv()
         except (EOFError, OSError):
             return "closed", ()
+
+
+class Interpreter(NamedTuple):
+    """What a rank needs before it can unpickle anything of the user's."""
+
+    path: list[str]
+    argv: list[str]
+    # The module that was run with -m, if one was, and the file of `__main__`, if it has one.
+    module: str | None
+    script: str | None
+    # The text of a notebook's cells, which is in no file, for tracebacks.
+    sources: dict[str, Any]
+
+    @classmethod
+    def here(cls) -> "Interpreter":
+        spec, script = (vars(sys.modules["__main__"]).get(key) for key in ("__spec__", "__file__"))
+        path = [os.path.abspath(entry) for entry in sys.path]
+        cells = {name: e for name, e in linecache.cache.items() if len(e) > 1 and e[1] is None}
+        return cls(path, sys.argv, spec and spec.name, script, cells)
+
+    def adopt(self) -> None:
+        sys.path[:] = self.path
+        linecache.cache.update(self.sources)
+        # So that the provenance, and the advice after a failure, name the user's own program.
+        sys.argv[:] = self.argv
+        spec = ModuleSpec(self.module, None) if self.module else None
+        vars(sys.modules["__main__"]).update(__spec__=spec, __file__=self.script)
+
+
+class Definitions(NamedTuple):
+    """Gymnasium ids that the caller registered, and objects that are named as `__main__:name`."""
+
+    specs: list[Any]
+    packages: list[str]
+    main: dict[str, Any]
+
+    @classmethod
+    def here(cls, options: dict[str, Any], parcels: Parcels) -> "Definitions":
+        registry = getattr(sys.modules.get("gymnasium"), "registry", {})
+        specs, packages, names = [], set(), list(_names_in_main(list(options.values())))
+        for spec in registry.values():
+            entry = spec.entry_point or spec.vector_entry_point
+            module = entry if isinstance(entry, str) else getattr(entry, "__module__", "")
+            package = module.replace(":", ".").partition(".")[0]
+            own = list(_names_in_main([spec.entry_point, spec.vector_entry_point]))
+            with suppress(Exception):  # one that cannot travel must not stop a run of another
+                parcels.pack([spec, *(getattr(sys.modules["__main__"], name) for name in own)])
+                specs.append(spec)
+                names += own
+                packages |= {package} & sys.modules.keys() - {"__main__"}
+        main = vars(sys.modules["__main__"])
+        return cls(specs, sorted(packages), {name: main[name] for name in names if name in main})
+
+    def adopt(self) -> None:
+        vars(sys.modules["__main__"]).update(self.main)
+        for package in self.packages:  # first, or each would find its own ids taken, and warn
+            with suppress(ImportError):
+                importlib.import_module(package)
+        for spec in self.specs:
+            importlib.import_module("gymnasium").registry[spec.id] = spec
+
+
+def _names_in_main(values: Any) -> Iterator[str]:
+    for value in values:
+        if isinstance(value, (list, tuple)):
+            yield from _names_in_main(value)
+        elif isinstance(value, str) and value.startswith("__main__:"):
+            yield value.partition(":")[2].partition(".")[0].partition("(")[0]

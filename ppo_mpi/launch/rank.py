@@ -12,14 +12,12 @@ import traceback
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from typing import Any
 
-from ppo_mpi.cli.allocator import keep_freed_memory
+from ppo_mpi.base.messages import Console
 from ppo_mpi.errors import UsageError
 from ppo_mpi.launch.channel import Channel, Parcels
 from ppo_mpi.launch.children import end_now
-from ppo_mpi.metrics.console import Console
-from ppo_mpi.parallel.launcher import launcher_rank
+from ppo_mpi.parallel.process import keep_freed_memory, launcher_rank, start_without_thread_pools
 from ppo_mpi.parallel.signals import STOP_SIGNALS
-from ppo_mpi.parallel.threads import start_without_thread_pools
 
 _SECONDS_BETWEEN_REPORTS = 0.1
 
@@ -141,7 +139,7 @@ class _Relay(Console):
     """Rank 0 speaks through the caller's console."""
 
     def __init__(self, rank: Rank) -> None:
-        super().__init__(is_root=True, ranks=1)
+        super().__init__()
         self._rank, self._send = rank, rank.channel.send
 
     def say(self, text: str) -> None:

@@ -51,7 +51,7 @@ class StopSignals:
                 signal.signal(number, self._handle)
 
     def hold_off_interrupts(self, seconds: float) -> None:
-        """While a run that is ending saves its work, which one more keypress must not cost."""
+        """While an ending run saves its work or its report, which a keypress must not cost."""
         if self._depth:
             self._interrupted_at = time.monotonic() + seconds
 

@@ -1,9 +1,8 @@
 """End the whole job, with one report, when any rank fails, is stuck, or falls silent.
 
 Each rank has a thread with a communicator of its own. Failures go to rank 0's thread, which
-reports the first, may ask the other threads for what is to be saved, and aborts. The threads also
-form a ring and tell their neighbour that they are alive, which catches a rank that is frozen or cut
-off and so cannot report itself.
+reports the first and aborts. The threads also form a ring and tell their neighbour that they are
+alive, which catches a rank that is frozen or cut off and so cannot report itself.
 """
 
 import atexit
@@ -15,22 +14,21 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any, ClassVar, NoReturn
 
+from ppo_mpi.base.messages import inert
 from ppo_mpi.errors import UsageError, WriteError
-from ppo_mpi.parallel.printing import inert
-from ppo_mpi.parallel.questions import Answer, Ask, Questions
 from ppo_mpi.parallel.signals import STOP_SIGNALS
-from ppo_mpi.parallel.world import AgreedUsageError, Pulse, World
+from ppo_mpi.parallel.world import AgreedUsageError, World
 
 DEFAULT_TIMEOUT = 1800.0
 INTERRUPTED = 130
 _TICK = 0.2
 _GRACE = 4.0
-# After a failure: the wait for another rank's thread, and the least time that saving is given.
-_PATIENCE, _TIME_TO_SAVE = 30.0, 600.0
+# After a failure, rank 0 has this long to report it.
+_PATIENCE = 30.0
 _LONGEST_TIMER = 1e9
 _FAILURE, _ALIVE = 1, 2
 _STDERR = 2
@@ -47,8 +45,8 @@ class Failure:
     evidence: Any = None
     # False where a debugger would find nothing: an interrupt, or a file that cannot be written.
     is_a_fault: bool = True
-    # Whether the rank's thread has fallen silent too, and so can answer no question.
-    is_silence: bool = False
+    # What the rank was at, as its `Pulse` says.
+    stage: str | None = None
 
 
 def end_job_if_script_fails(world: World) -> None:
@@ -71,16 +69,10 @@ class Watchdog:
     # In a rank that a caller started, this takes a failure in place of the terminal.
     hand_over: ClassVar[Callable[[Failure], None] | None] = None
 
-    def __init__(
-        self,
-        world: World,
-        report: Callable[[Failure, Ask], None] | None = None,
-        answer: Answer = lambda question: None,
-    ) -> None:
-        """`report` runs on rank 0, once, after the failure is printed. It can ask for `answer`s."""
+    def __init__(self, world: World, report: Callable[[Failure], None] | None = None) -> None:
+        """`report` runs on rank 0, once, after the failure is printed."""
         self.timeout: float | None = None
-        self._world, self._report, self._answer = world, report, answer
-        self._questions = Questions(None, Pulse())
+        self._world, self._report = world, report
         self._comm: Any = None
         self._sent: list[Any] = []
         self._neighbour_left = False
@@ -96,7 +88,6 @@ class Watchdog:
 
             if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
                 self._comm = self._world.comm.Dup()
-                self._questions = Questions(self._comm, Pulse(), _PATIENCE)
         thread = threading.Thread(target=self._watch, name="ppo_mpi watchdog", daemon=True)
         if timeout:
             thread.start()
@@ -125,7 +116,8 @@ class Watchdog:
         """With several ranks, an exception ends the job. With one, it goes on to the caller."""
         try:
             yield
-        except AgreedUsageError:
+        except AgreedUsageError as error:  # all ranks go on, so the job need not be ended
+            self._make_report(Failure(0, f"failed: {error}", is_a_fault=False))
             raise
         except BaseException as error:
             rank, evidence = self._world.rank, getattr(error, "evidence", None)
@@ -150,6 +142,7 @@ class Watchdog:
 
     def fail(self, failure: Failure) -> NoReturn:
         STOP_SIGNALS.hold_off_interrupts(_PATIENCE)
+        failure = self._with_stage(failure)
         if Watchdog.hand_over:
             Watchdog.hand_over(failure)
         if not self._world.is_root:
@@ -160,7 +153,6 @@ class Watchdog:
             while time.monotonic() < deadline:
                 if sending:
                     sending.Test()
-                self._serve_rank_0()
                 time.sleep(0.02)
         self._ending.acquire()  # never released: one thread reports, any other waits for the end
         try:
@@ -169,29 +161,21 @@ class Watchdog:
             text = f"error: rank {failure.rank} {told}\n{failure.stack}"
             if not Watchdog.hand_over:
                 os.write(_STDERR, inert(text).encode(errors="backslashreplace"))
-            if self._world.is_root:
-                self._make_report(failure)
+            self._make_report(failure)
         finally:
             self._world.abort(failure.status)
 
+    def _with_stage(self, failure: Failure) -> Failure:
+        is_own = failure.rank == self._world.rank
+        return replace(failure, stage=self._world.pulse.stage) if is_own else failure
+
     def _make_report(self, failure: Failure) -> None:
         report, self._report = self._report, None
-        if report:
+        if report and self._world.is_root:
             STOP_SIGNALS.hold_off_interrupts(_PATIENCE)
-            self._allow_time_to_save()
-            report(failure, self._questions.asker(self._answer))
-
-    def _serve_rank_0(self) -> None:
-        """Rank 0 asks only after a failure, and then ends the job."""
-        if not self._world.is_root and self._questions.is_asked():
-            self._ending.acquire()
-            self._allow_time_to_save()
-            self._questions.serve(self._answer)
-
-    def _allow_time_to_save(self) -> None:
-        if self.timeout:
-            seconds = min(max(self.timeout, _TIME_TO_SAVE), _LONGEST_TIMER)
-            faulthandler.dump_traceback_later(seconds, exit=True, file=_STDERR)
+            if self.timeout:  # the folder's file system may be what hangs
+                faulthandler.dump_traceback_later(_PATIENCE, exit=True, file=_STDERR)
+            report(self._with_stage(failure))
 
     def _watch(self) -> None:
         world, pulse, parent = self._world, self._world.pulse, os.getppid()
@@ -215,7 +199,7 @@ class Watchdog:
             silent = 0 if self._listen() else silent + 1
             if silent * _TICK > self.timeout + _GRACE:
                 cause = f"is stuck or cut off: silent for over {self.timeout:g} s (--timeout)."
-                self.fail(Failure((world.rank - 1) % world.size, cause, is_silence=True))
+                self.fail(Failure((world.rank - 1) % world.size, cause))
 
     def _arm_stack_dump(self) -> None:
         # Native code that holds the interpreter lock stops our thread, but not faulthandler's.
@@ -231,7 +215,6 @@ class Watchdog:
         self._comm.Iprobe()
         if self._world.is_root and self._comm.Iprobe(tag=_FAILURE):
             self.fail(self._comm.recv(tag=_FAILURE))
-        self._serve_rank_0()
         heard = self._neighbour_left
         while self._comm.Iprobe(tag=_ALIVE):
             heard, self._neighbour_left = True, not self._comm.recv(tag=_ALIVE)
@@ -253,7 +236,7 @@ class Watchdog:
             self._drop_delivered()
             time.sleep(1e-3)
         self._comm.Free()
-        self._comm, self._questions = None, Questions(None, Pulse())
+        self._comm = None
 
     def _frame(self) -> FrameType | None:
         return sys._current_frames().get(self._watched)

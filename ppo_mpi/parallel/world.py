@@ -4,23 +4,76 @@ import os
 import pickle
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
+from itertools import chain
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from ppo_mpi.errors import UsageError
-from ppo_mpi.parallel.launcher import launcher_size, maybe_several_ranks
+from ppo_mpi.parallel.process import available_cores, launcher_size, maybe_several_ranks
 from ppo_mpi.parallel.shared_memory import SharedMemory
-from ppo_mpi.parallel.threads import available_cores
-from ppo_mpi.parallel.tree import fold, leaves, subtrees
 
 T = TypeVar("T")
+# Work on buffers that are laid out once, to be repeated at every gradient step.
+Steps = list[Callable[[], object]]
+
+
+def children(node: range) -> tuple[range, range]:
+    """The first has the largest power of two that leaves something for the second."""
+    first = 1 << (len(node) - 1).bit_length() - 1
+    return node[:first], node[first:]
+
+
+def subtrees(node: range, shards: range) -> list[range]:
+    """The fewest nodes below `node` that cover consecutive shards: at most two of each height."""
+    if shards.start <= node.start and node.stop <= shards.stop:
+        return [node]
+    if max(shards.start, node.start) >= min(shards.stop, node.stop):
+        return []
+    return [found for child in children(node) for found in subtrees(child, shards)]
+
+
+def leaves(shards: Iterable[int]) -> list[range]:
+    return [range(shard, shard + 1) for shard in shards]
+
+
+def fold(node: range, known: Mapping[range, T], merge: Callable[[list[T]], T]) -> T:
+    """A node's value, from those of nodes that cover it."""
+    if node in known:
+        return known[node]
+    return merge([fold(child, known, merge) for child in children(node)])
+
+
+def additions(
+    node: range, known: Mapping[range, np.ndarray], out: np.ndarray, spare: np.ndarray
+) -> Steps:
+    """The steps of `fold` for vectors, which leave the node's sum in `out`."""
+    if node in known:
+        return [partial(np.copyto, out, known[node])]
+    steps: Steps = []
+    terms: list[np.ndarray] = []
+    free = [out, *spare[:1, : len(out)]]
+    for child in children(node):
+        if child in known:
+            terms.append(known[child])
+        else:
+            terms.append(free.pop(0))
+            steps += additions(child, known, terms[-1], spare if free else spare[1:])
+    return [*steps, partial(np.add, *terms, out)]
+
+
+def spare_rows(shards: int, width: int) -> np.ndarray:
+    """Enough for `additions` to hold its partial sums."""
+    return np.empty((shards.bit_length(), width), np.float32)
+
+
 # Up to this many ranks, one allgather is quicker than merging on the way to one rank and back.
 FEW_RANKS = 8
-_MERGE_TAG = 1000
+_MERGE_TAG, _TURN_TAG = 1000, 1001
 
 
 class Pulse:
@@ -30,6 +83,8 @@ class Pulse:
         self.beats = 0
         self.waiting = False
         self.seconds_waited = 0.0
+        # What this rank is at, for the report of a failure.
+        self.stage: str | None = None
         self._since = 0.0
 
     def __enter__(self) -> None:
@@ -130,6 +185,33 @@ class World:
                 self.shared.meet()  # wait for slow ranks here, not in MPI's spin
             return pkl5.Intracomm(self.comm).bcast(item)
 
+    @contextmanager
+    def gathering(self, item: T) -> Iterator[Iterator[T]]:
+        """Rank 0 gets the ranks' items, each as it asks for it, so they need not fit at once."""
+        comm = self._for_large_items()
+        if not self.is_root:
+            sending = comm.issend(item, 0, _TURN_TAG)
+            self._sleep_until(lambda: sending.test()[0])
+            yield iter(())
+            return
+        others = (self._receive(comm, rank) for rank in range(1, self.size))
+        try:
+            yield chain([item], others)
+        finally:
+            deque(others, 0)  # no rank may be left waiting
+
+    def deal(self, item_for: Callable[[int], T]) -> T:
+        """Rank 0 makes each rank's item and sends it, one at a time."""
+        comm = self._for_large_items()
+        if not self.is_root:
+            return self._receive(comm, 0)
+        for rank in range(1, self.size):
+            item = item_for(rank)
+            with self.pulse:
+                comm.send(item, rank, _TURN_TAG)
+            del item
+        return item_for(0)
+
     def add_native(self, vector: np.ndarray) -> None:
         """Sum in place, in whatever order the library likes."""
         if self.size > 1:
@@ -164,6 +246,25 @@ class World:
             time.sleep(0.2)
             self.comm.Abort(status)
         os._exit(status)
+
+    def _for_large_items(self) -> Any:
+        if self.size == 1:
+            return None
+        from mpi4py.util import pkl5
+
+        with self.pulse:
+            return pkl5.Intracomm(_private_copy(self.comm))
+
+    def _receive(self, comm: Any, rank: int) -> Any:
+        self._sleep_until(lambda: comm.Iprobe(rank, _TURN_TAG))
+        with self.pulse:
+            return comm.recv(source=rank, tag=_TURN_TAG)
+
+    def _sleep_until(self, is_done: Callable[[], bool]) -> None:
+        # MPI's own wait would spin, and take a core from the rank that is at work.
+        with self.pulse:
+            while not is_done():
+                time.sleep(2e-4)
 
     def _share_nothing(self) -> None:
         self.shared: SharedMemory | None = None

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppo_mpi.backends.interface import Actor
-from ppo_mpi.config import Config
-from ppo_mpi.envs.group import Seeds
-from ppo_mpi.envs.source import EnvSource
-from ppo_mpi.functional.streams import borrowed_global_generators, stream
+from ppo_mpi.base.messages import log
+from ppo_mpi.base.streams import borrowed_global_generators, stream
+from ppo_mpi.config.options import Config
+from ppo_mpi.nets.backend import Actor
 from ppo_mpi.parallel.world import World
+from ppo_mpi.tasks.gym.group import Seeds
+from ppo_mpi.tasks.gym.source import EnvSource
 
 # A deterministic policy can go round in circles forever where there is no time limit.
 MAX_EPISODE_STEPS = Config.eval_max_steps
@@ -92,10 +93,10 @@ def play_group(
     return [played.get(at, Played(totals[at], step - began[at], False)) for at in range(size)]
 
 
-def mean_return(episodes: list[Played], rules: Rules, warn: Callable[[str], None]) -> float:
+def mean_return(episodes: list[Played], rules: Rules) -> float:
     """Of an evaluation during training."""
     if not all(episode.ended for episode in episodes):
-        warn(
+        log.warning(
             f"An evaluation episode did not end in {rules.max_steps:,} steps, and was cut off "
             "with its return so far. Give the environment a time limit, or set "
             "eval_max_steps (--eval-max-steps)."

@@ -1,6 +1,5 @@
 """Policy files: the weights and the normaliser, with what is needed to build the network."""
 
-from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mpi.backends.interface import Trainable
-from ppo_mpi.config import Named
+from ppo_mpi.base.bundles import read_bundle, write_bundle
+from ppo_mpi.base.encoding import Arrays, decode
+from ppo_mpi.base.files import BEST_POLICY, CONFIG, POLICY, holds_run
+from ppo_mpi.base.moments import Moments
+from ppo_mpi.config.files import read_config
+from ppo_mpi.config.naming import is_placeholder
+from ppo_mpi.config.options import Named
 from ppo_mpi.errors import UsageError
-from ppo_mpi.functional.moments import Moments
-from ppo_mpi.models.spec import ModelSpec
-from ppo_mpi.options.files import read_config
-from ppo_mpi.options.naming import is_placeholder
-from ppo_mpi.state import PolicyState, RunState
-from ppo_mpi.storage.bundles import read_bundle, write_bundle
-from ppo_mpi.storage.encoding import Arrays, decode
-from ppo_mpi.storage.names import BEST_POLICY, CONFIG, POLICY, holds_run
+from ppo_mpi.learn.state import PolicyState
+from ppo_mpi.nets.backend import Trainable
+from ppo_mpi.nets.network import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -132,34 +131,6 @@ class StoredPolicy:
                 "Use the model that it was trained with."
             )
         backend.load_tensors(self.tensors)
-
-
-class PolicyFiles(ABC):
-    """The part of a task that writes the latest policy and the best one."""
-
-    def __init__(self, state: RunState) -> None:
-        self._state = state
-        self._best: StoredPolicy | None = None
-
-    @abstractmethod
-    def snapshot(self) -> StoredPolicy: ...
-
-    def remember_as_best(self) -> None:
-        self._best = self.snapshot()
-
-    def state_dict(self) -> dict[str, Any]:
-        # The checkpoint is written before the policy files, and a kill may come between.
-        return {"best": self._best and vars(self._best)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._best = StoredPolicy(**state["best"]) if state.get("best") else None
-
-    def save_policy(self, folder: Path) -> None:
-        latest = self.snapshot()
-        latest.write(folder / POLICY)
-        if self._best or self._state.best_return is None:
-            (self._best or latest).write(folder / BEST_POLICY)
-            self._best = None
 
 
 def first_misfit(stored: Arrays, own: Arrays) -> str | None:

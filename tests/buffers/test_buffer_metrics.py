@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ppo_mpi.buffers import ReplayBuffer, merge_reports
+from ppo_mpi.buffers.metrics import Gauge, Interval
 from ppo_mpi.errors import UsageError
-from ppo_mpi.metrics.kinds import Gauge, Interval
 from tests.support.jobs import python
 
 

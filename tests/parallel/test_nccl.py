@@ -11,12 +11,12 @@ def test_a_run_that_sums_through_torch_distributed_equals_the_ordered_one_to_rou
 ):
     import torch.distributed
 
-    from ppo_mpi.algorithms.learner import TRAILER
-    from ppo_mpi.job import build
-    from ppo_mpi.parallel import device_sums, nccl
+    from ppo_mpi.learn.learner import TRAILER
+    from ppo_mpi.parallel import device_sums
+    from ppo_mpi.run import build
 
     def over_gloo(parts, resources):
-        resources.enter_context(nccl.process_group(parts.world, "gloo"))
+        resources.enter_context(device_sums.process_group(parts.world, "gloo"))
         return device_sums.DeviceSum(
             parts.world, parts.config.shards, parts.backend.size + TRAILER, "cpu"
         )

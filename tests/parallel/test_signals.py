@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from ppo_mpi import Trainer
-from ppo_mpi.storage.checkpoints import list_checkpoints
+from ppo_mpi.run.checkpoints import list_checkpoints
 from tests.support.endings import saved_iteration
 from tests.support.jobs import mpirun, started
 from tests.support.processes import ranks_of, wait_until
@@ -81,7 +81,7 @@ def interrupt_twice():
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("place", ["callback", "loop"])
-def test_a_second_int_stops_at_once_and_saves_the_iteration_before(place):
+def test_a_second_int_stops_at_once_and_leaves_the_last_checkpoint(place):
     def in_callback(trainer, epoch, step):
         if (place, step) == ("callback", 12):
             interrupt_twice()
@@ -91,7 +91,7 @@ def test_a_second_int_stops_at_once_and_saves_the_iteration_before(place):
             if epoch == 3:
                 interrupt_twice()
 
-    trainer = tiny("run")
+    trainer = tiny("run", checkpoint_every=1)
     with pytest.raises(KeyboardInterrupt):
         train()
     assert (trainer.grad_steps, saved_iteration("run")) == (12, 1)
@@ -102,7 +102,9 @@ def test_a_second_int_stops_at_once_and_saves_the_iteration_before(place):
 
 
 def test_a_second_int_ends_a_job_whose_iteration_would_never_finish():
-    flags = tiny_flags(env="tests.support.faulty:Faulty", env_kwargs="fault=sleeps")
+    flags = tiny_flags(
+        env="tests.support.faulty:Faulty", env_kwargs="fault=sleeps", checkpoint_every=1
+    )
     with started("-m", "ppo_mpi.train", "--out", "run", *flags, ranks=2) as job:
         assert job.stdout.readline() == "asleep\n"
         rank = ranks_of(job)[1]

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from ppo_mpi.parallel import butterfly, sums
+from ppo_mpi.parallel import sums
 from ppo_mpi.parallel.sums import NativeSum, SharedSum, TreeSum, shard_sum
 from ppo_mpi.parallel.world import World
 from tests.support.hosts import on_threads, spread
@@ -64,7 +64,7 @@ def test_any_ranks_on_any_hosts_give_the_bits_of_the_tree(
     shards = sum(hosts) + spare_shards
     with (
         mock.patch.multiple(sums, PIECE=128, SHARED_LIMIT=shared_limit),
-        mock.patch.object(butterfly, "SPLIT_ABOVE", 40),
+        mock.patch.object(sums, "SPLIT_ABOVE", 40),
     ):
         totals = on_threads(
             hosts, lambda w: three_turns(shard_sum(w, shards, length), w, shards, length)

@@ -4,11 +4,9 @@ import signal
 import time
 from pathlib import Path
 
-import numpy as np
 import pytest
 
-from tests.support.endings import saved_iteration, weights
-from tests.support.faulty import Drift
+from tests.support.endings import saved_iteration
 from tests.support.jobs import command, python, started
 from tests.support.processes import all_gone, ranks_of, wait_until
 from tests.support.runs import summary, tiny, tiny_flags
@@ -20,7 +18,7 @@ TIMEOUT = 3
 def stuck_job(fault, index, ranks):
     kwargs = f"fault={fault}", f"index={index}"
     flags = tiny_flags(env="tests.support.faulty:Faulty", env_kwargs=kwargs, timeout=TIMEOUT)
-    result = command("train", "--out", "run", *flags, ranks=ranks, status=1)
+    result = command("train", "--out", "run", "--checkpoint-every=1", *flags, ranks=ranks, status=1)
     assert re.search(rf'faulty.py", line \d+,? in {fault}', result.stderr), result.stderr
     return result.stderr
 
@@ -32,11 +30,7 @@ def stuck_job(fault, index, ranks):
 def test_a_stuck_rank_ends_the_job_with_its_number_and_stack(fault, rank):
     errors = stuck_job(fault, rank, ranks=2)
     assert re.findall(r"error: rank (\d+) (is stuck)", errors) == [(str(rank), "is stuck")]
-    if fault == "sleeps":
-        assert saved_iteration("run") == 3
-    elif rank == 1:  # its shards are out of reach, but rank 0 has the weights
-        tiny("straight", env=Drift, env_kwargs={"length": 200}, shards=2, total_steps=384).fit()
-        np.testing.assert_equal(weights("run"), weights("straight"))
+    assert saved_iteration("run") == 3
 
 
 def test_a_single_process_also_ends_at_its_timeout():

@@ -2,7 +2,7 @@ import pytest
 
 from ppo_mpi import UsageError
 from ppo_mpi.parallel import world as world_module
-from ppo_mpi.parallel.launcher import launcher_rank, launcher_size, maybe_several_ranks
+from ppo_mpi.parallel.process import launcher_rank, launcher_size, maybe_several_ranks
 from ppo_mpi.parallel.world import World
 from tests.support.hosts import spread
 from tests.support.runs import assert_same_on_one_rank, tiny

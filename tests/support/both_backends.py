@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from ppo_mpi.backends.choice import make_backend
-from ppo_mpi.config import Config
-from ppo_mpi.functional.trees import tree_map
-from ppo_mpi.models.spec import ModelSpec
-from ppo_mpi.spaces.actions import ActionCodec
-from ppo_mpi.spaces.codecs import Codecs
-from ppo_mpi.spaces.observations import ObservationCodec
+from ppo_mpi.base.trees import tree_map
+from ppo_mpi.config.options import Config
+from ppo_mpi.nets.actions import ActionCodec
+from ppo_mpi.nets.codecs import Codecs
+from ppo_mpi.nets.network import ModelSpec
+from ppo_mpi.nets.observations import ObservationCodec
+from ppo_mpi.tasks.backends import make_backend
 
 HEADS = {
     "categorical": spaces.Discrete(5),

@@ -4,8 +4,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from ppo_mpi.backends.fused.backend import FusedBackend
-from ppo_mpi.functional.trees import tree_map
+from ppo_mpi.base.trees import tree_map
+from ppo_mpi.kernels.backend import FusedBackend
 from tests.support.gradients import share_by_share
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file
 
-from ppo_mpi.storage.checkpoints import read_latest
+from ppo_mpi.run.checkpoints import list_checkpoints, read_latest
 
 
 class Crash(Exception):
@@ -57,8 +57,13 @@ def leave_request(run, **request):
 
 def saved_iteration(run):
     """None if there is no checkpoint."""
-    latest = read_latest(Path(run), pytest.fail)
+    latest = read_latest(Path(run))
     return latest and latest[1]["run"]["iteration"]
+
+
+def saved_iterations(run):
+    states = (json.loads((path / "state.json").read_text()) for path in list_checkpoints(Path(run)))
+    return [state["state"]["run"]["iteration"] for state in states]
 
 
 def weights(run):

@@ -8,7 +8,7 @@ import time
 import gymnasium as gym
 import numpy as np
 
-from ppo_mpi.envs.group import Seeds
+from ppo_mpi.tasks.gym.group import Seeds
 
 
 class Drift(gym.Env):

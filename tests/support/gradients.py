@@ -1,6 +1,6 @@
 """Let a test watch or replace each share's gradient."""
 
-from ppo_mpi.backends.fused.backend import FusedBackend
+from ppo_mpi.kernels.backend import FusedBackend
 
 
 def share_by_share(monkeypatch):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ppo_mpi.backends.fused.program import Matrix, Program
+from ppo_mpi.kernels.program import Matrix, Program
 
 
 def operand(array):

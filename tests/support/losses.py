@@ -23,11 +23,11 @@ class Share:
 def watch_shares(monkeypatch, backend="fused"):
     """A list that gets every Share. The noise estimate's second pass over one is left out."""
     if backend == "fused":
-        from ppo_mpi.backends.fused.backend import FusedBackend as Backend
+        from ppo_mpi.kernels.backend import FusedBackend as Backend
 
         share_by_share(monkeypatch)
     else:
-        from ppo_mpi.backends.torch_backend import TorchBackend as Backend
+        from ppo_mpi.nets.torch_backend import TorchBackend as Backend
     gradient, shares, keys = Backend.gradient, [], set()
 
     def watched(self, rows, objective, out, key):

@@ -1,7 +1,9 @@
 """Small runs, and what they wrote."""
 
 import json
+import logging
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 from ppo_mpi import Trainer
@@ -31,6 +33,18 @@ def tiny_flags(**options):
         values = value if isinstance(value, tuple) else [value]
         flags += [f"--{name.replace('_', '-')}", *map(str, values)]
     return flags
+
+
+@contextmanager
+def heard(tell):
+    """Each message of the package's logger goes to `tell` too."""
+    handler, logger = logging.Handler(), logging.getLogger("ppo_mpi")
+    handler.emit = lambda record: tell(record.getMessage())
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
 
 
 def rows(run, name):

@@ -11,7 +11,7 @@ import sys
 import numpy as np
 
 from ppo_mpi import load_policy
-from ppo_mpi.storage.files import FORMAT
+from ppo_mpi.base.files import FORMAT
 from tests.support.jobs import ROOT
 from tests.support.runs import tiny
 

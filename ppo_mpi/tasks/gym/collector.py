@@ -1,26 +1,25 @@
 """Turn what a player played into a rollout for each of its shards."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ppo_mpi.backends.interface import Actor
-from ppo_mpi.config import Config
-from ppo_mpi.envs import purity
-from ppo_mpi.envs.group import Call
-from ppo_mpi.functional.advantages import running_returns
-from ppo_mpi.functional.moments import Moments, moments_of
-from ppo_mpi.functional.streams import stream
-from ppo_mpi.functional.trees import Tree, tree_map
-from ppo_mpi.metrics.episodes import Episode, info_values
-from ppo_mpi.spaces.codecs import Codecs
-from ppo_mpi.state import RunState
+from ppo_mpi.base import streams
+from ppo_mpi.base.messages import log
+from ppo_mpi.base.moments import Moments, moments_of
+from ppo_mpi.base.streams import stream
+from ppo_mpi.base.trees import Tree, tree_map
+from ppo_mpi.config.options import Config
+from ppo_mpi.learn.advantages import running_returns
+from ppo_mpi.learn.hooks import RolloutHooks
+from ppo_mpi.learn.rollout import Report, Rollout, Tails, envs_of
+from ppo_mpi.learn.state import Call, Episode, RunState, info_values
+from ppo_mpi.nets.backend import Actor
+from ppo_mpi.nets.codecs import Codecs
 from ppo_mpi.tasks.gym.player import Play, Player
 from ppo_mpi.tasks.gym.scales import scales_of
 from ppo_mpi.tasks.gym.shard_states import joined, split
-from ppo_mpi.tasks.hooks import RolloutHooks
-from ppo_mpi.tasks.rollout import Report, Rollout, Tails, envs_of
 
 _CARRIED = {"under_way": bool, "earned": np.float64, "lasted": np.int64, "discounted": np.float64}
 
@@ -40,10 +39,9 @@ class EnvCollector:
         config: Config,
         state: RunState,
         hooks: RolloutHooks,
-        warn: Callable[[str], None],
     ) -> None:
         self._player, self._actor, self._codecs, self._config = player, actor, codecs, config
-        self.shards, self._state, self._hooks, self._warn = shards, state, hooks, warn
+        self.shards, self._state, self._hooks = shards, state, hooks
         self._rngs = [stream(config.seed, "actions", state.generation, shard) for shard in shards]
         self._indices, self._rollouts = envs_of(shards, config.shards, state.plan.num_envs), 0
         # What each environment carries from one rollout into the next.
@@ -75,7 +73,7 @@ class EnvCollector:
         self._resize(state["indices"])
         self._carried = {name: array.copy() for name, array in state["carried"].items()}
         for position, reason in self._player.load_state_dict(state["envs"]).items():
-            self._warn(
+            log.warning(
                 f"An environment cannot be restored, because {reason}. "
                 "It begins a new episode, so this resume is not exact."
             )
@@ -101,13 +99,13 @@ class EnvCollector:
     def _play(self, noise: np.ndarray, key: int) -> Play:
         self._rollouts += 1
         looking = self._is_looking
-        generators = purity.global_generators() if looking else {}
+        generators = streams.global_generators() if looking else {}
         memory = self._carried.get("memory", self._actor.initial_memory(len(self._indices)))
         play = self._player.play(noise, memory, key)
         if play.last_memory is not None:
             self._carried["memory"] = play.last_memory
-        for name in purity.generators_used_since(generators) if looking else ():
-            self._warn(purity.WARNING.format(name))
+        for name in streams.generators_used_since(generators) if looking else ():
+            log.warning(streams.WARNING.format(name))
         return play
 
     def _rollouts_of(self, play: Play, length: int, key: int) -> list[Rollout]:
@@ -182,7 +180,7 @@ class EnvCollector:
             if failed[env, t]:
                 continue
             total, duration = counted[env][0] - before[0], counted[env][1] - before[1]
-            values = info_values(play.infos.get((env, t), {}), keys, self._warn) if keys else {}
+            values = info_values(play.infos.get((env, t), {}), keys) if keys else {}
             shards[env % len(shards)].append((t, self._indices[env], total, duration, values))
         carried["earned"] = earned[:, -1] - [total for total, _ in counted]
         carried["lasted"] = lasted[:, -1] - [duration for _, duration in counted]

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mpi.backends.interface import NativeActor
-from ppo_mpi.envs.compiled.group import CompiledEnvs
-from ppo_mpi.envs.compiled.kernel import TERMINATED, TRUNCATED, Record
-from ppo_mpi.envs.group import Call, EnvGroup
+from ppo_mpi.base.messages import log
+from ppo_mpi.learn.state import Call
+from ppo_mpi.nets.backend import NativeActor
+from ppo_mpi.tasks.compiled.group import CompiledEnvs
+from ppo_mpi.tasks.compiled.kernel import TERMINATED, TRUNCATED, Record
+from ppo_mpi.tasks.gym.group import EnvGroup
 from ppo_mpi.tasks.gym.player import Play, StepPlayer
 
 _NEEDS_GYMNASIUM = "{} needs Gymnasium's own environments in place of their compiled twins"
@@ -23,9 +25,8 @@ class CompiledPlayer:
         stepping: StepPlayer,
         originals: Callable[[Sequence[int]], EnvGroup] | None,
         needs_info: bool,
-        warn: Callable[[str], None],
     ) -> None:
-        self._stepping, self._originals, self._warn = stepping, originals, warn
+        self._stepping, self._originals = stepping, originals
         self._needs_info, self._is_native = needs_info, isinstance(stepping.actor, NativeActor)
         if needs_info:
             self._hand_over("info_keys")
@@ -70,7 +71,7 @@ class CompiledPlayer:
             envs.call(call)
         self._stepping.envs, self._originals = envs, None
         twins.close()
-        self._warn(
+        log.warning(
             f"{_NEEDS_GYMNASIUM.format(cause)}, so the run goes on in those, which is slower. "
             "--vector sync starts with them, and cuts no episode short."
         )

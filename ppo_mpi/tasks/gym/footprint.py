@@ -5,13 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from ppo_mpi.batch.plan import Plan
-from ppo_mpi.config import Config
-from ppo_mpi.models.network import Torso, describe_network
-from ppo_mpi.options.files import storable
-from ppo_mpi.options.values import flag_of
-from ppo_mpi.spaces.codecs import Codecs
-from ppo_mpi.tasks.ram import check_fits
+from ppo_mpi.base.ram import check_fits
+from ppo_mpi.config.files import storable
+from ppo_mpi.config.options import Config
+from ppo_mpi.config.values import flag_of
+from ppo_mpi.nets.codecs import Codecs
+from ppo_mpi.nets.network import Torso, describe_network
 
 # Beside its observation and action, a step holds about this many bytes of scalars at the peak.
 _SCALAR_BYTES = 160
@@ -32,7 +31,7 @@ class Footprint:
     weights: int | None = None
     samples_a_step: int = 1
 
-    def check(self, config: Config, plan: Plan) -> None:
+    def check(self, config: Config, plan: Config) -> None:
         envs = plan.num_envs * self.host_ranks / self.ranks * self.env_bytes
         network, rollout = self._network(config), self._rollout(config, plan)
         if envs + network + rollout <= self.available:
@@ -66,7 +65,7 @@ class Footprint:
         torsos = filter(None, (network.policy, network.value))
         return sum(_torso_weights(torso, self.codecs.action.outputs) for torso in torsos)
 
-    def _rollout(self, config: Config, plan: Plan) -> float:
+    def _rollout(self, config: Config, plan: Config) -> float:
         codecs, steps = self.codecs, plan.rollout_steps
         step = codecs.observation.row_bytes + 16 * codecs.action.width + codecs.action.logits
         if config.recurrent:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from ppo_mpi.config import Config
-from ppo_mpi.options.presets import find_preset
-from ppo_mpi.spaces.codecs import Codecs
+from ppo_mpi.config.options import Config
+from ppo_mpi.config.resolve import find_preset
+from ppo_mpi.nets.codecs import Codecs
 
 
 def inert_in_spaces(config: Config, codecs: Codecs) -> Iterator[str]:

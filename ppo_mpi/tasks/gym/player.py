@@ -8,12 +8,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ppo_mpi.backends.interface import Actor
-from ppo_mpi.envs.group import DIVERGED, Call, Ending, EnvGroup
 from ppo_mpi.errors import TrainingError
+from ppo_mpi.learn.state import Call
+from ppo_mpi.nets.actions import ActionCodec
+from ppo_mpi.nets.backend import Actor
+from ppo_mpi.nets.observations import Observations
 from ppo_mpi.parallel.world import Pulse
-from ppo_mpi.spaces.actions import ActionCodec
-from ppo_mpi.spaces.observations import Observations
+from ppo_mpi.tasks.gym.group import DIVERGED, Ending, EnvGroup
 
 
 @dataclass

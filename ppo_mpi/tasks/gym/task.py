@@ -3,64 +3,65 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from ppo_mpi.backends.choice import choose_backend, make_backend
-from ppo_mpi.backends.joint_passes import may_share_passes
-from ppo_mpi.batch.plan import Plan, row_samples
-from ppo_mpi.config import OPTIONS, Config
-from ppo_mpi.envs.compiled.choice import choose_compiled, params_of
-from ppo_mpi.envs.group import EnvGroup, Seeds
-from ppo_mpi.envs.source import EnvSource
-from ppo_mpi.envs.trial import SeedTrial
+from ppo_mpi.base.files import RESTARTS
+from ppo_mpi.base.messages import log
+from ppo_mpi.base.ram import available_bytes, typical_growth
+from ppo_mpi.config.naming import name_of
+from ppo_mpi.config.options import OPTIONS, Config
+from ppo_mpi.config.plan import row_samples
+from ppo_mpi.config.resolve import check_sizes
 from ppo_mpi.errors import UsageError
-from ppo_mpi.models.spec import ModelSpec
-from ppo_mpi.models.user_modules import UserModules
-from ppo_mpi.options.naming import name_of
-from ppo_mpi.options.resolve import check_sizes
+from ppo_mpi.learn.hooks import RolloutHooks
+from ppo_mpi.learn.rollout import Report, envs_of
+from ppo_mpi.learn.state import PolicyState, RunState
+from ppo_mpi.nets.joint_passes import may_share_passes
+from ppo_mpi.nets.network import ModelSpec
+from ppo_mpi.nets.user_modules import UserModules
 from ppo_mpi.parallel.world import World
-from ppo_mpi.state import PolicyState, RunState
-from ppo_mpi.storage.names import RESTARTS
+from ppo_mpi.tasks.backends import choose_backend, make_backend
+from ppo_mpi.tasks.compiled.choice import choose_compiled, params_of
 from ppo_mpi.tasks.gym.collector import EnvCollector
 from ppo_mpi.tasks.gym.footprint import Footprint
+from ppo_mpi.tasks.gym.group import EnvGroup, Seeds
 from ppo_mpi.tasks.gym.inert import inert_in_infos, inert_in_spaces
 from ppo_mpi.tasks.gym.player import Player, StepPlayer
 from ppo_mpi.tasks.gym.scales import scale_warnings
+from ppo_mpi.tasks.gym.source import EnvSource
+from ppo_mpi.tasks.gym.trial import SeedTrial
 from ppo_mpi.tasks.gym.warm_start import read_start, warm_start
-from ppo_mpi.tasks.hooks import RolloutHooks
 from ppo_mpi.tasks.play import Rules, mean_return, play_episodes
-from ppo_mpi.tasks.policy_file import PolicyFiles, StoredPolicy
-from ppo_mpi.tasks.ram import available_bytes, typical_growth
-from ppo_mpi.tasks.rollout import Report, envs_of
+from ppo_mpi.tasks.policy_file import StoredPolicy
 
 _ENVS_MEASURED = 5
 
 
-class EnvTask(PolicyFiles):
-    def __init__(
-        self, config: Config, state: RunState, world: World, warn: Callable[[str], None]
-    ) -> None:
-        super().__init__(state)
-        self.config, self._world = config, world
+class EnvTask:
+    score_names: Sequence[str] = ("return",)
+
+    def __init__(self, config: Config, state: RunState, world: World) -> None:
+        self.config, self._state, self._world = config, state, world
         self.collectors: list[EnvCollector] = []
         self._groups: list[EnvGroup] = []
-        self._warn, self._available = warn, available_bytes(world.host_size)
+        self._available = available_bytes(world.host_size)
         self._restart_count, self._restart_rows = 0, list[dict[str, Any]]()
-        self._source = EnvSource(config, state.plan.num_envs // config.shards, warn)
+        self._source = EnvSource(config, state.plan.num_envs // config.shards)
         try:
-            self._build(warn)
+            self._build()
         except BaseException:
             self.close()
             raise
 
-    def _build(self, warn: Callable[[str], None]) -> None:
+    def _build(self) -> None:
         config, state, world, source = self.config, self._state, self._world, self._source
         check_sizes(config, state.plan, movers=1, is_new=not state.iteration)
         _check_options(config)
         self._spec = ModelSpec(config, source.codecs)
         name, self.why_this_backend = choose_backend(self._spec)
         self.env_params = params_of(source)
-        self._compiled = choose_compiled(source, bool(state.iteration), warn)
+        self._compiled = choose_compiled(source, bool(state.iteration))
         shards = world.shards_of(config.shards)
         # A fused row's bits do not depend on its neighbours, nor do a single environment's.
         is_joint = source.vector == "sync" and (name == "fused" or may_share_passes(self._spec))
@@ -81,12 +82,12 @@ class EnvTask(PolicyFiles):
         hooks = RolloutHooks(config, state, self.policy)
         notices = [*backend.notices, *inert_in_spaces(config, source.codecs)]
         for notice in notices if state.iteration == 0 else ():
-            warn(notice)
+            log.warning(notice)
         for own, envs in list(zip(together, self._groups, strict=True)):
             envs.keeps_every_final = config.has_rollout_hook
             player = self._player(envs)
             self.collectors.append(
-                EnvCollector(player, backend, own, source.codecs, config, state, hooks, warn)
+                EnvCollector(player, backend, own, source.codecs, config, state, hooks)
             )
         untried = "; --check-env always tests its seeding" if seeds_are_untried else ""
         self.title = f"{name_of(config.env)} ({vector} environments{untried})"
@@ -100,7 +101,7 @@ class EnvTask(PolicyFiles):
 
         originals = partial(self._group, self._source.group) if compiled.is_twin else None
         needs_info = compiled.lacks_info and bool(config.info_keys)
-        return CompiledPlayer(player, originals, needs_info, self._warn)
+        return CompiledPlayer(player, originals, needs_info)
 
     def _group(self, make: Callable[..., EnvGroup], indices: Sequence[int]) -> EnvGroup:
         self._groups.append(make(indices, Seeds(self.config.seed, "env", self._state.generation)))
@@ -126,7 +127,7 @@ class EnvTask(PolicyFiles):
         trial.after_training_envs()
         return trial.is_due
 
-    def check_memory(self, plan: Plan) -> None:
+    def check_memory(self, plan: Config) -> None:
         self._source.check_size(plan.num_envs)
         self._footprint.check(self.config, plan)
 
@@ -137,26 +138,30 @@ class EnvTask(PolicyFiles):
             assert stored
             world.together(partial(warm_start, stored, self._spec, self.policy))
 
+    def evaluate(self) -> dict[str, float | None]:
+        config = self.config
+        self._restart_rows += self._restarts_in("training")
+        seeds, rules = Seeds(config.seed, "evaluation"), Rules(max_steps=config.eval_max_steps)
+        episodes = play_episodes(
+            self._source, self._backend, seeds, config.eval_episodes, self._world, rules
+        )
+        self._restart_rows += self._restarts_in("evaluation")
+        return {"return": mean_return(episodes, rules)}
+
     def end_iteration(self, report: Report) -> dict[str, Any]:
-        config, state = self.config, self._state
         if self._world.is_root:
             self._warn_of_doubts(report)
-        self._restart_rows = self._restarts_in("training")
-        row: dict[str, Any] = {"eval_return": None} if config.eval_every else {}
-        if state.passed_multiple_of(config.eval_every):
-            row["eval_return"] = self._evaluate()
-            self._restart_rows += self._restarts_in("evaluation")
-        self._restart_count += len(self._restart_rows)
-        return row | ({"env_restarts": self._restart_count} if config.env_restarts else {})
+        self._restart_rows += self._restarts_in("training")
+        return {"env_restarts": self._restart_count} if self.config.env_restarts else {}
 
     def log_rows(self) -> list[tuple[str, dict[str, Any]]]:
-        return [(RESTARTS, row) for row in self._restart_rows]
+        rows, self._restart_rows = self._restart_rows, []
+        return [(RESTARTS, row) for row in rows]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"restarts": self._restart_count} | super().state_dict()
+        return {"restarts": self._restart_count}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
         self._restart_count = state.get("restarts", 0)
         self._source.restarts.clear()  # these first resets are not the run's, which are restored
 
@@ -166,24 +171,19 @@ class EnvTask(PolicyFiles):
             self._groups.pop().close()
         self._source.close()
 
-    def snapshot(self) -> StoredPolicy:
+    def stored_policy(self) -> StoredPolicy:
         return StoredPolicy.of(self.policy, self._spec)
+
+    def write_policy(self, policy: StoredPolicy, file: Path) -> None:
+        policy.write(file)
 
     def _warn_of_doubts(self, report: Report) -> None:
         config, checks = self.config, self._source.checks
         for text in scale_warnings(report, self.policy, config, self._spec.codecs.observation):
-            self._warn(text)
+            log.warning(text)
         if self._state.iteration == 1 and checks.steps:
             for text in inert_in_infos(config, checks.info_keys):
-                self._warn(text)
-
-    def _evaluate(self) -> float:
-        config = self.config
-        seeds, rules = Seeds(config.seed, "evaluation"), Rules(max_steps=config.eval_max_steps)
-        episodes = play_episodes(
-            self._source, self._backend, seeds, config.eval_episodes, self._world, rules
-        )
-        return mean_return(episodes, rules, self._warn)
+                log.warning(text)
 
     def _restarts_in(self, phase: str) -> list[dict[str, Any]]:
         """Collective. Log rows for all ranks' restarts since the last call."""
@@ -191,8 +191,9 @@ class EnvTask(PolicyFiles):
             return []
         restarts = sorted(self._world.allgather_shards(self._source.restarts))
         self._source.restarts.clear()
+        self._restart_count += len(restarts)
         for error in sorted({restart.error for restart in restarts}):
-            self._warn(
+            log.warning(
                 f"An environment failed with {error}. It was rebuilt, and its episode cut. "
                 f"{RESTARTS} lists each such failure."
             )

@@ -4,16 +4,16 @@ from pathlib import Path
 
 import numpy as np
 
-from ppo_mpi.config import OPTIONS
+from ppo_mpi.base.bundles import SB3_MODEL, kind_of_file
+from ppo_mpi.base.encoding import Arrays, encode
+from ppo_mpi.config.files import storable
+from ppo_mpi.config.options import OPTIONS
+from ppo_mpi.config.sb3_model import Sb3Model, read_sb3_model
+from ppo_mpi.config.values import flag_of
 from ppo_mpi.errors import UsageError
-from ppo_mpi.models.spec import ModelSpec
-from ppo_mpi.options.files import storable
-from ppo_mpi.options.values import flag_of
-from ppo_mpi.spaces.actions import LOG_STD_BOUNDS, ActionCodec
-from ppo_mpi.state import PolicyState
-from ppo_mpi.storage.encoding import Arrays, encode
-from ppo_mpi.storage.foreign import SB3_MODEL, kind_of_file
-from ppo_mpi.storage.sb3_model import Sb3Model, read_sb3_model
+from ppo_mpi.learn.state import PolicyState
+from ppo_mpi.nets.actions import LOG_STD_BOUNDS, ActionCodec
+from ppo_mpi.nets.network import ModelSpec
 from ppo_mpi.tasks.policy_file import StoredPolicy, first_misfit
 
 _MUST_MATCH = [name for name, option in OPTIONS.items() if option.must_match]

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ppo_mpi.backends.autograd import Autograd, seeded
-from ppo_mpi.backends.interface import Objective
-from ppo_mpi.config import Config
-from ppo_mpi.functional.streams import derived_seed
-from ppo_mpi.functional.trees import Tree, tree_map
+from ppo_mpi.base.streams import derived_seed
+from ppo_mpi.base.trees import Tree, tree_map
+from ppo_mpi.config.options import Config
+from ppo_mpi.nets.autograd import Autograd, seeded
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.tasks.text.decoding import Completions, Decoder, can_share_prompts, fitted
 from ppo_mpi.tasks.text.group_loss import group_loss
@@ -76,10 +75,10 @@ class TextBackend(Autograd[TextPolicy]):
         return [tree_map(lambda tensor: tensor[at : at + size], rows) for at in starts]  # noqa: B023
 
     def _differentiate(
-        self, batch: Tree, objective: Objective, key: int
+        self, batch: Tree, plan: Config, key: int
     ) -> tuple[list[torch.Tensor], list[str], torch.Tensor]:
         self._pulse.beats += 1
-        return super()._differentiate(batch, objective, key)
+        return super()._differentiate(batch, plan, key)
 
 
 def _checksum(lm: Any) -> int:

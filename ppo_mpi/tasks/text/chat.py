@@ -7,7 +7,7 @@ from functools import cache
 from string import ascii_letters
 from typing import Any
 
-from ppo_mpi.config import Config
+from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.tasks.text.prompts import Message
 

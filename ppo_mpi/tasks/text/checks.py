@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ppo_mpi.config import Config
+from ppo_mpi.base.files import BEST_MODEL, MODEL, holds_run
+from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
-from ppo_mpi.storage.names import BEST_MODEL, MODEL, holds_run
 from ppo_mpi.tasks.text.decoding import Decoder
 from ppo_mpi.tasks.text.prompts import Prompt
 

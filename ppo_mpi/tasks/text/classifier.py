@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from ppo_mpi.config import Config
+from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
-from ppo_mpi.models.products import FastProducts
+from ppo_mpi.nets.products import FastProducts
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.tasks.text import hub
 from ppo_mpi.tasks.text.chat import rendered

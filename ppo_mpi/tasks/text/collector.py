@@ -9,16 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mpi.config import Config
-from ppo_mpi.envs.group import Call
+from ppo_mpi.base.moments import moments_of
+from ppo_mpi.base.streams import derived_seed, stream
+from ppo_mpi.base.trees import Tree
+from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
-from ppo_mpi.functional.groups import all_equal
-from ppo_mpi.functional.moments import moments_of
-from ppo_mpi.functional.streams import derived_seed, stream
-from ppo_mpi.functional.trees import Tree
-from ppo_mpi.metrics.episodes import Episode
-from ppo_mpi.state import RunState
-from ppo_mpi.tasks.rollout import Report, Rollout
+from ppo_mpi.learn.advantages import all_equal
+from ppo_mpi.learn.rollout import Report, Rollout
+from ppo_mpi.learn.state import Call, Episode, RunState
 from ppo_mpi.tasks.text.backend import TextBackend
 from ppo_mpi.tasks.text.penalty import token_rewards
 from ppo_mpi.tasks.text.prompts import Prompt

@@ -1,15 +1,14 @@
 """The loss of grpo and rloo: the usual one, with no value to learn."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from torch import Tensor
 
-from ppo_mpi.backends.interface import Objective
-from ppo_mpi.backends.loss_hooks import Loss
-from ppo_mpi.backends.objective import Terms
-from ppo_mpi.config import Config
-from ppo_mpi.functional.losses import approximate_kl, clipped_surrogate
-from ppo_mpi.functional.trees import Tree
+from ppo_mpi.base.trees import Tree
+from ppo_mpi.config.options import Config
+from ppo_mpi.learn.loss_hooks import Loss
+from ppo_mpi.learn.losses import Terms, approximate_kl, clipped_surrogate
 
 # The log ratios of a long completion's tokens can add up to more than float32 can exponentiate.
 _MAX_LOG_RATIO = 20.0
@@ -18,8 +17,8 @@ _MAX_LOG_RATIO = 20.0
 class GrpoLoss(Loss):
     """A mean over tokens. Each pays β·(e^d − d − 1), with d = log π_start − log π."""
 
-    def __call__(self, batch: Tree, outputs: Tree, objective: Objective) -> Terms:
-        loss, figures = super().__call__(batch, outputs, objective._replace(vf_coef=0.0))
+    def __call__(self, batch: Tree, outputs: Tree, plan: Config) -> Terms:
+        loss, figures = super().__call__(batch, outputs, replace(plan, vf_coef=0.0))
         del figures["loss_value"]
         if "logp_reference" in batch:
             kl = approximate_kl(batch["logp_reference"] - outputs["logp"])
@@ -35,10 +34,10 @@ class RlooLoss(Loss):
         super().__init__(config, lambda batch: batch, trained)
         self._policy = self._policy or _sequence_surrogate
 
-    def __call__(self, batch: Tree, outputs: Tree, objective: Objective) -> Terms:
-        loss, figures = super().__call__(batch, outputs, objective._replace(vf_coef=0.0))
+    def __call__(self, batch: Tree, outputs: Tree, plan: Config) -> Terms:
+        loss, figures = super().__call__(batch, outputs, replace(plan, vf_coef=0.0))
         del figures["loss_value"]
-        clipped = _sequence_log_ratio(batch, outputs).expm1().abs() > objective.clip
+        clipped = _sequence_log_ratio(batch, outputs).expm1().abs() > plan.clip
         figures["clip_fraction"] = clipped.expand_as(loss)
         share = 1 / batch["valid"].sum(1, keepdim=True)
         figures = {name: figure * share for name, figure in figures.items()}

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppo_mpi.batch.shares import even_sizes
-from ppo_mpi.functional.streams import derived_seed, stream
+from ppo_mpi.base.streams import derived_seed, stream
+from ppo_mpi.minibatch import even_sizes
 from ppo_mpi.parallel.world import World
 from ppo_mpi.tasks.text.decoding import Decoder
 from ppo_mpi.tasks.text.prompts import Prompt

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ppo_mpi.errors import UsageError, import_extra
-from ppo_mpi.parallel.threads import environment_variable
+from ppo_mpi.parallel.process import environment_variable
 
 
 @contextmanager

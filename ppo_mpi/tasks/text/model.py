@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ppo_mpi.base.trees import Tree
 from ppo_mpi.errors import UsageError, import_extra
-from ppo_mpi.functional.trees import Tree
-from ppo_mpi.models.assessor import Assessor
-from ppo_mpi.models.products import FastProducts
+from ppo_mpi.nets.actor_critic import Assessor
+from ppo_mpi.nets.products import FastProducts
 
 # The value head reads features whose magnitudes add up to this. So an Adam step on it moves the
 # value by at most about this many step sizes, whatever the model's width and activations.

@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from ppo_mpi.base.messages import log
 from ppo_mpi.errors import UsageError
 from ppo_mpi.tasks.text.records import (
     BLANK,
@@ -53,12 +54,12 @@ class Prompt(NamedTuple):
         return self.messages or [{"role": "user", "content": self.text}]
 
 
-def read_prompts(path: str, column: str | None, warn: Callable[[str], None]) -> list[Prompt]:
+def read_prompts(path: str, column: str | None) -> list[Prompt]:
     """A named `column` is taken alone. Otherwise the columns that complete it are joined to it."""
     unit, prompts = "row" if is_parquet(path) else "line", []
     doubts: dict[str, str] = {}
     try:
-        for number, record in read_records(path, column, warn):
+        for number, record in read_records(path, column):
             try:
                 prompts.append(_prompt(f"{path}, {unit} {number}", record, column))
             except ValueError as fault:
@@ -70,7 +71,9 @@ def read_prompts(path: str, column: str | None, warn: Callable[[str], None]) -> 
     if not prompts:
         raise UsageError(f"{path} holds no prompts. Write one on each line.")
     for doubt, place in doubts.items():
-        warn(f"{place}: {doubt} If that is meant, name the prompt's column with --prompt-column.")
+        log.warning(
+            f"{place}: {doubt} If that is meant, name the prompt's column with --prompt-column."
+        )
     return prompts
 
 

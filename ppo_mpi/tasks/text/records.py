@@ -4,14 +4,15 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
+from ppo_mpi.base.files import read_text
+from ppo_mpi.base.messages import log
 from ppo_mpi.errors import UsageError, import_extra
-from ppo_mpi.options.textfiles import read_text
 
 # Where the prompt is looked for, in order of preference. Beside another of these, `text` is often
 # the whole example, with its answer.
@@ -40,7 +41,7 @@ def is_parquet(path: str) -> bool:
     return False
 
 
-def read_records(path: str, column: str | None, warn: Callable[[str], None]) -> list[Record]:
+def read_records(path: str, column: str | None) -> list[Record]:
     if is_parquet(path):
         return _from_parquet(path)
     text, suffix = read_text(path), Path(path).suffix.lower()
@@ -49,11 +50,13 @@ def read_records(path: str, column: str | None, warn: Callable[[str], None]) -> 
     if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'[\s\[]*\{\s*"[^"\n]*"\s*:', text):
         return list(_from_json(text))
     if column or suffix in (".csv", ".tsv"):
-        return _from_table(text, column, lambda fault: warn(f"{path} {fault}"))
+        return _from_table(text, column, path)
     records: list[Record] = list(_lines(text))
     first = re.split(f"[{_DELIMITERS}]", records[0][1]) if records else []
     if find_column(first, None) is not None:
-        warn(f"{path} is read as one prompt a line, its first too. If it is a table, name it .csv.")
+        log.warning(
+            f"{path} is read as one prompt a line, its first too. If it is a table, name it .csv."
+        )
     return records
 
 
@@ -105,18 +108,18 @@ def _from_json(text: str) -> Iterator[Record]:
         yield line, record
 
 
-def _from_table(text: str, column: str | None, warn: Callable[[str], None]) -> list[Record]:
+def _from_table(text: str, column: str | None, path: str) -> list[Record]:
     delimiters = _DELIMITERS
     if declared := re.match(r'"?sep=(.)"?\n', text, re.IGNORECASE):  # Excel's own convention
         text, delimiters = text[declared.end() - 1 :], declared[1]
     headers = [header for delimiter in delimiters for header in _headers(text, delimiter, column)]
     if not headers:
-        return _from_headless(text, delimiters, column, warn)
+        return _from_headless(text, delimiters, column, path)
     # A title may be the word "Prompts", so the widest candidate wins, and then the first.
     width, first, delimiter, index = min(headers, key=lambda header: (-header[0], header[1]))
     *above, below = text.split("\n", first - 1)
     if "".join(above).strip(BLANK + delimiters):
-        warn(f"has its header on line {first}. The lines above it are skipped.")
+        log.warning(f"{path} has its header on line {first}. The lines above it are skipped.")
     below = "\n" * (first - 1) + below
     (_, header), *rows = _rows(below, delimiter) if width > 1 else _single_cells(below)
     if twice := [name for name in header if name and header.count(name) > 1]:
@@ -151,9 +154,7 @@ def _is_wide(rows: Sequence[tuple[int, list[str]]]) -> bool:
     return sum(len(cells) > 1 for _, cells in rows) > 0.75 * len(rows)
 
 
-def _from_headless(
-    text: str, delimiters: str, column: str | None, warn: Callable[[str], None]
-) -> list[Record]:
+def _from_headless(text: str, delimiters: str, column: str | None, path: str) -> list[Record]:
     for delimiter in delimiters:
         table = list(_rows(text, delimiter, strict=False))
         if _is_wide(table) or (table and column and delimiter == delimiters[-1]):
@@ -161,7 +162,10 @@ def _from_headless(
             raise BadRow(line, f"{no_column(cells, column)} If this is no header, add one.")
     rows = list(_single_cells(text))
     if rows:
-        warn(f"has no header such as 'prompt', so its first row, {rows[0][1][0]!r}, is a prompt.")
+        log.warning(
+            f"{path} has no header such as 'prompt', so its first row, "
+            f"{rows[0][1][0]!r}, is a prompt."
+        )
     return [(line, cells[0]) for line, cells in rows]
 
 

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ppo_mpi.backends.autograd import seeded
-from ppo_mpi.config import Config, Named
-from ppo_mpi.envs import purity
+from ppo_mpi.base import streams
+from ppo_mpi.base.messages import log
+from ppo_mpi.config.naming import is_placeholder, load_named, name_of
+from ppo_mpi.config.options import Config, Named
 from ppo_mpi.errors import TrainingError, UsageError
-from ppo_mpi.options.naming import is_placeholder, load_named, name_of
+from ppo_mpi.nets.autograd import seeded
 from ppo_mpi.tasks.text.prompts import Prompt
 from ppo_mpi.tasks.text.reward_functions import RewardFunction
 
@@ -33,9 +34,9 @@ class Scores(NamedTuple):
 class Rewards:
     """Functions are loaded at once, which is quick. Classifiers wait for `load_classifiers`."""
 
-    def __init__(self, config: Config, rows: Sequence[Prompt], warn: Callable[[str], None]) -> None:
+    def __init__(self, config: Config, rows: Sequence[Prompt]) -> None:
         given: Any = config.reward if isinstance(config.reward, (tuple, list)) else [config.reward]
-        self._weights, self._warn = config.reward_weights or [1.0] * len(given), warn
+        self._weights = config.reward_weights or [1.0] * len(given)
         if len(self._weights) != len(given):
             raise UsageError(
                 f"reward_weights has {len(self._weights)} numbers, and reward names {len(given)}. "
@@ -73,19 +74,19 @@ class Rewards:
         return list(self._given)
 
     def __call__(self, prompts: Sequence[Prompt], completions: Sequence[str], seed: int) -> Scores:
-        generators = purity.global_generators()
+        generators = streams.global_generators()
         with seeded(seed):
             every = self._terms | self._classifiers
             terms = {column: every[column](prompts, completions) for column in self._given}
-        for name in purity.generators_used_since(generators):
-            self._warn(
+        for name in streams.generators_used_since(generators):
+            log.warning(
                 f"The reward function draws from the global generator of {name}, so results depend "
                 "on the rank count and a resume is not exact. Seed a generator from the text."
             )
         weighted = np.array([w * t for w, t in zip(self._weights, terms.values(), strict=True)])
         unscored = np.isnan(weighted).all(0)
         if unscored.any():
-            self._warn(
+            log.warning(
                 "For some completions every reward returned None. They are left out of the means "
                 "and of their groups; with ppo, their reward is 0. Return a number to score them."
             )

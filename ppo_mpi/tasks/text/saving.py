@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
-from ppo_mpi.storage.files import sync_path, write_json
+from ppo_mpi.base.files import sync_path, write_json
 
 _ADAPTER = "adapter"
 # In a model's folder: the options by which `evaluate` scores it.

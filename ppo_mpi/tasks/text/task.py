@@ -1,7 +1,7 @@
 """The text task: a causal language model completes prompts, and a reward scores the text."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import date
@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mpi.backends.devices import pick_device
-from ppo_mpi.batch.plan import Plan
-from ppo_mpi.config import Config
+from ppo_mpi.base.files import BEST_MODEL, BEST_POLICY, MODEL, SAMPLES
+from ppo_mpi.base.messages import log
+from ppo_mpi.base.ram import available_bytes, check_fits
+from ppo_mpi.config.files import storable
+from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
-from ppo_mpi.models.user_modules import UserModules
-from ppo_mpi.options.files import storable
+from ppo_mpi.learn.rollout import Report
+from ppo_mpi.learn.state import PolicyState, RunState
+from ppo_mpi.nets.devices import pick_device
+from ppo_mpi.nets.user_modules import UserModules
 from ppo_mpi.parallel.world import World
-from ppo_mpi.state import PolicyState, RunState
-from ppo_mpi.storage.names import BEST_MODEL, BEST_POLICY, MODEL, POLICY, SAMPLES
 from ppo_mpi.tasks.policy_file import StoredPolicy
-from ppo_mpi.tasks.ram import available_bytes, check_fits
-from ppo_mpi.tasks.rollout import Report
 from ppo_mpi.tasks.text import chat, checks, hub
 from ppo_mpi.tasks.text.backend import TextBackend
 from ppo_mpi.tasks.text.classifier import Classifier
@@ -41,21 +41,19 @@ _TOKEN_BYTES, _LOGIT_COPIES = 160, 5
 class TextTask:
     why_this_backend = "a language model"
 
-    def __init__(
-        self, config: Config, state: RunState, world: World, warn: Callable[[str], None]
-    ) -> None:
+    def __init__(self, config: Config, state: RunState, world: World) -> None:
         self.config, self._state, self._world = replace(config, backend="torch"), state, world
-        self._warn, self._available = warn, available_bytes()
+        self._available = available_bytes()
         self._kl_scale = 1.0
         self._samples: list[dict[str, Any]] = []
-        self._best: StoredPolicy | None = None
         # Cheap checks come first: importing transformers takes seconds, and a download minutes.
         checks.check_options(config)
         read = world.broadcast(world.on_root(self._read_prompts))
         assert read
         prompts, held_out, today = read
         config = chat.dated(self.config, today)
-        self._rewards = Rewards(config, prompts, warn)
+        self._rewards = Rewards(config, prompts)
+        self.score_names: Sequence[str] = ["return", *self._rewards.columns]
         self._held_out_rewards = self._rewards.on(held_out)
         with ExitStack() as resources:
             resources.enter_context(hub.hushed_libraries(world.is_root and not config.quiet))
@@ -67,11 +65,11 @@ class TextTask:
         config = self.config
         checks.check_no_model_is_overwritten(config)
         prompts, held_out = (
-            read_prompts(path, config.prompt_column, self._warn) if path else []
+            read_prompts(path, config.prompt_column) if path else []
             for path in (config.prompts, config.eval_prompts)
         )
         for text in checks.held_out_warnings(config, prompts, held_out):
-            self._warn(text)
+            log.warning(text)
         return prompts, held_out, date.today().isoformat()
 
     def _build(self, config: Config, prompts: list[Prompt], held_out: list[Prompt]) -> None:
@@ -97,7 +95,7 @@ class TextTask:
         self.check_memory(self._state.plan)
         notices = self._backend.notices if self._state.iteration == 0 else []
         for text in *notices, *checks.decoder_warnings(config, self._backend.decoder):
-            self._warn(text)
+            log.warning(text)
 
         shards = world.shards_of(config.shards)
         collector = TextCollector(
@@ -120,11 +118,11 @@ class TextTask:
         if any(map(chat.reads_the_clock, [dated.chat_template and own, *of_rewards])):
             self.config = dated
         elif self.config.template_date:
-            self._warn("template_date has no effect: no chat template here asks for the date.")
+            log.warning("template_date has no effect: no chat template here asks for the date.")
         for name in chat.unread_arguments(own, dated) if dated.chat_template else ():
-            self._warn(f"chat_template_kwargs: the template does not read {name!r}. Check it.")
+            log.warning(f"chat_template_kwargs: the template does not read {name!r}. Check it.")
 
-    def check_memory(self, plan: Plan) -> None:
+    def check_memory(self, plan: Config) -> None:
         config, ranks = self.config, self._world.host_size
         row = _TOKEN_BYTES * config.max_new_tokens + 16 * self._longest_prompt
         check_fits(
@@ -157,8 +155,7 @@ class TextTask:
         if config.has_groups:
             columns["equal_groups_fraction"] = extra.equal_groups * config.group_size / count
         for text in checks.iteration_warnings(config, columns):
-            self._warn(text)
-        columns |= self._evaluation() if config.eval_every else {}
+            log.warning(text)
         if target := self.config.reference_kl_target:
             self._kl_scale = adapted_scale(self._kl_scale, kl, target, count)
         samples = dict(extra.samples)
@@ -168,19 +165,7 @@ class TextTask:
     def log_rows(self) -> list[tuple[str, dict[str, Any]]]:
         return [(SAMPLES, {"iteration": self._state.iteration} | row) for row in self._samples]
 
-    def remember_as_best(self) -> None:
-        """Only by held-out prompts: the best training reward would favour the most drifted."""
-        if self.config.eval_every:
-            present = self.snapshot()
-            self._best = replace(present, tensors={k: v.copy() for k, v in present.tensors.items()})
-
-    def save_policy(self, folder: Path) -> None:
-        self._write(self.snapshot(), folder / MODEL, folder / POLICY)
-        if self._best:
-            self._write(self._best, folder / BEST_MODEL, folder / BEST_POLICY)
-            self._best = None
-
-    def snapshot(self) -> StoredPolicy:
+    def stored_policy(self) -> StoredPolicy:
         moments = self.policy.observations, self.policy.returns
         return StoredPolicy(self._backend.tensors(), {"lm": self.config.lm}, *moments)
 
@@ -190,19 +175,16 @@ class TextTask:
             **self._digests,
             "held_out": self._held_out_digest,
             "start": self._backend.start_checksum,
-            # The checkpoint is written before the models, and a kill may come between.
-            "best": self._best and vars(self._best),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._check_same_start(state["start"], "this run started from")
         self._kl_scale = state["kl_scale"] if self.config.reference_kl_target else 1.0
-        self._best = StoredPolicy(**state["best"]) if state.get("best") else None
         held_out = state.get("held_out", self._held_out_digest)
         if held_out != self._held_out_digest and self._state.best_return is not None:
             self._state.best_return = -np.inf  # scores on other prompts do not compare
         if any(state.get(name, digest) != digest for name, digest in self._digests.items()):
-            self._warn(
+            log.warning(
                 f"The prompts in {self.config.prompts} have changed since the checkpoint. "
                 "The run goes on with the new ones, so this resume is not exact."
             )
@@ -210,19 +192,17 @@ class TextTask:
     def close(self) -> None:
         self._resources.close()
 
-    def _write(self, policy: StoredPolicy, model: Path, file: Path) -> None:
+    def write_policy(self, policy: StoredPolicy, file: Path) -> None:
         weights = {name.removeprefix("lm."): array for name, array in policy.tensors.items()}
+        model = file.with_name(BEST_MODEL if file.name == BEST_POLICY else MODEL)
         save_model(self._export, weights, model)
         self._world.pulse.beats += 1
         policy.write(file)
 
-    def _evaluation(self) -> dict[str, float | None]:
-        config, decoder = self.config, self._backend.decoder
-        means: dict[str, float | None] = dict.fromkeys(["return", *self._rewards.columns])
-        if self._state.passed_multiple_of(config.eval_every):
-            with self._backend.autocast():
-                means = self._held_out.answer(decoder, self._world, config.seed).means()
-        return {f"eval_{name}": mean for name, mean in means.items()}
+    def evaluate(self) -> dict[str, float | None]:
+        decoder = self._backend.decoder
+        with self._backend.autocast():
+            return self._held_out.answer(decoder, self._world, self.config.seed).means()
 
     def _kl_coefficient(self) -> float:
         return self.config.reference_kl_coef * self._kl_scale

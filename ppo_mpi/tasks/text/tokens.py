@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mpi.config import Config
+from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.tasks.text.chat import rendered

@@ -3,7 +3,7 @@ import resource
 import pytest
 
 from ppo_mpi import Trainer, UsageError
-from ppo_mpi.tasks import ram
+from ppo_mpi.base import ram
 from ppo_mpi.tasks.gym import task
 
 

@@ -5,8 +5,8 @@ import pytest
 from gymnasium import spaces
 
 from ppo_mpi import Trainer, evaluate_policy, load_policy
-from ppo_mpi.config import Config
-from ppo_mpi.spaces.codecs import Codecs
+from ppo_mpi.config.options import Config
+from ppo_mpi.nets.codecs import Codecs
 from tests.support.misread import Grid
 from tests.support.puzzles import Count, Spot
 from tests.support.runs import tiny

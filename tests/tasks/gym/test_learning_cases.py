@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from ppo_mpi.backends.fused.backend import FusedBackend
 from ppo_mpi.errors import TrainingError
+from ppo_mpi.kernels.backend import FusedBackend
 from tests.support.core_envs import Counting, Steering, watch_the_loss
 from tests.support.runs import rows, summary, tiny
 

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from ppo_mpi.backends.interface import Objective
-from ppo_mpi.config import Config
+from ppo_mpi.config.options import Config
+from ppo_mpi.config.resolve import resolve
 from ppo_mpi.errors import UsageError
-from ppo_mpi.options.resolve import resolve
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.tasks.text.backend import TextBackend
 from ppo_mpi.tasks.text.tokens import right_padded
@@ -69,7 +68,7 @@ def test_two_steps_on_uneven_shards_equal_those_of_a_plain_computation(algo, mon
         return {}
 
     # Its extra pass would show `note` some rows twice.
-    monkeypatch.setattr("ppo_mpi.algorithms.noise_meter.NoiseMeter.interval", lambda *_: 0)
+    monkeypatch.setattr("ppo_mpi.learn.noise.NoiseMeter.interval", lambda *_: 0)
     seen, lr, beta, clip = {}, 0.02, 0.3, {"grpo": 0.05, "rloo": 0.6}[algo]
     sizes = {"group_size": 3, "num_envs": 15, "batch_size": 15, "total_steps": 15, "shards": 2}
     options = {"optimizer": "torch.optim:SGD", "max_grad_norm": None, "micro_batch_size": 5}
@@ -166,7 +165,7 @@ def test_reading_each_prompt_once_changes_no_token_and_no_gradient(architecture)
         batch = backend.decode(prompts, noise)._asdict() | right_padded(prompts)
         batch |= {"advantage": advantage, "target": advantage, "group": group}
         gradient = np.zeros(backend.size, np.float32)
-        backend.gradient(backend.place(batch), Objective(ent_coef=0.1), gradient, 0)
+        backend.gradient(backend.place(batch), Config(ent_coef=0.1), gradient, 0)
         return np.concatenate([batch["action"].ravel(), batch["logp"].ravel(), gradient])
 
     shared = results()
@@ -177,11 +176,11 @@ def test_reading_each_prompt_once_changes_no_token_and_no_gradient(architecture)
 
 
 def test_sizes_that_are_not_given_become_whole_groups():
-    config = resolve({"lm": "x", "algo": "grpo", "group_size": 6}, 1, pytest.fail)
+    config = resolve({"lm": "x", "algo": "grpo", "group_size": 6}, 1)
     assert (config.num_envs, config.batch_size, config.normalize_advantage) == (66, 66, False)
-    assert resolve({"lm": "x", "algo": "rloo"}, 12, pytest.fail).num_envs == 96
+    assert resolve({"lm": "x", "algo": "rloo"}, 12).num_envs == 96
     with pytest.raises(UsageError, match="Pass --lm"):
-        resolve({"algo": "grpo"}, 1, pytest.fail)
+        resolve({"algo": "grpo"}, 1)
 
 
 def test_three_ranks_resume_and_resize_to_the_bits_of_one_and_print_nothing_twice(lm):

@@ -9,14 +9,15 @@ from hypothesis import strategies as st
 
 from ppo_mpi.errors import UsageError
 from ppo_mpi.tasks.text.prompts import read_prompts
+from tests.support.runs import heard
 
 TEXTS = ["Well, it was; fine", 'She said "да"', "这部电影"]
 
 
 def read(name, content, column=None, warnings=None):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    warn = pytest.fail if warnings is None else warnings.append
-    return read_prompts(name, column, warn)
+    with heard(pytest.fail if warnings is None else warnings.append):
+        return read_prompts(name, column)
 
 
 def texts(*arguments, **keywords):
@@ -166,9 +167,7 @@ def test_parquet_keeps_its_types_and_counts_rows(name):
 
     records = [{"messages": ANSWERED, "answer": [1, 2]}, {"messages": ASKED, "answer": None}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), name)
-    found = [
-        (p.place, p.messages, p.columns["answer"]) for p in read_prompts(name, None, pytest.fail)
-    ]
+    found = [(p.place, p.messages, p.columns["answer"]) for p in read_prompts(name, None)]
     assert found == [(f"{name}, row 1", ASKED, [1, 2]), (f"{name}, row 2", ASKED, None)]
 
 

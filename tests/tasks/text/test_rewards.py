@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 import torch
 
-from ppo_mpi.cli.flags import parse_flags
-from ppo_mpi.config import Config
+from ppo_mpi.config.flags import parse_flags
+from ppo_mpi.config.options import Config
+from ppo_mpi.config.values import read_options
 from ppo_mpi.errors import TrainingError, UsageError
-from ppo_mpi.options.values import read_options
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.tasks.text.classifier import Classifier
 from ppo_mpi.tasks.text.prompts import Prompt
 from ppo_mpi.tasks.text.reward_functions import RewardFunction
 from ppo_mpi.tasks.text.rewards import Rewards
-from tests.support.runs import rows
+from tests.support.runs import heard, rows
 from tests.support.text import (
     CHAT,
     column,
@@ -34,7 +34,8 @@ SECOND = r"'second \\x1b\[2J' \(p.txt, line 4\) with the completion 'y'"
 
 
 def scores(reward, warn=pytest.fail, **options):
-    return Rewards(Config(reward=reward, **options), PROMPTS, warn)(PROMPTS, ["x", "y", "z"], 0)
+    with heard(warn):
+        return Rewards(Config(reward=reward, **options), PROMPTS)(PROMPTS, ["x", "y", "z"], 0)
 
 
 def scored(function):
@@ -74,7 +75,7 @@ def test_keywords_are_copies_of_the_other_columns_with_none_for_a_missing_cell()
 )
 def test_a_function_that_cannot_be_called_is_refused_at_once(function, message):
     with pytest.raises(UsageError, match=message):
-        Rewards(Config(reward=function), PROMPTS, pytest.fail)
+        Rewards(Config(reward=function), PROMPTS)
 
 
 def test_rewards_are_weighted_and_none_adds_nothing():

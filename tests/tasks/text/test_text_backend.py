@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from ppo_mpi.backends.interface import Objective
-from ppo_mpi.config import Config
-from ppo_mpi.models.products import FastProducts
+from ppo_mpi.config.options import Config
+from ppo_mpi.nets.products import FastProducts
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.tasks.text.backend import TextBackend
 from ppo_mpi.tasks.text.penalty import adapted_scale, token_rewards
@@ -28,7 +27,7 @@ def moved_backend(**options):
 
 def gradient(backend, rows):
     out = np.zeros(backend.size, np.float32)
-    weight, sums = backend.gradient(backend.place(rows), Objective(ent_coef=0.1), out, 0)
+    weight, sums = backend.gradient(backend.place(rows), Config(ent_coef=0.1), out, 0)
     return np.array([weight, *sums.values(), *out])
 
 

@@ -1,1 +1,0 @@
-"""What to optimise, on which data, in which phases."""

@@ -1,1 +1,0 @@
-"""Two ways to act and to compute gradients, behind one interface."""

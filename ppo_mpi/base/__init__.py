@@ -1,0 +1,1 @@
+"""What knows no reinforcement learning: files, messages, random streams, moments and trees."""

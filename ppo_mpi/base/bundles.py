@@ -1,0 +1,91 @@
+"""One safetensors file that also carries a description: a policy, or a failed episode."""
+
+import json
+import re
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from ppo_mpi.base.encoding import Arrays
+from ppo_mpi.base.files import FORMAT, check_format, write_whole
+from ppo_mpi.errors import UsageError
+
+SB3_MODEL = "a Stable-Baselines3 model"
+_BEGINNINGS = {
+    rb"\x80\x02\x8a\x0a": "a PyTorch checkpoint",
+    rb"\x80[\x02-\x05](\x95|[c}\](])": "a Python pickle",
+    rb"\x93NUMPY": "a NumPy array",
+    rb"\x89HDF": "an HDF5 file",
+    rb"GGUF": "a GGUF model",
+    rb"\x1f\x8b\x08": "a gzip archive",
+    rb"\x08[\x01-\x1f][\x12\x3a]": "an ONNX model",
+    rb"version https://git-lfs": "a Git LFS pointer, in place of the file (run git lfs pull)",
+    rb"PK\x03\x04": "a zip archive that is cut short",
+    rb"[^\0-\x08\x0e-\x1f]+\Z": "a text file",
+    rb"\Z": "empty",
+}
+_MEMBERS = {
+    r"policy\.pth": SB3_MODEL,
+    r"parameter_list": "a model of the first Stable-Baselines, for TensorFlow",
+    r"[^/]+/constants\.pkl": "a TorchScript module",
+    r"[^/]+/data\.pkl": "a PyTorch checkpoint",
+    r"model\.weights\.h5": "a Keras model",
+    r".*\.npy": "a NumPy archive",
+    r".+/policy\.pth": "a Stable-Baselines3 model that was zipped again inside a folder",
+}
+
+
+def kind_of_file(path: Path) -> str | None:
+    """None for a safetensors file, whole or not, and for one of no known kind."""
+    with suppress(OSError):
+        if not path.is_file():
+            return None
+        with path.open("rb") as file:
+            start = file.read(256)
+        if start[4:10] == b'\0\0\0\0{"':
+            return None
+        with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+            found = (k for m, k in _MEMBERS.items() if any(re.fullmatch(m, n) for n in names))
+            return next(found, "a zip archive")
+        return next((k for pattern, k in _BEGINNINGS.items() if re.match(pattern, start)), None)
+    return None
+
+
+# One key only: safetensors writes several in a random order, and equal runs would differ.
+_KEY = "ppo_mpi"
+
+
+def write_bundle(path: Path, arrays: Arrays, description: dict[str, Any]) -> None:
+    text = json.dumps({"format": FORMAT} | description, allow_nan=False)
+    contiguous = {name: array.copy(order="C") for name, array in arrays.items()}
+    write_whole(path, save(contiguous, {_KEY: text}))
+
+
+def read_bundle(path: Path, kind: str) -> tuple[Arrays, dict[str, Any]]:
+    """`kind` is the key that the description must have."""
+    try:
+        with safe_open(path, "np") as file:
+            description = json.loads((file.metadata() or {})[_KEY])
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        check_format(description["format"], path)
+        description[kind]
+    except (OSError, SafetensorError, KeyError, json.JSONDecodeError) as error:
+        raise UsageError(
+            f"Expected a ppo_mpi {kind} file, but {path} {_cause(path, error)}."
+        ) from None
+    return arrays, description
+
+
+def _cause(path: Path, error: Exception) -> str:
+    if not path.is_file():
+        return "does not exist"
+    if isinstance(error, KeyError):
+        return "was not written as one: it is a safetensors file of another kind"
+    if (found := kind_of_file(path)) == SB3_MODEL:
+        return f"is {found}. Start a run from it with --warm-start, and use that run"
+    return f"is {found}" if found else f"is damaged ({error})"

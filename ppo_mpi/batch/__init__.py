@@ -1,1 +1,0 @@
-"""The plan, and everything that changes it."""

@@ -1,0 +1,1 @@
+"""Options: how each is declared, read, resolved and stored, and the plan that follows from them."""

@@ -1,0 +1,82 @@
+"""Users' callables by name: "module:attribute" and back."""
+
+import importlib
+import inspect
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+from ppo_mpi.config.options import Named
+from ppo_mpi.errors import UsageError, did_you_mean, missing_extra
+
+_UNNAMED = "<python "
+
+
+def name_of(thing: Any) -> str:
+    """The name that imports `thing`, or a placeholder if there is none."""
+    if isinstance(thing, str):
+        return thing
+    module, path = getattr(thing, "__module__", None), getattr(thing, "__qualname__", None)
+    if module and path and module != "__main__":
+        try:
+            if load_named(f"{module}:{path}", "") is thing:
+                return f"{module}:{path}"
+        except UsageError:
+            pass
+    return f"{_UNNAMED}{path or type(thing).__name__}>"
+
+
+def is_placeholder(name: Any) -> bool:
+    return isinstance(name, str) and name.startswith(_UNNAMED)
+
+
+def import_named_module(name: str, option: str) -> Any:
+    """The module part of "module:attribute"."""
+    module = name.partition(":")[0]
+    if not all(part.isidentifier() for part in module.split(".")):
+        raise UsageError(f"{option}={name!r} must look like module:name, with no file path.")
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name in ("pettingzoo", "mpe2"):
+            raise missing_extra(f"{option}={name!r}", "multiagent") from None
+        raise UsageError(
+            f"{option}={name!r} cannot be imported: {error}. "
+            "Run from the folder that holds the module, install it, or set PYTHONPATH."
+        ) from None
+
+
+def load_named(name: Named, option: str) -> Callable[..., Any]:
+    """The callable that an option names."""
+    if not isinstance(name, str):
+        return name
+    if is_placeholder(name):
+        raise UsageError(
+            f"This run's {option} is {name}, which cannot be imported by name. "
+            f"Pass it again from Python, as {option}=..."
+        )
+    if ":" not in name:
+        raise UsageError(f"{option}={name!r} must look like module:name.")
+    module, path = import_named_module(name, option), name.partition(":")[2]
+    try:
+        found = reduce(getattr, path.split("."), module)
+    except AttributeError:
+        hint = did_you_mean(path, dir(module)) or " Check the name."
+        raise UsageError(f"{option}={name!r}: the module has no {path!r}.{hint}") from None
+    if not callable(found):
+        raise UsageError(f"{option}={name!r} is not callable. Name a function or a class.")
+    return found
+
+
+def check_signature(function: Callable[..., Any], option: str, *parameters: str) -> None:
+    """Refuse a callable that cannot take these positional arguments."""
+    # A torch module takes anything, and passes it on to `forward`.
+    called = function if isinstance(function, type) else getattr(function, "forward", function)
+    try:
+        inspect.signature(called).bind(*parameters)
+    except ValueError:  # some built-in callables have no signature
+        pass
+    except TypeError as error:
+        raise UsageError(
+            f"{option}={name_of(function)} must take ({', '.join(parameters)}): {error}."
+        ) from None

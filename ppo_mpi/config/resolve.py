@@ -1,0 +1,265 @@
+"""Lay the given options over the preset and the defaults, and refuse what cannot work."""
+
+import math
+import tomllib
+from collections.abc import Mapping
+from dataclasses import replace
+from fnmatch import filter as filter_names
+from importlib.resources import files
+from typing import Any
+
+from ppo_mpi.base.messages import log
+from ppo_mpi.config.columns import EPOCH_COLUMNS, METRIC_COLUMNS
+from ppo_mpi.config.options import OPTIONS, Config
+from ppo_mpi.config.plan import FEWEST_FIRST_STEPS, bounded, check_plan, plan_for
+from ppo_mpi.config.schedule import batch_sizes_passed, points_of, scheduled_values
+from ppo_mpi.config.values import read_options
+from ppo_mpi.errors import UsageError, did_you_mean
+
+
+def find_preset(
+    asked: str | None, task: str, given: Mapping[str, Any] = {}
+) -> tuple[str | None, dict[str, Any]]:
+    """The preset's name and its options for `task`: an environment id, or "lm" for text."""
+    if asked is None:
+        return None, {}
+    presets = {
+        path.name.removesuffix(".toml"): tomllib.loads(path.read_text(encoding="utf-8"))
+        for path in sorted(
+            files("ppo_mpi.config").joinpath("presets").iterdir(), key=lambda p: p.name
+        )
+        if path.name.endswith(".toml")
+    }
+    name, ids = asked.strip().lower(), _spellings(task)
+    if name == "auto":
+        fits = (n for n, p in presets.items() if any(filter_names(ids, m) for m in p["matches"]))
+        name = next(fits, "")
+        if not name:
+            return None, {}
+    if name not in presets:
+        raise UsageError(
+            f"Unknown preset {asked!r}.{did_you_mean(name, presets)} "
+            f"Choose from: auto, none, {', '.join(presets)}."
+        )
+    options = {key: v for key, v in presets[name].items() if key not in ("matches", "for")}
+    for pattern, refined in presets[name].get("for", {}).items():
+        if filter_names(ids, pattern):
+            options |= refined
+    if longer := options.pop("rollout_steps_for_large_batch", None):
+        rollout = given.get("num_envs", options["num_envs"]) * options["rollout_steps"]
+        if 2 * _largest_batch(given) > rollout:
+            options["rollout_steps"] = longer
+    return name, read_options(options)
+
+
+def _largest_batch(given: Mapping[str, Any]) -> float:
+    points: list[Any] = [(0, given.get("batch_size", 0))]
+    if given.get("batch_schedule"):
+        points += points_of(given["batch_schedule"])
+    if curve := given.get("schedule", {}).get("batch_size"):
+        points += points_of(curve)
+    return max(size for _, size in points)
+
+
+def _spellings(task: str) -> list[str]:
+    """An id may come after its module, or without its version. A factory's name is no id, so only
+    a pattern that has its module too can fit it.
+    """
+    module, _, name = task.rpartition(":")
+    if module and all(part.isidentifier() for part in name.split(".")):
+        return [task]
+    return [name, f"{name}-v0"]
+
+
+def resolve(given: dict[str, Any], ranks: int) -> Config:
+    """The config of a new run."""
+    task = given.get("env", Config.env)
+    if given.get("lm"):
+        task = "lm-lora" if given.get("lora_rank") else "lm"
+    task = task if isinstance(task, str) else ""
+    name, preset = find_preset(given.get("preset", "auto"), task, given)
+    config = replace(Config(**(preset | given)), preset=name)
+    if config.lm:
+        config = replace(config, rollout_steps=given.get("rollout_steps", 1))
+    if config.has_groups:
+        config = _for_groups(config, given, ranks)
+    if config.replay_iterations > 1 and not config.lm:
+        config = _for_replay(config, given)
+    if config.recurrent and "recompute_advantages" not in given:
+        config = replace(config, recompute_advantages=False)  # a preset's choice gives way
+    if given.get("encoder", "auto") != "auto" and not (config.lm or config.model):
+        config = replace(config, small_images=given.get("small_images", True))
+    if config.batch_auto and "lr_schedule" not in given:
+        config = replace(config, lr_schedule="adaptive")
+    config = _at_start_of_schedule(config, given)
+    for option, needed in config.inert_options().items():
+        if (option in given and config.is_set(option)) or option in config.schedule:
+            log.info(f"{option} has no effect without {needed}.")
+    given = given | scheduled_values(config.schedule, 0)
+    config = fit_shards(replace(config, shards=config.shards or ranks), given, ranks)
+
+    if at_start := batch_sizes_passed(config, 0):
+        (first,) = at_start
+        if given.get("batch_size", first) != first:
+            log.info(f"batch_size starts at {first}, the schedule's size for step 0.")
+        config = replace(config, batch_size=first)
+    elif "batch_size" not in given and config.batch_size > config.epoch_steps:
+        config = replace(config, batch_size=config.epoch_steps)
+        log.info(f"batch_size is lowered to {config.batch_size}, the size of the rollout.")
+    if config.batch_auto:
+        config = _for_batch_auto(config, given)
+    if config.batch_scaling == "invariant":
+        config = replace(
+            config, reference_batch_size=config.reference_batch_size or config.batch_size
+        )
+    elif config.reference_batch_size:
+        raise UsageError("reference_batch_size has no effect without --batch-scaling invariant.")
+    if config.eval_prompts and "eval_every" not in given:
+        config = replace(config, eval_every=max(config.num_envs, (config.total_steps or 0) // 10))
+    if config.total_steps is None and config.lr_schedule == "linear" and "lr_schedule" not in given:
+        config = replace(config, lr_schedule="constant")
+
+    check_config(config)
+    check_schedule(config)
+    first_size = plan_for(config).num_envs
+    if config.total_steps is not None and config.total_steps < first_size:
+        raise UsageError(
+            f"total_steps={config.total_steps} is less than one step of each environment "
+            f"(num_envs={first_size}). Raise --total-steps or lower --num-envs."
+        )
+    return config
+
+
+def _for_groups(config: Config, given: dict[str, Any], ranks: int) -> Config:
+    """Whole groups, at least one a shard, and one step on them all, with nothing added."""
+    if not config.lm:
+        raise UsageError(f"algo={config.algo} compares completions of a prompt. Pass --lm.")
+    groups = max(-(-config.num_envs // config.group_size), config.shards or ranks)
+    num_envs = given.get("num_envs", groups * config.group_size)
+    defaults = {"num_envs": num_envs, "batch_size": num_envs}
+    defaults |= {"normalize_advantage": False, "reference_kl_coef": 0.0}
+    return replace(config, **{name: v for name, v in defaults.items() if name not in given})
+
+
+def _for_replay(config: Config, given: dict[str, Any]) -> Config:
+    """Replay pays by more updates of the policy, each from a smaller rollout and each shorter."""
+    chosen = {*given, *config.schedule}
+    if "rollout_steps" in chosen:
+        log.info("rollout_steps is given, so replay leaves epochs and clip as they are.")
+        return config
+    defaults: dict[str, Any] = {
+        "rollout_steps": math.ceil(config.rollout_steps / 2),
+        "epochs": math.ceil(config.epochs / config.replay_iterations),
+        "clip": round(0.75 * config.clip, 4),
+    }
+    defaults = {name: value for name, value in defaults.items() if name not in chosen}
+    log.info(f"For replay, {', '.join(f'{name} is {value}' for name, value in defaults.items())}.")
+    return replace(config, **defaults)
+
+
+def _for_batch_auto(config: Config, given: dict[str, Any]) -> Config:
+    if config.reference_batch_size and "batch_scaling" not in given:
+        config = replace(config, batch_scaling="invariant")
+    size = bounded(config.batch_size, config, FEWEST_FIRST_STEPS)
+    if config.batch_scaling == "none" and size != config.batch_size:
+        why = "at batch_min or above" if size > config.batch_size else "with many small steps"
+        log.info(f"batch_size starts at {size}, not {config.batch_size}: batch_auto begins {why}.")
+        config = replace(config, batch_size=size)
+    if bounded(1, config) == bounded(config.batch_max, config):
+        log.info(
+            f"batch_auto has no room: both of its bounds are {size}. Lower --batch-min, or raise "
+            "--epochs or --num-envs."
+        )
+    return config
+
+
+def _at_start_of_schedule(config: Config, given: dict[str, Any]) -> Config:
+    first: dict[str, Any] = scheduled_values(config.schedule, 0)
+    for name, value in first.items():
+        if given.get(name, value) != value:
+            log.info(f"{name} starts at {value:g}, the schedule's value for step 0.")
+    if "lr" in first and "lr_schedule" not in given:
+        first["lr_schedule"] = "constant"  # a preset's choice gives way
+    return replace(config, **first)
+
+
+def fit_shards(config: Config, given: dict[str, Any], ranks: int) -> Config:
+    """Hold to ranks ≤ shards ≤ num_envs."""
+    if config.shards < ranks:
+        raise UsageError(
+            f"shards={config.shards} is fewer than the {ranks} ranks, and each rank needs a shard. "
+            "Raise --shards or start fewer ranks."
+        )
+    if config.num_envs >= config.shards:
+        return config
+    if "num_envs" in given:
+        raise UsageError(
+            f"num_envs={config.num_envs} is fewer than the {config.shards} shards, and each shard "
+            "needs an environment. Raise --num-envs, or use fewer shards and ranks."
+        )
+    log.info(f"num_envs rises from {config.num_envs} to {config.shards}, one for each shard.")
+    return replace(config, num_envs=config.shards)
+
+
+def check_sizes(config: Config, plan: Config, movers: int, is_new: bool) -> None:
+    """The checks that had to wait until the environment was made."""
+    check_plan(plan, movers)
+    if is_new:  # a resumed run may have passed points that no longer fit
+        check_schedule(config, movers)
+
+
+def check_schedule(config: Config, movers: int | None = None) -> None:
+    for option, curves in (
+        ("batch_schedule", {"batch_size": config.batch_schedule or ""}),
+        ("schedule", config.schedule),
+    ):
+        for step in sorted({step for curve in curves.values() for step, _ in points_of(curve)}):
+            values: dict[str, Any] = scheduled_values(curves, step)
+            try:
+                check_plan(plan_for(replace(config, **values)), movers)
+            except UsageError as error:
+                raise UsageError(f"{option} at step {step}: {error}") from None
+
+
+def check_config(config: Config) -> None:
+    check_plan(plan_for(config))
+    if config.batch_min > config.batch_max:
+        raise UsageError(
+            f"batch_min={config.batch_min} is above batch_max={config.batch_max}. Change either."
+        )
+    for key in sorted(set(config.info_keys) & (METRIC_COLUMNS | EPOCH_COLUMNS)):
+        raise UsageError(f"info_keys: the trainer logs {key} itself. Rename it in the environment.")
+    for name, option in OPTIONS.items():
+        if option.task == "text" and not config.lm and config.is_set(name):
+            raise UsageError(f"{name} has no effect without lm. Name a model with --lm.")
+        if option.task not in (None, "text") and config.lm and config.is_set(name):
+            raise UsageError(f"lm cannot be combined with {name}. Leave out one of them.")
+    if config.prioritized and config.replay_iterations == 1:
+        raise UsageError("prioritized has no effect without replay. Raise --replay-iterations.")
+    for (first, has_first), (second, has_second) in _exclusive_pairs(config):
+        if has_first and has_second:
+            raise UsageError(f"{first} cannot be combined with {second}. Leave out one of them.")
+
+
+def _exclusive_pairs(config: Config) -> list[tuple[tuple[str, Any], tuple[str, Any]]]:
+    def used(name: str) -> tuple[str, Any]:
+        return name, config.is_set(name)
+
+    ppg = (f"algo={config.algo}", config.has_auxiliary_phase)
+    one_torso = (f"networks={config.networks}", config.networks in ("shared", "detached"))
+
+    def scheduled(name: str) -> tuple[str, Any]:
+        return f"a schedule for {name}", name in config.schedule
+
+    return [
+        (scheduled("batch_size"), used("batch_auto")),
+        (scheduled("batch_size"), used("batch_schedule")),
+        (scheduled("lr"), used("lr_schedule")),
+        (used("critic_keys"), one_torso),
+        (used("central_critic"), one_torso),
+        (used("batch_auto"), used("batch_schedule")),
+        (used("replay_iterations"), used("recurrent")),
+        (used("replay_iterations"), ppg),
+        (used("recompute_advantages"), used("recurrent")),
+        (used("lm"), ppg),
+    ]

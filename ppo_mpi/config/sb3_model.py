@@ -1,0 +1,236 @@
+"""A Stable-Baselines3 .zip with an MLP policy, and the statistics of its VecNormalize."""
+
+import io
+import json
+import pickle
+import re
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ppo_mpi.base.moments import EPSILON, Moments
+from ppo_mpi.config.options import OPTIONS
+from ppo_mpi.errors import UsageError
+
+_TORCH_TYPES = {"FloatStorage": "<f4", "DoubleStorage": "<f8", "HalfStorage": "<f2"}
+
+
+class Record(dict[Any, Any]):
+    """Stands for any object: the arguments that would make it, its state, and its items."""
+
+    arguments: tuple[Any, ...]
+    state: Any = None
+
+    def __new__(cls, *arguments: Any) -> "Record":
+        record = super().__new__(cls)
+        record.arguments = arguments
+        return record
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def extend(self, items: Any) -> None:
+        pass
+
+
+class _Reader(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type[Record]:
+        return type(name, (Record,), {})
+
+    def persistent_load(self, pid: Any) -> Any:
+        return pid
+
+
+def read_pickle(data: bytes) -> Any:
+    """Every instance of a class comes as a Record, whose type has that class's name."""
+    return _Reader(io.BytesIO(data)).load()
+
+
+def numpy_array(value: Any) -> np.ndarray:
+    """From the record of a NumPy array or scalar, or from a plain number."""
+    if not isinstance(value, Record):
+        return np.array(float(value))
+    if type(value).__name__ == "scalar":
+        (dtype, data), shape, order = value.arguments, (), "C"
+    elif type(value).__name__ == "_frombuffer":
+        data, dtype, shape, order = value.arguments[:4]
+    else:
+        _, shape, dtype, is_fortran, data = value.state
+        order = "F" if is_fortran else "C"
+    values = np.frombuffer(data, dtype.state[1] + dtype.arguments[0])
+    return values.astype(np.float64).reshape(shape, order="F" if order == "F" else "C")
+
+
+def torch_tensors(data: bytes) -> dict[str, np.ndarray]:
+    """The floating-point tensors of a state dict that `torch.save` wrote."""
+    archive, tensors = zipfile.ZipFile(io.BytesIO(data)), {}
+    root = archive.namelist()[0].partition("/")[0]
+    for name, tensor in read_pickle(archive.read(f"{root}/data.pkl")).items():
+        (_, storage, key, *_), offset, shape, strides = tensor.arguments[:4]
+        dtype = np.dtype(_TORCH_TYPES.get(storage.__name__, "u1"))
+        # Unlike as_strided, this constructor checks the strides against the buffer.
+        view: np.ndarray = np.ndarray(
+            shape,
+            dtype,
+            archive.read(f"{root}/data/{key}"),
+            offset * dtype.itemsize,
+            [stride * dtype.itemsize for stride in strides],
+        )
+        tensors[name] = view.astype(np.float32)
+    return tensors
+
+
+_OF_AN_MLP = re.compile(
+    r"log_std|(mlp_extractor\.(policy|value)_net\.\d+|action_net|value_net)\.(weight|bias)"
+)
+_USUAL_EXTRACTORS = ("FlattenExtractor", "CombinedExtractor")
+_OBSERVATION_CLIP = 10.0
+
+
+@dataclass(frozen=True)
+class Sb3Model:
+    # The (weight, bias) of each layer, with the head last. Actions are in the environment's units.
+    policy: list[tuple[np.ndarray, np.ndarray]]
+    value: list[tuple[np.ndarray, np.ndarray]]
+    log_std: np.ndarray | None
+    activation: str
+    # The class of the action space.
+    actions: str
+    observations: Moments
+    returns: Moments
+    # What a user should know about how it was read.
+    notes: list[str]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those under which its weights mean the same."""
+        hidden, value_hidden = (
+            tuple(len(bias) for _, bias in layers[:-1]) for layers in (self.policy, self.value)
+        )
+        return {
+            "hidden": hidden,
+            "value_hidden": None if value_hidden == hidden else value_hidden,
+            "activation": self.activation,
+            "normalize_obs": bool(self.observations.weight),
+            "networks": "dual",
+            "distribution": "gaussian",
+            "recurrent": None,
+        }
+
+
+def read_sb3_model(path: Path, normalize_obs: bool | None) -> Sb3Model:
+    """With `normalize_obs` False, a model that trained under VecNormalize needs no statistics."""
+    with _reading(path, "a Stable-Baselines3 model"), zipfile.ZipFile(path) as archive:
+        # Beside each pickled attribute, this JSON holds the same as text.
+        data, tensors = json.loads(archive.read("data")), torch_tensors(archive.read("policy.pth"))
+        activation, notes = _check_mlp(path, data, tensors), []
+        policy = _layers(tensors, "policy_net", "action_net")
+        value = _layers(tensors, "value_net", "value_net")
+        actions = _class_name(data["action_space"][":type:"])
+    if data.get("use_sde"):
+        notes.append("Its gSDE noise has no counterpart, so the deviation starts at log_std.")
+
+    observations = returns = Moments()
+    if file := _statistics_file(path) if data.get("_last_original_obs") is not None else None:
+        observations, returns, clip = _read_statistics(file)
+        notes.append(f"Its VecNormalize statistics are taken from {file}.")
+        if observations.weight and clip != _OBSERVATION_CLIP:
+            notes.append(f"It clipped observations at ±{clip:g}, and ppo_mpi does at ±10.")
+    elif data.get("_last_original_obs") is not None and normalize_obs is not False:
+        raise UsageError(
+            f"{path} was trained under VecNormalize, whose statistics are not in the .zip. Put "
+            f"the file that VecNormalize.save wrote at {path.with_suffix('.pkl')}. If it left "
+            "observations raw, pass --no-normalize-obs."
+        )
+    log_std = None if data.get("use_sde") else tensors.get("log_std")
+    return Sb3Model(policy, value, log_std, activation, actions, observations, returns, notes)
+
+
+@contextmanager
+def _reading(path: Path, what: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:  # a pickle can hold a structure of any shape
+        raise UsageError(f"{path} cannot be read as {what} ({error!r}). Save it again.") from None
+
+
+def _class_name(text: str) -> str:
+    return text.removesuffix("'>").rpartition(".")[2]
+
+
+def _check_mlp(path: Path, data: dict[str, Any], tensors: dict[str, np.ndarray]) -> str:
+    """Returns its activation."""
+    settings = data.get("policy_kwargs") or {}
+    activation = _class_name(settings.get("activation_fn", "Tanh"))
+    extractor = _class_name(settings.get("features_extractor_class", "FlattenExtractor"))
+    others = [name for name in tensors if not _OF_AN_MLP.fullmatch(name)]
+    if "action_net.weight" not in tensors:
+        module = data["policy_class"].get("__module__", "another algorithm")
+        problem = f"a policy of {module}, which is no actor-critic of PPO's kind"
+    elif others:
+        problem = f"layers that are no part of a plain MLP, such as {others[0]}"
+    elif extractor not in _USUAL_EXTRACTORS:
+        problem = f"the features extractor {extractor}"
+    elif settings.get("squash_output"):
+        problem = "squash_output"
+    elif activation.lower() not in OPTIONS["activation"].choices:
+        problem = f"the activation {activation}"
+    else:
+        return activation.lower()
+    raise UsageError(
+        f"{path} is a Stable-Baselines3 model with {problem}. A warm start takes the MlpPolicy of "
+        f"PPO or A2C, with one of: {', '.join(OPTIONS['activation'].choices)}."
+    )
+
+
+def _layers(tensors: dict[str, np.ndarray], body: str, head: str) -> list[Any]:
+    count = sum(name.startswith(f"mlp_extractor.{body}.") for name in tensors) // 2
+    names = [*(f"mlp_extractor.{body}.{2 * depth}" for depth in range(count)), head]
+    return [(tensors[f"{name}.weight"], tensors[f"{name}.bias"]) for name in names]
+
+
+def _statistics_file(path: Path) -> Path | None:
+    """Beside the model, under its name or where CheckpointCallback or the RL Zoo saves them."""
+    of_checkpoint = re.sub(r"(_\d+_steps)?$", r"_vecnormalize\1", path.stem, count=1)
+    names = [f"{path.stem}.pkl", f"{of_checkpoint}.pkl", f"{path.stem}/vecnormalize.pkl"]
+    places = (path.parent / name for name in (*names, "vecnormalize.pkl", "vec_normalize.pkl"))
+    return next((place for place in places if place.is_file()), None)
+
+
+def _read_statistics(file: Path) -> tuple[Moments, Moments, float]:
+    """Of the observations and of the returns, and the limit of a normalised observation."""
+    with _reading(file, "the statistics of a VecNormalize"):
+        state = read_pickle(file.read_bytes()).state
+        returns = _moments([state["ret_rms"]], state) if state["norm_reward"] else Moments()
+        returns = Moments(*(np.asarray(part).item() for part in returns))
+        if not state["norm_obs"]:
+            return Moments(), returns, _OBSERVATION_CLIP
+        parts = [state["obs_rms"]]
+        if type(state["obs_rms"]) is dict:
+            keys = list(state["observation_space"].state["spaces"])
+            if raw := [key for key in keys if key not in state["obs_rms"]]:
+                raise UsageError(
+                    f"{file} leaves the observation's {raw[0]!r} raw, and normalize_obs "
+                    "standardises all of it. Such a model cannot start a run."
+                )
+            parts = [state["obs_rms"][key] for key in keys]
+        return _moments(parts, state), returns, float(state["clip_obs"])
+
+
+def _moments(parts: list[Any], settings: dict[str, Any]) -> Moments:
+    mean, variance = (
+        np.concatenate([numpy_array(part.state[name]).ravel() for part in parts])
+        for name in ("mean", "var")
+    )
+    count = float(numpy_array(parts[0].state["count"]))
+    return Moments(count, mean, variance + (settings["epsilon"] - EPSILON))

@@ -1,1 +1,0 @@
-"""Environments: how they are made, stepped in groups, and restored."""

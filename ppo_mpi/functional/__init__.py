@@ -1,1 +1,0 @@
-"""Pure maths. Nothing here communicates, keeps state or touches a file."""

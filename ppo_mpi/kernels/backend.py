@@ -1,0 +1,206 @@
+"""The fused backend: hands arrays to programs of kernels."""
+
+from collections.abc import Sequence
+from functools import cache, cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ppo_mpi.base.trees import Tree
+from ppo_mpi.config.options import Config
+from ppo_mpi.kernels import driver, passes
+from ppo_mpi.kernels.forward import Model
+from ppo_mpi.kernels.weights import Weights
+from ppo_mpi.nets.backend import Acted, Slots, Update, Vector, lacks_proximal
+from ppo_mpi.nets.graph import Graph
+from ppo_mpi.nets.network import ModelSpec
+from ppo_mpi.nets.observations import Observations
+
+if TYPE_CHECKING:
+    from ppo_mpi.nets.actor_critic import ActorCritic
+
+_NONE = np.zeros(0, np.float32)
+# A share's weight, and its loss sums.
+Sums = tuple[float, dict[str, float]]
+
+
+class FusedBackend:
+    def __init__(self, spec: ModelSpec, graph: Graph, vectors: dict[str, np.ndarray]) -> None:
+        """Those of its flat vectors that are not given start at zero."""
+        self._spec, self._graph = spec, graph
+        self._weights, features = Weights(graph, vectors), spec.codecs.observation.features
+        self._normalizer = np.array([[0] * features, [1] * features], np.float32)
+        self._model = Model(spec, self._graph, self._weights, self._normalizer)
+        self._acting = cache(partial(passes.acting, self._model))
+        self._inferring = cache(partial(passes.inferring, self._model))
+        self._learning: dict[tuple[Any, ...], passes.Learning] = {}
+        self._figures = np.zeros((0, 8), np.float32)
+        self._figure_rows = list(self._figures)
+        self.size, self._module_is_out = self._graph.size, False
+        self.notices: list[str] = []
+        self._compile()
+
+    @cached_property
+    def module(self) -> "ActorCritic":
+        import torch
+
+        from ppo_mpi.nets.actor_critic import ActorCritic
+        from ppo_mpi.nets.autograd import seeded
+
+        with seeded(0):
+            module = ActorCritic(self._spec)
+        shared = {name: torch.from_numpy(array) for name, array in self.tensors().items()}
+        module.load_state_dict(shared, assign=True)
+        self._module_is_out = True
+        return module
+
+    def initial_memory(self, count: int) -> np.ndarray | None:
+        size = self._graph.memory_size
+        return np.zeros((count, size), np.float32) if size else None
+
+    def act(
+        self, obs: Observations, noise: np.ndarray | None, memory: np.ndarray | None, key: int
+    ) -> Acted:
+        count = len(obs["vector"])
+        action = np.empty((count, self._spec.codecs.action.width), np.float32)
+        logp, value = np.empty((2, count), np.float32)
+        memory = self.act_into(obs, noise, memory, key, (action, logp, value))
+        return Acted(action, logp, value, memory)
+
+    def act_into(
+        self,
+        obs: Observations,
+        noise: np.ndarray | None,
+        memory: np.ndarray | None,
+        key: int,
+        out: Slots,
+    ) -> np.ndarray | None:
+        self._catch_up()
+        memory = None if memory is None else memory.copy()
+        given = _NONE if noise is None else noise, _NONE if memory is None else memory
+        program = self._acting("mask" in obs, noise is not None)
+        program.run([obs["vector"], obs.get("mask", _NONE), *given, *out])
+        return memory
+
+    def native_act(self) -> tuple[int, int]:
+        """The addresses of `driver.act` and of its model. Ask again after the weights change."""
+        self._catch_up()
+        return driver.act.address, self._acting(self._spec.masked, True).address
+
+    def score(self, obs: Observations, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        found = self.infer({"obs": obs, "action": action}, "logp", "value")
+        return found["logp"], found["value"]
+
+    def place(self, rows: Tree) -> Tree:
+        return rows
+
+    def infer(self, rows: Tree, *names: str, vector: str = "weights") -> dict[str, np.ndarray]:
+        self._catch_up()
+        obs = rows["obs"]
+        program, widths = self._inferring(_steps_of(obs), "mask" in obs, vector, names)
+        shape = obs["vector"].shape[:-1]
+        found = {
+            name: np.empty((*shape, width) if name in ("params", "features") else shape, np.float32)
+            for name, width in zip(names, widths, strict=True)
+        }
+        read = [rows[name] for name in list(program.arrays)[2 : -len(names)]]
+        program.run([obs["vector"], obs.get("mask", _NONE), *read, *found.values()])
+        return found
+
+    def gradient(self, rows: Tree, plan: Config, out: Vector, key: int) -> Sums:
+        return self.gradients([rows], plan, [out], [key])[0]
+
+    def gradients(
+        self,
+        shares: Sequence[Tree],
+        plan: Config,
+        outs: Sequence[Vector],
+        keys: Sequence[int],
+    ) -> list[Sums]:
+        self._catch_up()
+        if len(self._figures) < len(shares):
+            self._figures = np.zeros((len(shares), 8), np.float32)
+            self._figure_rows = list(self._figures)
+        # Only a shard with padding has `valid`, so the shares may need different programs.
+        calls: dict[passes.Learning, list[Any]] = {}
+        fields = None
+        for share, figures, out in zip(shares, self._figure_rows, outs, strict=False):
+            obs = share["obs"]
+            if share.keys() != fields:
+                fields = share.keys()
+                learning = self._learning_for(_steps_of(obs), "mask" in obs, tuple(share), plan)
+                arrays = calls.setdefault(learning, [])
+            arrays += obs["vector"], obs.get("mask", _NONE), *learning.read(share), figures, out
+        for learning, arrays in calls.items():
+            learning.aim_at(plan)
+            learning.program.run(arrays)
+        return [
+            (
+                int(np.count_nonzero(share["valid"])) if "valid" in share else share["target"].size,
+                dict(zip(learning.figures, sums, strict=False)),
+            )
+            for share, sums in zip(shares, self._figures.tolist(), strict=False)
+        ]
+
+    def apply(self, total: Vector, count: float, update: Update) -> float:
+        return self._weights.step(total, count, update)
+
+    def set_normalizer(self, mean: np.ndarray, scale: np.ndarray) -> None:
+        self._normalizer[0], self._normalizer[1] = mean, scale
+
+    def vectors(self) -> dict[str, np.ndarray]:
+        config, names = self._spec.config, ["weights", "policy_mean", "policy_square"]
+        names += ["proximal"] if config.has_ewma else []
+        names += ["auxiliary_mean", "auxiliary_square"] if config.has_auxiliary_phase else []
+        return {name: self._weights.vectors[name] for name in names}
+
+    def load_vectors(self, vectors: dict[str, np.ndarray]) -> None:
+        for name, vector in vectors.items():
+            self._weights.vectors[name][:] = vector
+        self._weights.refresh("weights")
+        if "proximal" in vectors:
+            self._weights.refresh("proximal")
+
+    def optimizer_state(self) -> dict[str, object]:
+        return {}
+
+    def load_optimizer_state(self, state: dict[str, object]) -> None:
+        pass
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        normalizer = {"obs_mean": self._normalizer[0], "obs_scale": self._normalizer[1]}
+        return normalizer | self._graph.views(self._weights.vectors["weights"])
+
+    def load_tensors(self, tensors: dict[str, np.ndarray]) -> None:
+        for name, view in self.tensors().items():
+            view[...] = tensors[name]
+        self.load_vectors({})
+
+    def _catch_up(self) -> None:
+        if self._module_is_out:  # whoever holds it may have written to the weights
+            self._weights.refresh("weights")
+
+    def _learning_for(
+        self, steps: int, masked: bool, fields: tuple[str, ...], plan: Config
+    ) -> passes.Learning:
+        key = steps, masked, fields, plan.has_ewma
+        if key not in self._learning:
+            ewma = lacks_proximal(fields, plan)
+            self._learning[key] = passes.Learning(self._model, steps, masked, fields, ewma)
+        return self._learning[key]
+
+    def _compile(self) -> None:
+        """Now, while the run allows for a long wait."""
+        config, masked = self._spec.config, self._spec.masked
+        self._acting(masked, True)
+        self._acting(False, False)
+        self._weights.stepping("policy", config.has_ewma)
+        fields = ["valid"] if config.recurrent else []
+        passes.Learning(self._model, 1, masked, fields, ewma=False)
+        if config.has_auxiliary_phase:
+            passes.Learning(self._model, 1, masked, [*fields, "old_params"], ewma=False)
+
+
+def _steps_of(obs: Observations) -> int:
+    vector = obs["vector"]
+    return vector.shape[1] if vector.ndim == 3 else 1

@@ -1,0 +1,166 @@
+"""Run a Program's kernels in turn, on blocks of rows that stay in the cache.
+
+An item is a row of the caller's arrays: one step, or one sequence. Each share is cut into pieces at
+multiples of the block's capacity, and a block takes as many whole pieces as fit. Kernels that add
+over rows run once for each piece, so a share's sums do not depend on the other shares.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from ppo_mpi.kernels.compiler import Kernel
+from ppo_mpi.kernels.lanes import primitive
+from ppo_mpi.kernels.matrix import MATRIX
+from ppo_mpi.kernels.simd import I64
+
+# A program is int64 words. Its header has counts, then the addresses of its tables.
+CAPACITY, ARRAYS, CALLS, FILLED, PIECES, ARRAY_TABLE, CALL_TABLE, PIECE_TABLE, VIEW = range(9)
+# For each of the caller's arrays: the bytes of an item, or else of the sum that it receives.
+ITEM_BYTES, SUM_BYTES, ADDRESS, ARRAY_WORDS = range(4)
+# For each piece: where it starts in the block, its items, and its address in each array.
+START, ITEMS, ADDRESSES = range(3)
+# For each call: its kernel, its rows to an item, and how many operands move from piece to piece.
+FUNCTION, REPEAT, MOVING, OPERANDS = range(4)
+MAX_OPERANDS = 10
+# After the operands comes the origin of each: an offset into an array, or a place in the block.
+ORIGINS = OPERANDS + 4 * MAX_OPERANDS
+ARRAY, OFFSET, ITEM_STRIDE, ORIGIN_WORDS = range(4)
+CALL_WORDS = ORIGINS + ORIGIN_WORDS * MAX_OPERANDS
+# Python's Py_buffer begins with these, and PyBUF_ND asks for a contiguous one.
+_DATA, _LENGTH, VIEW_WORDS, _CONTIGUOUS = 0, 2, 16, 8
+
+_word = types.int64
+_list_item: Any = types.ExternalFunction("PyList_GetItem", _word(_word, _word))
+_get_buffer: Any = types.ExternalFunction(
+    "PyObject_GetBuffer", types.intc(_word, _word, types.intc)
+)
+_release_buffer: Any = types.ExternalFunction("PyBuffer_Release", types.void(_word))
+_release_gil: Any = types.ExternalFunction("PyEval_SaveThread", _word())
+_take_gil: Any = types.ExternalFunction("PyEval_RestoreThread", types.void(_word))
+
+
+@primitive
+def _words(typing: Any, address: Any, skipped: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.gep(builder.inttoptr(arguments[0], I64.as_pointer()), [arguments[1]])
+
+    return types.CPointer(_word)(_word, _word), emit
+
+
+@primitive
+def _zero(typing: Any, address: Any, size: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        cgutils.memset(builder, builder.inttoptr(arguments[0], cgutils.voidptr_t), arguments[1], 0)
+        return context.get_dummy_value()
+
+    return types.void(_word, _word), emit
+
+
+@primitive
+def _invoke(typing: Any, call: Any, rows: Any) -> Any:
+    """A C function ignores the arguments that it does not take, so one form of call serves all."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        call, rows = arguments
+        kind = ir.FunctionType(ir.VoidType(), [I64, *[MATRIX] * MAX_OPERANDS])
+        function = builder.inttoptr(builder.load(call), kind.as_pointer())
+        first = builder.bitcast(builder.gep(call, [I64(OPERANDS)]), MATRIX.as_pointer())
+        operands = [builder.load(builder.gep(first, [I64(i)])) for i in range(MAX_OPERANDS)]
+        builder.call(function, [rows, *operands])
+        return context.get_dummy_value()
+
+    return types.void(call, _word), emit
+
+
+@Kernel
+def _run_block(address: int) -> None:
+    program = _words(address, 0)
+    for index in range(program[CALLS] if program[FILLED] else 0):
+        call = _words(program[CALL_TABLE], index * CALL_WORDS)
+        if call[MOVING] == 0:
+            _invoke(call, program[FILLED] * call[REPEAT])
+            continue
+        for number in range(program[PIECES]):
+            piece = _words(program[PIECE_TABLE], number * (ADDRESSES + program[ARRAYS]))
+            for operand in range(call[MOVING]):
+                origin = ORIGINS + ORIGIN_WORDS * operand
+                array, stride = call[origin + ARRAY], call[origin + ITEM_STRIDE]
+                base = piece[START] * stride if array < 0 else piece[ADDRESSES + array]
+                call[OPERANDS + 4 * operand] = base + call[origin + OFFSET]
+            _invoke(call, piece[ITEMS] * call[REPEAT])
+    program[FILLED] = program[PIECES] = 0
+
+
+@Kernel
+def _add_share(address: int, items: int) -> None:
+    """Of the arrays whose addresses are in the table. Its last piece is left waiting."""
+    program = _words(address, 0)
+    for index in range(program[ARRAYS]):
+        array = _words(program[ARRAY_TABLE], index * ARRAY_WORDS)
+        _zero(array[ADDRESS], array[SUM_BYTES])
+    done = 0
+    while done < items:
+        count = min(items - done, program[CAPACITY])
+        if program[FILLED] + count > program[CAPACITY]:
+            _run_block(address)
+        piece = _words(program[PIECE_TABLE], program[PIECES] * (ADDRESSES + program[ARRAYS]))
+        piece[START], piece[ITEMS] = program[FILLED], count
+        for index in range(program[ARRAYS]):
+            array = _words(program[ARRAY_TABLE], index * ARRAY_WORDS)
+            piece[ADDRESSES + index] = array[ADDRESS] + done * array[ITEM_BYTES]
+        program[FILLED] += count
+        program[PIECES] += 1
+        done += count
+
+
+@Kernel
+def run(address: int, arrays: int, count: int) -> int:
+    """`arrays` is a Python list with each share's arrays in turn; the first gives its items.
+
+    Returns −1, or the index of an array that has the wrong size or is not contiguous.
+    """
+    program = _words(address, 0)
+    view, items = _words(program[VIEW], 0), 0
+    program[FILLED] = program[PIECES] = 0
+    for position in range(count):
+        index = position % program[ARRAYS]
+        array = _words(program[ARRAY_TABLE], index * ARRAY_WORDS)
+        if _get_buffer(_list_item(arrays, position), program[VIEW], _CONTIGUOUS):
+            return position
+        array[ADDRESS], size = view[_DATA], view[_LENGTH]
+        _release_buffer(program[VIEW])
+        if index == 0:
+            items = size // array[ITEM_BYTES]
+        if size < array[SUM_BYTES] if array[SUM_BYTES] else size != items * array[ITEM_BYTES]:
+            return position
+        if index == program[ARRAYS] - 1:
+            thread = _release_gil()
+            _add_share(address, items)
+            if position == count - 1:
+                _run_block(address)
+            _take_gil(thread)
+    return -1
+
+
+@Kernel
+def act(
+    model: int,
+    obs: int,
+    mask: int,
+    noise: int,
+    memory: int,
+    key: int,
+    rows: int,
+    action: int,
+    logp: int,
+    value: int,
+) -> None:
+    """An acting program, for compiled callers, who give the arrays by address."""
+    table = _words(_words(model, 0)[ARRAY_TABLE], ADDRESS)
+    for index, address in enumerate((obs, mask, noise, memory, action, logp, value)):
+        table[index * ARRAY_WORDS] = address
+    _add_share(model, rows)
+    _run_block(model)

@@ -1,0 +1,190 @@
+"""`ActorCritic.assess`, written onto a Tape. Each output costs only if it is asked for."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ppo_mpi.kernels.heads import categorical
+from ppo_mpi.kernels.heads.beta import BETA, concentrations
+from ppo_mpi.kernels.heads.gaussian import GAUSSIAN, TANH_GAUSSIAN
+from ppo_mpi.kernels.heads.interface import Family
+from ppo_mpi.kernels.layers import joins
+from ppo_mpi.kernels.layers.activations import ACTIVATIONS
+from ppo_mpi.kernels.layers.dense import linear
+from ppo_mpi.kernels.layers.norms import layer_norm, standardize
+from ppo_mpi.kernels.layers.recurrent import cell
+from ppo_mpi.kernels.program import Matrix
+from ppo_mpi.kernels.tape import Parameter, Tape
+from ppo_mpi.kernels.weights import Weights
+from ppo_mpi.nets.graph import LOG_STD, Graph, Node
+from ppo_mpi.nets.network import OBSERVATION_CLIP, ModelSpec
+
+# By `Node.kind`. Each takes the tape, then the node's inputs, weights and settings.
+LAYERS: dict[str, Callable[..., Matrix]] = {
+    "linear": linear,
+    "layer_norm": layer_norm,
+    **ACTIVATIONS,
+    "add": joins.add,
+    "concatenate": joins.concatenate,
+    "columns": joins.columns,
+    "detach": joins.detach,
+}
+FAMILIES = {"gaussian": GAUSSIAN, "tanh": TANH_GAUSSIAN, "beta": BETA}
+
+
+class Model(NamedTuple):
+    spec: ModelSpec
+    graph: Graph
+    weights: Weights
+    # The observations' mean and scale.
+    normalizer: np.ndarray
+
+    def tape(self, steps: int, masked: bool) -> Tape:
+        """Its first two arrays are always the observations and the mask."""
+        tape, codecs = Tape(steps, self.weights.size), self.spec.codecs
+        tape.array("obs", codecs.observation.features)
+        tape.array("mask", masked * codecs.action.logits, itemsize=1)
+        return tape
+
+
+class _Part(NamedTuple):
+    family: Family
+    params: Matrix
+    given: tuple[Matrix, ...]
+    # Its columns of the whole action, and of the whole params.
+    in_action: tuple[int, int]
+    in_params: tuple[int, int]
+
+
+class Forward:
+    def __init__(
+        self, model: Model, tape: Tape, vector: str = "weights", acts: bool = False
+    ) -> None:
+        """If it `acts`, the memory moves on. If not, sequences come with `first`."""
+        self._model, self._tape, self._acts = model, tape, acts
+        self._graph, self._codec = model.graph, model.spec.codecs.action
+        self._parameter = partial(model.weights.parameter, vector=vector)
+        self._values: dict[Node, Matrix] = {}
+        self._seen: set[Node] = set()
+
+    @cached_property
+    def value(self) -> Matrix:
+        return self._by_columns(self._graph.value)
+
+    @cached_property
+    def auxiliary_value(self) -> Matrix:
+        assert self._graph.auxiliary_value
+        return self._by_columns(self._graph.auxiliary_value)
+
+    @cached_property
+    def features(self) -> Matrix:
+        assert self._graph.features
+        return self._by_rows(self._graph.features)
+
+    @cached_property
+    def params(self) -> Matrix:
+        return joins.concatenate(self._tape, *(part.params for part in self._parts))
+
+    @cached_property
+    def action(self) -> Matrix:
+        return self._tape.load("action", self._codec.width)
+
+    @cached_property
+    def logp(self) -> Matrix:
+        return self._sum(
+            p.family.log_prob(self._tape, p.params, *p.given, self.action.columns(*p.in_action))
+            for p in self._parts
+        )
+
+    @cached_property
+    def entropy(self) -> Matrix:
+        return self._sum(p.family.entropy(self._tape, p.params, *p.given) for p in self._parts)
+
+    @cached_property
+    def clone_kl(self) -> Matrix:
+        old = self._tape.load("old_params", self._parts[-1].in_params[1])
+        return self._sum(
+            p.family.kl(self._tape, p.params, *p.given, old.columns(*p.in_params))
+            for p in self._parts
+        )
+
+    def choose(self, explores: bool) -> None:
+        """Sets `action`: from the noise, or else the most likely one."""
+        self.action = self._tape.columns(self._codec.width)
+        for family, params, given, span, _ in self._parts:
+            if explores:
+                given = (*given, self._tape.load("noise", self._codec.width).columns(*span))
+            kernel = family.sample if explores else family.likeliest
+            self._tape.call(kernel, params, *given, self.action.columns(*span))
+
+    @cached_property
+    def _parts(self) -> list[_Part]:
+        """Distribution.forward."""
+        tape, codec, parts = self._tape, self._codec, []
+        outputs, choices = self._by_columns(self._graph.outputs), len(codec.sizes)
+        if codec.logits:
+            x = joins.columns(tape, outputs, 0, codec.logits)
+            if tape.arrays["mask"].item_bytes:
+                x = categorical.masked(tape, x, tape.load("mask", codec.logits, itemsize=1))
+            sizes = Matrix(np.array(codec.sizes, np.float32), choices, 0)
+            x, spans = categorical.log_softmax(tape, x, sizes), ((0, choices), (0, codec.logits))
+            parts.append(_Part(categorical.CATEGORICAL, x, (sizes,), *spans))
+        if codec.continuous:
+            family = FAMILIES[str(self._model.spec.network.distribution)]
+            x = joins.columns(tape, outputs, codec.logits, outputs.width)
+            if family is BETA:
+                x = concentrations(tape, x)
+            else:
+                x = joins.concatenate(tape, x, joins.in_every_row(tape, self._parameter(LOG_STD)))
+            spans = (choices, codec.width), (codec.logits, codec.logits + x.width)
+            parts.append(_Part(family, x, (), *spans))
+        return parts
+
+    def _sum(self, terms: Iterator[Matrix]) -> Matrix:
+        return reduce(partial(joins.add, self._tape), terms)
+
+    def _by_columns(self, node: Node) -> Matrix:
+        if node.kind != "linear":
+            return joins.as_columns(self._tape, self._by_rows(node))
+        self._by_rows(node.inputs[0])
+        return LAYERS["linear"](self._tape, *self._operands(node), by_columns=True)
+
+    def _by_rows(self, end: Node) -> Matrix:
+        for node in end.upstream(self._seen):
+            if node.kind == "observations":
+                self._values[node] = self._observations
+            elif node.kind == "cell":
+                self._values[node] = self._cell(*self._operands(node))
+            else:
+                self._values[node] = LAYERS[node.kind](self._tape, *self._operands(node))
+        return self._values[end]
+
+    def _operands(self, node: Node) -> list[Any]:
+        weights = [name and self._parameter(name) for name in node.weights]
+        return [*(self._values[x] for x in node.inputs), *weights, *node.settings]
+
+    @cached_property
+    def _observations(self) -> Matrix:
+        tape, (spec, _, _, normalizer) = self._tape, self._model
+        width = spec.codecs.observation.features
+        limit = tape.constant(OBSERVATION_CLIP if spec.config.normalize_obs else np.inf)
+        mean, scale = (Matrix(row, width, 0) for row in normalizer)
+        tape.call(standardize, tape.array("obs", width), mean, scale, limit, x := tape.rows(width))
+        return x
+
+    def _cell(
+        self, driven: Matrix, weight: Parameter, bias: Parameter, start: int, stop: int
+    ) -> Matrix:
+        tape = self._tape
+        memory = tape.array("memory", self._graph.memory_size, per_item=True).columns(start, stop)
+        state = tape.copy(memory, tape.rows(memory.width, per_item=True))
+        first = (
+            tape.constant(0) if self._acts else tape.array("first", tape.steps, 1, per_item=True)
+        )
+        first = tape.copy(first, tape.rows(tape.steps, per_item=True))
+        y = cell(tape, driven, weight, bias, first, state)
+        if self._acts:
+            tape.copy(state, memory)
+        return y

@@ -1,0 +1,1 @@
+"""The parts of `nets/distributions.py`, on Columns, so that the lanes run along the rows."""

@@ -1,0 +1,1 @@
+"""From rollouts to new weights: advantages, losses and gradient steps."""

@@ -1,0 +1,163 @@
+"""PPO: advantages for the latest rollouts, then several epochs over them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from ppo_mpi.base.moments import (
+    Moments,
+    columns_of,
+    decayed_moments,
+    explained_variance,
+    merge_moments,
+    moments_of,
+)
+from ppo_mpi.base.trees import Tree, tree_map
+from ppo_mpi.config.options import Config
+from ppo_mpi.learn.advantages import ESTIMATORS, generalized_advantages
+from ppo_mpi.learn.hooks import RolloutHooks
+from ppo_mpi.learn.rollout import Rollout
+from ppo_mpi.learn.state import Context
+
+# Early on the returns' deviation can be near 0; this bounds a reward that is divided by it.
+SCALED_REWARD_CLIP = 10.0
+# Every field of a rollout reaches the loss, but for these, which only the advantages read.
+_FOR_ADVANTAGES = {"reward", "next_value", "terminated", "done", "cut", "ratio"}
+
+
+@dataclass(frozen=True)
+class EpochData:
+    """One epoch. `data` and `rows` have an entry for each of this rank's shards."""
+
+    data: list[Tree]
+    # The rows to train on; None takes all.
+    rows: list[np.ndarray | None]
+    # How many rows each shard of the run brings.
+    counts: list[int]
+    phase: str = "policy"
+    explained_variance: float | None = None
+
+
+# Epochs of one kind. The learner trains on each before it asks for the next, and may leave early.
+Phase = Iterator[EpochData]
+
+
+class Ppo:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        config = replace(context.plan, seed=context.seed)
+        self._hooks = RolloutHooks(config, context.state, context.policy)
+        # How much of the latest targets' variance the values that they began from account for.
+        self.explained_variance: float | None = None
+
+    def phases(self, rollouts: list[Rollout]) -> Iterator[Phase]:
+        """What an iteration trains on."""
+        yield self._epochs(rollouts)
+
+    def report(self) -> list[Any]:
+        """For each of this rank's shards, buffer metrics to merge into the metrics row."""
+        return []
+
+    def shard_state(self, position: int) -> Any:
+        return None
+
+    def load_shard_state(self, position: int, state: Any) -> None:
+        pass
+
+    def _epochs(self, rollouts: list[Rollout]) -> Phase:
+        plan, policy = self.context.plan, self.context.policy
+        earlier = policy.advantages
+        for epoch in range(plan.epochs):
+            if plan.recompute_advantages if epoch else self._values_are_old(rollouts):
+                for rollout in rollouts:
+                    rollout.reassess()
+            if epoch == 0 or plan.recompute_advantages:
+                policy.advantages = earlier
+                prepared = self._prepare(rollouts)
+            yield self._drawn(prepared, rollouts)
+
+    def _values_are_old(self, rollouts: list[Rollout]) -> bool:
+        return bool(self.context.plan.staleness) and rollouts[0].row_steps is None
+
+    def _drawn(self, epoch: EpochData, rollouts: list[Rollout]) -> EpochData:
+        return epoch
+
+    def _prepare(self, rollouts: list[Rollout]) -> EpochData:
+        plan, policy = self.context.plan, self.context.policy
+        rows, facts = [], []
+        for rollout, (advantage, target) in zip(rollouts, self._estimates(rollouts), strict=True):
+            steps = rollout.steps
+            steps["advantage"], steps["target"] = advantage, target.astype(np.float32)
+            valid, length = steps.get("valid"), rollout.row_steps or 1
+            rows.append(None if valid is None else valid.reshape(-1, length).any(1).nonzero()[0])
+            count = len(steps["logp"]) // length if rows[-1] is None else len(rows[-1])
+            figures = np.array(
+                [steps["advantage"], steps["target"], steps["target"] - steps["value"]]
+            )
+            facts.append(([count], moments_of((figures if valid is None else figures[:, valid]).T)))
+        counts, moments = self.context.world.reduce_shards(facts, plan.shards, _merged_facts)
+        advantages, targets, errors = columns_of(moments, 3)
+        policy.advantages = decayed_moments(policy.advantages, advantages, plan.advantage_decay)
+        self.explained_variance = explained_variance(targets, errors)
+        mean, deviation = policy.advantages.mean, policy.advantages.deviation
+        for rollout in rollouts:
+            advantage = rollout.steps["advantage"]
+            if plan.normalize_advantage:
+                advantage = (advantage - mean) / deviation
+            rollout.steps["advantage"] = advantage.astype(np.float32)
+        data = [self.context.backend.place(training_rows(rollout)) for rollout in rollouts]
+        return EpochData(data, rows, counts, explained_variance=self.explained_variance)
+
+    def _estimates(self, rollouts: list[Rollout]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each shard's advantages and value targets."""
+        plan = self.context.plan
+
+        def joined(name: str) -> np.ndarray:
+            return np.concatenate([rollout.steps[name] for rollout in rollouts])
+
+        ends = list(accumulate(len(rollout.steps["reward"]) for rollout in rollouts))
+        spans, reward = list(map(slice, [0, *ends], ends)), joined("reward")
+        if plan.normalize_reward:
+            reward = reward / self.context.policy.returns.deviation
+            reward = reward.clip(-SCALED_REWARD_CLIP, SCALED_REWARD_CLIP)
+        if plan.advantages is not None:
+            each = zip(rollouts, spans, self.context.shards, strict=True)
+            return [self._hooks.advantages(own, reward[span], shard) for own, span, shard in each]
+        if plan.has_groups:
+            pairs = zip(rollouts, spans, strict=True)
+            return [_group_estimates(own, reward[span], plan) for own, span in pairs]
+        # A shard's last step is cut, so one pass over all gives each the bits that it has alone.
+        value, next_value, terminated, cut = map(
+            joined, ("value", "next_value", "terminated", "cut")
+        )
+        ratio = joined("ratio") if "ratio" in rollouts[0].steps else None
+        advantage, target = generalized_advantages(
+            reward, value, next_value, terminated, cut, plan.gamma, plan.gae_lambda, ratio
+        )
+        return [(advantage[span], target[span]) for span in spans]
+
+
+def _group_estimates(
+    rollout: Rollout, reward: np.ndarray, plan: Config
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each token gets its completion's advantage. There is no value to learn, so no target."""
+    totals = np.where(rollout.context["unscored"], np.nan, reward.reshape(rollout.shape).sum(1))
+    each = ESTIMATORS[plan.algo](totals.reshape(-1, plan.group_size))
+    return each.repeat(rollout.shape[1]) * rollout.steps["valid"], np.zeros_like(reward)
+
+
+def training_rows(rollout: Rollout) -> Tree:
+    """The rollout tensordict: views with one step, or one sequence, in each row."""
+    length = rollout.row_steps
+    unread = _FOR_ADVANTAGES if length else _FOR_ADVANTAGES | {"first", "valid"}
+    rows = {name: field for name, field in rollout.steps.items() if name not in unread}
+    if length is None:
+        return rows
+    return tree_map(lambda a: a.reshape(-1, length, *a.shape[1:]), rows) | rollout.context
+
+
+def _merged_facts(shards: list[tuple[list[int], Moments]]) -> tuple[list[int], Moments]:
+    return [n for counts, _ in shards for n in counts], merge_moments(m for _, m in shards)

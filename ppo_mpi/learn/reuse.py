@@ -1,0 +1,125 @@
+"""Learning from older policies' data: replayed rollouts, and a behaviour policy that lags."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ppo_mpi.base.moments import Moments
+from ppo_mpi.base.streams import derived_seed
+from ppo_mpi.base.trees import tree_map
+from ppo_mpi.buffers import ReplayBuffer
+from ppo_mpi.learn.policies import of_policy
+from ppo_mpi.learn.ppo import EpochData, Phase, Ppo
+from ppo_mpi.learn.rollout import Rollout, Tails
+from ppo_mpi.learn.state import Context
+
+# Values are computed anew in each iteration, and only real steps of a policy with no memory stay.
+_NOT_STORED = ("value", "next_value", "first", "valid")
+# Keeps a step whose advantage is 0 within reach of a prioritised draw.
+_LEAST_PRIORITY = 1e-3
+
+
+class ReplayPpo(Ppo):
+    """PPO on the last K rollouts, under the decoupled objective, with V-trace advantages."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        plan, generation = context.plan, context.state.generation
+        seeds = [
+            derived_seed(context.seed, "replay", generation, shard) for shard in context.shards
+        ]
+        self._buffers = [ReplayBuffer(1, prioritized=plan.prioritized, seed=s) for s in seeds]
+        # The rows of each rollout in each buffer; live resizes make them differ.
+        self._lengths: list[list[int]] = [[] for _ in seeds]
+        if 0 in context.shards:  # re-sharding drops the rows; other resumes load over this
+            self._buffers[0].continue_totals(of_policy(context.state.metrics, context.name))
+
+    def phases(self, rollouts: list[Rollout]) -> Iterator[Phase]:
+        return super().phases([self._pooled(*pair) for pair in enumerate(rollouts)])
+
+    def report(self) -> list[Any]:
+        return [buffer.report() for buffer in self._buffers]
+
+    def shard_state(self, position: int) -> Any:
+        return {"buffer": self._buffers[position].state_dict(), "lengths": self._lengths[position]}
+
+    def load_shard_state(self, position: int, state: Any) -> None:
+        self._buffers[position].load_state_dict(state["buffer"])
+        self._lengths[position] = state["lengths"]
+
+    def _values_are_old(self, rollouts: list[Rollout]) -> bool:
+        return False  # `_pooled` has just computed them
+
+    def _pooled(self, position: int, rollout: Rollout) -> Rollout:
+        """Store the rollout, and return all that the shard's buffer now holds."""
+        buffer, window = self._buffers[position], self.context.plan.replay_iterations
+        assert rollout.tails
+        steps = {name: field for name, field in rollout.steps.items() if name not in _NOT_STORED}
+        steps["next_obs"] = rollout.next_obs()
+        if "valid" in rollout.steps:
+            steps = tree_map(lambda array: array[rollout.steps["valid"]], steps)
+        lengths = self._lengths[position] = [*self._lengths[position], len(steps["cut"])][-window:]
+        buffer.resize(max(1, sum(lengths) + (window - len(lengths)) * lengths[-1]))
+        buffer.add(steps)
+
+        steps = buffer.contents()
+        rows = (steps["cut"] & ~steps["terminated"]).nonzero()[0]
+        after = {name: obs[rows] for name, obs in steps["next_obs"].items()}
+        if not self.context.plan.has_rollout_hook:
+            del steps["next_obs"]
+        tails, shape = Tails(rollout.tails.actor, rows, after), (1, len(steps["cut"]))
+        pool = Rollout(
+            steps | {"ratio": None}, rollout.report, shape, tails=tails, codec=rollout.codec
+        )
+        logp = pool.reassess()
+        if not self.context.plan.has_ewma:
+            pool.steps["logp_proximal"] = logp
+        return pool
+
+    def _drawn(self, epoch: EpochData, rollouts: list[Rollout]) -> EpochData:
+        if not self.context.plan.prioritized:
+            for buffer in self._buffers:
+                buffer.count_sampled(buffer.ids())
+            return epoch
+        drawn = replace(epoch, data=[], rows=[])
+        for buffer, pool, data in zip(self._buffers, rollouts, epoch.data, strict=True):
+            if not len(ids := buffer.ids()):  # none of the policy's agents has moved in this shard
+                drawn.data.append(data)
+                drawn.rows.append(ids)
+                continue
+            buffer.update_priorities(ids, np.abs(pool.steps["advantage"]) + _LEAST_PRIORITY)
+            picked, weights = buffer.draw(len(ids))
+            importance = np.zeros(len(ids), np.float32)
+            importance[picked - ids[0]] = weights
+            drawn.data.append(data | self.context.backend.place({"importance": importance}))
+            drawn.rows.append(picked - ids[0])
+        return drawn
+
+
+class PolicyHistory:
+    """Collects with the policy of `staleness` iterations ago."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        # Weights and observation moments, oldest first.
+        self.entries: list[tuple[np.ndarray, Any]] = []
+
+    @contextmanager
+    def behaviour_policy(self) -> Iterator[None]:
+        """Within this, the backend is the old policy. Until one is that old, it is the first."""
+        policy, staleness = self._context.policy, self._context.plan.staleness
+        present = policy.backend.vectors()["weights"].copy(), policy.observations
+        self.entries.append(present)
+        self._become(*self.entries[0])
+        self.entries = self.entries[-staleness:]
+        try:
+            yield
+        finally:
+            self._become(*present)
+
+    def _become(self, weights: np.ndarray, observations: Any) -> None:
+        self._context.backend.load_vectors({"weights": weights})
+        self._context.policy.set_observations(Moments(*observations))

@@ -1,1 +1,0 @@
-"""What a run measures, and where the figures go."""

@@ -1,0 +1,1 @@
+"""Spaces, networks, and the torch backend that acts and learns with them."""

@@ -1,0 +1,156 @@
+"""What the trainer asks of a backend: to act, and to learn."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias, runtime_checkable
+
+import numpy as np
+
+from ppo_mpi.base.trees import Tree
+from ppo_mpi.config.options import Config
+from ppo_mpi.nets.observations import Observations
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+ADAM_BETAS = (0.9, 0.999)
+
+# A flat gradient. It is a tensor where the sum over shards stays on the device.
+Vector: TypeAlias = "np.ndarray | Tensor"
+# Contiguous arrays for an Acted's action, logp and value.
+Slots = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+class CompileError(RuntimeError):
+    def __init__(self, cause: BaseException) -> None:
+        line = next(iter(str(cause).strip().splitlines()), "")
+        super().__init__(
+            f"the fused kernels could not be compiled ({type(cause).__name__}: {line})"
+        )
+
+
+class Acted(NamedTuple):
+    action: np.ndarray
+    logp: np.ndarray
+    value: np.ndarray
+    memory: np.ndarray | None
+
+
+def is_auxiliary(fields: Collection[str]) -> bool:
+    """Whether a minibatch with these fields is of PPG's auxiliary phase, which has its own loss."""
+    return "old_params" in fields
+
+
+def lacks_proximal(fields: Collection[str], plan: Config) -> bool:
+    """Whether the backend must work out `logp_proximal`, from the moving average of the weights."""
+    return plan.has_ewma and not ("logp_proximal" in fields or is_auxiliary(fields))
+
+
+class Update(NamedTuple):
+    """One step of the optimiser."""
+
+    lr: float
+    # Counted from 1 in each phase, which has an optimiser state of its own.
+    step: int = 1
+    phase: str = "policy"
+    epsilon: float = 1e-5
+    max_norm: float = math.inf
+    weight_decay: float = 0.0
+    # The new weights' share in the moving average; 0 leaves it alone.
+    ewma_share: float = 0.0
+
+    def bias_corrected(self) -> tuple[float, float]:
+        """Adam's step size and epsilon, with both of its bias corrections folded in."""
+        spread = math.sqrt(1 - ADAM_BETAS[1] ** self.step)
+        return self.lr * spread / (1 - ADAM_BETAS[0] ** self.step), self.epsilon * spread
+
+
+class Actor(Protocol):
+    """A network, as those who play with it see it."""
+
+    def initial_memory(self, count: int) -> np.ndarray | None: ...
+
+    def act(
+        self, obs: Observations, noise: np.ndarray | None, memory: np.ndarray | None, key: int
+    ) -> Acted:
+        """With no noise, the most likely action. `key` seeds a model that draws random numbers."""
+
+    def act_into(
+        self, obs: Observations, noise: np.ndarray, memory: np.ndarray | None, key: int, out: Slots
+    ) -> np.ndarray | None:
+        """`act`, writing into the caller's arrays. Returns the memory."""
+
+    def score(self, obs: Observations, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """(log-probability, value) of stored steps, for a policy with no memory."""
+
+    def set_normalizer(self, mean: np.ndarray, scale: np.ndarray) -> None: ...
+
+
+@runtime_checkable
+class NativeActor(Protocol):
+    """An actor that compiled code can call. A row's bits do not depend on the rows around it."""
+
+    def native_act(self) -> tuple[int, int]:
+        """The addresses of a C function and of its model, to be asked for before each rollout.
+
+        void act(model, obs, mask, noise, memory, key, rows, action, logp, value) takes int64s. The
+        arrays are given by address, or 0 where there is none, and the memory changes in place.
+        """
+
+
+class Trainable(Protocol):
+    """A network, as the learner sees it."""
+
+    size: int  # of the flat vector of trained weights
+    # What a user should be told once, as the run starts.
+    notices: list[str]
+
+    @property
+    def module(self) -> "nn.Module":
+        """Its parameters view the flat vector."""
+
+    def place(self, rows: Tree) -> Tree:
+        """A tensordict of arrays in the form, and on the device, that `gradient` reads."""
+
+    def infer(self, rows: Tree, *names: str) -> dict[str, np.ndarray]:
+        """Those of the network's outputs that the losses read, for any number of rows."""
+
+    def gradient(
+        self, rows: Tree, plan: Config, out: Vector, key: int
+    ) -> tuple[float, dict[str, float]]:
+        """Write the sum of the rows' gradients to `out`. Returns their weight and loss sums.
+
+        The loss is that of `learn/losses.py`, with the coefficients of `plan`.
+        """
+
+    def gradients(
+        self,
+        shares: Sequence[Tree],
+        plan: Config,
+        outs: Sequence[Vector],
+        keys: Sequence[int],
+    ) -> list[tuple[float, dict[str, float]]]:
+        """`gradient` of each share, with the same bits. An `out` may be longer than `size`."""
+
+    def apply(self, total: Vector, count: float, update: Update) -> float:
+        """Divide once, clip, and step. Returns the norm; if that is not finite, nothing changed."""
+
+    def vectors(self) -> dict[str, np.ndarray]:
+        """The flat weights, Adam's moments and the moving average. They may be views."""
+
+    def load_vectors(self, vectors: dict[str, np.ndarray]) -> None:
+        """Set those that are given."""
+
+    def optimizer_state(self) -> dict[str, object]:
+        """That of a user's optimiser. Adam's is among the vectors."""
+
+    def load_optimizer_state(self, state: dict[str, object]) -> None: ...
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        """The module's state by name, as a policy file holds it. They may be views."""
+
+    def load_tensors(self, tensors: dict[str, np.ndarray]) -> None: ...
+
+
+class Backend(Actor, Trainable, Protocol):
+    """An actor-critic, which does both."""

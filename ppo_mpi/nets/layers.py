@@ -1,0 +1,204 @@
+"""Layers of the built-in network: an MLP, the image encoders, and the recurrent cell."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ppo_mpi.errors import UsageError
+from ppo_mpi.nets.graph import HIDDEN_GAIN, LAYER_NORM_EPSILON
+from ppo_mpi.nets.network import ModelSpec, Torso
+from ppo_mpi.nets.observations import ImageLeaf
+from ppo_mpi.nets.products import linear
+
+# With its padding, a batch of episodes holds at most this many times the minibatch's steps.
+_MOST_PADDED = 3
+
+
+class Memory(nn.Module):
+    def __init__(self, kind: str, inputs: int, size: int) -> None:
+        super().__init__()
+        self.is_lstm = kind == "lstm"
+        self.state_size = size * (2 if self.is_lstm else 1)
+        self.cell = (nn.LSTMCell if self.is_lstm else nn.GRUCell)(inputs, size)
+        for name, parameter in self.cell.named_parameters():
+            (nn.init.zeros_ if "bias" in name else nn.init.orthogonal_)(parameter)
+        # Both cells keep their old state through their second gate; it starts mostly open.
+        self.cell.bias_hh.data[size : 2 * size] = 1.0
+
+    def forward(
+        self, features: Tensor, state: Tensor, first: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """`features` is [rows × steps, inputs], `state` [rows, state_size], `first` [rows, steps].
+
+        With `first` None there is one step a row, and the next state is returned with the outputs.
+        """
+        if features.dtype == torch.float32 and not torch.is_autocast_enabled(state.device.type):
+            return (
+                self._step(features, state)
+                if first is None
+                else (self._sequences(features, state, first), None)
+            )
+        with torch.autocast(state.device.type, enabled=False):
+            return self.forward(features.float(), state, first)
+
+    def _step(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.is_lstm:
+            hidden = self.cell(features, state)
+            return hidden, hidden
+        hidden, cell = self.cell(features, state.chunk(2, -1))
+        return hidden, torch.cat([hidden, cell], -1)
+
+    def _sequences(self, features: Tensor, state: Tensor, first: Tensor) -> Tensor:
+        """Each episode becomes a row of its own, so that torch's layer can run the whole loop."""
+        layer = torch.lstm if self.is_lstm else torch.gru
+        weights = self.cell.weight_ih, self.cell.weight_hh, self.cell.bias_ih, self.cell.bias_hh
+        states = nn.functional.pad(state, (0, 0, 0, 1))
+        batches, places = _episode_batches(first.cpu().numpy())
+        outputs = []
+        # cuDNN would warn that the weights are not in a buffer of its own.
+        had_cudnn, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+        try:
+            for steps, origins in batches:
+                start: Any = _taken(states, origins)[None]
+                start = (
+                    [half.contiguous() for half in start.chunk(2, -1)] if self.is_lstm else start
+                )
+                inputs = _taken(features, steps.ravel()).unflatten(0, steps.shape)
+                found = layer(inputs, start, weights, True, 1, 0.0, True, False, False)
+                outputs.append(found[0].flatten(0, 1))
+        finally:
+            torch.backends.cudnn.enabled = had_cudnn
+        return _taken(torch.cat(outputs), places)
+
+
+def _episode_batches(first: np.ndarray) -> tuple[list[tuple[np.ndarray, np.ndarray]], np.ndarray]:
+    """Padded batches of episodes, and the place of each step among all their outputs.
+
+    A batch has its steps' indices, [length, episodes], and the row whose state each episode starts
+    from, which is one past the last for zeros.
+    """
+    rows, length = first.shape
+    starts = np.flatnonzero(first | (np.arange(length) == 0))
+    lengths = np.diff(starts, append=first.size)
+    waiting, places = np.argsort(-lengths, kind="stable"), np.empty(first.size, np.int64)
+    batches, done = [], 0
+    while len(waiting):
+        time = np.arange(lengths[waiting[0]])[:, None]
+        taken, waiting = np.split(waiting, [_MOST_PADDED * first.size // len(time)])
+        # Padding repeats an episode's last step, whose outputs there are dropped.
+        steps, real = starts[taken] + np.minimum(time, lengths[taken] - 1), time < lengths[taken]
+        places[steps[real]] = done + np.flatnonzero(real)
+        batches.append((steps, np.where(first.flat[starts[taken]], rows, starts[taken] // length)))
+        done += steps.size
+    return batches, places
+
+
+def _taken(tensor: Tensor, rows: np.ndarray) -> Tensor:
+    return tensor.index_select(0, torch.from_numpy(rows).to(tensor.device, non_blocking=True))
+
+
+_ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU, "gelu": nn.GELU}
+_NATURE_MIN_SIDE = 36
+# Pixels whose activations still fit in a CPU's cache. Larger passes are slower, not faster.
+_PIXELS_AT_ONCE = {"nature": 2**20, "impala": 2**17}
+
+
+class Encoder(nn.Module):
+    """Takes `vector` [n, features] and each image as [n, channels, height, width]."""
+
+    def __init__(self, torso: Torso) -> None:
+        super().__init__()
+        codec, self._features = torso.reads, torso.reads.features
+        if codec.features:
+            self.vector = mlp(torso)
+        for image in codec.images:
+            self.add_module(image.key, _image_encoder(image, torso.encoder))
+
+    def forward(self, inputs: dict[str, Tensor]) -> Tensor:
+        if (
+            self._features and inputs["vector"].shape[1] > self._features
+        ):  # the rest is the critic's
+            inputs = inputs | {"vector": inputs["vector"][:, : self._features]}
+        features = [part(inputs[key]) for key, part in self.named_children()]
+        return features[0] if len(features) == 1 else torch.cat(features, -1)
+
+
+def steps_at_once(spec: ModelSpec) -> int | None:
+    """How many steps a gradient pass should take. None sets no limit."""
+    config, images = spec.config, spec.codecs.observation.images
+    if not images or config.model or config.device != "cpu":
+        return None
+    load = sum(i.shape[0] * i.shape[1] / _PIXELS_AT_ONCE[_kind(i, config.encoder)] for i in images)
+    return max(1, int(1 / load))
+
+
+def orthogonal(layer: Any, gain: float = HIDDEN_GAIN) -> Any:
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def mlp(torso: Torso) -> nn.Sequential:
+    layers = nn.Sequential()
+    for inputs, outputs in pairwise([torso.reads.features, *torso.hidden]):
+        layers.append(orthogonal(nn.Linear(inputs, outputs)))
+        if torso.layer_norm:
+            layers.append(nn.LayerNorm(outputs, LAYER_NORM_EPSILON))
+        layers.append(_ACTIVATIONS[torso.activation]())
+    return layers
+
+
+def nature(height: int, width: int, channels: int) -> nn.Sequential:
+    layers = nn.Sequential()
+    for outputs, kernel, stride in (32, 8, 4), (64, 4, 2), (64, 3, 1):
+        layers.append(orthogonal(nn.Conv2d(channels, outputs, kernel, stride)))
+        layers.append(nn.ReLU(inplace=True))
+        height, width = ((side - kernel) // stride + 1 for side in (height, width))
+        channels = outputs
+    return layers.extend([orthogonal(_Dense(height * width * channels, 512)), nn.ReLU()])
+
+
+def impala(height: int, width: int, channels: int) -> nn.Sequential:
+    layers = nn.Sequential()
+    for outputs in 16, 32, 32:
+        layers.append(orthogonal(nn.Conv2d(channels, outputs, 3, padding=1), 1.0))
+        layers.extend([nn.MaxPool2d(3, 2, 1), _Residual(outputs), _Residual(outputs)])
+        height, width, channels = (height + 1) // 2, (width + 1) // 2, outputs
+    return layers.extend([nn.ReLU(), orthogonal(_Dense(height * width * channels, 256)), nn.ReLU()])
+
+
+class _Residual(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        # A small gain keeps the sum of six blocks near the size of their input.
+        self.first = orthogonal(nn.Conv2d(channels, channels, 3, padding=1), 0.6)
+        self.second = orthogonal(nn.Conv2d(channels, channels, 3, padding=1), 0.6)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.second(self.first(x.relu()).relu_())
+
+
+class _Dense(nn.Linear):
+    """Reads a whole feature map, in the order of channels-last memory so that none is copied."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x.permute(0, 2, 3, 1).flatten(1), self.weight, self.bias)
+
+
+def _image_encoder(image: ImageLeaf, name: str) -> nn.Module:
+    side = min(image.shape[:2])
+    if name == "nature" and side < _NATURE_MIN_SIDE:
+        raise UsageError(
+            f"encoder=nature needs images of at least {_NATURE_MIN_SIDE} pixels a side, and the "
+            f"space is {image.space}. Use --encoder impala."
+        )
+    return (nature if _kind(image, name) == "nature" else impala)(*image.shape)
+
+
+def _kind(image: ImageLeaf, asked: str) -> str:
+    if asked == "auto":
+        return "nature" if min(image.shape[:2]) > 64 else "impala"
+    return asked

@@ -1,1 +1,0 @@
-"""From flags, files, presets and keywords to one checked Config."""

@@ -1,0 +1,1 @@
+"""One run: how it starts, how it is steered, and what it writes."""

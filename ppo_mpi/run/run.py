@@ -1,0 +1,318 @@
+"""Put a run together from its parts, and take it apart again however it ends."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from ppo_mpi.base.files import CHANGES
+from ppo_mpi.base.messages import Console, log, show
+from ppo_mpi.base.streams import policy_seed
+from ppo_mpi.config.files import config_text
+from ppo_mpi.config.naming import name_of
+from ppo_mpi.config.options import LIVE_OPTIONS, Config
+from ppo_mpi.config.plan import plan_for
+from ppo_mpi.errors import UsageError, WriteError
+from ppo_mpi.learn.learner import TRAILER, Learner
+from ppo_mpi.learn.state import Call, Context, RunState
+from ppo_mpi.parallel.process import available_cores, compute_threads
+from ppo_mpi.parallel.sentinel import sentinel
+from ppo_mpi.parallel.signals import STOP_SIGNALS
+from ppo_mpi.parallel.sums import ShardSum, shard_sum
+from ppo_mpi.parallel.watchdog import DEFAULT_TIMEOUT, INTERRUPTED, Failure, Watchdog
+from ppo_mpi.parallel.world import AgreedUsageError, World
+from ppo_mpi.run.changes import Changes, Request
+from ppo_mpi.run.failures import DIVERGED, debugging_advice
+from ppo_mpi.run.folder import RunFolder, new_folder
+from ppo_mpi.run.inbox import Inbox
+from ppo_mpi.run.logs import Logs
+from ppo_mpi.run.provenance import record_provenance
+from ppo_mpi.run.saving import Due, Saver
+from ppo_mpi.run.sinks import Sinks
+from ppo_mpi.run.start import RunStart, progress_of
+from ppo_mpi.run.steering import PendingRequests, Steering
+from ppo_mpi.tasks.backends import cpu_lacks_bfloat16
+from ppo_mpi.tasks.task import Task
+
+# Imports, downloads and the first compile make no measurable progress, so they get longer.
+_START_UP_TIMEOUT = 300.0
+_SECONDS_FOR_LAST_SAVE = 30.0
+
+
+class Run:
+    """All that the loop in `trainer.py` works with. Its public methods are collective."""
+
+    task: Task
+    # By policy.
+    learners: dict[str, Learner]
+    steering: Steering
+    saver: Saver
+    logs: Logs
+
+    def __init__(
+        self,
+        start: RunStart,
+        state: RunState,
+        pending: PendingRequests,
+        world: World,
+        console: Console,
+    ) -> None:
+        self.state, self.pending, self.world = state, pending, world
+        self._start, self._console = start, console
+        # On rank 0, once the run is built.
+        self._folder: RunFolder | None = None
+        # Where a resumed run's checkpoint stands.
+        self._stored_at = start.checkpoint and (state.iteration, len(state.calls))
+
+    @contextmanager
+    def opened(self) -> Iterator["Run"]:
+        """All that can be refused is checked before the run folder is touched."""
+        world, start = self.world, self._start
+        watchdog = Watchdog(world, self._report_failure)
+        timeout = start.config.timeout or (DEFAULT_TIMEOUT if world.size > 1 else None)
+        with (
+            self._console,
+            STOP_SIGNALS,
+            sentinel(world),
+            world.sharing_memory(),
+            watchdog.watching(timeout and max(timeout, _START_UP_TIMEOUT)),
+            # Twice: a failure must end the job before the clean-up, which can also fail.
+            watchdog.guarding(),
+            ExitStack() as resources,
+        ):
+            try:
+                with watchdog.guarding():
+                    self._build(resources)
+                    STOP_SIGNALS.reclaim()
+                    watchdog.set_timeout(timeout)
+                    yield self
+            finally:
+                start.out = (self._folder and self._folder.moved_to) or start.out
+
+    def call_envs(self, call: Call) -> None:
+        def call_each() -> None:
+            for collector in self.task.collectors:
+                collector.call(call)
+
+        self.world.together(call_each)
+        self.state.calls.append(call)
+
+    def save(self, due: Due) -> None:
+        answer = self.saver.save(due, self._of_steering())
+        if self._folder:
+            with suppress(WriteError):  # the save has warned of it
+                self._write_summary()
+            self.steering.checkpointed(answer)
+
+    def end(self, limit: str | None, due: Due | None = None, at_boundary: bool = True) -> None:
+        """At a `limit`, or else because it was stopped. Only a boundary can be checkpointed."""
+        state, saver = self.state, self.saver
+        STOP_SIGNALS.hold_off_interrupts(_SECONDS_FOR_LAST_SAVE)
+        if at_boundary and (due or self._stored_at != (state.iteration, len(state.calls))):
+            self._save_last()
+        elif limit and not at_boundary:
+            saver.check_replicas()
+        # A run that has reached its goal has the policy that was asked for, however early that is.
+        is_complete = limit not in (None, "max_minutes")
+        if self._folder and (at_boundary or limit) and not saver.write_policies(is_complete):
+            log.info(
+                "The policy files keep the later weights that an earlier job saved, at "
+                f"gradient step {saver.policy_grad_steps:,}."
+            )
+        reason = limit or self.steering.stop or ""
+        self._record_end("finished" if limit else "stopped", reason)
+        self.logs.facts = self.world.broadcast(self.logs.facts)
+        log.info(
+            f"{'Finished at' if limit else 'Stopped by'} {reason}, after {state.env_steps:,} "
+            f"steps. The run is in {self.logs.facts['out']}"
+        )
+
+    def _save_last(self) -> None:
+        try:
+            answer = self.saver.checkpoint("kept", self._of_steering())
+        except WriteError:
+            with suppress(WriteError):
+                self.saver.write_policies()  # they are smaller, and may still fit
+            raise
+        if self._folder:
+            self.steering.checkpointed(answer)
+
+    def _of_steering(self) -> dict[str, Any]:
+        return self.steering.state_dict() if self._folder else {}
+
+    def _write_summary(self, sync: bool = False, **facts: Any) -> None:
+        self.logs.write_summary(sync, saved=self.saver.on_disk, **facts)
+
+    def _record_end(self, status: str, reason: str, **details: Any) -> None:
+        self._console.end_progress()
+        self._write_summary(True, status=status, reason=reason, **details)
+        if self._folder:
+            self.steering.ended(status)
+
+    def _report_failure(self, failure: Failure) -> None:
+        """On rank 0; often on the watchdog's thread, while the main one is stuck or at work."""
+        if not (folder := self._folder):
+            return
+        saver, config = self.saver, self.task.config
+        with suppress(OSError):  # a full disk may be what failed
+            if failure.status == INTERRUPTED:
+                self._record_end("stopped", "a second SIGINT")
+            else:
+                self._record_end(
+                    "failed",
+                    f"rank {failure.rank} {failure.text}",
+                    failed_in=failure.stage if saver.is_sound else DIVERGED,
+                    # Changes after this iteration may be to blame.
+                    suspect_after=min(saver.sound_iteration, self.state.iteration - 1),
+                )
+        if saver.checkpoint_iteration is None or folder.lacks_checkpoint():
+            text = f"{folder.path} has no checkpoint, so --resume starts the run over."
+        else:
+            text = f"{folder.path} holds the run up to iteration {saver.checkpoint_iteration}. "
+            text += "Go on with --resume."
+        with suppress(OSError):
+            if failure.is_a_fault and not config.scratch:
+                text += "\n" + debugging_advice(folder.path, config, failure.evidence)
+            show(text, sys.stderr)
+        folder.release()  # an aborted job never closes it
+
+    def _build(self, resources: ExitStack) -> None:
+        start, state, world = self._start, self.state, self.world
+        resources.callback(self._console.end_progress)
+        resources.enter_context(compute_threads(start.config.threads))
+        sinks = world.on_root(lambda: Sinks(start.config))
+        self.task = task = world.together(lambda: resources.enter_context(closing(self._task())))
+        _check_one_backend(task, world)
+        resources.enter_context(compute_threads(start.config.threads))  # for what the task loaded
+        config, state.plan = task.config, plan_for(task.config)
+        self.pending.env_params = getattr(task, "env_params", ())
+        contexts = [
+            Context(state, policy, world, policy_seed(config.seed, number), name)
+            for number, (name, policy) in enumerate(task.policies.items())
+        ]
+        self.learners = {own.name: Learner(own, _gradient_sum(own, resources)) for own in contexts}
+        self.saver = Saver(start, state, world, task, self.learners)
+        self.saver.begin()
+        self.steering = Steering(contexts[0], self.pending, self._console, self.saver)
+
+        self.saver.folder = folder = world.on_root(lambda: self._open_folder(config, resources))
+        start.out, started_at = world.broadcast((start.out, time.time()))
+        self._say_hello(task)
+        if folder and sinks:
+            resources.callback(sinks.close)
+            sinks.open(folder.path, state.env_steps)
+            self.steering.lead(self._changes(folder), Inbox(lambda: folder.path))
+            record_provenance(folder, config, state.iteration)
+        resume = {"iteration": state.iteration, "env_steps": state.env_steps, "ranks": world.size}
+        facts = {name: getattr(config, name) for name in ("shards", "backend", "vector")}
+        facts |= {"ranks": world.size, "out": str(start.out), "started_at": started_at}
+        facts["resumes"] = [*start.resumes, resume] if start.source else []
+        self.logs, self._folder = Logs(state, world, self._console, folder, sinks, facts), folder
+        self._write_summary()
+
+    def _task(self) -> Task:
+        arguments = self._start.config, self.state, self.world
+        if self._start.config.lm:
+            from ppo_mpi.tasks.text.task import TextTask
+
+            return TextTask(*arguments)
+        from ppo_mpi.tasks.gym.factory import SeveralAgents
+        from ppo_mpi.tasks.gym.task import EnvTask
+
+        with suppress(SeveralAgents):  # only making the environment tells
+            return EnvTask(*arguments)
+        from ppo_mpi.tasks.agents.task import AgentsTask
+
+        return AgentsTask(*arguments)
+
+    def _open_folder(self, config: Config, resources: ExitStack) -> RunFolder:
+        start = self._start
+        start.out = start.out or new_folder(config.lm or name_of(config.env), config.scratch)
+        folder = resources.enter_context(closing(RunFolder(start.out)))
+        if start.source is None:
+            folder.create(config_text(config), start.given)
+        elif start.source != start.out:
+            folder.copy_run(start.source, start.checkpoint_path)
+        elif progress_of(start.source) != start.progress:
+            raise UsageError(f"Another job wrote to {start.source} meanwhile. Resume it again.")
+        else:
+            folder.reopen(start.checkpoint_path, config_text(config), start.given)
+        folder.rewind(self.state.iteration, start.held_changes + start.lost_changes)
+        return folder
+
+    def _changes(self, folder: RunFolder) -> Changes:
+        start, task = self._start, self.task
+        changes = Changes(
+            task.config,
+            start.steering,
+            start.lost_changes,
+            check_memory=task.check_memory,
+            record=partial(folder.append, CHANGES),
+        )
+        if live := {k: v for k, v in start.overrides.items() if k in LIVE_OPTIONS}:
+            changes.ask(Request(live, "resume"))
+        return changes
+
+    def _say_hello(self, task: Task) -> None:
+        config, state, world = task.config, self.state, self.world
+        plan, source = state.plan, self._start.source
+        log.info(
+            f"{config.algo} on {task.title}, preset {config.preset or 'none'}, in {self._start.out}"
+        )
+        log.info(f"backend {config.backend}: {task.why_this_backend}")
+        log.info(
+            f"ranks {world.size}, shards {config.shards}, num_envs {plan.num_envs}, rollout_steps "
+            f"{plan.rollout_steps}, batch_size {plan.batch_size}, epochs {plan.epochs}, "
+            f"lr {plan.lr:g}"
+        )
+        if source:
+            log.info(
+                f"Resuming {source} after iteration {state.iteration}, step {state.env_steps:,}."
+            )
+        if self._start.backend_before not in (None, config.backend):
+            log.warning(
+                f"The backend changes from {self._start.backend_before} to {config.backend}, which "
+                "rounds differently, so this resume is not exact."
+            )
+        if (config.precision, config.device) == ("bf16", "cpu") and cpu_lacks_bfloat16():
+            log.warning(
+                "This CPU has no bfloat16 instructions, so precision=bf16 is emulated and can be "
+                "many times slower. Use --precision fp32."
+            )
+        # A launcher that binds each rank to a core hides the others from it.
+        cores = available_cores() if world.size == 1 else os.cpu_count() or 1
+        if world.host_size * config.threads < cores:
+            ranks = max(cores // config.threads, 1)
+            log.info(
+                f"This host has {cores} cores, and some lie idle. Use them with: --ranks {ranks}"
+            )
+
+
+def _check_one_backend(task: Task, world: World) -> None:
+    """Collective. The kernels may compile on one host and not on another."""
+    found = world.allgather((task.config.backend, task.why_this_backend))
+    names = [name for name, _ in found]
+    if len(set(names)) > 1:
+        rank = names.index("torch")
+        raise AgreedUsageError(
+            f"Rank {rank} took the torch backend, because {found[rank][1]}, and other ranks did "
+            "not. Mend its install, or use --backend torch."
+        )
+
+
+def _gradient_sum(context: Context, resources: ExitStack) -> ShardSum:
+    config, world, length = context.plan, context.world, context.backend.size + TRAILER
+    ordered = config.reduce == "ordered"
+    if config.device == "cpu":
+        return shard_sum(world, config.shards, length, ordered)
+    from ppo_mpi.parallel import device_sums
+
+    if world.size > 1 and ordered:
+        return device_sums.StagedSum(world, config.shards, length, config.device)
+    if world.size > 1:
+        world.together(lambda: device_sums.check_one_gpu_a_rank(world))
+        resources.enter_context(device_sums.process_group(world))
+    return device_sums.DeviceSum(world, config.shards, length, config.device)

@@ -1,0 +1,256 @@
+"""Work out, on rank 0, what a job starts from: new options, or a stored run and overrides."""
+
+import math
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from ppo_mpi.base.files import (
+    CHANGES,
+    CONFIG,
+    GIVEN,
+    METRICS,
+    SUMMARY,
+    check_format,
+    holds_run,
+    read_json,
+    read_rows,
+)
+from ppo_mpi.base.messages import Console, log
+from ppo_mpi.config.files import read_config, read_given, storable
+from ppo_mpi.config.options import LIVE_OPTIONS, OPTIONS, Config
+from ppo_mpi.config.plan import plan_for
+from ppo_mpi.config.resolve import check_config, check_schedule, fit_shards, resolve
+from ppo_mpi.config.values import read_options
+from ppo_mpi.errors import UsageError
+from ppo_mpi.learn.state import POLICY_FIELDS, RunState
+from ppo_mpi.parallel.world import World
+from ppo_mpi.run import checkpoints
+from ppo_mpi.run.changes import ChangesState, live_values, script_for, split_record
+from ppo_mpi.run.failures import DEBUG_VARIABLE
+from ppo_mpi.run.folder import check_free
+from ppo_mpi.run.overrides import (
+    as_stored,
+    forced_options,
+    name_losing_flags,
+    newly_given,
+    not_overruled,
+    split_suspects,
+    without_suspects,
+)
+from ppo_mpi.tasks.gym.built import with_built_env
+from ppo_mpi.tasks.policy_file import StoredPolicy
+
+_PYTHON_OBJECTS = [n for n, o in OPTIONS.items() if o.kind in ("callable", "callables", "table")]
+
+
+@dataclass
+class RunStart:
+    config: Config
+    # The value last given for each option, over all of this run's jobs.
+    given: dict[str, Any]
+    steering: ChangesState
+    # None until a run that was given no `out` gets its folder.
+    out: Path | None
+    # The stored run that this job continues, and the checkpoint that it starts from.
+    source: Path | None = None
+    checkpoint_path: Path | None = None
+    checkpoint: dict[str, Any] | None = None
+    # What `progress_of` said as the run was read, which was before its lock was taken.
+    progress: Any = None
+    held_changes: list[dict[str, Any]] = field(default_factory=list)
+    lost_changes: list[dict[str, Any]] = field(default_factory=list)
+    # Options that this job changes. Live ones are not yet in `config`: they go through the plan.
+    overrides: dict[str, Any] = field(default_factory=dict)
+    resharded: bool = False
+    # Whether the config differs from the checkpoint's by changes that the run failed after.
+    undid_changes: bool = False
+    # Set where `auto` picks the backend again.
+    backend_before: str | None = None
+    resumes: list[dict[str, Any]] = field(default_factory=list)
+    # The gradient steps behind the policy files that an earlier job left.
+    policy_grad_steps: int = 0
+
+    def run_state(self) -> RunState:
+        if self.checkpoint is None:
+            return RunState(plan_for(self.config))
+        state = RunState.from_dict(self.checkpoint["run"], plan_for(self.config))
+        state.generation += self.resharded
+        evaluated = bool(self.checkpoint["config"].get("eval_every"))
+        if evaluated != bool(self.config.eval_every) and state.best_return is not None:
+            state.best_return = -math.inf  # returns of training and of evaluation do not compare
+        return state
+
+
+def start_run(typed: dict[str, Any], world: World, console: Console, ranks: int = 0) -> RunStart:
+    """Collective. Only rank 0's copy has the checkpoint's shards. `ranks` are yet to start."""
+    keywords = world.together(lambda: read_options(with_built_env(typed)))
+    # Functions cannot travel between ranks, so each rank puts its own back afterwards.
+    own = {name: keywords[name] for name in _PYTHON_OBJECTS if name in keywords}
+    start = world.on_root(lambda: _open(keywords | storable(own), ranks or world.size, console))
+    shards = start.checkpoint.pop("shards") if start and start.checkpoint else None
+    shared = world.broadcast(start)
+    assert shared
+    if shared.checkpoint:
+        shared.checkpoint["shards"] = shards
+    shared.config = replace(shared.config, **own)
+    return shared
+
+
+def progress_of(run: Path) -> tuple[list[Path], int]:
+    """It differs once a job has stored anything that a resume starts from."""
+    size = (run / CHANGES).stat().st_size if (run / CHANGES).exists() else 0
+    return checkpoints.list_checkpoints(run), size
+
+
+def _open(keywords: dict[str, Any], ranks: int, console: Console) -> RunStart:
+    given = read_given(keywords)
+    if debugged := os.environ.get(DEBUG_VARIABLE):
+        given |= {"resume": debugged, "scratch": True}
+    console.quiet = given.get("quiet", False)
+    out = Path(given["out"]) if given.get("out") else None
+    if given.get("resume"):
+        source = Path(given["resume"])
+        in_place = not given.get("scratch") and (out is None or out.resolve() == source.resolve())
+        if holds_run(source):
+            out = source if in_place else None if given.get("scratch") else out
+            if out and not in_place:
+                check_free(out)
+            return _continue(source, out, given, ranks, console)
+        if not (in_place and any(given.get(name) for name in ("env", "lm", "config"))):
+            raise UsageError(
+                f"There is no run in {source}. Check the path; to start one there, "
+                "also give --env, --lm or --config."
+            )
+        log.info(f"There is no run in {source} yet, so a new one starts there.")
+        out = source
+    elif given.get("scratch"):
+        raise UsageError("scratch continues a run in a copy. Name the run with --resume.")
+    elif given.get("force"):
+        raise UsageError("force settles a resume's options. Name the run with --resume.")
+    config = resolve(_widths_of_warm_start(given) | given, ranks)
+    if out:
+        check_free(out)
+    return RunStart(config, as_stored(given), ChangesState(script=script_for(config)), out)
+
+
+def _widths_of_warm_start(given: dict[str, Any]) -> dict[str, Any]:
+    """Its weights fit no others, and a preset's may have changed since they were trained."""
+    if given.get("warm_start") and not (given.get("model") or given.get("lm")):
+        with suppress(UsageError):  # the task reports it, or reads it as another kind of file
+            return {"hidden": StoredPolicy.read(Path(given["warm_start"])).hidden}
+    return {}
+
+
+def _continue(
+    source: Path, out: Path | None, given: dict[str, Any], ranks: int, console: Console
+) -> RunStart:
+    summary = read_json(source / SUMMARY)
+    check_format(summary.get("format"), source)
+    progress, saved = progress_of(source), _what_is_saved(source, summary)
+    path, checkpoint = checkpoints.read_latest(source) or (None, None)
+    if checkpoint:
+        _check_known(checkpoint, path)
+        stored, last_given = Config(**checkpoint["config"]), checkpoint["given"]
+        steering = ChangesState(**checkpoint["steering"])
+    elif saved["checkpoint_iteration"] is not None:
+        raise UsageError(
+            f"The checkpoints of {source} are gone, and starting over would replace its trained "
+            f"policy and its logs. Restore them, or start a new run with --warm-start {source}."
+        )
+    else:
+        stored, last_given = Config(**read_config(source / CONFIG)), read_json(source / GIVEN)
+        steering = ChangesState(script=script_for(stored))
+    console.quiet = given.get("quiet", stored.quiet)
+    epochs_done = checkpoint["run"]["epoch"] if checkpoint else 0
+    held, lost = split_record(source, epochs_done)
+    suspects: list[dict[str, Any]] = []
+    # A scratch copy is made to meet the failure again, and a repeated record is asked for.
+    if not (given.get("scratch") or stored.replay_changes):
+        lost, suspects = split_suspects(lost, summary, given)
+    stored = without_suspects(suspects, stored, steering, epochs_done)
+
+    renewed = live_values(suspects).keys() | forced_options(given)
+    last_given = {name: value for name, value in last_given.items() if name not in renewed}
+    asked = newly_given(given, last_given, stored)
+    name_losing_flags(given, asked, live_values(held + lost))
+    # A job after this checkpoint may have been given the same value; it then keeps its moment.
+    recorded = {k: v for row in lost if row["source"] == "resume" for k, v in row["values"].items()}
+    new = {name: value for name, value in asked.items() if value != recorded.get(name, ...)}
+    lost = not_overruled(lost, new)
+    overrides = {name: value for name, value in new.items() if value != getattr(stored, name)}
+    live = {name: value for name, value in overrides.items() if name in LIVE_OPTIONS}
+    config = replace(stored, **{k: v for k, v in overrides.items() if k not in live})
+    if "batch_schedule" in overrides:
+        steering.schedule_points_passed = 0
+    if "schedule" in overrides:
+        steering.unscheduled = []
+        if "lr" in config.schedule and "lr_schedule" not in last_given | given:
+            config = replace(config, lr_schedule="constant")  # a preset's choice gives way
+
+    # Only from the kernels: a run that has gone to torch keeps its bits by staying there.
+    is_auto = (last_given | given).get("backend", "auto") == "auto"
+    if picks_again := is_auto and stored.backend == "fused":
+        config = replace(config, backend="auto")
+    if "shards" not in asked:
+        config = replace(config, shards=max(config.shards, ranks))
+    if config.shards > config.num_envs and "num_envs" in live:
+        config = replace(config, num_envs=live["num_envs"])
+    config = fit_shards(config, given, ranks)
+    curves = dict(config.schedule)
+    if "lr" in steering.unscheduled or not overrides.keys() & {"schedule", "lr_schedule"}:
+        curves.pop("lr", None)  # a live change may have put an lr_schedule in its place
+    check_config(replace(config, schedule=curves, **live))
+    # Only a new one: the stored schedule's passed points need no longer fit.
+    if overrides.keys() & {"batch_schedule", "schedule"}:
+        check_schedule(replace(config, **live))
+    for name in sorted(overrides.keys() - live.keys()):
+        log.info(f"{name} changes from {getattr(stored, name)} to {overrides[name]}.")
+    if resharded := config.shards != stored.shards:
+        log.warning(
+            f"Re-sharding from {stored.shards} to {config.shards} shards: the random streams "
+            "change, episodes begin anew and stored experience is dropped. Weights, optimiser, "
+            "normalisers and counters go on."
+        )
+    return RunStart(
+        replace(config, scratch=given.get("scratch", False)),
+        last_given | as_stored(given),
+        steering,
+        out,
+        source=source,
+        checkpoint_path=path,
+        checkpoint=checkpoint,
+        progress=progress,
+        held_changes=held,
+        lost_changes=lost,
+        overrides=overrides,
+        resharded=resharded,
+        undid_changes=bool(suspects),
+        backend_before=stored.backend if picks_again else None,
+        resumes=summary.get("resumes", []),
+        policy_grad_steps=saved["policy_grad_steps"],
+    )
+
+
+def _what_is_saved(run: Path, summary: dict[str, Any]) -> dict[str, Any]:
+    """A summary's `saved`. Where an older run or a lost summary has none, the logs must tell."""
+    if "saved" in summary:
+        return dict(summary["saved"])
+    has_ended = summary.get("status") in ("finished", "stopped")
+    has_ended &= summary.get("reason") != "a second SIGINT"
+    steps = max((row.get("grad_steps", 0) for row, _ in read_rows(run / METRICS)), default=0)
+    iteration = summary.get("iteration") if has_ended else None
+    return {"checkpoint_iteration": iteration, "policy_grad_steps": steps}
+
+
+def _check_known(checkpoint: dict[str, Any], path: Path | None) -> None:
+    """Options and state fields are added without a new format, but cannot be ignored."""
+    for part, record in ("config", Config), ("run", RunState), ("steering", ChangesState):
+        known = [item.name for item in fields(record)] + (POLICY_FIELDS if part == "run" else [])
+        if unknown := sorted(checkpoint[part].keys() - known):
+            raise UsageError(
+                f"{path} comes from a newer version of ppo_mpi: this one does not know "
+                f"{', '.join(unknown)}. Upgrade ppo_mpi."
+            )

@@ -1,0 +1,177 @@
+"""Weights & Biases and MLflow, each with one run of its own for all the jobs of a run folder.
+
+Where they write is set by their own environment variables.
+"""
+
+import fcntl
+import os
+import re
+import threading
+import time
+import uuid
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ppo_mpi.base.files import SUMMARY, read_json, write_json
+from ppo_mpi.run.tensorboard import IterationSink
+
+_PROJECT = "ppo_mpi"
+_SECONDS_BETWEEN_SENDS = 1.0
+_ROWS_A_SEND = 200
+# As a run ends, it waits this long for a tracker that makes no progress.
+_PATIENCE_SECONDS = 60.0
+
+
+class Tracker(IterationSink):
+    """Only a thread of its own calls the library, so that a slow server never holds up training."""
+
+    library: ClassVar[str]
+
+    def __init__(self, folder: Path, options: dict[str, Any]) -> None:
+        super().__init__()
+        self._folder, self._options = folder, options
+        self._record = folder / f"{self.library}.json"
+        known = read_json(self._record)
+        self._id: str | None = known.get("id")
+        self._sent_steps: float = known.get("env_steps", 0)
+        self._waiting: deque[dict[str, float]] = deque()
+        self._closing = threading.Event()
+        self._error: BaseException | None = None
+        self.catch_up(folder)
+        self._thread = threading.Thread(target=self._work, name=self.library, daemon=True)
+        self._thread.start()
+
+    def write_figures(self, figures: dict[str, float]) -> None:
+        if self._error:
+            raise self._error
+        if figures["env_steps"] > self._sent_steps:  # a resume after a crash repeats rows
+            self._waiting.append(figures)
+
+    def close(self) -> None:
+        self._closing.set()
+        before = None
+        while self._thread.is_alive() and before != self._sent_steps:
+            before = self._sent_steps
+            self._thread.join(_PATIENCE_SECONDS)
+        if self._error or self._thread.is_alive():
+            raise self._error or TimeoutError(f"no answer in {_PATIENCE_SECONDS:g} s")
+
+    def _work(self) -> None:
+        try:
+            if (found := self._open(self._id)) != self._id:
+                self._id = found
+                self._remember()
+            while not self._closing.wait(_SECONDS_BETWEEN_SENDS):
+                self._send_waiting()
+            self._send_waiting()
+            self._finish(read_json(self._folder / SUMMARY).get("status", "failed"))
+        except BaseException as error:
+            self._error = error
+
+    def _send_waiting(self) -> None:
+        while self._waiting:
+            rows = [self._waiting.popleft() for _ in range(min(len(self._waiting), _ROWS_A_SEND))]
+            self._send(rows)
+            self._sent_steps = rows[-1]["env_steps"]
+            self._remember()
+
+    def _remember(self) -> None:
+        write_json(self._record, {"id": self._id, "env_steps": self._sent_steps}, sync=False)
+
+    def _open(self, run_id: str | None) -> str:
+        """Go on with the tracker's run, or start one. Returns its id."""
+        raise NotImplementedError
+
+    def _send(self, rows: list[dict[str, float]]) -> None:
+        raise NotImplementedError
+
+    def _finish(self, status: str) -> None:
+        raise NotImplementedError
+
+
+class Wandb(Tracker):
+    library = "wandb"
+
+    def _open(self, run_id: str | None) -> str:
+        import wandb
+
+        self._run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", _PROJECT),
+            name=os.environ.get("WANDB_NAME", self._folder.name),
+            id=run_id or uuid.uuid4().hex[:16],
+            resume="allow",
+            dir=os.environ.get("WANDB_DIR", self._folder),
+            config=self._options,
+            # A run that the user's own code has open stays as it is, and so does the terminal.
+            reinit="create_new",
+            settings=wandb.Settings(console="off", silent=self._options["quiet"]),
+        )
+        return self._run.id
+
+    def _send(self, rows: list[dict[str, float]]) -> None:
+        for row in rows:
+            self._run.log(row, step=int(row["env_steps"]), commit=True)
+
+    def _finish(self, status: str) -> None:
+        self._run.finish(exit_code=int(status == "failed"))
+
+
+class Mlflow(Tracker):
+    library = "mlflow"
+
+    def _open(self, run_id: str | None) -> str:
+        import mlflow
+        from mlflow.entities import Param
+
+        # The runs of a sweep would all create a new database's tables at once, and spoil them.
+        with _one_at_a_time(self._folder.parent):
+            client = self._client = mlflow.MlflowClient()
+        if run_id:
+            client.update_run(run_id, status="RUNNING")
+            return run_id
+        run_id = client.create_run(self._experiment(), run_name=self._folder.name).info.run_id
+        client.log_batch(run_id, params=[Param(k, str(v)[:500]) for k, v in self._options.items()])
+        return run_id
+
+    def _experiment(self) -> str:
+        from mlflow.exceptions import MlflowException
+
+        if given := os.environ.get("MLFLOW_EXPERIMENT_ID"):
+            return given
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
+        try:
+            return self._client.create_experiment(name)
+        except MlflowException:  # it exists, perhaps since another run of a sweep made it just now
+            if not (found := self._client.get_experiment_by_name(name)):
+                raise
+            return found.experiment_id
+
+    def _send(self, rows: list[dict[str, float]]) -> None:
+        from mlflow.entities import Metric
+
+        now = round(1000 * time.time())
+        metrics = [
+            Metric(re.sub(r"[^\w\- ]", "_", name), float(value), now, int(row["env_steps"]))
+            for row in rows
+            for name, value in row.items()
+        ]
+        self._client.log_batch(str(self._id), metrics)
+
+    def _finish(self, status: str) -> None:
+        ending = {"finished": "FINISHED", "stopped": "KILLED"}.get(status, "FAILED")
+        self._client.set_terminated(str(self._id), ending)
+
+
+@contextmanager
+def _one_at_a_time(folder: Path) -> Iterator[None]:
+    with ExitStack() as undo:
+        with suppress(OSError):  # not every file system has locks
+            undo.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+TRACKERS = {tracker.library: tracker for tracker in (Wandb, Mlflow)}

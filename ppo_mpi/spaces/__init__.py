@@ -1,1 +1,0 @@
-"""Between Gymnasium spaces and the flat arrays that rollouts and models use."""

@@ -1,1 +1,0 @@
-"""The run folder. Only rank 0 touches it."""

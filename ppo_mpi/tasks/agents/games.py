@@ -1,0 +1,267 @@
+"""PettingZoo's two APIs as one: who must act now, and what their actions led to.
+
+An agent is known by its place in `possible_agents`.
+"""
+
+import math
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+from ppo_mpi.base.messages import log
+from ppo_mpi.config.options import Config
+from ppo_mpi.errors import UsageError
+from ppo_mpi.tasks.gym.factory import EnvFactory
+from ppo_mpi.tasks.gym.library_warnings import logging_warnings
+
+# The checks that cost time cover this many of an environment's first steps.
+_CHECKED_STEPS = 200
+
+
+class Seen(NamedTuple):
+    obs: Any
+    info: Mapping[str, Any]
+
+
+class Left(NamedTuple):
+    terminated: bool
+    # Its `obs` is None if the agent was terminated and nobody needs that observation.
+    last: Seen
+
+
+class Outcome(NamedTuple):
+    rewards: dict[int, float]
+    left: dict[int, Left]
+
+
+class Game(ABC):
+    """One environment. The episode is over when nobody is `acting`."""
+
+    is_turn_based = False
+    # Set it to get the last observation of terminated agents too.
+    keeps_every_final = False
+    # Set it to have `view` kept: the result for this game after each reset and step.
+    viewer: Callable[["Game"], Any] | None = None
+
+    def __init__(self, env: Any) -> None:
+        if not getattr(env, "possible_agents", None):
+            raise UsageError("The environment has no possible_agents. List every agent there.")
+        self.env, self.agents = env, list(env.possible_agents)
+        self._places = {agent: place for place, agent in enumerate(self.agents)}
+        self.acting: dict[int, Seen] = {}
+        self.view: Any = None
+        self._steps = 0
+
+    @property
+    def is_new(self) -> bool:
+        return self._steps < _CHECKED_STEPS
+
+    def reset(self, seed: int) -> None:
+        try:
+            returned = self.env.reset(seed=seed)
+        except TypeError as error:
+            if "seed" not in str(error):
+                raise
+            raise UsageError(
+                f"The environment's reset takes no seed ({error}). PettingZoo's API is "
+                "reset(seed=None, options=None)."
+            ) from error
+        self._begin(returned)
+        if not self.acting:
+            raise UsageError(
+                "The environment has no live agent after reset. Set its `agents` there."
+            )
+
+    def step(self, actions: dict[int, Any]) -> Outcome:
+        """`actions` has one for each of `acting`."""
+        self._steps += 1
+        return self._step(actions)
+
+    @abstractmethod
+    def observations(self) -> dict[int, Any]:
+        """Of all agents that are in the game."""
+
+    @abstractmethod
+    def _begin(self, returned: Any) -> None: ...
+
+    @abstractmethod
+    def _step(self, actions: dict[int, Any]) -> Outcome: ...
+
+    def breach(self, agent: Any, what: str) -> UsageError:
+        return UsageError(f"The environment breaks PettingZoo's API: agent {agent!r} {what}.")
+
+    def _place(self, agent: Any) -> int:
+        if agent not in self._places:
+            raise self.breach(agent, "is not in possible_agents. List every agent that can join")
+        return self._places[agent]
+
+    def _entry(self, table: Any, agent: Any, name: str) -> Any:
+        try:
+            return table[agent]
+        except (KeyError, TypeError, IndexError):
+            raise self.breach(
+                agent, f"has no entry in the {name}. Give one for each live agent"
+            ) from None
+
+    def _rewards(self, table: Any) -> dict[int, float]:
+        rewards = {}
+        for agent, given in table.items():
+            try:
+                reward = float(given.item() if hasattr(given, "item") else given)
+            except (TypeError, ValueError, RuntimeError):
+                reward = math.nan
+            if not math.isfinite(reward):
+                raise self.breach(agent, f"got the reward {given!r}. Give it one finite number")
+            rewards[self._place(agent)] = reward
+        return rewards
+
+    def _look(self) -> None:
+        self.view = self.viewer(self) if self.viewer else None
+
+
+class ParallelGame(Game):
+    def observations(self) -> dict[int, Any]:
+        return {self._place(agent): obs for agent, obs in self._obs.items()}
+
+    def _begin(self, returned: Any) -> None:
+        self._obs, infos = _dicts(returned, "reset", "observations", "infos")
+        self._finished: set[Any] = set()
+        self._find_acting(infos)
+
+    def _step(self, actions: dict[int, Any]) -> Outcome:
+        returned = self.env.step({self.agents[place]: action for place, action in actions.items()})
+        names = "observations", "rewards", "terminations", "truncations", "infos"
+        self._obs, rewards, terminations, truncations, infos = _dicts(returned, "step", *names)
+        live, left = self.env.agents, {}
+        for place in actions:
+            agent = self.agents[place]
+            self._entry(rewards, agent, "rewards")
+            terminated = self._entry(terminations, agent, "terminations")
+            if terminated or self._entry(truncations, agent, "truncations"):
+                is_needed = self.keeps_every_final or not terminated
+                obs = self._entry(self._obs, agent, "observations") if is_needed else None
+                left[place] = Left(bool(terminated), Seen(obs, infos.get(agent, {})))
+                self._finished.add(agent)
+                if agent in live:
+                    fault = "has finished, but stays in `agents`"
+                    log.warning(f"{self.breach(agent, fault)} It no longer acts.")
+            elif agent not in live:
+                raise self.breach(agent, "left `agents`, but was neither terminated nor truncated")
+        self._finished.intersection_update(live)  # one that has gone may join again
+        self._find_acting(infos)
+        return Outcome(self._rewards(rewards), left)
+
+    def _find_acting(self, infos: Mapping[Any, Any]) -> None:
+        self.acting = {
+            self._place(agent): Seen(
+                self._entry(self._obs, agent, "observations"), infos.get(agent, {})
+            )
+            for agent in self.env.agents
+            if agent not in self._finished
+        }
+        self._look()
+
+
+class TurnBasedGame(Game):
+    """Rewards come from `env.rewards`, which covers one step. `last()` only checks them."""
+
+    is_turn_based = True
+
+    def observations(self) -> dict[int, Any]:
+        return {self._place(agent): self.env.observe(agent) for agent in self.env.agents}
+
+    def _begin(self, returned: Any) -> None:
+        self._since_move: dict[int, float] = {}
+        self._look()
+        self._find_acting()
+
+    def _step(self, actions: dict[int, Any]) -> Outcome:
+        ((place, action),) = actions.items()
+        env = self.env
+        before = list(env.agents)
+        env.step(action)
+        rewards = self._rewards(env.rewards)
+        if self.is_new:
+            self._since_move[place] = 0.0
+            for other in rewards.keys() & self._since_move.keys():
+                self._since_move[other] += rewards[other]
+        self._look()
+        live, left = env.agents, {}
+        for agent in (agent for agent in before if agent not in live):
+            if not (env.terminations.get(agent) or env.truncations.get(agent)):
+                raise self.breach(agent, "left `agents`, but was neither terminated nor truncated")
+            left[self._places[agent]] = self._left(agent)
+        return Outcome(rewards, left | self._find_acting())
+
+    def _find_acting(self) -> dict[int, Left]:
+        """A finished agent is selected once more, and must be stepped with None."""
+        env, left = self.env, {}
+        self.acting = {}
+        while live := env.agents:
+            agent = env.agent_selection
+            place = self._place(agent)
+            if agent not in live:
+                raise self.breach(agent, "is selected, but is not in `agents`")
+            if self.is_new:
+                self._check_reward(agent, place)
+            if not (
+                self._entry(env.terminations, agent, "terminations")
+                or self._entry(env.truncations, agent, "truncations")
+            ):
+                self.acting = {place: Seen(env.observe(agent), env.infos.get(agent, {}))}
+                break
+            left[place] = self._left(agent)
+            env.step(None)
+            if agent in env.agents:
+                raise self.breach(
+                    agent, "has finished, but step(None) did not remove it. Call _was_dead_step"
+                )
+        return left
+
+    def _left(self, agent: Any) -> Left:
+        terminated = bool(self.env.terminations.get(agent))
+        obs = self.env.observe(agent) if self.keeps_every_final or not terminated else None
+        return Left(terminated, Seen(obs, self.env.infos.get(agent, {})))
+
+    def _check_reward(self, agent: Any, place: int) -> None:
+        summed = self._since_move.pop(place, None)
+        told = getattr(self.env, "_cumulative_rewards", {}).get(agent)
+        if (
+            summed is not None
+            and told is not None
+            and abs(summed - told) > 1e-4 * (1 + abs(summed))
+        ):
+            fault = "gets another reward from last() than `rewards` have given it since its move"
+            log.warning(f"{self.breach(agent, fault)} Training uses `rewards`, after each step.")
+
+
+class GameFactory:
+    def __init__(self, config: Config, **more_kwargs: Any) -> None:
+        self._factory = EnvFactory(config, **more_kwargs)
+        self._made: WeakValueDictionary[int, Game] = WeakValueDictionary()
+
+    def __call__(self) -> Game:
+        with logging_warnings():
+            env = self._factory.make_for_agents()
+        if id(env.unwrapped) in self._made:
+            raise UsageError(
+                f"env={self._factory.name} returned the same object twice, so several games would "
+                "step one environment. Make it return a new one on each call."
+            )
+        is_parallel = isinstance(env, sys.modules["pettingzoo"].ParallelEnv)
+        self._made[id(env.unwrapped)] = game = (ParallelGame if is_parallel else TurnBasedGame)(env)
+        return game
+
+
+def _dicts(returned: Any, method: str, *names: str) -> Any:
+    is_whole = isinstance(returned, tuple) and len(returned) == len(names)
+    if not (is_whole and all(isinstance(part, (dict, Mapping)) for part in returned)):
+        parts = returned if isinstance(returned, tuple) else [returned]
+        found = ", ".join(type(part).__name__ for part in parts)
+        raise UsageError(
+            f"The environment breaks PettingZoo's API: {method} returned ({found}). It must "
+            f"return ({', '.join(names)}), each a dict by agent."
+        )
+    return returned

@@ -1,0 +1,108 @@
+"""One environment's present episode, with the record that brings it back on a resume."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+
+from ppo_mpi.base.encoding import storable_copy
+from ppo_mpi.errors import UsageError
+from ppo_mpi.learn.state import Call
+from ppo_mpi.tasks.agents.games import Game, Outcome
+from ppo_mpi.tasks.agents.roster import Roster, Sight
+from ppo_mpi.tasks.gym.group import Seeds
+from ppo_mpi.tasks.gym.restore import REPLAY_LIMIT
+
+# In place of a slot of the pool: the policy that is being trained.
+LIVE = -1
+
+
+class Match:
+    """Each episode has a seed of its own, so that seed and its actions are all of its state."""
+
+    def __init__(self, game: Game, index: int, roster: Roster, seeds: Seeds) -> None:
+        self.game, self.index, self._roster, self._seeds = game, index, roster, seeds
+        # The number that seeds the episode, and who plays each agent in it.
+        self.number = 0
+        self.players: list[int] = []
+        self.earned: dict[int, float] = {}
+        self.memory: dict[int, np.ndarray] = {}
+        self.info: dict[str, Any] = {}
+        self.length = 0
+        # Each step's encoded actions, end to end; and each call, after how many of those it came.
+        self._actions: list[tuple[float, ...]] = []
+        self._calls: list[tuple[int, Call]] = []
+
+    def begin(self, number: int, players: list[int]) -> None:
+        self.number, self.players, self.length = number, players, 0
+        self.earned, self.memory, self.info, self._actions = {}, {}, {}, []
+        self._calls = [(-1, call) for _, call in self._calls]
+        self.game.reset(self._seeds.of(self.index, number))
+
+    def step(self, moves: dict[int, tuple[Any, list[float]]]) -> Outcome:
+        """For each acting agent, the environment's action and its encoded row."""
+        if self.length < REPLAY_LIMIT:
+            self._actions.append(tuple(x for agent in self.game.acting for x in moves[agent][1]))
+        self.length += 1
+        try:
+            outcome = self.game.step({agent: moves[agent][0] for agent in self.game.acting})
+        except Exception as error:
+            error.add_note(f"In environment {self.index}, at step {self.length} of its episode.")
+            raise
+        for agent, reward in outcome.rewards.items():
+            self.earned[agent] = self.earned.get(agent, 0.0) + reward
+        for left in outcome.left.values():
+            self.info |= left.last.info
+        return outcome
+
+    def call(self, call: Call) -> None:
+        env, (name, arguments) = self.game.env, call
+        method = getattr(env, name, None) or getattr(env.unwrapped, name, None)
+        if not callable(method):
+            raise UsageError(f"call_envs: the environment has no method {name!r}. Check the name.")
+        method(*storable_copy(arguments))
+        self._calls.append((self.length, call))
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {name: getattr(self, name) for name in ("number", "players", "memory", "length")}
+        return state | {"actions": self._actions, "calls": self._calls, "seen": self._digest()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> str | None:
+        """Into a game that has had no call. Returns the reason if the episode cannot go on."""
+        calls = list(state["calls"])
+        while calls and calls[0][0] < 0:
+            self.call(calls.pop(0)[1])
+        try:
+            if state["length"] > REPLAY_LIMIT:
+                return f"its episode is longer than the {REPLAY_LIMIT:,} steps that are replayed"
+            self.begin(state["number"], state["players"])
+            for row in state["actions"]:
+                while calls and calls[0][0] <= self.length:
+                    self.call(calls.pop(0)[1])
+                self.step(self._decoded(row))
+            self.memory = dict(state["memory"])
+            is_same = self._digest() == state["seen"]
+        except Exception as error:  # such as a recorded action that is not legal on another course
+            return f"replaying its episode raised {type(error).__name__}"
+        finally:
+            for _, call in calls:
+                self.call(call)
+        return None if is_same else "replaying its episode from its seed gave another observation"
+
+    def _decoded(self, row: tuple[float, ...]) -> dict[int, tuple[Any, list[float]]]:
+        moves, rest = {}, list(row)
+        for agent in self.game.acting:
+            codec = self._roster.specs[self._roster.policy_of[agent]].codecs.action
+            own, rest = rest[: codec.width], rest[codec.width :]
+            moves[agent] = codec.decode_each(np.array([own], np.float32))[0], own
+        return moves
+
+    def _digest(self) -> int:
+        digest = zlib.crc32(repr(list(self.game.acting)).encode())
+        for agent, seen in self.game.acting.items():
+            obs = self._roster.encode(
+                self._roster.policy_of[agent], [Sight(self.game, agent, seen)], False
+            )
+            for array in obs.values():
+                digest = zlib.crc32(array.tobytes(), digest)
+        return digest

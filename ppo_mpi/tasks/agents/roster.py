@@ -1,0 +1,216 @@
+"""Which policy plays which agent, and how that policy reads what the agent sees."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from ppo_mpi.base.streams import policy_seed
+from ppo_mpi.config.options import Config
+from ppo_mpi.errors import UsageError
+from ppo_mpi.nets.actions import ActionCodec
+from ppo_mpi.nets.codecs import Codecs, misfit, parts_of
+from ppo_mpi.nets.network import ModelSpec
+from ppo_mpi.nets.observations import (
+    CENTRAL_KEY,
+    MASK_KEY,
+    OWN_KEY,
+    ObservationCodec,
+    Observations,
+)
+from ppo_mpi.tasks.agents.games import Game, Seen
+
+
+class Sight(NamedTuple):
+    """What one agent sees in one game."""
+
+    game: Game
+    agent: int
+    seen: Seen
+
+
+class Roster:
+    """Made from a game that has just been reset."""
+
+    def __init__(self, game: Game, config: Config) -> None:
+        self.names = [str(agent) for agent in game.agents]
+        self.spaces = [_spaces_of(game, agent) for agent in game.agents]
+        self.policy_of = _assigned(config.policies, self.names, self.spaces)
+        self.central = (
+            CentralView(game, [own for own, _ in self.spaces]) if config.central_critic else None
+        )
+        infos = getattr(game.env, "infos", None) or dict(
+            enumerate(s.info for s in game.acting.values())
+        )
+        has_masks = any(MASK_KEY in info for info in infos.values())
+        self.specs: dict[str, ModelSpec] = {}
+        for number, policy in enumerate(dict.fromkeys(self.policy_of)):
+            own = replace(config, seed=policy_seed(config.seed, number))
+            observed, actions = self.spaces[self.policy_of.index(policy)]
+            if self.central:
+                parts = (
+                    observed.items() if isinstance(observed, spaces.Dict) else [(OWN_KEY, observed)]
+                )
+                observed = spaces.Dict([*parts, (CENTRAL_KEY, self.central.space)])
+                own = replace(own, critic_keys=(*config.critic_keys, CENTRAL_KEY))
+            codecs = Codecs.of(observed, actions, own)
+            masked = bool(codecs.action.logits) and (has_masks or codecs.observation.has_mask)
+            self.specs[policy] = ModelSpec(own, codecs, masked)
+
+    @property
+    def sides(self) -> list[list[int]]:
+        """Who plays together against an opponent: a policy's agents; with one policy, one agent."""
+        agents = range(len(self.names))
+        if len(self.specs) == 1:
+            return [[agent] for agent in agents]
+        return [[a for a in agents if self.policy_of[a] == policy] for policy in self.specs]
+
+    def encode(self, policy: str, sights: Sequence[Sight], to_act: bool = True) -> Observations:
+        """A batch with a row for each sight. An agent that will not act gets no mask."""
+        spec, raw = self.specs[policy], [self._whole(sight) for sight in sights]
+        return self._encoded(spec.codecs, spec.masked if to_act else None, sights, raw)
+
+    def encode_to_play(self, policy: str, sight: Sight) -> Observations:
+        """With zeros for what only the critic sees, so the game need keep no view."""
+        spec = self.specs[policy]
+        obs = self._encoded(spec.codecs.of_policy, spec.masked, [sight], [sight.seen.obs])
+        return spec.codecs.observation.with_blanks(obs)
+
+    def _encoded(
+        self, codecs: Codecs, masked: bool | None, sights: Sequence[Sight], raw: list[Any]
+    ) -> Observations:
+        for sight in sights:
+            if sight.game.is_new:
+                self._check(sight)
+        try:
+            obs = codecs.observation.encode_each(raw)
+        except (ValueError, TypeError, KeyError, IndexError):
+            for sight in sights:
+                self._check(sight)
+            raise
+        if masked is None:
+            obs.pop("mask", None)
+        elif masked and "mask" not in obs:
+            obs["mask"] = np.array([_mask(sight, codecs.action) for sight in sights])
+        elif codecs.action.logits and not masked:
+            for sight in (sight for sight in sights if MASK_KEY in sight.seen.info):
+                late = f"has info[{MASK_KEY!r}], which no agent had at the reset"
+                raise _breach(sight, f"{late}. Put its mask into its observation")
+        if fault := codecs.fault_in(obs):
+            raise _breach(sights[fault[0]], f"was given {fault[1]}")
+        return obs
+
+    def _whole(self, sight: Sight) -> Any:
+        obs = sight.seen.obs
+        if not self.central:
+            return obs
+        is_dict = isinstance(self.spaces[sight.agent][0], spaces.Dict)
+        return {**(obs if is_dict else {OWN_KEY: obs}), CENTRAL_KEY: sight.game.view}
+
+    def _check(self, sight: Sight) -> None:
+        for name, space, values in parts_of(sight.seen.obs, self.spaces[sight.agent][0]):
+            if fault := misfit(name, space, values):
+                raise _breach(
+                    sight, f"was given an observation that does not fit its space: {fault}"
+                )
+
+
+class CentralView:
+    """What a central critic sees: `env.state()`, or else all agents' observations end to end."""
+
+    def __init__(self, game: Game, observed: list[Space]) -> None:
+        self._codecs: list[ObservationCodec] = []
+        try:
+            if not callable(game.env.unwrapped.state):  # a game may keep its board under that name
+                raise NotImplementedError
+            state = np.asarray(game.env.state())
+            self.space = getattr(game.env, "state_space", None) or spaces.Box(
+                -np.inf, np.inf, state.shape
+            )
+        except (NotImplementedError, AttributeError):
+            self._codecs = [ObservationCodec(space) for space in observed]
+            if any(codec.images for codec in self._codecs):
+                raise UsageError(
+                    "central_critic cannot join the agents' images. Give the environment a state()."
+                ) from None
+            self.space = spaces.Box(-np.inf, np.inf, (sum(c.features for c in self._codecs),))
+        for name, space, values in parts_of(self(game), self.space):
+            if fault := misfit(name.replace("observation", "state()", 1), space, values):
+                raise UsageError(f"The environment's state does not fit its state_space: {fault}.")
+
+    def __call__(self, game: Game) -> Any:
+        if not self._codecs:
+            return game.env.state()
+        seen = game.observations()
+        return np.concatenate(
+            [
+                codec.encode_each([seen[agent]])["vector"][0]
+                if agent in seen
+                else np.zeros(codec.features)
+                for agent, codec in enumerate(self._codecs)
+            ]
+        )
+
+
+def _mask(sight: Sight, action: ActionCodec) -> np.ndarray:
+    mask = action.flat_mask(sight.seen.info.get(MASK_KEY))
+    if len(mask) != action.logits:
+        raise _breach(sight, f"has a mask of {len(mask)} entries, for {action.logits} actions")
+    return mask
+
+
+def _breach(sight: Sight, what: str) -> UsageError:
+    return sight.game.breach(sight.game.agents[sight.agent], what)
+
+
+def _spaces_of(game: Game, agent: Any) -> tuple[Space, Space]:
+    try:
+        found = game.env.observation_space(agent), game.env.action_space(agent)
+    except (TypeError, KeyError, AttributeError, NotImplementedError):
+        found = None, None
+    if not all(isinstance(space, Space) for space in found):
+        raise game.breach(
+            agent, "needs a space from the methods observation_space and action_space"
+        )
+    return found
+
+
+def _assigned(asked: str | dict[str, str], agents: list[str], both: list[Any]) -> list[str]:
+    """Each agent's policy."""
+    if asked == "separate":
+        return agents
+    if isinstance(asked, str):
+        groups = [
+            [a for a, other in zip(agents, both, strict=True) if other == own] for own in both
+        ]
+        names = [_common_name(group) for group in groups]
+        is_unique = len(set(names)) == len({group[0] for group in groups})
+        return names if is_unique else [group[0] for group in groups]
+    patterns = [next((p for p in asked if p == a or fnmatchcase(a, p)), None) for a in agents]
+    for agent, pattern in zip(agents, patterns, strict=True):
+        if pattern is None:
+            raise UsageError(
+                f"No pattern of policies fits the agent {agent!r}. Add one, such as '*'."
+            )
+    for pattern in (pattern for pattern in asked if pattern not in patterns):
+        raise UsageError(
+            f"The pattern {pattern!r} of policies gets none of the agents: {', '.join(agents)}. "
+            "Each goes to the first pattern that fits it."
+        )
+    names = [asked[str(pattern)] for pattern in patterns]
+    for agent, name, own in zip(agents, names, both, strict=True):
+        if own != both[first := names.index(name)]:
+            raise UsageError(
+                f"The agents {agents[first]!r} and {agent!r} have different spaces, {both[first]} "
+                f"and {own}, so they cannot share the policy {name!r}. Give each its own."
+            )
+    return names
+
+
+def _common_name(agents: list[str]) -> str:
+    stem = os.path.commonprefix(agents).rstrip("_- 0123456789")  # noqa: RUF071
+    return agents[0] if len(agents) == 1 else stem or "shared"

@@ -1,0 +1,162 @@
+"""Pick a backend, and say why."""
+
+import hashlib
+import math
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from types import FunctionType
+
+from ppo_mpi.config.naming import name_of
+from ppo_mpi.config.options import OPTIONS
+from ppo_mpi.errors import UsageError
+from ppo_mpi.nets.backend import Backend, CompileError
+from ppo_mpi.nets.graph import graph_of, initial_tensors
+from ppo_mpi.nets.network import ModelSpec
+
+# Each module's digest when the kernels were last made to equal it. If you change both sides alike,
+# put the new digest here: `python -m ppo_mpi.tasks.backends` prints them.
+RESTATED = {
+    "learn.losses": "2789d7fc0286",
+    "nets.distributions": "e42e65a1e828",
+    "nets.actor_critic": "688648260186",
+    "nets.layers": "b4c14afa0b38",
+}
+_OWN_HOMES = ("ppo_mpi", "torch", "builtins", "types", "typing", "collections", "abc")
+
+
+def edited_file() -> str | None:
+    """The first of those files that was edited, or had a callable replaced in this process."""
+    for name, digest in RESTATED.items():
+        if digest_of(name) not in (digest, None) or _is_patched(f"ppo_mpi.{name}"):
+            return f"{name.replace('.', '/')}.py"
+    return None
+
+
+def digest_of(name: str) -> str | None:
+    """Of the code alone, without blank lines and comment lines. None where there is no source."""
+    path = Path(__file__).parents[1].joinpath(*name.split(".")).with_suffix(".py")
+    if not path.exists():
+        return None
+    lines = (line.rstrip() for line in path.read_text(encoding="utf-8").splitlines())
+    code = "\n".join(line for line in lines if not re.match(r"\s*(#|$)", line))
+    return hashlib.sha256(code.encode()).hexdigest()[:12]
+
+
+def _is_patched(name: str) -> bool:
+    members = list(vars(sys.modules[name]).values()) if name in sys.modules else []
+    own_classes = [m for m in members if isinstance(m, type) and m.__module__ == name]
+    members += [method for kind in own_classes for method in vars(kind).values()]
+    homes = (
+        member.__globals__.get("__name__", "")
+        if isinstance(member, FunctionType)
+        else type(member).__module__
+        for member in members
+        if callable(member) and not isinstance(member, type)
+    )
+    return any(home.partition(".")[0] not in _OWN_HOMES for home in homes)
+
+
+# The kinds of part in `Network.parts` that the kernels have. Any other goes to torch.
+_FUSED_PARTS = {
+    *("dual", "shared", "detached", "auxiliary value", "model"),
+    *("tanh", "relu", "elu", "silu", "gelu", "layer_norm", "gru", "lstm"),
+    *("gaussian head", "tanh head", "beta head"),
+}
+
+
+def choose_backend(spec: ModelSpec) -> tuple[str, str]:
+    """The backend's name, and the reason for it."""
+    config, obstacle = spec.config, next(_beyond_the_kernels(spec), None)
+    if not obstacle and config.backend == "torch":
+        return "torch", "as asked"
+    try:
+        obstacle = obstacle or _trial(spec)
+    except CompileError as error:
+        if config.backend == "fused":
+            raise UsageError(f"backend=fused cannot start: {error}. Use --backend torch.") from None
+        return "torch", str(error)
+    if obstacle and config.backend == "fused":
+        raise UsageError(f"backend=fused cannot be combined with {obstacle}. Use --backend torch.")
+    if obstacle:
+        return "torch", f"the fused kernels do not cover {obstacle}"
+    if config.model:
+        return "fused", "your model, traced and checked against autograd"
+    return "fused", "the kernels cover this network"
+
+
+def _beyond_the_kernels(spec: ModelSpec) -> Iterator[str]:
+    yield from (words for kind, words in spec.network.parts().items() if kind not in _FUSED_PARTS)
+    for name, option in OPTIONS.items():
+        if not option.fused and spec.config.is_set(name):
+            yield f"{name}={name_of(getattr(spec.config, name))}" if option.choices else name
+    if path := edited_file():
+        yield f"your edit to {path}"
+
+
+def _trial(spec: ModelSpec) -> str | None:
+    """Compile the kernels that the run needs. Returns what stands in their way."""
+    try:
+        from ppo_mpi.kernels.backend import FusedBackend
+    except Exception as error:  # Numba is missing, or its inner parts have changed
+        raise CompileError(error) from error
+    if not spec.config.model:
+        graph = graph_of(spec)
+        if not (obstacle := _too_wide(spec, graph.shapes.values())):
+            with suppress(MemoryError):  # the task refuses such a network, with the remedy
+                FusedBackend(spec, graph, {})
+        return obstacle
+    from ppo_mpi.kernels.tracing import Obstacle
+    from ppo_mpi.kernels.user_code import UserCodeBackend
+
+    try:
+        backend = UserCodeBackend(spec)
+        backend.check_against_autograd()
+    except Obstacle as found:
+        return f"model={name_of(spec.config.model)}, in which {found}"
+    return _too_wide(spec, (tensor.shape for tensor in backend.tensors().values()))
+
+
+def _too_wide(spec: ModelSpec, shapes: Iterable[tuple[int, ...]]) -> str | None:
+    """The kernels' product does not pack its operands, which pays only while they fit a cache."""
+    for shape in shapes if spec.config.backend == "auto" else ():
+        if len(shape) == 2 and min(shape) >= 512 and math.prod(shape) > 2**19:
+            return f"a layer of {shape[0]} × {shape[1]} weights at torch's speed"
+    return None
+
+
+def cpu_lacks_bfloat16() -> bool:
+    """False where it cannot be told, as on some Arm systems."""
+    from llvmlite import binding
+
+    try:
+        features = {name for name, present in binding.get_host_cpu_features().items() if present}
+    except RuntimeError:
+        return False
+    return "sse2" in features and not features & {"avx512bf16", "amx-bf16"}
+
+
+def make_backend(
+    name: str, spec: ModelSpec, host_rank: int = 0, shards: range | None = None
+) -> Backend:
+    config = spec.config
+    if name == "torch":
+        from ppo_mpi.nets.torch_backend import actor_critic_backend
+
+        return actor_critic_backend(spec, host_rank, shards)
+    if config.model or config.has_loss_hook or config.optimizer != "adam":
+        from ppo_mpi.kernels.user_code import UserCodeBackend
+
+        return UserCodeBackend(spec)
+    from ppo_mpi.kernels.backend import FusedBackend
+
+    backend = FusedBackend(spec, graph_of(spec), {})
+    backend.load_tensors(backend.tensors() | initial_tensors(spec))
+    return backend
+
+
+if __name__ == "__main__":
+    for module in RESTATED:
+        print(f'    "{module}": "{digest_of(module)}",')

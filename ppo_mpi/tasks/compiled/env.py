@@ -1,0 +1,200 @@
+"""An environment written as three functions, which run as they are or compiled."""
+
+from collections import namedtuple
+from collections.abc import Callable, Mapping
+from functools import cache
+from inspect import getattr_static, isfunction
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from ppo_mpi.errors import UsageError, did_you_mean
+from ppo_mpi.nets.actions import ActionCodec
+
+_SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
+_ARGUMENTS = {
+    "start": ("state", "params", "rng"),
+    "advance": ("state", "action", "params", "rng"),
+    "observe": ("state", "params", "obs"),
+    "legal": ("state", "params", "mask"),
+}
+_KINDS = {"b": "True or False", "i": "a whole number", "f": "a number"}
+
+
+class CompiledEnv(gym.Env):
+    """Give a subclass its spaces, `state_size`, and these static methods, in Numba's Python:
+
+    start(state, params, rng)             begin an episode; `state` arrives as zeros
+    advance(state, action, params, rng)   take a step, and return (reward, terminated)
+    observe(state, params, obs)           fill `obs`, which arrives as zeros
+    legal(state, params, mask)            optional: set the entries of the legal actions
+
+    An instance is an ordinary Gymnasium environment, which runs them uncompiled.
+    """
+
+    state_size: int = 0
+    max_episode_steps: int | None = None
+    # Numbers and arrays that all environments share. Keyword arguments override them.
+    params: Mapping[str, Any] = {}
+
+    start: Callable[..., None]
+    advance: Callable[..., tuple[Any, Any]]
+    observe: Callable[..., None]
+    legal: Callable[..., None] | None = None
+
+    def __init__(self, render_mode: str | None = None, **params: Any) -> None:
+        self.render_mode = render_mode
+        self.max_episode_steps = params.pop("max_episode_steps", self.max_episode_steps)
+        self._check_class()
+        self.params = {name: self._param(name, value) for name, value in self.params.items()}
+        CompiledEnv.set_params(self, params)
+        self.state = self._new_state()
+        # An array, so that compiled code can count in it.
+        self._elapsed = np.zeros(1, np.int64)
+        self._logits = ActionCodec(self.action_space).logits if self.legal else 0
+        if self.legal and not self._logits:
+            raise UsageError(f"{self._name} has `legal`, but no discrete action. Remove it.")
+
+    def set_params(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        """In training, `Trainer.set_params` calls it on every environment."""
+        if not isinstance(values, Mapping | None):
+            raise UsageError(f"set_params takes a dict of names and values, not {values!r}.")
+        params = dict(self.params)
+        for name, value in {**(values or {}), **more}.items():
+            if name not in params:
+                hint = did_you_mean(str(name), params) or f" It has {list(params)}."
+                raise UsageError(f"{self._name} has no parameter {name!r}.{hint}")
+            params[name] = self._param(name, value, params[name])
+        self.params = params
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        if not hasattr(self, "_elapsed"):
+            raise UsageError(f"{self._name}.__init__ must call super().__init__(**kwargs).")
+        self._elapsed[0] = 0
+        self._clear(self.state)
+        self.start(self.state, self._values(), self.np_random)
+        self._settle(self.state)
+        return self._observation(), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        space: Any = self.action_space
+        is_int = isinstance(space, spaces.Discrete)
+        action = int(action) if is_int else np.array(action, space.dtype).reshape(space.shape)
+        outcome = self.advance(self.state, action, self._values(), self.np_random)
+        if not (isinstance(outcome, tuple) and len(outcome) == 2):
+            raise self._wrong_outcome(repr(outcome))
+        self._elapsed[0] = elapsed = self._elapsed.item() + 1
+        truncated = elapsed >= (self.max_episode_steps or np.inf)
+        return self._observation(), float(outcome[0]), bool(outcome[1]), truncated, {}
+
+    @property
+    def action_masks(self) -> Callable[[], np.ndarray]:
+        """A method, which only an environment with `legal` has."""
+        if not self.legal:
+            raise AttributeError("action_masks")
+        return self._mask
+
+    def state_dict(self) -> dict[str, Any]:
+        arrays = {name: array.copy() for name, array in self._arrays().items()}
+        return arrays | {"elapsed": self._elapsed.item()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._elapsed[0] = state["elapsed"]
+        for name, array in self._arrays().items():
+            if state[name].shape != array.shape:
+                raise ValueError(f"its {name} has changed shape, from {state[name].shape}")
+            array[...] = state[name]
+
+    @staticmethod
+    def _clear(state: Any) -> None:
+        """Before `start`."""
+        for i in range(len(state)):
+            state[i] = 0
+
+    @staticmethod
+    def _settle(state: Any) -> None:
+        """After `start`."""
+
+    def _new_state(self) -> Any:
+        return np.zeros(self.state_size)
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {"state": self.state}
+
+    def _values(self) -> Any:
+        return params_class(tuple(self.params))(*self.params.values())
+
+    def _observation(self) -> Any:
+        space: Any = self.observation_space
+        obs = np.zeros(space.shape or 1, space.dtype)
+        self.observe(self.state, self._values(), obs)
+        return obs[0] if isinstance(space, spaces.Discrete) else obs.reshape(space.shape)
+
+    def _mask(self) -> np.ndarray:
+        assert self.legal
+        mask = np.zeros(self._logits, bool)
+        self.legal(self.state, self._values(), mask)
+        return mask
+
+    @property
+    def _name(self) -> str:
+        return type(self).__name__
+
+    def _wrong_outcome(self, found: str) -> UsageError:
+        return UsageError(f"{self._name}.advance must return (reward, terminated), not {found}.")
+
+    def _param(self, name: str, value: Any, old: Any = None) -> Any:
+        """With the type of the old value, so that a change needs no new compilation."""
+        try:
+            params_class((name,))
+            array = np.array(value, order="C")
+        except ValueError as error:
+            raise UsageError(f"{self._name} cannot have the parameter {name!r}: {error}") from None
+        like = array if old is None else np.asarray(old)
+        kind = like.dtype.kind.replace("u", "i")
+        if array.dtype.kind not in "biuf":
+            raise UsageError(f"{self._name}'s {name} must be a number or an array, not {value!r}.")
+        with np.errstate(invalid="ignore"):
+            cast = array.astype(like.dtype)
+        if array.ndim != like.ndim or (kind != "f" and not np.array_equal(cast, array)):
+            wanted = (
+                f"an array of {like.dtype} with {like.ndim} axes" if like.ndim else _KINDS[kind]
+            )
+            raise UsageError(f"{self._name}'s {name} must be {wanted}, like {old}, not {value!r}.")
+        cast.flags.writeable = False
+        return cast if cast.ndim else cast.item()
+
+    def _check_class(self) -> None:
+        for role in "observation_space", "action_space":
+            if not isinstance(space := getattr(self, role, None), _SPACES):
+                raise UsageError(
+                    f"{self._name}.{role} must be a Box, Discrete, MultiDiscrete or MultiBinary, "
+                    f"not {space}."
+                )
+        for name, low in ("state_size", 0), ("max_episode_steps", 1):
+            value = getattr(self, name)
+            if not (isinstance(value, (int, np.integer)) and value >= low) and (value, low) != (
+                None,
+                1,
+            ):
+                raise UsageError(
+                    f"{self._name}.{name} must be a whole number from {low}: {value!r}"
+                )
+        for name, arguments in _ARGUMENTS.items():
+            found = getattr_static(self, name, None)
+            if name == "legal" and found is None:
+                continue
+            code = getattr(getattr(self, name, None), "__code__", None)
+            is_method = isfunction(found) and name not in vars(self)
+            if is_method or code is None or code.co_argcount < len(arguments):
+                raise UsageError(
+                    f"{self._name} needs a @staticmethod {name}({', '.join(arguments)})."
+                )
+
+
+@cache
+def params_class(names: tuple[str, ...]) -> Any:
+    return namedtuple("Params", names)

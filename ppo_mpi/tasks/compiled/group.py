@@ -1,0 +1,255 @@
+"""Compiled environments as a group: a step at a time, or a whole rollout with the policy."""
+
+import sys
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from ppo_mpi.errors import TrainingError, UsageError
+from ppo_mpi.learn.state import Call
+from ppo_mpi.nets.codecs import Codecs
+from ppo_mpi.nets.observations import Observations
+from ppo_mpi.tasks.compiled.env import CompiledEnv
+from ppo_mpi.tasks.compiled.kernel import RUNNING, TERMINATED, TRUNCATED, Record
+from ppo_mpi.tasks.compiled.program import Program
+from ppo_mpi.tasks.gym.group import DIVERGED, Ending, Seeds, Step, env_error
+from ppo_mpi.tasks.gym.restore import call_env
+
+# A long rollout is played in calls of about this many seconds, between which it shows progress.
+_SECONDS_A_CALL = 0.05
+_NO_NOISE = np.zeros((0, 0, 0), np.float32)
+
+
+class CompiledEnvs:
+    """Each environment is an instance, whose arrays and generator the compiled code works on."""
+
+    keeps_every_final = False
+
+    def __init__(
+        self, make: Callable[[], CompiledEnv], codecs: Codecs, indices: Sequence[int], seeds: Seeds
+    ) -> None:
+        self._make, self._codecs, self._seeds = make, codecs, seeds
+        self._envs = [make()]
+        self.indices: list[int] = []
+        self._calls: list[Call] = []
+        self._clock, self._steps_a_call = 0, 1
+        self._bounds = _action_bounds(codecs)
+        self.obs: Observations = {}
+        # Whether the network reads the observation as it is, and so can act within compiled code.
+        self.is_plain = isinstance(codecs.observation.space, Box) and not codecs.observation.images
+        self._program = Program(self._envs[0], codecs.action.squashed)
+        try:
+            self.resize(indices)
+            self._program.prepare(self._arguments(0, 0, 1, (0, 0), 0, _NO_NOISE, self._one_step))
+        except BaseException:
+            self.close()
+            raise
+
+    def play(
+        self,
+        actor: tuple[int, int],
+        noise: np.ndarray,
+        memory: np.ndarray | None,
+        key: int,
+        chunk: int,
+        beat: Callable[[], None],
+    ) -> Record:
+        """One step for each row of `noise`. `actor` is the address of a function and its model."""
+        record, done = self._record(len(noise), chunk, memory), 0
+        record.obs[0] = self.obs["vector"]
+        record.mask[0] = self.obs.get("mask", False)
+        while done < len(noise):
+            end, began = min(done + self._steps_a_call, len(noise)), perf_counter()
+            self._run(done, end, chunk, actor, key, noise, record)
+            pace = (end - done) / max(perf_counter() - began, 1e-9)
+            self._steps_a_call, done = max(1, int(min(pace * _SECONDS_A_CALL, 8 * end))), end
+            beat()
+        self._finish(record, done)
+        return record
+
+    def step(self, actions: np.ndarray) -> Step:
+        record = self._one_step
+        record.action[0], record.mask[1] = actions, False
+        self._run(0, 1, 1, (0, 0), 0, _NO_NOISE, record)
+        self._finish(record, 1)
+        endings = []
+        for env in record.ending[0].nonzero()[0].tolist():
+            terminated, final = bool(record.ending[0, env] == TERMINATED), None
+            if self.keeps_every_final or not terminated:
+                final = self._encoded(record.final_obs[0, env : env + 1], env)
+            endings.append(Ending(env, terminated, final, {}))
+        return Step(record.reward[0].copy(), endings)
+
+    def has_final(self, record: Record) -> np.ndarray:
+        """[steps, envs]: where an episode's last observation is used."""
+        return record.ending > 0 if self.keeps_every_final else record.ending == TRUNCATED
+
+    def resize(self, indices: Sequence[int]) -> int:
+        kept = min(len(self.indices), len(indices))
+        while len(self._envs) > len(indices):
+            self._envs.pop().close()
+        self.indices = list(indices)
+        parts = [{key: array[:kept] for key, array in self.obs.items()}] if kept else []
+        for position in range(kept, len(indices)):
+            if position == len(self._envs):
+                self._envs.append(self._make())
+                for call in self._calls:
+                    call_env(self._envs[position], call)
+            parts.append(self._seeded_episode(position))
+        self.obs = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+        self._one_step = self._record(1, 1, None)
+        self._look_up()
+        return kept
+
+    def call(self, call: Call) -> None:
+        for env in self._envs:
+            call_env(env, call)
+        self._calls.append(call)
+        if "mask" in self.obs:  # the call may have changed what is legal
+            self.obs["mask"] = np.array([env.action_masks() for env in self._envs])
+        self._look_up()
+
+    def render(self) -> Any:
+        return self._envs[0].render()
+
+    def state_dict(self) -> dict[str, Any]:
+        episodes = [(env.state_dict(), env.np_random.bit_generator.state) for env in self._envs]
+        state = {"compiled": True, "clock": self._clock, "calls": self._calls}
+        return state | {"obs": self.obs, "episodes": episodes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> dict[int, str]:
+        self._clock, failures = state["clock"], {}
+        for call in state["calls"]:
+            self.call(call)
+        for position, (env, saved) in enumerate(zip(self._envs, state["episodes"], strict=True)):
+            try:
+                env.load_state_dict(saved[0])
+                env.np_random.bit_generator.state = saved[1]
+                obs = {key: state["obs"][key][position : position + 1] for key in self.obs}
+            except (ValueError, KeyError) as error:  # its class has been edited
+                failures[position], obs = str(error), self._seeded_episode(position)
+            for key, array in obs.items():
+                self.obs[key][position] = array[0]
+        self._look_up()
+        return failures
+
+    def close(self) -> None:
+        self._program.close()
+        while self._envs:
+            self._envs.pop().close()
+
+    def _seeded_episode(self, position: int) -> Observations:
+        env = self._envs[position]
+        raw, _ = env.reset(seed=self._seeds.of(self.indices[position], self._clock))
+        obs = self._encoded(np.asarray(raw)[None], position)
+        return obs | ({"mask": env.action_masks()[None]} if env.legal else {})
+
+    def _look_up(self) -> None:
+        """After Python code has run, which may have replaced an array or changed a parameter."""
+        first = self._envs[0]
+        if len(set(map(id, self._envs))) < len(self._envs):
+            raise UsageError(f"env returns the same {first._name} each time. Make a new one.")
+        CompiledEnv.set_params(first, first.params)
+        self._values, self._limit = tuple(first.params.values()), first.max_episode_steps
+        for env in self._envs:
+            alike = all(map(np.array_equal, env.params.values(), self._values))
+            if not alike or env.max_episode_steps != self._limit:
+                raise UsageError(
+                    f"The instances of {first._name} differ in params or max_episode_steps, which "
+                    "all share. Keep what differs in the state, or use --vector sync."
+                )
+        self._table = np.array([self._program.row(env) for env in self._envs], np.int64)
+        if fault := self._codecs.fault_in(self.obs):
+            raise env_error(fault, self.indices, self._clock)
+
+    def _record(self, steps: int, chunk: int, memory: np.ndarray | None) -> Record:
+        count, space = len(self._envs), self._codecs.observation.space
+        each, dtype = (steps, count), np.float32 if self.is_plain else space.dtype
+        width, logits = int(np.prod(space.shape or 1)), self._codecs.action.logits
+        memory = np.zeros((count, 0), np.float32) if memory is None else memory.copy()
+        return Record(
+            obs=np.zeros((steps + 1, count, width), dtype),
+            mask=np.zeros((steps + 1, count, logits if "mask" in self.obs else 0), bool),
+            action=np.zeros((*each, self._codecs.action.width), np.float32),
+            logp=np.empty(each, np.float32),
+            value=np.empty(each, np.float32),
+            reward=np.zeros(each),
+            ending=np.zeros(each, np.uint8),
+            final_obs=np.zeros((*each, width), dtype),
+            memory=memory,
+            memory_starts=np.empty((-(-steps // chunk), *memory.shape), np.float32),
+            final_memory=np.empty((steps, *memory.shape), np.float32),
+            place=np.zeros(3, np.int64),
+        )
+
+    def _arguments(
+        self, begin: int, end: int, chunk: int, actor: Any, key: int, noise: Any, record: Record
+    ) -> tuple[Any, ...]:
+        numbers = begin, end, int(self._limit or sys.maxsize), chunk, *actor, key
+        return *numbers, noise, self._table, self._values, self._bounds, *record
+
+    def _run(self, *arguments: Any) -> None:
+        try:
+            self._program(*self._arguments(*arguments))
+        except Exception as error:
+            step, position, running = arguments[-1].place.tolist()
+            self._check(arguments[-1], step)  # a bad value comes before what it has caused
+            env, name = self._envs[0], RUNNING[running]
+            code = getattr(env, name).__code__
+            error.add_note(
+                f"In {env._name}.{name} ({code.co_filename}, from line {code.co_firstlineno}), in "
+                f"environment {self.indices[position]}, at its step {self._clock + step + 1}. "
+                "--vector sync runs it uncompiled, with a full traceback."
+            )
+            raise
+
+    def _finish(self, record: Record, steps: int) -> None:
+        self._check(record, steps)
+        self._clock += steps
+        self.obs = self._encoded(record.obs[steps], 0)
+        if record.mask.size:
+            self.obs["mask"] = record.mask[steps].copy()
+
+    def _check(self, record: Record, steps: int) -> None:
+        """Raise for the first value that cannot be trained on."""
+        obs, masks = record.obs[1 : steps + 1], record.mask[1 : steps + 1]
+        kept = self.has_final(record)[:steps]
+        floats = record.reward[:steps], obs, record.final_obs[:steps][kept], record.action[:steps]
+        if all(np.isfinite(array).all() for array in floats) and not (
+            masks.size
+            and self._codecs.action.without_legal_action(masks.reshape(-1, masks.shape[2])).any()
+        ):
+            return
+        for t in range(steps):
+            if not np.isfinite(record.action[t]).all():
+                raise TrainingError(DIVERGED)
+            fault = self._codecs.fault_in(
+                {"mask": masks[t]} if masks.size else {}, record.reward[t]
+            )
+            for seen in np.where(kept[t, :, None], record.final_obs[t], obs[t]), obs[t]:
+                fault = fault or self._codecs.fault_in(self._encoded(seen, 0))
+            if fault:
+                raise env_error(fault, self.indices, self._clock + t + 1)
+
+    def _encoded(self, raw: np.ndarray, first: int) -> Observations:
+        """From the observations of the environments from position `first` on."""
+        codec = self._codecs.observation
+        try:
+            return codec.encode_batch(raw.reshape(len(raw), *codec.space.shape or ()), len(raw))
+        except ValueError as error:
+            for row in range(len(raw)) if len(raw) > 1 else ():
+                self._encoded(raw[row : row + 1], first + row)
+            what = f"an observation that does not fit {codec.space} ({error})"
+            raise env_error((first, what), self.indices, self._clock) from None
+
+
+def _action_bounds(codecs: Codecs) -> np.ndarray:
+    """[4, width]: the offset, scale and limits by which the kernel decodes an action."""
+    leaf = codecs.action.leaves[()]
+    if leaf.scale is None:
+        return np.array(np.broadcast_arrays(leaf.offset, 1.0, -np.inf, np.inf))
+    limits = leaf.space.low.ravel(), leaf.space.high.ravel()
+    return np.array([leaf.offset, leaf.scale, *limits], leaf.offset.dtype)

@@ -1,0 +1,1 @@
+"""What the commands other than train do: sweep, compare, plot, export and doctor."""

@@ -1,0 +1,142 @@
+from pathlib import Path
+
+import pytest
+
+from ppo_mpi import Trainer, UsageError
+from ppo_mpi.config.files import read_given
+from tests.support.runs import heard, rows
+
+FILE = """
+default:
+  policy: MlpPolicy
+  n_timesteps: !!float 3e3
+
+atari:
+  env_wrapper:
+    - stable_baselines3.common.atari_wrappers.AtariWrapper:
+        terminal_on_life_loss: False
+  frame_stack: 3
+  policy: CnnPolicy
+
+CartPole-v1: &small
+  policy: 'MlpPolicy'
+  n_envs: 2
+  n_steps: 16
+  n_epochs: 1
+  n_timesteps: 1.28e2
+  learning_rate: lin_4e-3
+  clip_range: lin_0.4
+
+Pendulum-v1:
+  <<: *small
+  learning_rate: 1e-3
+  clip_range: 0.3
+  target_kl: 0.02
+  normalize: "{'norm_obs': True, 'norm_reward': False, 'clip_obs': 5}"
+  policy_kwargs: "dict(activation_fn=th.nn.ReLU, ortho_init=False, log_std_init=-1,
+                       net_arch=dict(pi=[8] * 2, vf=[16]))"
+"""
+
+
+def read(text, name="zoo.yml", **flags):
+    Path(name).write_text(text)
+    warnings = []
+    with heard(warnings.append):
+        options = read_given({"config": name} | flags)
+    del options["config"]
+    return options, " ".join(warnings)
+
+
+def test_an_entry_is_translated_and_what_has_no_counterpart_is_named():
+    options, warnings = read(FILE, env="Pendulum-v1")
+    assert options == {
+        "env": "Pendulum-v1",
+        "preset": None,
+        "num_envs": 2,
+        "rollout_steps": 16,
+        "batch_size": 32,
+        "epochs": 1,
+        "total_steps": 128,
+        "lr": 1e-3,
+        "clip": 0.3,
+        "target_kl": 0.03,
+        "normalize_obs": True,
+        "normalize_reward": False,
+        "activation": "relu",
+        "log_std": -1,
+        "hidden": (8, 8),
+        "value_hidden": (16,),
+    }
+    assert warnings.endswith("goes without: ortho_init=False, clip_obs=5.")
+
+
+def test_linear_values_decay_over_the_steps_that_the_flags_ask_for():
+    Path("zoo.yml").write_text(FILE)
+    Trainer("CartPole-v1", config="zoo.yml", total_steps=64, out="a", quiet=True).fit()
+    logged = [(row["lr"], row["clip"]) for row in rows("a", "metrics")]
+    assert logged == [(4e-3, 0.4), (2e-3, 0.2)]
+
+
+def test_an_environment_with_no_entry_of_its_own_gets_the_nearest_and_is_told():
+    options, warnings = read(FILE, env="Acrobot-v1")
+    sizes = [options[name] for name in ("num_envs", "rollout_steps", "batch_size", "epochs")]
+    assert (sizes, options["total_steps"]) == ([1, 2048, 64, 10], 3000)
+    assert "that for default is used" in warnings
+    assert "that for Pendulum-v1 is used" in read(FILE, env="module:Pendulum-v0")[1]
+    options, warnings = read(FILE, env="ALE/Pong-v5")
+    expected = {"atari_preprocessing": True, "episodic_life": False, "clip_reward": 1}
+    assert options.items() >= (expected | {"frame_stack": 3, "encoder": "nature"}).items()
+    assert "FIRE" in warnings
+
+
+def test_a_file_with_one_entry_names_the_environment_and_wrappers_keep_their_arguments():
+    text = """
+    MountainCar-v0:
+      env_wrapper:
+        - gymnasium.wrappers.TimeLimit: {max_episode_steps: 5}
+      n_steps: 20
+      n_timesteps: 20
+    """
+    options = read(text)[0]
+    assert options["env"] == "MountainCar-v0"
+    assert options["wrappers"] == ("gymnasium.wrappers:TimeLimit(max_episode_steps=5)",)
+
+
+def test_the_config_that_the_zoo_saves_with_an_agent_is_read():
+    text = "!!python/object/apply:collections.OrderedDict\n- - - n_envs\n    - 3\n"
+    assert read(text, env="A-v0")[0]["num_envs"] == 3
+
+
+def test_yaml_may_hold_our_own_options():
+    text = "Sizes:\n  batch_size: 064\nlr: 1e-3\nbatch_schedule: 500:32\nenv_kwargs: {g: 9}"
+    expected = {"batch_size": 64, "lr": 1e-3, "batch_schedule": "500:32", "env_kwargs": {"g": 9}}
+    assert read(text, "own.YAML") == (expected, "")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (
+            """policy_kwargs: "dict(net_arch=__import__('os').mkdir('ran'))" """,
+            "no code in it is run",
+        ),
+        ("""normalize: "open('ran', 'w')" """, "no code in it is run"),
+        ("gamma: !!python/object/apply:os.mkdir [ran]", "not plain YAML"),
+        ("policy_kwargs: dict(activation_fn=nn.Softsign)", "Softsign has no counterpart"),
+        ("policy_kwargs: dict(features_extractor_class=Mine)", "features_extractor_class"),
+        ("policy_kwargs: dict(net_arch=[4, dict(pi=[4], vf=[4])])", "Give widths with --hidden"),
+        ("policy: mine.Policy", "--model"),
+        ("vec_env_wrapper: mine.Wrapper", "no counterpart of vec_env_wrapper"),
+        ("n_timesteps:", "n_timesteps has no value"),
+        ("gamma:\u00a00.9", "non-breaking space"),
+        ("n_step: 8", "Did you mean n_steps"),
+        ("learning_rate: cos_0.1", "not a finite number"),
+        ("n_envs: 3", "n_envs is given twice. Line 3"),
+        ("\tgamma: 0.9", "Line 3 .* indent with plain spaces"),
+        ("gamma: 0.9\nB-v0: {n_envs: 1}", "Pick one with --env"),
+    ],
+)
+def test_what_cannot_be_followed_is_refused_by_name(line, message):
+    with pytest.raises(UsageError, match=message):
+        read(f"A-v0:\n  n_envs: 2\n  {line}")
+    assert not Path("ran").exists()

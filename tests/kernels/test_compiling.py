@@ -1,0 +1,63 @@
+"""What is compiled for a run, and what happens when nothing can be."""
+
+import subprocess
+import sys
+
+import pytest
+
+from ppo_mpi import UsageError
+from ppo_mpi.kernels import compiler
+from ppo_mpi.kernels.layers.norms import standardize
+from ppo_mpi.tasks.backends import choose_backend
+from tests.support.both_backends import spec_of
+from tests.support.runs import TINY, summary, tiny
+
+
+def run_in_new_process(before, after=""):
+    program = f"import sys\n{before}\nfrom ppo_mpi import Trainer\n"
+    program += f"Trainer(out='run', **{TINY | {'quiet': False, 'total_steps': 128}}).fit()\n{after}"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_a_plain_run_needs_no_torch_and_no_kernel_of_another_network():
+    listing = (
+        "import gc; from ppo_mpi.kernels.compiler import Kernel\n"
+        "print([k.name for k in gc.get_objects() if type(k) is Kernel and 'address' in vars(k)])"
+    )
+    compiled = run_in_new_process("sys.modules['torch'] = None", listing).splitlines()[-1]
+    assert "activations._tanh" in compiled
+    for other in "recurrent", "_layer_norm", "elu", "gaussian", "beta", "_kl", "_masked":
+        assert other not in compiled
+
+
+def test_without_numba_a_run_takes_torch_and_says_why():
+    said = run_in_new_process("sys.modules['numba'] = None")
+    assert "backend torch: the fused kernels could not be compiled (ModuleNotFoundError" in said
+
+
+def test_a_kernel_that_does_not_compile_sends_auto_to_torch_and_refuses_fused(monkeypatch):
+    def broken(*arguments, **options):
+        raise KeyError("Unrecognized options")
+
+    monkeypatch.setattr(compiler, "cfunc", broken)
+    monkeypatch.delitem(vars(standardize), "address", raising=False)
+    tiny("auto", total_steps=128).fit()
+    assert summary("auto")["backend"] == "torch"
+    with pytest.raises(UsageError, match=r"Unrecognized options.*Use --backend torch"):
+        tiny("fused", backend="fused").fit()
+
+
+def test_auto_leaves_a_very_wide_layer_to_torch_and_fused_still_takes_it():
+    assert choose_backend(spec_of("mixed", hidden=(512, 512)))[0] == "fused"
+    assert "1024 × 1024" in choose_backend(spec_of("mixed", hidden=(1024, 1024)))[1]
+    assert choose_backend(spec_of("mixed", hidden=(1024, 1024), backend="fused"))[0] == "fused"
+
+
+@pytest.mark.mpi(min_size=2)
+def test_ranks_that_would_take_different_backends_are_refused(comm, shared_path, monkeypatch):
+    if comm.rank == 1:
+        monkeypatch.setitem(sys.modules, "ppo_mpi.kernels.backend", None)
+    with pytest.raises(UsageError, match=r"Rank 1 took the torch backend.*could not be compiled"):
+        tiny(shared_path / "run").fit()

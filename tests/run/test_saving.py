@@ -1,0 +1,64 @@
+"""When a run saves, by a clock that the tests move."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from ppo_mpi import Trainer
+from ppo_mpi.run import saving
+from tests.support.endings import fail, saved_iteration, saved_iterations, weights
+from tests.support.runs import summary, tiny
+
+
+def train(monkeypatch, iteration_seconds, save_seconds, **options):
+    """Twelve iterations. Returns those that were saved, whether or not they stayed."""
+    clock, saved, write = SimpleNamespace(now=0.0), [], saving.write_checkpoint
+
+    def slow_write(run, state, *shards):
+        clock.now += save_seconds(len(saved))
+        saved.append(state["run"]["iteration"])
+        return write(run, state, *shards)
+
+    def slow_step(trainer, epoch, step):
+        clock.now += iteration_seconds / 8
+
+    monkeypatch.setattr(saving, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(saving, "write_checkpoint", slow_write)
+    tiny("run", total_steps=12 * 128, **options).fit(slow_step)
+    return saved
+
+
+@pytest.mark.parametrize(
+    ("iteration_seconds", "save_seconds", "options", "expected"),
+    [
+        (8, 0.125, {}, list(range(13))),
+        # 0.125 s is 2% of 6.25 s. The first save alone does not outweigh the estimate before it.
+        (2, 0.125, {}, [0, 1, 5, 9, 12]),
+        (0.25, 0, {}, [0, 4, 8, 12]),
+        (8, 0.125, {"snapshots": False}, [12]),
+        (64, 0.125, {"snapshots": False}, [5, 10, 12]),
+    ],
+    ids=["cheap", "costly", "once a second", "none", "every five minutes"],
+)
+def test_a_snapshot_comes_when_it_costs_under_2_percent_of_the_time_since_the_last(
+    monkeypatch, iteration_seconds, save_seconds, options, expected
+):
+    assert train(monkeypatch, iteration_seconds, lambda _: save_seconds, **options) == expected
+
+
+def test_one_slow_save_does_not_put_off_the_next(monkeypatch):
+    assert train(monkeypatch, 2, lambda count: 30 * (count == 3)) == list(range(13))
+
+
+def test_snapshots_do_not_push_out_the_checkpoints_that_were_asked_for(monkeypatch):
+    train(monkeypatch, 2, lambda _: 0, checkpoint_every=3 * 128, keep_checkpoints=4)
+    assert saved_iterations("run") == [3, 6, 9, 12]
+
+
+def test_a_run_has_a_checkpoint_and_a_policy_from_its_start(monkeypatch):
+    monkeypatch.setattr(saving, "LEAST_SECONDS", float("inf"))
+    fail(tiny("run"), 5)
+    assert saved_iteration("run") == 0
+    assert not weights("run")["policy_head.bias"].any()
+    assert summary("run")["saved"] == {"checkpoint_iteration": 0, "policy_grad_steps": 0}
+    assert Trainer(resume="run").fit()["saved"]["checkpoint_iteration"] == 4

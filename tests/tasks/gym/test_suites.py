@@ -1,0 +1,120 @@
+import random
+import sys
+import warnings
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from ppo_mpi import Trainer, UsageError
+from ppo_mpi.config.options import Config
+from ppo_mpi.tasks.gym.group import Seeds
+from ppo_mpi.tasks.gym.source import EnvSource
+from tests.support.jobs import command
+from tests.support.puzzles import Count
+from tests.support.runs import assert_same_run, rows, summary, tiny, tiny_flags
+
+ATARI = {"num_envs": 2, "rollout_steps": 12, "batch_size": 24, "epochs": 1, "total_steps": 48}
+
+
+def test_pong_trains_on_2_ranks_from_its_preset_with_no_banner():
+    flags = "--env ALE/Pong-v5 --num-envs 2 --total-steps 32 --out run"
+    result = command("train", *flags.split(), ranks=2)
+    assert "preset atari" in result.stdout
+    assert "A.L.E" not in result.stdout + result.stderr
+    assert (summary("run")["env_steps"], summary("run")["grad_steps"]) == (32, 4)
+
+
+def test_an_atari_run_resumes_exactly(capsys):
+    options = ATARI | {"env": "ALE/Breakout-v5", "quiet": True}
+    Trainer(out="whole", **options).fit()
+    Trainer(out="parts", **options).fit(lambda trainer, *_: trainer.stop())
+    Trainer(resume="parts").fit()
+    assert "not exact" not in capsys.readouterr().err
+    assert_same_run("whole", "parts")
+
+
+def atari(env_id, **options):
+    return EnvSource(Config(env_id, atari_preprocessing=True, frame_stack=4, **options)).single()
+
+
+def test_the_preprocessing_is_gymnasiums_standard_one():
+    ours = atari("ALE/SpaceInvaders-v5", env_kwargs={"repeat_action_probability": 0.0})
+    plain = gym.wrappers.AtariPreprocessing(gym.make("SpaceInvadersNoFrameskip-v4"))
+    theirs = gym.wrappers.FrameStackObservation(plain, 4)
+    assert np.array_equal(ours.reset(seed=1)[0], theirs.reset(seed=1)[0])
+    rewards = set()
+    for action in np.random.default_rng(0).integers(6, size=150):
+        (obs, reward, *_), expected = ours.step(action), theirs.step(action)
+        assert np.array_equal(obs, expected[0])
+        rewards.add(reward)
+    assert obs.shape == (4, 84, 84)
+    assert max(rewards) >= 5
+
+
+def test_a_quarter_of_the_frames_of_a_v5_game_keep_the_last_action(monkeypatch):
+    env, received = atari("ALE/Pong-v5"), []
+    env.reset(seed=0)
+    step = env.unwrapped.step
+    monkeypatch.setattr(env.unwrapped, "step", lambda a: received.append(a) or step(a))
+    chosen = np.arange(400) % 5 + 1
+    for action in chosen:
+        env.step(action)
+    assert np.mean(received[::4] != chosen) == pytest.approx(0.25, abs=0.06)
+
+
+def test_ales_own_vector_form_gives_unclipped_rewards():
+    envs = EnvSource(Config("ALE/SpaceInvaders-v5", vector="native")).group([0], Seeds(0))
+    actions = np.random.default_rng(0).integers(6, size=(150, 1, 1)).astype(np.float32)
+    assert max(envs.step(action).reward[0] for action in actions) >= 5
+    envs.close()
+
+
+def test_wrappers_apply_in_order_to_an_environment_made_with_env_kwargs():
+    def changing(change):
+        return lambda env: gym.wrappers.TransformReward(env, change)
+
+    wrappers = [changing(lambda reward: reward + 1), changing(lambda reward: reward * 10)]
+    result = tiny("run", env_kwargs={"max_episode_steps": 3}, wrappers=wrappers).fit()
+    assert result["episode_return"] == 60
+
+
+def test_lunar_lander_trains_from_a_preset():
+    result = Trainer("LunarLander-v3", out="run", quiet=True, total_steps=256).fit()
+    assert result["grad_steps"] > 0
+    assert rows("run", "epochs")[0]["entropy"] == pytest.approx(np.log(4), abs=0.01)
+
+
+def test_mujoco_is_silent_and_leaves_no_log_file(capfd, tmp_path):
+    tiny("run", env="HalfCheetah-v5", num_envs=2, total_steps=32).fit()
+    assert capfd.readouterr() == ("", "")
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def test_a_warning_at_construction_is_said_once_for_all_environments_and_ranks():
+    result = command("train", *tiny_flags(env="CartPole-v0", out="run"), ranks=2)
+    assert result.stderr.count("CartPole-v0 is out of date") == 1
+
+
+def test_warnings_are_left_alone_once_the_environments_are_made():
+    before = warnings.showwarning
+    EnvSource(Config(env=Count)).close()
+    assert warnings.showwarning is before
+
+
+@pytest.mark.parametrize(
+    ("env", "module", "extra"),
+    [("CoinrunEasy-v0", "envpool", "envpool"), ("ALE/NoSuchGame-v5", "ale_py", "atari")],
+)
+def test_a_missing_extra_is_named_with_its_remedy(env, module, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(UsageError, match=f"scripts/setup {extra}"):
+        Trainer(env, out="run").fit()
+
+
+def test_an_environment_that_draws_from_a_global_generator_earns_one_warning(capsys):
+    def noisy(env):
+        return gym.wrappers.TransformReward(env, lambda reward: random.random())
+
+    tiny("run", wrappers=[noisy], shards=2).fit()
+    assert capsys.readouterr().err.count("global generator of random") == 1
