@@ -7,12 +7,11 @@ import math
 import shutil
 import uuid
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
 from ppo_mpi.base.encoding import Arrays, decode, encode
 from ppo_mpi.base.files import (
@@ -39,18 +38,23 @@ class Outline(NamedTuple):
     layout: Layout
 
 
-@dataclass(frozen=True)
 class StoredShards:
-    """A checkpoint's shards, whose arrays stay on disk until they are asked for."""
+    """A checkpoint's shards, whose arrays stay on disk until they are asked for.
 
-    path: Path
-    trees: list[Any]
+    The file is held open, since a live run that is being copied may remove it within a second.
+    """
+
+    def __init__(self, path: Path, trees: list[Any]) -> None:
+        self._file, self._trees = safe_open(path / _ARRAYS, "np"), trees
 
     def __len__(self) -> int:
-        return len(self.trees)
+        return len(self._trees)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return np.asarray(self._file.get_tensor(name))
 
     def read(self, shards: range) -> list[Any]:
-        return list(_decoded(self.trees[shards.start : shards.stop], self.path))
+        return list(decode(self._trees[shards.start : shards.stop], self))
 
 
 def split_shards(shards: range, states: list[Any]) -> tuple[Outline, Arrays]:
@@ -108,11 +112,6 @@ def remove_old(run: Path, keep: int, first_to_go: Collection[str]) -> set[str]:
     return {path.name for path in removed}
 
 
-def copy_checkpoint(path: Path, run: Path) -> None:
-    shutil.copytree(path, run / CHECKPOINTS / _PARTIAL, dirs_exist_ok=True)
-    (run / CHECKPOINTS / _PARTIAL).rename(run / CHECKPOINTS / path.name)
-
-
 def remove_partial(run: Path) -> None:
     for path in (run / CHECKPOINTS).glob(f"{_PARTIAL}*"):
         shutil.rmtree(path, ignore_errors=True)
@@ -129,11 +128,12 @@ def read_latest(run: Path) -> tuple[Path, dict[str, Any]] | None:
                 checksum = _checksum(content["state"], hashlib.file_digest(file, "sha256"))
             if content["sha256"] == checksum and content["format"] in range(1, FORMAT + 1):
                 shards = StoredShards(path, content["state"].pop("shards"))
-                return path, _decoded(content["state"], path) | {"shards": shards}
+                return path, decode(content["state"], shards) | {"shards": shards}
         except PermissionError as error:
             raise UsageError(f"Cannot read {path}: {error.strerror}. Check its owner.") from None
         except (OSError, KeyError):
-            pass
+            if path not in list_checkpoints(run):  # a live run has replaced it
+                return read_latest(run)
         log.warning(
             f"The checkpoint {path} is damaged: it fails its checksum. Trying the one before it."
         )
@@ -191,21 +191,3 @@ def _bytes_of(array: np.ndarray) -> memoryview:
 def _checksum(tree: Any, digest_of_arrays: Any) -> str:
     digest_of_arrays.update(json.dumps(tree).encode())
     return str(digest_of_arrays.hexdigest())
-
-
-@dataclass(frozen=True)
-class _OpenArrays:
-    file: Any
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return np.asarray(self.file.get_tensor(name))
-
-
-def _decoded(tree: Any, path: Path) -> Any:
-    try:
-        with safe_open(path / _ARRAYS, "np") as file:
-            return decode(tree, _OpenArrays(file))
-    except (OSError, SafetensorError) as error:
-        raise UsageError(
-            f"Cannot read {path} any more ({error}). If another job removed it, resume again."
-        ) from None

@@ -97,7 +97,8 @@ class RunFolder:
         write_json(self._path / GIVEN, given)
         write_whole(self._path / CONFIG, config_text.encode())  # from here on, it is a run
 
-    def copy_run(self, source: Path, checkpoint: Path | None) -> None:
+    def copy_run(self, source: Path) -> None:
+        """All but its checkpoint, which the job holds and saves anew before it trains."""
         check_free(self._path)
         names = [path.name for path in source.glob("*.jsonl")]
         with writing(self._path):
@@ -107,10 +108,7 @@ class RunFolder:
             for name in *names, POLICY, BEST_POLICY, GIVEN:
                 if (source / name).exists():
                     shutil.copyfile(source / name, self._path / name)
-            # Last, since either of these makes it a run.
-            if checkpoint:
-                checkpoints.copy_checkpoint(checkpoint, self._path)
-            if (source / CONFIG).exists():
+            if (source / CONFIG).exists():  # last, since it makes this a run
                 write_whole(self._path / CONFIG, (source / CONFIG).read_bytes())
 
     def reopen(self, checkpoint: Path | None, config_text: str, given: dict[str, Any]) -> None:

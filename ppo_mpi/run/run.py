@@ -235,7 +235,7 @@ class Run:
         if start.source is None:
             folder.create(config_text(config), start.given)
         elif start.source != start.out:
-            folder.copy_run(start.source, start.checkpoint_path)
+            folder.copy_run(start.source)
         elif progress_of(start.source) != start.progress:
             raise UsageError(f"Another job wrote to {start.source} meanwhile. Resume it again.")
         else:

@@ -57,8 +57,9 @@ class Saver:
         self.policy_grad_steps = start.policy_grad_steps
         # The latest iteration that showed no divergence, and the largest weight after the latest.
         self.sound_iteration, self._largest, self._has_leapt = state.iteration, math.inf, False
-        # Options that a resume has changed are stored before anything else happens.
-        self._is_wanted = bool(start.overrides or start.resharded or start.undid_changes)
+        # A copy, and options that a resume has changed, are stored before anything else happens.
+        is_copy = start.source not in (None, start.out)
+        self._is_wanted = bool(is_copy or start.overrides or start.resharded or start.undid_changes)
         self._best: StoredPolicy | None = None
         self._snapshots: set[str] = set()
         self._saved_at = self._kept_at = time.monotonic()

@@ -1,5 +1,6 @@
 """Work out, on rank 0, what a job starts from: new options, or a stored run and overrides."""
 
+import json
 import math
 import os
 from contextlib import suppress
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from ppo_mpi.base.encoding import encode
 from ppo_mpi.base.files import (
     CHANGES,
     CONFIG,
@@ -20,29 +22,22 @@ from ppo_mpi.base.files import (
 )
 from ppo_mpi.base.messages import Console, log
 from ppo_mpi.config.files import read_config, read_given, storable
+from ppo_mpi.config.naming import is_placeholder
 from ppo_mpi.config.options import LIVE_OPTIONS, OPTIONS, Config
 from ppo_mpi.config.plan import plan_for
 from ppo_mpi.config.resolve import check_config, check_schedule, fit_shards, resolve
-from ppo_mpi.config.values import read_options
+from ppo_mpi.config.values import flag_of, option_name, read_options
 from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.state import POLICY_FIELDS, RunState
 from ppo_mpi.parallel.world import World
 from ppo_mpi.run import checkpoints
-from ppo_mpi.run.changes import ChangesState, live_values, script_for, split_record
-from ppo_mpi.run.failures import DEBUG_VARIABLE
+from ppo_mpi.run.changes import ChangesState, live_values, position_of, script_for, split_record
+from ppo_mpi.run.failures import DEBUG_VARIABLE, DIVERGED, IN_ROLLOUT, IN_UPDATE
 from ppo_mpi.run.folder import check_free
-from ppo_mpi.run.overrides import (
-    as_stored,
-    forced_options,
-    name_losing_flags,
-    newly_given,
-    not_overruled,
-    split_suspects,
-    without_suspects,
-)
 from ppo_mpi.tasks.gym.built import with_built_env
 from ppo_mpi.tasks.policy_file import StoredPolicy
 
+Row = dict[str, Any]
 _PYTHON_OBJECTS = [n for n, o in OPTIONS.items() if o.kind in ("callable", "callables", "table")]
 
 
@@ -133,7 +128,7 @@ def _open(keywords: dict[str, Any], ranks: int, console: Console) -> RunStart:
     config = resolve(_widths_of_warm_start(given) | given, ranks)
     if out:
         check_free(out)
-    return RunStart(config, as_stored(given), ChangesState(script=script_for(config)), out)
+    return RunStart(config, _as_stored(given), ChangesState(script=script_for(config)), out)
 
 
 def _widths_of_warm_start(given: dict[str, Any]) -> dict[str, Any]:
@@ -169,17 +164,17 @@ def _continue(
     suspects: list[dict[str, Any]] = []
     # A scratch copy is made to meet the failure again, and a repeated record is asked for.
     if not (given.get("scratch") or stored.replay_changes):
-        lost, suspects = split_suspects(lost, summary, given)
-    stored = without_suspects(suspects, stored, steering, epochs_done)
+        lost, suspects = _split_suspects(lost, summary, given)
+    stored = _without_suspects(suspects, stored, steering, epochs_done)
 
-    renewed = live_values(suspects).keys() | forced_options(given)
+    renewed = live_values(suspects).keys() | _forced_options(given)
     last_given = {name: value for name, value in last_given.items() if name not in renewed}
-    asked = newly_given(given, last_given, stored)
-    name_losing_flags(given, asked, live_values(held + lost))
+    asked = _newly_given(given, last_given, stored)
+    _name_losing_flags(given, asked, live_values(held + lost))
     # A job after this checkpoint may have been given the same value; it then keeps its moment.
     recorded = {k: v for row in lost if row["source"] == "resume" for k, v in row["values"].items()}
     new = {name: value for name, value in asked.items() if value != recorded.get(name, ...)}
-    lost = not_overruled(lost, new)
+    lost = _not_overruled(lost, new)
     overrides = {name: value for name, value in new.items() if value != getattr(stored, name)}
     live = {name: value for name, value in overrides.items() if name in LIVE_OPTIONS}
     config = replace(stored, **{k: v for k, v in overrides.items() if k not in live})
@@ -216,7 +211,7 @@ def _continue(
         )
     return RunStart(
         replace(config, scratch=given.get("scratch", False)),
-        last_given | as_stored(given),
+        last_given | _as_stored(given),
         steering,
         out,
         source=source,
@@ -254,3 +249,99 @@ def _check_known(checkpoint: dict[str, Any], path: Path | None) -> None:
                 f"{path} comes from a newer version of ppo_mpi: this one does not know "
                 f"{', '.join(unknown)}. Upgrade ppo_mpi."
             )
+
+
+def _split_suspects(lost: list[Row], summary: Row, given: Row) -> tuple[list[Row], list[Row]]:
+    """The changes to apply again, and those that the last job failed after."""
+    if "suspect_after" not in summary:
+        return lost, []
+    stage = summary["failed_in"]
+
+    def is_suspect(row: Row, name: str) -> bool:
+        if OPTIONS[name].group == "Limits" or given.get(name, ...) == row["values"][name]:
+            return False
+        if row["source"] == "control" or stage in (IN_UPDATE, DIVERGED):
+            return True
+        # What a script or a flag asks for is part of the result, which other faults must not alter.
+        return stage == IN_ROLLOUT and name in ("num_envs", "rollout_steps")
+
+    # A request is dropped whole, since its values may fit only together.
+    late = (row for row in lost if row["iteration"] > summary["suspect_after"])
+    suspects = [row for row in late if any(is_suspect(row, name) for name in row["values"])]
+    return [row for row in lost if row not in suspects], suspects
+
+
+def _without_suspects(
+    suspects: list[dict[str, Any]], stored: Config, steering: ChangesState, epochs_done: int
+) -> Config:
+    """The checkpoint's config, less the suspect changes of its own boundary."""
+    for row in reversed(suspects):
+        if position_of(row) == (epochs_done + 1, False):
+            stored = replace(stored, **row.get("before", {}))
+            steering.unscheduled = [n for n in steering.unscheduled if n not in row["values"]]
+    if values := live_values(suspects):
+        flags = " ".join(f"{flag_of(name)} {value}" for name, value in values.items())
+        log.warning(
+            f"The run failed after {', '.join(f'{k}={v}' for k, v in values.items())} was set, so "
+            f"it goes on without that change. To make it again, resume with {flags}."
+        )
+    return stored
+
+
+def _forced_options(given: dict[str, Any]) -> set[str]:
+    names = set(map(option_name, given.get("force", ())))
+    for name in sorted(names - given.keys()):
+        raise UsageError(f"force names {name}, but gives it no value. Pass {flag_of(name)} too.")
+    return names
+
+
+def _name_losing_flags(given: dict[str, Any], asked: dict[str, Any], live: dict[str, Any]) -> None:
+    for name, value in live.items():
+        if name not in asked and given.get(name, value) != value:
+            log.warning(
+                f"{name}={given[name]} is what this run was given before, so the live change to "
+                f"{value} stays. To go back to {given[name]}, add --force {name}."
+            )
+
+
+def _not_overruled(changes: list[dict[str, Any]], new: dict[str, Any]) -> list[dict[str, Any]]:
+    """Recorded changes, less those that would undo a value that this job was given."""
+    rows = (
+        row | {"values": {k: v for k, v in row["values"].items() if new.get(k, v) == v}}
+        for row in changes
+    )
+    return [row for row in rows if row["values"]]
+
+
+def _newly_given(given: dict[str, Any], last: dict[str, Any], stored: Config) -> dict[str, Any]:
+    """The options that differ from the value last given for them. Unsafe ones are refused."""
+    asked = {}
+    for name, value in _as_stored(given).items():
+        current = _as_stored({name: getattr(stored, name)})[name]
+        if value == last.get(name, ...) or (name, value) == ("shards", 0):
+            continue
+        if is_placeholder(value) and is_placeholder(current):
+            continue
+        if OPTIONS[name].change != "never":
+            asked[name] = given[name]
+        elif value != "auto" and not _may_be_the_same(value, current):
+            raise UsageError(
+                f"{name} cannot change on resume: the run has {getattr(stored, name)!r}, and "
+                f"{given[name]!r} was given. Leave it out, or start a new run."
+            )
+    return asked
+
+
+def _may_be_the_same(given: Any, stored: Any) -> bool:
+    """A function that has no name to be imported by must be taken on trust when it comes again."""
+    if isinstance(given, list) and isinstance(stored, list):
+        return len(given) == len(stored) and all(map(_may_be_the_same, given, stored))
+    if is_placeholder(given) and isinstance(stored, str) and ":" in stored:
+        return bool(given.endswith(f" {stored.partition(':')[2]}>"))  # its module is now the script
+    return bool(given == stored) or (is_placeholder(stored) and given is not None)
+
+
+def _as_stored(options: dict[str, Any]) -> dict[str, Any]:
+    """As given.json holds them, so that values from a file, a flag or Python compare equal."""
+    plain = json.loads(json.dumps(storable(options)))
+    return encode(plain, {})

@@ -7,7 +7,7 @@ import pytest
 from ppo_mpi import Trainer
 from ppo_mpi.run import saving
 from tests.support.endings import fail, saved_iteration, saved_iterations, weights
-from tests.support.runs import summary, tiny
+from tests.support.runs import assert_same_run, summary, tiny
 
 
 def train(monkeypatch, iteration_seconds, save_seconds, **options):
@@ -62,3 +62,18 @@ def test_a_run_has_a_checkpoint_and_a_policy_from_its_start(monkeypatch):
     assert not weights("run")["policy_head.bias"].any()
     assert summary("run")["saved"] == {"checkpoint_iteration": 0, "policy_grad_steps": 0}
     assert Trainer(resume="run").fit()["saved"]["checkpoint_iteration"] == 4
+
+
+def test_a_live_run_can_be_copied_though_its_snapshots_are_replaced_meanwhile(monkeypatch):
+    monkeypatch.setattr(saving, "LEAST_SECONDS", 0)
+    monkeypatch.setattr(saving, "SHARE", float("inf"))
+    copies = []
+
+    def begin_a_copy(trainer, epoch, step):
+        if step == 9:
+            copies.append(Trainer(resume="run", out="copy"))
+
+    tiny("run", total_steps=1024).fit(begin_a_copy)
+    assert 1 not in saved_iterations("run")
+    assert copies[0].fit()["resumes"][0]["iteration"] == 1
+    assert_same_run("copy", "run")

@@ -2,6 +2,7 @@
 
 Every run must end with the bits and the logs of one that was never disturbed. Most jobs are forked
 from this process, which has imported everything; the rest are real mpirun jobs on several ranks.
+A kill loses the training since the job's newest checkpoint, and the most seconds of that are told.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import os
 import random
 import shutil
 import signal
+import statistics
 import sys
 import tempfile
 import time
@@ -27,12 +29,12 @@ KINDS = {
     "ewma": {
         "env": "CartPole-v1",
         "algo": "ppo-ewma",
-        "batch_schedule": f"0:32,{3 * STEPS}:48,{20 * STEPS}:64",
+        "batch_schedule": f"0:32,{3 * STEPS}:48,{15 * STEPS}:64",
         "lr_schedule": "linear",
         "normalize_obs": True,
         "normalize_reward": True,
     },
-    "steered": {"env": "tests.support.faulty:Drift", "checkpoint_every": 3 * STEPS},
+    "steered": {"env": "tests.support.faulty:Drift"},
     "native": {"env": "CartPole-v1", "vector": "native", "eval_every": 700, "eval_episodes": 3},
     "replay": {"env": "Pendulum-v1", "replay_iterations": 3, "prioritized": True, "staleness": 1},
     "ppg": {"env": "tests.support.faulty:Drift", "algo": "ppg", "phase_iterations": 4},
@@ -50,9 +52,9 @@ def steer(trainer, epoch, step):
         trainer.call_envs("set_wind", step % 7 / 100)
 
 
-def train(run, kind, seed, iterations):
+def train(run, kind, seed, iterations, every):
     sizes = {"num_envs": 2 * SHARDS, "shards": SHARDS, "total_steps": int(iterations) * STEPS}
-    options = TINY | sizes | {"checkpoint_every": STEPS, "seed": seed} | KINDS[kind]
+    options = TINY | sizes | {"checkpoint_every": every, "seed": seed} | KINDS[kind]
     Trainer(resume=run, **options).fit(steer if kind == "steered" else None)
 
 
@@ -76,10 +78,14 @@ class Forked(multiprocessing.get_context("fork").Process):
 
 
 class Trial:
-    def __init__(self, folder, kind, seed, iterations=40):
+    """With `every`, a checkpoint comes after so many steps. Otherwise runs save as by default."""
+
+    def __init__(self, folder, kind, seed, iterations, every=None):
         self.folder, self.rng = Path(folder, kind), random.Random(f"{kind} {seed}")
-        self.arguments = kind, seed, iterations
-        self.tally = Counter(kills=0)
+        self.arguments = kind, seed, iterations, every
+        self.tally, self.seconds_lost = Counter(kills=0), []
+        # Training is killed up to this long after a checkpoint: over a whole interval, or two.
+        self.span = 0.03 if every else 1.5
 
     @property
     def run(self):
@@ -130,6 +136,7 @@ class Trial:
         of_launcher = rng.random() < 0.3 and ranks > 1
         (moment,) = rng.choices(list(MOMENTS), list(MOMENTS.values()))
         saves, fraction, pick = rng.randint(1, 2), rng.random(), rng.randrange(ranks)
+        saves = saves if self.arguments[-1] else 1
         began, first = time.time_ns(), self._newest()
         with self._job(ranks) as (job, pids):
 
@@ -144,8 +151,8 @@ class Trial:
             litter = shared_memory_of(pids) if ranks > 1 else []
             if moment == "save":
                 wait(lambda: self._half_written(began), 0.0005)
-            time.sleep(fraction * (0.03 if moment == "training" else 0.001))
-            in_save = self._half_written(began)
+            time.sleep(fraction * (self.span if moment == "training" else 0.001))
+            in_save, killed_at = self._half_written(began), time.time()
             if running := job.poll() is None:
                 with suppress(ProcessLookupError):
                     os.kill(job.pid if of_launcher else pids[pick % len(pids)], signal.SIGKILL)
@@ -164,7 +171,18 @@ class Trial:
         victim = "the launcher" if of_launcher else "one rank of several" if ranks > 1 else "a fork"
         self.tally.update({"kills": 1, f"of {victim}": 1, "during a save": in_save})
         self.tally["that left a save half written"] += self._half_written(began)
-        return f"killed {victim} ({moment}) after checkpoint {self._newest()}"
+        self.seconds_lost.append(lost := self._lost(began / 1e9, killed_at))
+        return f"killed {victim} ({moment}) after checkpoint {self._newest()}, {lost:.2f} s lost"
+
+    def _lost(self, began, killed_at):
+        """The seconds for which the job had trained since its newest checkpoint."""
+        since = summary(self.run)["started_at"] if (self.run / "summary.json").exists() else 0
+        if since < began:  # it was still starting
+            return 0.0
+        if newest := self._newest():
+            arrays = self.run / "checkpoints" / f"{newest:06d}" / "arrays.safetensors"
+            since = max(since, arrays.stat().st_mtime)
+        return max(0.0, killed_at - since)
 
     def _newest(self):
         with suppress(FileNotFoundError):
@@ -188,15 +206,19 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="of the runs and of the kills [0]")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS), help="[all]")
     parser.add_argument("--mpirun-share", type=float, default=0.05, help="of the kills [0.05]")
+    parser.add_argument("--iterations", type=int, default=2000, help="of each run [2000]")
     flags = parser.parse_args()
-    folder, total = tempfile.mkdtemp(prefix="ppo_mpi-faults-"), Counter()
+    folder, total, lost = tempfile.mkdtemp(prefix="ppo_mpi-faults-"), Counter(), []
     print(f"The runs are in {folder}", flush=True)
     for place, kind in enumerate(flags.kinds):
         rounds = len(range(place, flags.rounds, len(flags.kinds)))
-        trial, launched = Trial(folder, kind, flags.seed), round(flags.mpirun_share * rounds)
+        trial = Trial(folder, kind, flags.seed, flags.iterations)
+        launched = round(flags.mpirun_share * rounds)
         total.update(trial.play(rounds, launched, lambda line: print(line, flush=True)))
+        lost += trial.seconds_lost
     shutil.rmtree(folder)  # after a failure it stays, to be looked at
     print(", ".join(f"{count} {what}" for what, count in total.items()))
+    print(f"Seconds lost: {statistics.median(lost):.2f} as the median, {max(lost):.2f} at most")
 
 
 if __name__ == "__main__":
