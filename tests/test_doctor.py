@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ppo_mpi.nets.gpu_driver import gpu_drivers
+from ppo_mpi.nets.devices import gpu_drivers
 from ppo_mpi.parallel.survey import Reduction, hosts_and_blocks
 from ppo_mpi.parallel.world import World
 from ppo_mpi.tools import mpi

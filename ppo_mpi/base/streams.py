@@ -9,10 +9,44 @@ from typing import Any
 
 import numpy as np
 
+# Between keys that must draw differently. Torch's CPU generator reads only the low 32 bits of one.
+KEY_STRIDE = 0x9E3779B1
 WARNING = (
     "The environment draws from the global generator of {}, so results depend on the rank count "
     "and a resume is not exact. Draw from self.np_random instead."
 )
+
+
+def stream(seed: int, purpose: str, *indices: int) -> np.random.Generator:
+    return np.random.default_rng(_sequence(seed, purpose, indices))
+
+
+def derived_seed(seed: int, purpose: str, *indices: int) -> int:
+    """A seed below 2³¹, which every environment library accepts."""
+    return int(_sequence(seed, purpose, indices).generate_state(1)[0] >> 1)
+
+
+def policy_seed(seed: int, number: int) -> int:
+    """The root of the streams of a run's policy. The first has the run's own."""
+    return derived_seed(seed, "policy", number) if number else seed
+
+
+def _sequence(seed: int, purpose: str, indices: tuple[int, ...]) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()), *indices))
+
+
+@contextmanager
+def borrowed_global_generators(seed: int) -> Iterator[None]:
+    """Users' code that draws from these must neither disturb the process nor depend on its rank."""
+    with ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state(legacy=False))
+        random.seed(seed)
+        np.random.seed(seed)
+        if torch := sys.modules.get("torch"):
+            undo.callback(torch.set_rng_state, torch.get_rng_state())
+            torch.default_generator.manual_seed(seed)
+        yield
 
 
 def global_generators() -> dict[str, Any]:
@@ -31,39 +65,3 @@ def _flattened(state: Any) -> Any:
     if isinstance(state, dict):
         return [_flattened(value) for value in state.values()]
     return state.tobytes() if isinstance(state, np.ndarray) else state
-
-
-# Between keys that must draw differently. Torch's CPU generator reads only the low 32 bits of one.
-KEY_STRIDE = 0x9E3779B1
-
-
-def stream(seed: int, purpose: str, *indices: int) -> np.random.Generator:
-    return np.random.default_rng(_sequence(seed, purpose, indices))
-
-
-def derived_seed(seed: int, purpose: str, *indices: int) -> int:
-    """A seed below 2³¹, which every environment library accepts."""
-    return int(_sequence(seed, purpose, indices).generate_state(1)[0] >> 1)
-
-
-def policy_seed(seed: int, number: int) -> int:
-    """The root of the streams of a run's policy. The first has the run's own."""
-    return derived_seed(seed, "policy", number) if number else seed
-
-
-@contextmanager
-def borrowed_global_generators(seed: int) -> Iterator[None]:
-    """Users' code that draws from these must neither disturb the process nor depend on its rank."""
-    with ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state(legacy=False))
-        random.seed(seed)
-        np.random.seed(seed)
-        if torch := sys.modules.get("torch"):
-            undo.callback(torch.set_rng_state, torch.get_rng_state())
-            torch.default_generator.manual_seed(seed)
-        yield
-
-
-def _sequence(seed: int, purpose: str, indices: tuple[int, ...]) -> np.random.SeedSequence:
-    return np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()), *indices))

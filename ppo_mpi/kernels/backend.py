@@ -12,8 +12,7 @@ from ppo_mpi.kernels import driver, passes
 from ppo_mpi.kernels.forward import Model
 from ppo_mpi.kernels.weights import Weights
 from ppo_mpi.nets.backend import Acted, Slots, Update, Vector, lacks_proximal
-from ppo_mpi.nets.graph import Graph
-from ppo_mpi.nets.network import ModelSpec
+from ppo_mpi.nets.network import Graph, ModelSpec
 from ppo_mpi.nets.observations import Observations
 
 if TYPE_CHECKING:
@@ -45,7 +44,7 @@ class FusedBackend:
         import torch
 
         from ppo_mpi.nets.actor_critic import ActorCritic
-        from ppo_mpi.nets.autograd import seeded
+        from ppo_mpi.nets.torch_backend import seeded
 
         with seeded(0):
             module = ActorCritic(self._spec)

@@ -1,6 +1,6 @@
 """`ActorCritic.assess`, written onto a Tape. Each output costs only if it is asked for."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
@@ -18,8 +18,7 @@ from ppo_mpi.kernels.layers.recurrent import cell
 from ppo_mpi.kernels.program import Matrix
 from ppo_mpi.kernels.tape import Parameter, Tape
 from ppo_mpi.kernels.weights import Weights
-from ppo_mpi.nets.graph import LOG_STD, Graph, Node
-from ppo_mpi.nets.network import OBSERVATION_CLIP, ModelSpec
+from ppo_mpi.nets.network import LOG_STD, OBSERVATION_CLIP, Graph, ModelSpec, Node
 
 # By `Node.kind`. Each takes the tape, then the node's inputs, weights and settings.
 LAYERS: dict[str, Callable[..., Matrix]] = {
@@ -32,6 +31,12 @@ LAYERS: dict[str, Callable[..., Matrix]] = {
     "detach": joins.detach,
 }
 FAMILIES = {"gaussian": GAUSSIAN, "tanh": TANH_GAUSSIAN, "beta": BETA}
+# What the kernels cover of the options that name a part of the network. Any other takes torch.
+CHOICES: dict[str, Collection[str | None]] = {
+    "activation": ACTIVATIONS,
+    "distribution": FAMILIES,
+    "recurrent": (None, "gru", "lstm"),
+}
 
 
 class Model(NamedTuple):

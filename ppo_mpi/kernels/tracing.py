@@ -21,7 +21,7 @@ from ppo_mpi.base.streams import (
     generators_used_since,
     global_generators,
 )
-from ppo_mpi.nets.graph import Encoded, Node
+from ppo_mpi.nets.network import Encoded, Node
 
 _QUERIES = {"shape", "size", "ndim", "dim", "len", "numel", "dtype", "device", "is_cuda"}
 # These only select or rearrange values. What they do is found by calling them on indices.

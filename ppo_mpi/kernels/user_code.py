@@ -19,11 +19,9 @@ from ppo_mpi.errors import UsageError
 from ppo_mpi.kernels.backend import FusedBackend, Sums
 from ppo_mpi.kernels.passes import OUTPUTS
 from ppo_mpi.kernels.tracing import Attributes, Obstacle, structure, trace
-from ppo_mpi.nets.autograd import seeded
 from ppo_mpi.nets.backend import Update, Vector, is_auxiliary, lacks_proximal
-from ppo_mpi.nets.graph import Encoded, graph_of, observations
-from ppo_mpi.nets.network import ModelSpec
-from ppo_mpi.nets.torch_backend import actor_critic_backend
+from ppo_mpi.nets.network import Encoded, ModelSpec, graph_of, observations
+from ppo_mpi.nets.torch_backend import actor_critic_backend, seeded
 
 # A model may also read what is no attribute of its own, so it is traced again now and then.
 _STEPS_BETWEEN_TRACES = 500

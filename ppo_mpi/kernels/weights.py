@@ -16,7 +16,7 @@ from ppo_mpi.kernels.program import Matrix, Program, aligned_rows
 from ppo_mpi.kernels.tape import Parameter
 from ppo_mpi.nets.actions import LOG_STD_BOUNDS
 from ppo_mpi.nets.backend import ADAM_BETAS, Update, Vector
-from ppo_mpi.nets.graph import LOG_STD, Graph
+from ppo_mpi.nets.network import LOG_STD, Graph
 
 _NORM, _COUNT, _MAX_NORM, _STEP_SIZE, _EPSILON, _KEPT, _SHARE = range(7)
 # A layer whose outputs are Columns reads its weight as it lies.

@@ -11,9 +11,8 @@ from ppo_mpi.base.trees import Tree
 from ppo_mpi.config.naming import check_signature, load_named, name_of
 from ppo_mpi.errors import UsageError
 from ppo_mpi.nets.distributions import Distribution
-from ppo_mpi.nets.graph import POLICY_GAIN, VALUE_GAIN
 from ppo_mpi.nets.layers import Encoder, Memory, orthogonal
-from ppo_mpi.nets.network import OBSERVATION_CLIP, ModelSpec, Torso
+from ppo_mpi.nets.network import OBSERVATION_CLIP, POLICY_GAIN, VALUE_GAIN, ModelSpec, Torso
 from ppo_mpi.nets.observations import MASK_KEY
 
 

@@ -1,4 +1,4 @@
-"""An environment's two codecs, and the check of what it returns."""
+"""An environment's two codecs together, and the checks of what it returns."""
 
 import math
 import sys
@@ -14,6 +14,9 @@ from ppo_mpi.nets.actions import ActionCodec
 from ppo_mpi.nets.observations import ObservationCodec, Observations
 from ppo_mpi.nets.spaces import leaves, path_name, pick
 
+# Up to this many, searching the bytes is quicker than any NumPy arithmetic.
+_FEW_VALUES = 512
+_TOP_BYTE = 3 if sys.byteorder == "little" else 0
 # Relative to a bound, what rounding to another float type can add.
 _ROUNDING = 1e-5
 
@@ -59,11 +62,6 @@ def is_out_of_bounds(values: np.ndarray, space: Any) -> bool:
     slack = _ROUNDING * (1 + abs(values.astype(np.float64))) if space.dtype.kind == "f" else 0
     with np.errstate(invalid="ignore"):
         return bool((values + slack < low).any() or (values - slack > high).any())
-
-
-# Up to this many, searching the bytes is quicker than any NumPy arithmetic.
-_FEW_VALUES = 512
-_TOP_BYTE = 3 if sys.byteorder == "little" else 0
 
 
 @dataclass(frozen=True)

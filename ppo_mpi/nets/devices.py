@@ -1,18 +1,22 @@
-"""Choose a rank's device, and keep the traffic with it low."""
+"""A rank's device, and why torch finds no GPU. `doctor` imports this, so torch loads on use."""
 
+import subprocess
 import warnings
-from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
-import torch
-from torch import Tensor, nn
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from ppo_mpi.errors import UsageError
-from ppo_mpi.nets.gpu_driver import gpu_drivers, why_no_gpu
+
+if TYPE_CHECKING:
+    import torch
+
+# The oldest driver that runs each major version of CUDA.
+_LEAST_DRIVER = {"11": 450, "12": 525, "13": 580}
 
 
-def pick_device(name: str, host_rank: int) -> torch.device:
+def pick_device(name: str, host_rank: int) -> "torch.device":
+    import torch
+
     if name == "cpu":
         return torch.device("cpu")
     with warnings.catch_warnings(record=True) as complaints:
@@ -30,34 +34,27 @@ def pick_device(name: str, host_rank: int) -> torch.device:
     return device
 
 
-def download(tensors: Sequence[Tensor]) -> list[np.ndarray]:
-    """Float32 tensors as arrays. Every copy from a GPU waits for it, so they come in one."""
-    if tensors[0].is_cpu:
-        return [tensor.numpy() for tensor in tensors]
-    joined = torch.cat([tensor.reshape(-1) for tensor in tensors]).cpu()
-    parts = joined.split([tensor.numel() for tensor in tensors])
-    return [part.view(tensor.shape).numpy() for part, tensor in zip(parts, tensors, strict=True)]
+def gpu_drivers() -> tuple[str, ...]:
+    """The driver's version, once for each GPU that it lists."""
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    with suppress(OSError, subprocess.SubprocessError):
+        listing = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True)
+        return tuple(listing.stdout.split())
+    return ()
 
 
-def keep_recurrent_layers_from_cudnn(module: nn.Module) -> None:
-    """cuDNN refuses their backward pass in eval mode, which is the only mode that we use.
-
-    It would also move their weights out of the flat vector, after which they would not train.
-    """
-    for layer in module.modules():
-        if isinstance(layer, nn.RNNBase):
-            layer.register_forward_pre_hook(_switch_cudnn_off)
-            layer.register_forward_hook(_restore_cudnn, always_call=True)
-            vars(layer)["flatten_parameters"] = _leave_in_place
-
-
-def _switch_cudnn_off(layer: nn.Module, inputs: Any) -> None:
-    vars(layer)["_had_cudnn"], torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-
-
-def _restore_cudnn(layer: nn.Module, inputs: Any, output: Any) -> None:
-    torch.backends.cudnn.enabled = vars(layer).pop("_had_cudnn", torch.backends.cudnn.enabled)
-
-
-def _leave_in_place() -> None:
-    pass
+def why_no_gpu(cuda: str | None, drivers: tuple[str, ...]) -> tuple[str, str]:
+    """Why a torch that was built for this CUDA version finds no GPU, and the remedy."""
+    major = drivers[0].partition(".")[0] if drivers else ""
+    driver = int(major) if major.isdecimal() else None
+    build = "cu126" if driver and driver < _LEAST_DRIVER["13"] else "cu130"
+    remedy = f"Install a CUDA build that suits the driver: TORCH={build} scripts/setup."
+    if driver and driver < _LEAST_DRIVER["12"]:
+        remedy = f"Have the driver updated, to {_LEAST_DRIVER['12']} at least."
+    if not cuda:
+        return "is a build without CUDA", remedy
+    needed = _LEAST_DRIVER.get(cuda.partition(".")[0], 0)
+    if driver and driver < needed:
+        cause = f"is built for CUDA {cuda}, and NVIDIA driver {drivers[0]} is too old for that"
+        return f"{cause}: it needs {needed} or later", remedy
+    return "finds no GPU", "Check CUDA_VISIBLE_DEVICES, and that the job was given a GPU."

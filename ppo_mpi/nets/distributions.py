@@ -16,6 +16,8 @@ from ppo_mpi.nets.actions import LOG_STD_BOUNDS, ActionCodec
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 # Gauss-Hermite quadrature: E[f(z)] ≈ Σ weight·f(node), for a standard normal z.
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
+# Finite, so that 0 × log p stays 0 and gradients stay finite.
+_ILLEGAL = -1e30
 # Samples stay this far inside the bounds, at which a Beta's density is 0.
 _BETA_MARGIN = 1e-6
 
@@ -192,10 +194,6 @@ def continuous_distribution(named: Named, size: int) -> Continuous:
     if isinstance(named, str) and named in _BUILT_IN:
         return _BUILT_IN[named](size)
     return UserDistribution(named, size)
-
-
-# Finite, so that 0 × log p stays 0 and gradients stay finite.
-_ILLEGAL = -1e30
 
 
 class Distribution(nn.Module):

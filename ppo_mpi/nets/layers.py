@@ -8,11 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from ppo_mpi.errors import UsageError
-from ppo_mpi.nets.graph import HIDDEN_GAIN, LAYER_NORM_EPSILON
-from ppo_mpi.nets.network import ModelSpec, Torso
+from ppo_mpi.nets.network import HIDDEN_GAIN, LAYER_NORM_EPSILON, ModelSpec, Torso
 from ppo_mpi.nets.observations import ImageLeaf
 from ppo_mpi.nets.products import linear
 
+_ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU, "gelu": nn.GELU}
+_NATURE_MIN_SIDE = 36
+# Pixels whose activations still fit in a CPU's cache. Larger passes are slower, not faster.
+_PIXELS_AT_ONCE = {"nature": 2**20, "impala": 2**17}
 # With its padding, a batch of episodes holds at most this many times the minibatch's steps.
 _MOST_PADDED = 3
 
@@ -100,12 +103,6 @@ def _taken(tensor: Tensor, rows: np.ndarray) -> Tensor:
     return tensor.index_select(0, torch.from_numpy(rows).to(tensor.device, non_blocking=True))
 
 
-_ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU, "gelu": nn.GELU}
-_NATURE_MIN_SIDE = 36
-# Pixels whose activations still fit in a CPU's cache. Larger passes are slower, not faster.
-_PIXELS_AT_ONCE = {"nature": 2**20, "impala": 2**17}
-
-
 class Encoder(nn.Module):
     """Takes `vector` [n, features] and each image as [n, channels, height, width]."""
 
@@ -118,9 +115,8 @@ class Encoder(nn.Module):
             self.add_module(image.key, _image_encoder(image, torso.encoder))
 
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
-        if (
-            self._features and inputs["vector"].shape[1] > self._features
-        ):  # the rest is the critic's
+        # The columns beyond its own are the critic's.
+        if self._features and inputs["vector"].shape[1] > self._features:
             inputs = inputs | {"vector": inputs["vector"][:, : self._features]}
         features = [part(inputs[key]) for key, part in self.named_children()]
         return features[0] if len(features) == 1 else torch.cat(features, -1)
@@ -202,3 +198,27 @@ def _kind(image: ImageLeaf, asked: str) -> str:
     if asked == "auto":
         return "nature" if min(image.shape[:2]) > 64 else "impala"
     return asked
+
+
+def keep_recurrent_layers_from_cudnn(module: nn.Module) -> None:
+    """cuDNN refuses their backward pass in eval mode, which is the only mode that we use.
+
+    It would also move their weights out of the flat vector, after which they would not train.
+    """
+    for layer in module.modules():
+        if isinstance(layer, nn.RNNBase):
+            layer.register_forward_pre_hook(_switch_cudnn_off)
+            layer.register_forward_hook(_restore_cudnn, always_call=True)
+            vars(layer)["flatten_parameters"] = _leave_in_place
+
+
+def _switch_cudnn_off(layer: nn.Module, inputs: Any) -> None:
+    vars(layer)["_had_cudnn"], torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+
+
+def _restore_cudnn(layer: nn.Module, inputs: Any, output: Any) -> None:
+    torch.backends.cudnn.enabled = vars(layer).pop("_had_cudnn", torch.backends.cudnn.enabled)
+
+
+def _leave_in_place() -> None:
+    pass

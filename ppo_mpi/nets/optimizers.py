@@ -1,4 +1,4 @@
-"""A user's own torch optimiser, on parameters that view the flat vector."""
+"""The torch backend's optimisers: Adam on the flat vector, or a user's own on views of it."""
 
 import inspect
 from collections.abc import Callable, Sequence

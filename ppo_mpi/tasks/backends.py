@@ -1,4 +1,4 @@
-"""Pick a backend, and say why."""
+"""Pick a backend, say why, and build it."""
 
 import hashlib
 import math
@@ -13,16 +13,16 @@ from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import OPTIONS
 from ppo_mpi.errors import UsageError
 from ppo_mpi.nets.backend import Backend, CompileError
-from ppo_mpi.nets.graph import graph_of, initial_tensors
-from ppo_mpi.nets.network import ModelSpec
+from ppo_mpi.nets.network import ModelSpec, graph_of, initial_tensors
 
-# Each module's digest when the kernels were last made to equal it. If you change both sides alike,
-# put the new digest here: `python -m ppo_mpi.tasks.backends` prints them.
+# The torch code that the kernels restate. An edit to it sends every run to torch.
+# Once the kernels equal it again, or the option that you added has `fused=False`, put the new
+# digest here: `python -m ppo_mpi.tasks.backends` prints them.
 RESTATED = {
-    "learn.losses": "2789d7fc0286",
-    "nets.distributions": "e42e65a1e828",
-    "nets.actor_critic": "688648260186",
-    "nets.layers": "b4c14afa0b38",
+    "learn.losses": "001c94a5b7ed",
+    "nets.distributions": "11fb5bd62363",
+    "nets.actor_critic": "07ae814002a3",
+    "nets.layers": "c756dc8afe2a",
 }
 _OWN_HOMES = ("ppo_mpi", "torch", "builtins", "types", "typing", "collections", "abc")
 
@@ -59,14 +59,6 @@ def _is_patched(name: str) -> bool:
     return any(home.partition(".")[0] not in _OWN_HOMES for home in homes)
 
 
-# The kinds of part in `Network.parts` that the kernels have. Any other goes to torch.
-_FUSED_PARTS = {
-    *("dual", "shared", "detached", "auxiliary value", "model"),
-    *("tanh", "relu", "elu", "silu", "gelu", "layer_norm", "gru", "lstm"),
-    *("gaussian head", "tanh head", "beta head"),
-}
-
-
 def choose_backend(spec: ModelSpec) -> tuple[str, str]:
     """The backend's name, and the reason for it."""
     config, obstacle = spec.config, next(_beyond_the_kernels(spec), None)
@@ -88,7 +80,10 @@ def choose_backend(spec: ModelSpec) -> tuple[str, str]:
 
 
 def _beyond_the_kernels(spec: ModelSpec) -> Iterator[str]:
-    yield from (words for kind, words in spec.network.parts().items() if kind not in _FUSED_PARTS)
+    if spec.codecs.observation.images:
+        yield "image observations"
+    if spec.network.has_user_distribution:
+        yield f"distribution={name_of(spec.network.distribution)}"
     for name, option in OPTIONS.items():
         if not option.fused and spec.config.is_set(name):
             yield f"{name}={name_of(getattr(spec.config, name))}" if option.choices else name
@@ -100,8 +95,12 @@ def _trial(spec: ModelSpec) -> str | None:
     """Compile the kernels that the run needs. Returns what stands in their way."""
     try:
         from ppo_mpi.kernels.backend import FusedBackend
+        from ppo_mpi.kernels.forward import CHOICES
     except Exception as error:  # Numba is missing, or its inner parts have changed
         raise CompileError(error) from error
+    for name, covered in CHOICES.items():
+        if (choice := getattr(spec.config, name)) not in covered:
+            return f"{name}={choice}"
     if not spec.config.model:
         graph = graph_of(spec)
         if not (obstacle := _too_wide(spec, graph.shapes.values())):
@@ -136,6 +135,15 @@ def cpu_lacks_bfloat16() -> bool:
     except RuntimeError:
         return False
     return "sse2" in features and not features & {"avx512bf16", "amx-bf16"}
+
+
+def may_share_passes(spec: ModelSpec) -> bool:
+    """Whether torch may act for several shards at once.
+
+    A user's network may mix its rows, and whatever draws numbers needs each shard's own key.
+    """
+    is_plain = not spec.network.has_user_code and spec.config.has_log_std
+    return is_plain or spec.config.device != "cpu"  # where equal bits are not promised
 
 
 def make_backend(

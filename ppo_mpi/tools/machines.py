@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ppo_mpi.config.options import VERSION
-from ppo_mpi.nets.gpu_driver import gpu_drivers, why_no_gpu
+from ppo_mpi.nets.devices import gpu_drivers, why_no_gpu
 from ppo_mpi.run.provenance import cpu_type, version_of
 from ppo_mpi.tools.finding import Finding
 

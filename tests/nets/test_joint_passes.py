@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppo_mpi.nets.joint_passes import passes
-from ppo_mpi.nets.torch_backend import TorchBackend
+from ppo_mpi.nets.torch_backend import TorchBackend, passes
 from tests.support.networks import Noisy
 from tests.support.puzzles import Recall
 from tests.support.runs import assert_same_on_one_rank, tiny

@@ -17,11 +17,10 @@ from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.hooks import RolloutHooks
 from ppo_mpi.learn.rollout import Report, envs_of
 from ppo_mpi.learn.state import PolicyState, RunState
-from ppo_mpi.nets.joint_passes import may_share_passes
 from ppo_mpi.nets.network import ModelSpec
 from ppo_mpi.nets.user_modules import UserModules
 from ppo_mpi.parallel.world import World
-from ppo_mpi.tasks.backends import choose_backend, make_backend
+from ppo_mpi.tasks.backends import choose_backend, make_backend, may_share_passes
 from ppo_mpi.tasks.compiled.choice import choose_compiled, params_of
 from ppo_mpi.tasks.gym.collector import EnvCollector
 from ppo_mpi.tasks.gym.footprint import Footprint

@@ -11,7 +11,7 @@ import torch
 from ppo_mpi.base.streams import derived_seed
 from ppo_mpi.base.trees import Tree, tree_map
 from ppo_mpi.config.options import Config
-from ppo_mpi.nets.autograd import Autograd, seeded
+from ppo_mpi.nets.torch_backend import Autograd, seeded
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.tasks.text.decoding import Completions, Decoder, can_share_prompts, fitted
 from ppo_mpi.tasks.text.group_loss import group_loss

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ppo_mpi.errors import TrainingError, UsageError
-from ppo_mpi.nets.devices import download
+from ppo_mpi.nets.torch_backend import download
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.tasks.text.model import Prediction, TextPolicy
 from ppo_mpi.tasks.text.tokens import right_padded

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from ppo_mpi.base.trees import Tree
 from ppo_mpi.config.options import Config
-from ppo_mpi.learn.loss_hooks import Loss
-from ppo_mpi.learn.losses import Terms, approximate_kl, clipped_surrogate
+from ppo_mpi.learn.losses import Loss, Terms, approximate_kl, clipped_surrogate
 
 # The log ratios of a long completion's tokens can add up to more than float32 can exponentiate.
 _MAX_LOG_RATIO = 20.0

@@ -14,7 +14,7 @@ from ppo_mpi.base.messages import log
 from ppo_mpi.config.naming import is_placeholder, load_named, name_of
 from ppo_mpi.config.options import Config, Named
 from ppo_mpi.errors import TrainingError, UsageError
-from ppo_mpi.nets.autograd import seeded
+from ppo_mpi.nets.torch_backend import seeded
 from ppo_mpi.tasks.text.prompts import Prompt
 from ppo_mpi.tasks.text.reward_functions import RewardFunction
 
