@@ -1,81 +1,135 @@
-"""The kinds of metric, and how each is merged across the parts that report it.
+"""A buffer's counts of what came, went and was sampled, and how several buffers' are merged.
 
-A report holds each part's own figures, and a merged figure is never fed back into a part. That is
-what keeps a lifetime total exact however often it is read.
+A report holds each buffer's own figures, and a merged figure is never fed back into a buffer. That
+is what keeps a lifetime total exact however often it is read.
 """
 
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ppo_mpi.errors import UsageError
 
-
-@dataclass(frozen=True)
-class Interval:
-    """Events since the last report. Merged by adding; successive reports add up too."""
-
-    count: int
-
-
-@dataclass(frozen=True)
-class Lifetime:
-    """Events since the start. Merged by adding; a later report replaces an earlier one."""
-
-    count: int
+_COUNTERS = (
+    "num_env_steps_added",
+    "num_env_steps_evicted",
+    "num_episodes_added",
+    "num_episodes_evicted",
+    "num_env_steps_sampled",
+    "num_env_steps_per_sample",
+    "num_env_steps_reused",
+)
+_MEANS = ("env_step_utilization", "sample_age_env_steps", "sample_age_adds")
 
 
 @dataclass(frozen=True)
-class Gauge:
-    """An amount held now, which can fall. Merged by adding what the parts hold."""
+class Metric:
+    """A count, or with a weight a mean. Both parts add up, so a buffer weighs what it saw."""
 
-    level: int
+    total: int
+    weight: int | None = None
 
+    def __add__(self, other: "Metric") -> "Metric":
+        weight = None if self.weight is None else self.weight + (other.weight or 0)
+        return Metric(self.total + other.total, weight)
 
-@dataclass(frozen=True)
-class Mean:
-    """A mean kept as its two parts, so that merging weights each part by what it saw."""
-
-    total: float
-    weight: float
-
-
-Metric = Interval | Lifetime | Gauge | Mean
-Report = Mapping[str, Metric]
-
-
-def merge_reports(reports: Sequence[Report]) -> dict[str, float | int | None]:
-    """One figure a name, added in list order. A mean of nothing is None."""
-    return {name: _figure(metric) for name, metric in merge_metrics(reports).items()}
+    @property
+    def figure(self) -> float | int | None:
+        if self.weight is None:
+            return self.total
+        return self.total / self.weight if self.weight else None
 
 
-def merge_metrics(reports: Sequence[Report]) -> Report:
+Metrics = Mapping[str, Metric]
+
+
+def merge_reports(reports: Sequence[Metrics]) -> dict[str, float | int | None]:
+    """One figure a name. A mean of nothing is None."""
+    return {name: metric.figure for name, metric in merge_metrics(reports).items()}
+
+
+def merge_metrics(reports: Sequence[Metrics]) -> Metrics:
     merged: dict[str, Metric] = {}
     for report in reports:
         for name, metric in report.items():
-            merged[name] = _merge(name, merged[name], metric) if name in merged else metric
+            if not isinstance(metric, Metric):
+                raise UsageError(
+                    f"{metric!r} is a figure, not a metric. Merge the results of report()."
+                )
+            merged[name] = merged[name] + metric if name in merged else metric
     return merged
 
 
-def _merge(name: str, first: Metric, second: Metric) -> Metric:
-    match first, second:
-        case Interval(a), Interval(b):
-            return Interval(a + b)
-        case Lifetime(a), Lifetime(b):
-            return Lifetime(a + b)
-        case Gauge(a), Gauge(b):
-            return Gauge(a + b)
-        case Mean() as left, Mean() as right:
-            return Mean(left.total + right.total, left.weight + right.weight)
-    raise UsageError(
-        f"'{name}' is {first!r} in one report and {second!r} in another. "
-        "Give each kind of metric its own name."
-    )
+class Ledger:
+    """Everything is an integer, so no figure depends on the order of adding."""
 
+    def __init__(self, window: int) -> None:
+        self._lifetime = dict.fromkeys(_COUNTERS, 0)
+        self._unread = dict.fromkeys(_COUNTERS, 0)
+        # An entry a sample: its steps, then the total over those steps for each of _MEANS.
+        self._recent: deque[list[int]] = deque(maxlen=window)
 
-def _figure(metric: Metric) -> float | int | None:
-    match metric:
-        case Interval(figure) | Lifetime(figure) | Gauge(figure):
-            return figure
-        case Mean(total, weight):
-            return total / weight if weight else None
-    raise UsageError(f"{metric!r} is a figure, not a metric. Merge the results of report().")
+    @property
+    def window(self) -> int:
+        return self._recent.maxlen or 0
+
+    @window.setter
+    def window(self, samples: int) -> None:
+        self._recent = deque(self._recent, maxlen=samples)
+
+    def count(self, **amounts: int) -> None:
+        for name, amount in amounts.items():
+            self._lifetime[name] += amount
+            self._unread[name] += amount
+
+    def count_sample(
+        self, *, steps: int, distinct: int, reused: int, age_steps: int, age_adds: int
+    ) -> None:
+        self.count(
+            num_env_steps_sampled=steps,
+            num_env_steps_per_sample=distinct,
+            num_env_steps_reused=reused,
+        )
+        self._recent.append([steps, distinct, age_steps, age_adds])
+
+    def report(self) -> dict[str, Metric]:
+        """Every counter and mean. Starts a new interval."""
+        report: dict[str, Metric] = {}
+        for name in _COUNTERS:
+            report[name] = Metric(self._unread[name])
+            report[f"{name}_lifetime"] = Metric(self._lifetime[name])
+        steps = sum(sample[0] for sample in self._recent)
+        for place, name in enumerate(_MEANS, start=1):
+            report[name] = Metric(sum(sample[place] for sample in self._recent), steps)
+        report["env_step_utilization_lifetime"] = Metric(
+            self._lifetime["num_env_steps_per_sample"], self._lifetime["num_env_steps_sampled"]
+        )
+        self._unread = dict.fromkeys(_COUNTERS, 0)
+        return report
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "window": self.window,
+            "lifetime": dict(self._lifetime),
+            "unread": dict(self._unread),
+            "recent": [list(sample) for sample in self._recent],
+        }
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "Ledger":
+        ledger = cls(saved["window"])
+        ledger._lifetime = {name: int(saved["lifetime"][name]) for name in _COUNTERS}
+        ledger._unread = {name: int(saved["unread"][name]) for name in _COUNTERS}
+        ledger._recent.extend(list(sample) for sample in saved["recent"])
+        return ledger
+
+    def continue_totals(self, metrics: Mapping[str, Any]) -> None:
+        for name in _COUNTERS:
+            self._lifetime[name] += metrics.get(f"{name}_lifetime", 0)
+
+    def absorb(self, other: "Ledger") -> None:
+        for name in _COUNTERS:
+            self._lifetime[name] += other._lifetime[name]
+            self._unread[name] += other._unread[name]
+        self._recent.extend(other._recent)

@@ -2,19 +2,17 @@
 
 import itertools
 import numbers
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Mapping
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
 from ppo_mpi.base.trees import Tree
-from ppo_mpi.buffers.layout import Layout, flatten, to_numpy
-from ppo_mpi.buffers.ledger import Ledger
-from ppo_mpi.buffers.metrics import Gauge, Metric, merge_reports
+from ppo_mpi.buffers.columns import Layout, Ring, flatten, to_numpy
+from ppo_mpi.buffers.metrics import Ledger, Metric, merge_reports
 from ppo_mpi.buffers.prefetch import prefetched
-from ppo_mpi.buffers.ring import Ring
-from ppo_mpi.buffers.sampling import Sampler, row_priorities
-from ppo_mpi.buffers.sum_tree import SumTree
+from ppo_mpi.buffers.sampling import Sampler, SumTree, row_priorities
 from ppo_mpi.errors import UsageError
 
 _FORMAT = 1
@@ -113,16 +111,13 @@ class ReplayBuffer:
         if size != self._streak_size:
             self._discard_prepared()
             self._streak_size = size
+        batch_of = partial(_batch, self._sampler(), layout, size)
         # A loop that changes the buffer after every sample would throw all prepared work away.
         worth_preparing = self._prefetch and (self._streak or self._last_streak != 1)
         if self._prepared is None and worth_preparing:
-            batches = _batches(self._sampler(), layout, self._draws, size)
-            self._prepared = prefetched(batches, self._prefetch)
+            self._prepared = prefetched(map(batch_of, itertools.count(self._draws)), self._prefetch)
         try:
-            if self._prepared is None:
-                ids, batch = _batch(self._sampler(), layout, self._draws, size)
-            else:
-                ids, batch = next(self._prepared)
+            ids, batch = next(self._prepared) if self._prepared else batch_of(self._draws)
         except BaseException:
             self._discard_prepared()
             raise
@@ -161,8 +156,8 @@ class ReplayBuffer:
         """The metrics in the form that `merge_reports` takes. Clears the interval counters."""
         episodes = self._ring.columns["episodes"].sum() if len(self) else 0
         return {
-            "num_env_steps": Gauge(len(self) * self._steps_per_row),
-            "num_episodes": Gauge(int(episodes)),
+            "num_env_steps": Metric(len(self) * self._steps_per_row),
+            "num_episodes": Metric(int(episodes)),
             **self._ledger.report(),
         }
 
@@ -389,19 +384,13 @@ class ReplayBuffer:
         return ids.astype(np.int64)
 
 
-# Functions, not methods: a thread that held the buffer would keep a dropped one alive.
-def _batch(sampler: Sampler, layout: Layout, number: int, size: int) -> tuple[np.ndarray, Tree]:
+# A function, not a method: a thread that held the buffer would keep a dropped one alive.
+def _batch(sampler: Sampler, layout: Layout, size: int, number: int) -> tuple[np.ndarray, Tree]:
     ids, weights = sampler.draw(number, size)
     batch = layout.gather(sampler.ring.columns, sampler.ring.slots(ids))
     if weights is not None:
         batch |= {"index": layout.beside_rows(ids), "weight": layout.beside_rows(weights)}
     return ids, batch
-
-
-def _batches(
-    sampler: Sampler, layout: Layout, first: int, size: int
-) -> Iterator[tuple[np.ndarray, Tree]]:
-    return (_batch(sampler, layout, number, size) for number in itertools.count(first))
 
 
 def _whole(name: str, value: Any, least: int) -> int:

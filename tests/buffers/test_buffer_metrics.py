@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from ppo_mpi.buffers import ReplayBuffer, merge_reports
-from ppo_mpi.buffers.metrics import Gauge, Interval
 from ppo_mpi.errors import UsageError
 from tests.support.jobs import python
 
@@ -55,9 +54,9 @@ def test_merged_means_are_weighted_by_what_each_buffer_sampled():
     assert (merged["env_step_utilization"], merged["num_env_steps"]) == (3 / 10, 6)
 
 
-def test_one_name_cannot_be_two_kinds():
-    with pytest.raises(UsageError, match="'rows' is Gauge"):
-        merge_reports([{"rows": Gauge(1)}, {"rows": Interval(1)}])
+def test_figures_cannot_be_merged_in_place_of_reports():
+    with pytest.raises(UsageError, match=r"Merge the results of report\(\)"):
+        merge_reports([ReplayBuffer(1).get_metrics()] * 2)
 
 
 def test_added_minus_evicted_is_always_what_is_stored():

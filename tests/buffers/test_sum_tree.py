@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ppo_mpi.buffers.sum_tree import SumTree
+from ppo_mpi.buffers.sampling import SumTree
 
 
 @pytest.mark.parametrize("slots", [1, 2, 5, 64, 1000])

@@ -1,4 +1,4 @@
-"""Turn tensordicts into flat NumPy columns, and back into the kind of leaf that came in."""
+"""How a buffer holds rows: tensordicts as flat NumPy columns, in a ring that keeps the newest."""
 
 import importlib
 import math
@@ -190,3 +190,54 @@ def _rebuild(outline: Any, path: Path, tensors: Mapping[Path, Any]) -> Any:
     kind, items = outline
     children = {key: _rebuild(child, (*path, key), tensors) for key, child in items}
     return children if kind == "dict" else (list if kind == "list" else tuple)(children.values())
+
+
+class Ring:
+    """Preallocated columns. Rows are numbered as they arrive; `id` is in slot `id % capacity`."""
+
+    def __init__(self, capacity: int, next_id: int = 0) -> None:
+        self.capacity = capacity
+        self.first_id = self.next_id = next_id
+        self.columns: dict[Any, np.ndarray] = {}
+
+    def __len__(self) -> int:
+        return self.next_id - self.first_id
+
+    def ids(self) -> np.ndarray:
+        return np.arange(self.first_id, self.next_id, dtype=np.int64)
+
+    def slots(self, ids: np.ndarray) -> np.ndarray:
+        return ids % self.capacity
+
+    def ids_in(self, slots: np.ndarray) -> np.ndarray:
+        return self.first_id + (slots - self.first_id) % self.capacity
+
+    def oldest(self, key: Any, count: int) -> np.ndarray:
+        """A copy of one column's first `count` rows."""
+        ids = np.arange(self.first_id, self.first_id + count)
+        return self.columns[key].take(self.slots(ids), axis=0)
+
+    def append(self, rows: Mapping[Any, np.ndarray]) -> np.ndarray:
+        """Store the rows over the oldest ones, and return the slots written."""
+        if not self.columns:
+            self.columns = self._allocate(rows)
+        count = len(next(iter(rows.values())))
+        kept = min(count, self.capacity)
+        slots = self.slots(np.arange(self.next_id + count - kept, self.next_id + count))
+        for key, column in self.columns.items():
+            column[slots] = rows[key][count - kept :]
+        self.next_id += count
+        self.first_id = max(self.first_id, self.next_id - self.capacity)
+        return slots
+
+    def _allocate(self, rows: Mapping[Any, np.ndarray]) -> dict[Any, np.ndarray]:
+        try:
+            return {
+                key: np.zeros((self.capacity, *column.shape[1:]), column.dtype.name)
+                for key, column in rows.items()
+            }
+        except MemoryError as error:
+            raise UsageError(
+                f"capacity={self.capacity} does not fit in memory ({error}). "
+                "Lower it, or store smaller dtypes."
+            ) from error
