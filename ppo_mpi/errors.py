@@ -1,17 +1,71 @@
-"""The errors that ppo_mpi raises on purpose."""
+"""The errors that ppo_mpi raises on purpose, and the wording of their advice.
+
+A message states its cause in the first sentence, and then advises in flags: "Lower --batch-size."
+Unless a command is running, the advice is put into keywords: "Lower batch_size."
+"""
 
 import difflib
 import errno
 import importlib
+import re
 from collections.abc import Iterable
 from types import ModuleType
 
+from ppo_mpi.config.options import OPTIONS
 
-class UsageError(ValueError):
+
+class Audience:
+    """Who reads this process's messages."""
+
+    types_flags = False
+
+
+_QUOTED = r"""(?<!\w)(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|`[^`]*`)"""
+_CAUSE = rf"(?s)(?:{_QUOTED}|.)*?(?:[.?]\s|\Z)"
+_FLAG = rf"(?<![^\s(])--(?P<name>[a-z][a-z-]*)(?: (?P<next>{_QUOTED}|\w(?:[\w.:|+-]*\w)?))?"
+# Of Trainer, load_policy and evaluate_policy, beside the options.
+_KEYWORDS = {*OPTIONS, "ranks", "agent", "video", "opponent", "best"}
+
+
+def worded(message: str) -> str:
+    """The message with its advice `spelled`. The cause stays: it holds the user's own paths."""
+    cause = None if "--" not in message else re.match(_CAUSE, message)
+    return cause[0] + spelled(message[cause.end() :]) if cause else message
+
+
+def spelled(advice: str) -> str:
+    """With flags in the form that the reader types. What is in quotes or backticks stays."""
+    return advice if Audience.types_flags else re.sub(f"{_QUOTED}|{_FLAG}", _as_keyword, advice)
+
+
+def _as_keyword(found: re.Match[str]) -> str:
+    name, word = (found["name"] or "").replace("-", "_"), found["next"] or ""
+    rest = word and f" {word}"
+    if name == "help":
+        return f"docs/options.md{rest}"
+    if name.removeprefix("no_") not in _KEYWORDS:
+        return found[0]
+    if name.startswith("no_"):
+        return f"{name.removeprefix('no_')}=False{rest}"
+    option, comma = OPTIONS.get(name), "," * found.string.startswith(" --", found.end())
+    if re.match(r"""[\d'"]|None$""", word):
+        return f"{name}={word}{comma}"
+    if ":" in word or name == "force" or (option and word.split("|")[0] in option.choices):
+        return f"{name}={'|'.join(map(repr, word.split('|')))}{comma}"
+    is_number = option and option.kind in ("int", "ints", "float")
+    return f"{name}{rest}" if is_number else f"`{name}`{rest}"  # `out` would read as a plain word
+
+
+class _Advising(Exception):
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(worded(it) if isinstance(it, str) else it for it in arguments))
+
+
+class UsageError(_Advising, ValueError):
     """Bad options or input. Commands print the message alone and exit with status 2."""
 
 
-class TrainingError(RuntimeError):
+class TrainingError(_Advising, RuntimeError):
     """A run cannot go on. Commands exit with status 1."""
 
 

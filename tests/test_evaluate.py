@@ -101,7 +101,7 @@ def test_one_episode_has_a_null_interval(run, capsys):
 
 def test_an_environment_with_no_name_is_passed_again():
     trained("a", env=lambda: Countdown(lengths=[4]))
-    with pytest.raises(UsageError, match="--env module:factory"):
+    with pytest.raises(UsageError, match="env='module:factory'"):
         evaluate_policy("a")
     assert evaluate_policy("a", 2, env=lambda: Countdown(lengths=[6]))["lengths"] == [6, 6]
 

@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, TextIO
 
+from ppo_mpi.errors import worded
+
 _SECONDS_BETWEEN_LINES = 2.0
 _CONSOLES: list["Console"] = []
 
@@ -17,7 +19,7 @@ class _ToConsole(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         console = _CONSOLES[-1] if _CONSOLES else Console()
         tell = console.warn if record.levelno >= logging.WARNING else console.say
-        tell(record.getMessage())
+        tell(worded(record.getMessage()))
 
 
 log = logging.getLogger("ppo_mpi")

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from ppo_mpi.base.messages import discard_output, show
 from ppo_mpi.config.options import OPTIONS, Config
 from ppo_mpi.config.values import flag_of, option_hint
-from ppo_mpi.errors import UsageError, WriteError
+from ppo_mpi.errors import Audience, UsageError, WriteError
 from ppo_mpi.parallel.process import launcher_rank
 
 _METAVARS = {
@@ -112,6 +112,7 @@ def run_command(main: Callable[[Sequence[str]], int], words: Sequence[str] | Non
         sys.stdout.reconfigure(errors="backslashreplace")
     if sys.excepthook is sys.__excepthook__ and words is None:
         sys.excepthook = _show_exception
+    Audience.types_flags = True
     try:
         status = main(sys.argv[1:] if words is None else words)
         with suppress(AttributeError):  # it is None when the command is started without one
@@ -134,6 +135,8 @@ def run_command(main: Callable[[Sequence[str]], int], words: Sequence[str] | Non
         return 2
     except KeyboardInterrupt:
         return 130
+    finally:
+        Audience.types_flags = False
 
 
 def _show_exception(

@@ -113,7 +113,9 @@ def resolve(given: dict[str, Any], ranks: int) -> Config:
             config, reference_batch_size=config.reference_batch_size or config.batch_size
         )
     elif config.reference_batch_size:
-        raise UsageError("reference_batch_size has no effect without --batch-scaling invariant.")
+        raise UsageError(
+            "reference_batch_size has no effect by itself. Pass --batch-scaling invariant."
+        )
     if config.eval_prompts and "eval_every" not in given:
         config = replace(config, eval_every=max(config.num_envs, (config.total_steps or 0) // 10))
     if config.total_steps is None and config.lr_schedule == "linear" and "lr_schedule" not in given:

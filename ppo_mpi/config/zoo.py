@@ -54,7 +54,8 @@ def _entry_for(table: dict[str, Any], env: Any, path: object) -> tuple[str, Any]
     if env is None and len(ids) == 1:
         return ids[0], table[ids[0]]
     if env is None:
-        raise UsageError(f"it has entries for {', '.join(list(table)[:5])}, … Pick one with --env.")
+        some = ", ".join(list(table)[:5])
+        raise UsageError(f"it has several entries, such as {some}. Pick one with --env.")
     own = env.rpartition(":")[2] if isinstance(env, str) else "a factory"
     if own in table:
         return own, table[own]

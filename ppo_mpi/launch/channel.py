@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from ppo_mpi.errors import Audience
+
 
 class Parcels:
     """Pickles by value what cannot be imported. Each side's Trainer stands for the other's."""
@@ -87,16 +89,18 @@ class Interpreter(NamedTuple):
     script: str | None
     # The text of a notebook's cells, which is in no file, for tracebacks.
     sources: dict[str, Any]
+    types_flags: bool
 
     @classmethod
     def here(cls) -> "Interpreter":
         spec, script = (vars(sys.modules["__main__"]).get(key) for key in ("__spec__", "__file__"))
         path = [os.path.abspath(entry) for entry in sys.path]
         cells = {name: e for name, e in linecache.cache.items() if len(e) > 1 and e[1] is None}
-        return cls(path, sys.argv, spec and spec.name, script, cells)
+        return cls(path, sys.argv, spec and spec.name, script, cells, Audience.types_flags)
 
     def adopt(self) -> None:
         sys.path[:] = self.path
+        Audience.types_flags = self.types_flags
         linecache.cache.update(self.sources)
         # So that the provenance, and the advice after a failure, name the user's own program.
         sys.argv[:] = self.argv

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO
 
+from ppo_mpi.errors import worded
 from ppo_mpi.parallel.world import World
 
 # It has the rank's connection to the launcher as its output, and sends what MPI_Abort sends. The
@@ -31,7 +32,7 @@ os.register_at_fork(after_in_child=_close_inherited)
 @contextmanager
 def sentinel(world: World) -> Iterator[None]:
     """It does nothing under other launchers, which report such an exit themselves."""
-    message = (
+    message = worded(
         f"error: rank {world.rank} ended in the middle of the run: it was killed, it crashed, or "
         "code in it called exit. Go on from the last checkpoint with --resume."
     )

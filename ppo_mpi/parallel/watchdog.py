@@ -19,7 +19,7 @@ from types import FrameType
 from typing import Any, ClassVar, NoReturn
 
 from ppo_mpi.base.messages import inert
-from ppo_mpi.errors import UsageError, WriteError
+from ppo_mpi.errors import UsageError, WriteError, spelled
 from ppo_mpi.parallel.signals import STOP_SIGNALS
 from ppo_mpi.parallel.world import AgreedUsageError, World
 
@@ -188,7 +188,7 @@ class Watchdog:
             beats, stuck = pulse.beats, 0 if excused else stuck + 1
             if stuck * _TICK > self.timeout:
                 stack = "".join(traceback.format_stack(self._frame()))
-                cause = f"is stuck: no progress for {self.timeout:g} s (--timeout)."
+                cause = spelled(f"is stuck: no progress for {self.timeout:g} s (--timeout).")
                 self.fail(Failure(world.rank, cause, stack))
             if world.size > 1 and os.getppid() != parent:
                 os._exit(1)  # the launcher is gone, and nothing else would end this rank
@@ -198,7 +198,8 @@ class Watchdog:
             ticks += 1
             silent = 0 if self._listen() else silent + 1
             if silent * _TICK > self.timeout + _GRACE:
-                cause = f"is stuck or cut off: silent for over {self.timeout:g} s (--timeout)."
+                cause = f"is stuck or cut off: silent for over {self.timeout:g} s "
+                cause += spelled("(--timeout).")
                 self.fail(Failure((world.rank - 1) % world.size, cause))
 
     def _arm_stack_dump(self) -> None:

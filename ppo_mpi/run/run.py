@@ -15,7 +15,7 @@ from ppo_mpi.config.files import config_text
 from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import LIVE_OPTIONS, Config
 from ppo_mpi.config.plan import plan_for
-from ppo_mpi.errors import UsageError, WriteError
+from ppo_mpi.errors import UsageError, WriteError, spelled
 from ppo_mpi.learn.learner import TRAILER, Learner
 from ppo_mpi.learn.state import Call, Context, RunState
 from ppo_mpi.parallel.process import available_cores, compute_threads
@@ -169,10 +169,10 @@ class Run:
                     suspect_after=min(saver.sound_iteration, self.state.iteration - 1),
                 )
         if saver.checkpoint_iteration is None or folder.lacks_checkpoint():
-            text = f"{folder.path} has no checkpoint, so --resume starts the run over."
+            text = f"{folder.path} has no checkpoint, so {spelled('--resume')} starts the run over."
         else:
             text = f"{folder.path} holds the run up to iteration {saver.checkpoint_iteration}. "
-            text += "Go on with --resume."
+            text += spelled("Go on with --resume.")
         with suppress(OSError):
             if failure.is_a_fault and not config.scratch:
                 text += "\n" + debugging_advice(folder.path, config, failure.evidence)

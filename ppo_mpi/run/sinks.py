@@ -95,7 +95,7 @@ def _checked(named: Named) -> Callable[..., Any]:
                 f"Unknown sink {named!r}.{did_you_mean(named, TRACKERS)} Give "
                 f"{', '.join(TRACKERS)} or module:factory. TensorBoard needs no sink."
             )
-        import_extra(tracker.library, tracker.library, f"--sinks {named}")
+        import_extra(tracker.library, tracker.library, f"sinks={named}")
         return tracker
     factory = load_named(named, "sinks")
     try:

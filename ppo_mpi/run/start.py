@@ -153,7 +153,8 @@ def _continue(
     elif saved["checkpoint_iteration"] is not None:
         raise UsageError(
             f"The checkpoints of {source} are gone, and starting over would replace its trained "
-            f"policy and its logs. Restore them, or start a new run with --warm-start {source}."
+            f"policy and its logs. Restore them, or start a new run with "
+            f"--warm-start {str(source)!r}."
         )
     else:
         stored, last_given = Config(**read_config(source / CONFIG)), read_json(source / GIVEN)

@@ -99,6 +99,6 @@ def mean_return(episodes: list[Played], rules: Rules) -> float:
         log.warning(
             f"An evaluation episode did not end in {rules.max_steps:,} steps, and was cut off "
             "with its return so far. Give the environment a time limit, or set "
-            "eval_max_steps (--eval-max-steps)."
+            "--eval-max-steps."
         )
     return sum(episode.total for episode in episodes) / len(episodes)

@@ -70,7 +70,7 @@ class StoredPolicy:
         if agent is None or name not in self.spec["policies"]:
             fault = "several policies" if agent is None else f"no agent {agent!r}"
             raise UsageError(
-                f"The run has {fault}. Name one of its agents, with agent=... or --agent: "
+                f"The run has {fault}. Name one of its agents, with --agent: "
                 f"{', '.join(self.agents)}."
             )
         return self.of_policy(name)

@@ -16,7 +16,7 @@ from ppo_mpi.config.files import read_config
 from ppo_mpi.config.naming import is_placeholder, name_of
 from ppo_mpi.config.options import Config, Named
 from ppo_mpi.config.values import read_options
-from ppo_mpi.errors import UsageError, import_extra
+from ppo_mpi.errors import UsageError, import_extra, spelled
 from ppo_mpi.nets.backend import Backend
 from ppo_mpi.nets.network import ModelSpec
 from ppo_mpi.parallel.process import compute_threads
@@ -236,5 +236,5 @@ def _record(
             except NotImplementedError:
                 add(None)
             except gym.error.DependencyNotInstalled:
-                import_extra("pygame", "viz", "--video")
+                import_extra("pygame", "viz", spelled("--video"))
                 raise

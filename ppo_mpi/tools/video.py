@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mpi.errors import UsageError, import_extra
+from ppo_mpi.errors import UsageError, import_extra, spelled
 from ppo_mpi.parallel.process import environment_variable
 from ppo_mpi.tools.outputs import check_output, output_file
 
@@ -29,8 +29,8 @@ _ENCODINGS = {
 
 
 def check_video(path: Path) -> str:
-    import_extra("imageio_ffmpeg", "viz", "--video")
-    return check_output(path, "--video", (".mp4", ".gif"))
+    import_extra("imageio_ffmpeg", "viz", spelled("--video"))
+    return check_output(path, spelled("--video"), (".mp4", ".gif"))
 
 
 @contextmanager
@@ -96,7 +96,7 @@ class _Encoder:
 
     def _start(self, shape: tuple[int, ...]) -> None:
         self._shape = shape
-        ffmpeg = import_extra("imageio_ffmpeg", "viz", "--video").get_ffmpeg_exe()
+        ffmpeg = import_extra("imageio_ffmpeg", "viz", spelled("--video")).get_ffmpeg_exe()
         source = f"-f rawvideo -pix_fmt rgb24 -s {shape[1]}x{shape[0]} -r {self._fps} -i -"
         encoding = _ENCODINGS[self._kind].format(fps=min(self._fps, _MAX_GIF_FPS))
         words = f"-y -loglevel error {source} {encoding} -f {self._kind}".split()
@@ -111,7 +111,7 @@ def _as_rgb(picture: Any) -> np.ndarray:
     if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or pixels.dtype.kind not in "uif":
         got = f"an array of shape {np.shape(picture)}" if pixels.ndim else type(picture).__name__
         raise UsageError(
-            f"--video needs pictures, but the environment's render() returned {got}. Let it take "
+            f"A video needs pictures, but the environment's render() returned {got}. Let it take "
             'render_mode="rgb_array" and return a [height, width, 3] uint8 array.'
         )
     if pixels.dtype.kind == "f" and pixels.max() <= 1:

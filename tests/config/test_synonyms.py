@@ -1,8 +1,10 @@
+import re
+
 import pytest
 
-from ppo_mpi import Trainer
+from ppo_mpi import Trainer, train
 from ppo_mpi.config import values
-from ppo_mpi.config.flags import parse_flags
+from ppo_mpi.config.flags import run_command
 from ppo_mpi.config.options import OPTIONS
 from ppo_mpi.config.values import flag_of
 from ppo_mpi.errors import UsageError
@@ -20,11 +22,11 @@ HINTS = {
 
 
 @pytest.mark.parametrize(("theirs", "ours"), HINTS.items())
-def test_another_trainers_name_gets_ours_as_a_keyword_and_as_a_flag(theirs, ours):
+def test_another_trainers_name_gets_ours_as_a_keyword_and_as_a_flag(theirs, ours, capsys):
     with pytest.raises(UsageError, match=f" {ours}[?:]"):
         Trainer(**{theirs: 1})
-    with pytest.raises(UsageError, match=f" {flag_of(ours)}[?:]"):
-        parse_flags([f"--{theirs}", "1"])
+    assert run_command(train.main, [f"--{theirs}", "1"]) == 2
+    assert re.search(f" {flag_of(ours)}[?:]", capsys.readouterr().err)
 
 
 def test_every_synonym_leads_from_no_option_to_an_option():

@@ -124,8 +124,8 @@ def test_yaml_may_hold_our_own_options():
         ("gamma: !!python/object/apply:os.mkdir [ran]", "not plain YAML"),
         ("policy_kwargs: dict(activation_fn=nn.Softsign)", "Softsign has no counterpart"),
         ("policy_kwargs: dict(features_extractor_class=Mine)", "features_extractor_class"),
-        ("policy_kwargs: dict(net_arch=[4, dict(pi=[4], vf=[4])])", "Give widths with --hidden"),
-        ("policy: mine.Policy", "--model"),
+        ("policy_kwargs: dict(net_arch=[4, dict(pi=[4], vf=[4])])", "Give widths with hidden"),
+        ("policy: mine.Policy", "`model`"),
         ("vec_env_wrapper: mine.Wrapper", "no counterpart of vec_env_wrapper"),
         ("n_timesteps:", "n_timesteps has no value"),
         ("gamma:\u00a00.9", "non-breaking space"),
@@ -133,7 +133,7 @@ def test_yaml_may_hold_our_own_options():
         ("learning_rate: cos_0.1", "not a finite number"),
         ("n_envs: 3", "n_envs is given twice. Line 3"),
         ("\tgamma: 0.9", "Line 3 .* indent with plain spaces"),
-        ("gamma: 0.9\nB-v0: {n_envs: 1}", "Pick one with --env"),
+        ("gamma: 0.9\nB-v0: {n_envs: 1}", "Pick one with `env`"),
     ],
 )
 def test_what_cannot_be_followed_is_refused_by_name(line, message):

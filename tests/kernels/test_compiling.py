@@ -45,7 +45,7 @@ def test_a_kernel_that_does_not_compile_sends_auto_to_torch_and_refuses_fused(mo
     monkeypatch.delitem(vars(standardize), "address", raising=False)
     tiny("auto", total_steps=128).fit()
     assert summary("auto")["backend"] == "torch"
-    with pytest.raises(UsageError, match=r"Unrecognized options.*Use --backend torch"):
+    with pytest.raises(UsageError, match=r"Unrecognized options.*Use backend='torch'"):
         tiny("fused", backend="fused").fit()
 
 

@@ -168,7 +168,7 @@ def test_a_change_in_training_is_refused_only_if_it_changes_what_the_model_compu
         trainer.model.trunk.encoder.network[1].alpha = 0.5
 
     assert tiny("noted", model=model, total_steps=128).fit(note)["backend"] == "fused"
-    with pytest.raises(UsageError, match=r"alpha=0\.5.*--backend torch"):
+    with pytest.raises(UsageError, match=r"alpha=0\.5.*backend='torch'"):
         tiny("changed", model=model).fit(change)
 
 

@@ -16,7 +16,7 @@ def needs_gpus(count):
 
 def test_cuda_without_a_gpu_is_refused_with_the_remedy(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(UsageError, match=r"device=cuda, but torch.*--device cpu"):
+    with pytest.raises(UsageError, match=r"device=cuda, but torch.*device='cpu'"):
         tiny("run", device="cuda").fit()
 
 

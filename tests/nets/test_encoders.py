@@ -55,7 +55,7 @@ def test_bfloat16_earns_a_warning_only_where_the_cpu_must_emulate_it(precision, 
     flags = set(Path("/proc/cpuinfo").read_text().split())
     lacks = "sse2" in flags and not flags & {"avx512_bf16", "amx_bf16"}
     tiny("run", precision=precision, backend="torch").fit()
-    assert capsys.readouterr().err.count("--precision fp32") == (lacks and precision == "bf16")
+    assert capsys.readouterr().err.count("precision='fp32'") == (lacks and precision == "bf16")
 
 
 def test_a_share_that_takes_several_passes_has_the_sum_of_its_rows_gradients():

@@ -16,7 +16,7 @@ def test_lr_sets_the_first_group_s_step_size_and_the_others_keep_their_ratio(cap
     assert rows("run", "epochs")[-1]["lr"] == pytest.approx(0.05)
     assert [group["lr"] for group in made[0].param_groups] == pytest.approx([0.05, 0.0125])
     warnings = capsys.readouterr().err
-    assert "pass --lr 0.4" in warnings
+    assert "pass lr=0.4" in warnings
     assert "leaves out value_trunk.encoder.vector.0.weight" in warnings
 
 

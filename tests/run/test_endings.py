@@ -98,7 +98,7 @@ def test_a_step_limit_that_is_already_passed_leaves_the_last_boundary(source):
 def test_without_snapshots_the_last_checkpoint_stands_and_a_step_limit_is_foreseen(capsys):
     fail(tiny("run", snapshots=False), 6)
     assert saved_iteration("run") is None
-    assert "has no checkpoint, so --resume starts the run over" in capsys.readouterr().err
+    assert "has no checkpoint, so `resume` starts the run over" in capsys.readouterr().err
     Trainer(resume="run", max_grad_steps=20).fit()
     assert saved_iteration("run") == 2
 
@@ -147,7 +147,7 @@ def test_a_stop_ends_a_long_epoch_of_a_run_with_no_callback(monkeypatch):
 @pytest.mark.parametrize(("source", "step", "every"), [("control", 8, 128), ("python", 10, None)])
 def test_a_change_that_a_run_diverged_after_is_not_made_again(sizes, every, source, step, capsys):
     options = sizes | {"lr": 1e-3, "total_steps": 2048 if sizes else 512, "checkpoint_every": every}
-    with pytest.raises(TrainingError, match="Lower --lr"):
+    with pytest.raises(TrainingError, match="Lower lr"):
         tiny("run", **options).fit(set_at(step, source, lr=1e30))
     for policy in weights("run"), load_file("run/best_policy.safetensors"):
         assert np.abs(policy["value_head.weight"]).max() < 10
@@ -178,7 +178,7 @@ def test_more_environments_than_can_be_made_are_not_asked_for_again(source, caps
     with pytest.raises(OSError, match="no licence"):
         tiny("run", env=Scarce).fit(set_at(10, source, num_envs=16, batch_size=256))
     Trainer(resume="run").fit()
-    assert "resume with --num-envs 16 --batch-size 256" in capsys.readouterr().err
+    assert "resume with num_envs=16, batch_size=256" in capsys.readouterr().err
     tiny("straight", env=Scarce).fit()
     assert_same_run("run", "straight")
 
@@ -190,10 +190,10 @@ def test_a_flag_that_loses_to_a_live_change_is_named_and_can_be_forced(ending, c
     else:
         kill(tiny("run"), 4, set_at(6, total_steps=256))
     assert Trainer(resume="run", total_steps=512).fit()["env_steps"] == 256
-    assert "To go back to 512, add --force total_steps" in capsys.readouterr().err
+    assert "To go back to 512, add force='total_steps'" in capsys.readouterr().err
     assert Trainer(resume="run", total_steps=512, force="total-steps").fit()["env_steps"] == 512
     assert capsys.readouterr().err == ""
-    with pytest.raises(UsageError, match="Pass --lr too"):
+    with pytest.raises(UsageError, match="Pass lr too"):
         Trainer(resume="run", force="lr")
 
 

@@ -17,7 +17,7 @@ def test_a_run_whose_checkpoints_were_deleted_is_not_started_over(ending):
     trainer.fit() if ending == "finished" else kill(trainer, 6)
     shutil.rmtree("run/checkpoints")
     before = files("run")
-    with pytest.raises(UsageError, match=r"checkpoints of run are gone.*--warm-start run"):
+    with pytest.raises(UsageError, match=r"checkpoints of run are gone.*warm_start='run'"):
         Trainer(resume="run", env="CartPole-v1")
     assert files("run") == before
 
@@ -27,7 +27,7 @@ def test_whole_checkpoints_are_enough_to_resume(names):
     tiny("run", total_steps=256).fit()
     for name in names.split():
         Path("run", name).unlink()
-    with pytest.raises(UsageError, match="Continue it with --resume"):
+    with pytest.raises(UsageError, match="Continue it with `resume`"):
         tiny("run")
     Trainer(resume="run", total_steps=512).fit()
     Trainer(config="run/config.toml", out="again", total_steps=512).fit()

@@ -57,7 +57,7 @@ def test_it_runs_to_its_end_by_its_schedule_and_its_recorded_change(without):
 
 def test_without_its_checkpoints_it_is_not_started_over():
     shutil.rmtree("run/checkpoints")
-    with pytest.raises(UsageError, match="--warm-start run"):
+    with pytest.raises(UsageError, match="warm_start='run'"):
         Trainer(resume="run")
 
 

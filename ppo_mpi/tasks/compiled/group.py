@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box
 
-from ppo_mpi.errors import TrainingError, UsageError
+from ppo_mpi.errors import TrainingError, UsageError, spelled
 from ppo_mpi.learn.state import Call
 from ppo_mpi.nets.codecs import Codecs
 from ppo_mpi.nets.observations import Observations
@@ -202,7 +202,7 @@ class CompiledEnvs:
             error.add_note(
                 f"In {env._name}.{name} ({code.co_filename}, from line {code.co_firstlineno}), in "
                 f"environment {self.indices[position]}, at its step {self._clock + step + 1}. "
-                "--vector sync runs it uncompiled, with a full traceback."
+                f"{spelled('--vector sync')} runs it uncompiled, with a full traceback."
             )
             raise
 

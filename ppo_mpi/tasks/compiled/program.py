@@ -167,5 +167,5 @@ def _typing_error(env: CompiledEnv, name: str, error: Exception) -> UsageError:
     return UsageError(
         f"Numba cannot compile {env._name}.{name}, at {file}, line {line}:\n"
         f"    {linecache.getline(str(file), line).strip()}\n{reason}\n"
-        "Keep to numbers, NumPy arrays and functions of them, or run it with --vector sync."
+        "Keep to numbers, NumPy arrays and functions of them. Or run it with --vector sync."
     )

@@ -87,12 +87,12 @@ class EnvChecks:
             log.warning(
                 "A wrapper normalises observations by running statistics, which the policy file "
                 "does not hold. Evaluation and load_policy start without them, and may score no "
-                "better than chance. Remove the wrapper and set normalize_obs (--normalize-obs)."
+                "better than chance. Remove the wrapper and set --normalize-obs."
             )
         if attribute_of(env, "return_rms") is not None or attribute_of(env, "norm_reward") is True:
             log.warning(
                 "A wrapper normalises rewards, so the reported returns are scaled ones. Remove "
-                "the wrapper and set normalize_reward (--normalize-reward), which reports raw ones."
+                "the wrapper and set --normalize-reward, which reports raw ones."
             )
 
     def _observation(self, obs: Any, method: str, batch: tuple[int, ...], terminal: bool) -> None:

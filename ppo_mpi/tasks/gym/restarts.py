@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppo_mpi.errors import UsageError
+from ppo_mpi.errors import UsageError, spelled
 
 # `env_restarts` counts an environment's failures in this many of its own steps. So the limit needs
 # no exchange between ranks, and does not change with the number of environments.
@@ -45,7 +45,8 @@ class Restarts:
                     f"which is more than env_restarts={self._allowed}."
                 )
             elif clock > 1:
-                error.add_note("If it fails only now and then, --env-restarts 3 lets a run go on.")
+                advice = "If it fails only now and then, --env-restarts 3 lets a run go on."
+                error.add_note(spelled(advice))
             raise error
         self._report(Restart(clock, index, type(error).__name__, str(error)[:_LONGEST_MESSAGE]))
         return self.recent.count((index, clock))

@@ -88,7 +88,7 @@ def _of_observations(scales: Scales, config: Config, codec: ObservationCodec) ->
         yield (
             f"Observations of {_HUGE_OBSERVATION:,.0f} or more, such as "
             f"{codec.field_at('vector', int(np.argmax(size >= _HUGE_OBSERVATION)))}, swamp the "
-            "network's first layer, so it may not learn. Set normalize_obs (--normalize-obs)."
+            "network's first layer, so it may not learn. Set --normalize-obs."
         )
     elif unresolved.any():
         yield (
@@ -107,7 +107,7 @@ def _of_rewards(scales: Scales, policy: PolicyState, config: Config) -> Iterator
     elif not config.normalize_reward and scales.reward >= _HUGE_REWARD:
         yield (
             f"Rewards of {_HUGE_REWARD:,.0f} or more make the value loss swamp the policy's "
-            "gradient, so it may not learn. Set normalize_reward (--normalize-reward)."
+            "gradient, so it may not learn. Set --normalize-reward."
         )
     elif (
         config.normalize_reward
@@ -116,5 +116,5 @@ def _of_rewards(scales: Scales, policy: PolicyState, config: Config) -> Iterator
     ):
         yield (
             "An outlier among the rewards has inflated the deviation that normalize_reward divides "
-            "by, so ordinary rewards vanish. Set clip_reward (--clip-reward), and start anew."
+            "by, so ordinary rewards vanish. Set --clip-reward, and start anew."
         )

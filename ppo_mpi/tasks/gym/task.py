@@ -13,7 +13,7 @@ from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import OPTIONS, Config
 from ppo_mpi.config.plan import row_samples
 from ppo_mpi.config.resolve import check_sizes
-from ppo_mpi.errors import UsageError
+from ppo_mpi.errors import UsageError, spelled
 from ppo_mpi.learn.hooks import RolloutHooks
 from ppo_mpi.learn.rollout import Report, envs_of
 from ppo_mpi.learn.state import PolicyState, RunState
@@ -88,7 +88,7 @@ class EnvTask:
             self.collectors.append(
                 EnvCollector(player, backend, own, source.codecs, config, state, hooks)
             )
-        untried = "; --check-env always tests its seeding" if seeds_are_untried else ""
+        untried = spelled("; --check-env always tests its seeding") if seeds_are_untried else ""
         self.title = f"{name_of(config.env)} ({vector} environments{untried})"
 
     def _player(self, envs: EnvGroup) -> Player:

@@ -46,7 +46,7 @@ def test_a_warm_start_says_when_it_drops_a_policy_and_names_a_flag_that_helps(ca
     tiny("apart", env=Nim, policies="separate", total_steps=128).fit()
     tiny("shared", env=Nim, warm_start="apart", total_steps=128).fit()
     assert "starts from player_0's" in capsys.readouterr().err
-    with pytest.raises(UsageError, match="Match it with --central-critic"):
+    with pytest.raises(UsageError, match="Match it with `central_critic`"):
         tiny("central", env=Nim, warm_start="shared", central_critic=True).fit()
     with pytest.raises(UsageError, match="none played 'fox_0'"):
         tiny("other", env=Meadow, warm_start="apart").fit()

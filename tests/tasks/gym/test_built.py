@@ -87,4 +87,4 @@ def test_vec_normalize_earns_the_warnings_of_a_normalising_wrapper(capsys):
 
     tiny("run", env=VecNormalize(DummyVecEnv([Drift] * 8)), total_steps=128).fit()
     errors = capsys.readouterr().err
-    assert errors.count("--normalize-obs") == errors.count("--normalize-reward") == 1
+    assert errors.count("`normalize_obs`") == errors.count("`normalize_reward`") == 1

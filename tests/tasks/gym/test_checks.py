@@ -136,7 +136,7 @@ def test_an_environment_too_slow_for_a_trial_is_made_once_and_still_checked(monk
             quiet=False,
         )
     assert len(made) == 8
-    assert "--check-env always" in capsys.readouterr().out
+    assert "check_env='always'" in capsys.readouterr().out
 
 
 def test_a_picture_whose_axes_change_later_is_not_reshaped():

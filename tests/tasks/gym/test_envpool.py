@@ -116,8 +116,8 @@ def test_a_pool_resumes_with_a_warning(capsys):
     ("options", "words"),
     [
         ({"env": "CoinRunEasy-v0"}, "Did you mean CoinrunEasy-v0"),
-        ({"env_kwargs": {"speed": 2}}, "speed.*--env-kwargs"),
-        ({"env_kwargs": {"reward_clip": True}}, "--clip-reward"),
+        ({"env_kwargs": {"speed": 2}}, "speed.*`env_kwargs`"),
+        ({"env_kwargs": {"reward_clip": True}}, "clip_reward"),
         ({"frame_stack": 2}, "Atari games only"),
         ({"wrappers": [gym.wrappers.RecordEpisodeStatistics]}, "VectorWrapper"),
     ],

@@ -10,10 +10,10 @@ from ppo_mpi.tasks.gym import task
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"recurrent": "lstm", "memory_size": 16384}, "memory_size=16384 needs.*--memory-size.$"),
-        ({"staleness": 1024, "hidden": (4096, 4096)}, "staleness=1024.*--staleness"),
-        ({"shards": 65536, "hidden": (1024, 1024)}, "shards=65536.*--shards"),
-        ({"hidden": (16384, 16384)}, r"hidden=\[16384, 16384\] needs.*--hidden.$"),
+        ({"recurrent": "lstm", "memory_size": 16384}, "memory_size=16384 needs.*memory_size.$"),
+        ({"staleness": 1024, "hidden": (4096, 4096)}, "staleness=1024.*staleness"),
+        ({"shards": 65536, "hidden": (1024, 1024)}, "shards=65536.*shards"),
+        ({"hidden": (16384, 16384)}, r"hidden=\[16384, 16384\] needs.*hidden.$"),
         ({"replay_iterations": 1024, "rollout_steps": 4096}, "replay_iterations=1024"),
         (
             {"recurrent": "gru", "chunk_steps": 65536, "num_envs": 1024, "batch_size": 65536},

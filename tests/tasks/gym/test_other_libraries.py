@@ -38,7 +38,7 @@ def test_predict_reads_the_chosen_keys_of_a_whole_observation():
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"env": Grid}, "leave 'mission' out.*--obs-keys"),
+        ({"env": Grid}, "leave 'mission' out.*`obs_keys`"),
         ({"env": Grid, "obs_keys": "picture"}, "no 'picture', only.*'image'"),
         ({"obs_keys": "image"}, "keys of a Dict"),
     ],

@@ -120,7 +120,7 @@ def test_the_limit_is_on_each_environments_rate():
 
 
 def test_a_failed_run_is_resumed_and_evaluated_with_restarts_allowed(capsys):
-    with pytest.raises(ConnectionError, match="--env-restarts"):
+    with pytest.raises(ConnectionError, match="env_restarts"):
         tiny("run", env=Flaky).fit()
     assert Trainer(resume="run", env_restarts=20).fit()["status"] == "finished"
     assert evaluate_policy("run", 20, env_restarts=20)["lengths"] == [9] * 20

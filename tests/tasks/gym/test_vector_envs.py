@@ -101,11 +101,11 @@ def test_a_vector_environment_without_a_state_resumes_with_one_warning(capsys):
         ({"env": lambda: IDLING(2)}, "fixed size of 2"),
         ({"env": Count, "vector": "native"}, "no native vector form"),
         ({"env": Count, "vector": "envpool"}, "needs an id"),
-        ({"env": Count, "env_kwargs": {"speed": 1}}, "'speed'.*--env-kwargs"),
+        ({"env": Count, "env_kwargs": {"speed": 1}}, "'speed'.*`env_kwargs`"),
         ({"env": Count, "wrappers": [lambda env: None]}, "returned a NoneType"),
         ({"env": Count, "wrappers": [gym.wrappers.TimeLimit]}, "alone.*max_episode_steps"),
         ({"env": Count, "atari_preprocessing": True}, "needs an ALE game"),
-        ({"env": "CoinrunEasy-v0", "vector": "sync"}, "--vector envpool"),
+        ({"env": "CoinrunEasy-v0", "vector": "sync"}, "vector='envpool'"),
         ({"env": "Cartpole-v1"}, "Did you mean CartPole-v1"),
     ],
 )

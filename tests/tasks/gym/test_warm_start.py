@@ -62,7 +62,7 @@ def test_a_warm_started_run_resumes_without_its_source(source):
     ("options", "message"),
     [
         ({"hidden": (8,), "activation": "relu"}, r"has hidden=\(16,\), activation='tanh', and"),
-        ({"normalize_obs": False}, "normalize_obs=True.* Match it with --normalize-obs"),
+        ({"normalize_obs": False}, "normalize_obs=True.* Match it with `normalize_obs`"),
         ({"networks": "shared"}, "networks='dual'"),
         ({"env": "Acrobot-v1"}, r"\(4,\) in the file and \(6,\) in the network"),
         ({"warm_start": "absent"}, "absent does not exist"),

@@ -179,7 +179,7 @@ def test_sizes_that_are_not_given_become_whole_groups():
     config = resolve({"lm": "x", "algo": "grpo", "group_size": 6}, 1)
     assert (config.num_envs, config.batch_size, config.normalize_advantage) == (66, 66, False)
     assert resolve({"lm": "x", "algo": "rloo"}, 12).num_envs == 96
-    with pytest.raises(UsageError, match="Pass --lm"):
+    with pytest.raises(UsageError, match="Pass `lm`"):
         resolve({"algo": "grpo"}, 1)
 
 

@@ -48,7 +48,7 @@ def test_the_log_and_the_command_give_the_score_of_plain_greedy_decoding(lm, cap
     weights = [Path(run, "policy.safetensors").read_bytes() for run in ("run", "plain")]
     assert weights[0] == weights[1]
     for arguments, message in [
-        ({}, "Name a file of prompts with --prompts"),
+        ({}, "Name a file of prompts with `prompts`"),
         ({"best": True}, "holds no best_model"),
         ({"video": "clip.mp4"}, "video does not apply to a text run"),
     ]:
@@ -72,7 +72,7 @@ def test_the_best_model_is_that_of_the_best_evaluation_and_outlives_a_resume(lm)
         for folder in ("second/model", "copy/best_model", "copy/model")
     )
     assert second == best != latest
-    with pytest.raises(UsageError, match="Name it with --reward"):
+    with pytest.raises(UsageError, match="Name it with `reward`"):
         evaluate_policy("copy", best=True)
 
 

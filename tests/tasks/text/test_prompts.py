@@ -175,7 +175,7 @@ def test_parquet_keeps_its_types_and_counts_rows(name):
     ("name", "content", "message"),
     [
         ("p.jsonl", '{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}', "line 3: this is not"),
-        ("p.jsonl", '{"prompt": "a"}\n{"promt": "b"}', "line 2: found 'promt'.*--prompt-column"),
+        ("p.jsonl", '{"prompt": "a"}\n{"promt": "b"}', "line 2: found 'promt'.*`prompt_column`"),
         ("p.jsonl", '{"prompt": "a"}\n{"prompt": null}', "line 2: the prompt is null"),
         ("p.jsonl", '{"prompt": " "}', "line 1: the prompt is"),
         ("p.jsonl", '"a"\n"\\ud83d"', "line 2: it holds a NUL or half a character"),
@@ -189,7 +189,7 @@ def test_parquet_keeps_its_types_and_counts_rows(name):
         ),
         ("p.csv", "prompt,answer,answer\na,b,c", "line 1: two columns are called 'answer'"),
         ("p.parquet", "prompt\na", "is not readable Parquet"),
-        ("p.csv", "id,Frage\n1,a\n", "line 1: found 'id', 'Frage'.*--prompt-column"),
+        ("p.csv", "id,Frage\n1,a\n", "line 1: found 'id', 'Frage'.*`prompt_column`"),
         ("p.csv", "id,prompt\n1,a\n2,b, c\n", "line 3: it has 3 cells"),
         ("p.csv", "id,prompt\n1,a\n2,\n", "line 3: its 'prompt' is empty"),
         ("p.csv", 'id,prompt\n1,a\n2,"b\n3,c\n', "line 3: its quotes do not pair up"),

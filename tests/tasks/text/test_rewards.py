@@ -207,7 +207,7 @@ def test_text_too_long_for_the_classifier_loses_its_start():
 @pytest.mark.parametrize("label", [None, "HAPPY"])
 def test_a_missing_label_is_refused_with_those_there_are(label):
     judge(["SAD", "GLAD"])
-    with pytest.raises(UsageError, match="--reward-label with one of: SAD, GLAD"):
+    with pytest.raises(UsageError, match="`reward_label` with one of: SAD, GLAD"):
         classifier(reward_label=label)
 
 

@@ -116,15 +116,15 @@ def test_twenty_epochs_over_small_batches_stay_finite_with_a_large_vocabulary():
     ("options", "message"),
     [
         ({"num_envs": 10, "batch_size": 2000, "epochs": 20}, "batch_size=2000.*num_envs=10"),
-        ({"prompts": None}, "--prompts"),
-        ({"reward": None}, "--reward"),
+        ({"prompts": None}, "`prompts`"),
+        ({"reward": None}, "`reward`"),
         ({"reward": "score"}, "module:name"),
         ({"reward_label": "GLAD"}, "reward_label has no effect"),
         ({"backend": "fused"}, "backend=fused cannot be combined with lm"),
         ({"batch_auto": True}, "lm cannot be combined with batch_auto"),
         ({"algo": "grpo"}, "num_envs=12 must be whole groups of group_size=8"),
         ({"algo": "rloo", "group_size": 6, "shards": 3}, "multiple of 6, from 18 up"),
-        ({"eval_every": 12}, "Pass --eval-prompts"),
+        ({"eval_every": 12}, "Pass `eval_prompts`"),
         ({"eval_episodes": 5}, "lm cannot be combined with eval_episodes"),
         ({"reward_weights": [1, 2]}, "one weight for each reward"),
         ({"template_date": "Monday"}, "is no date"),
@@ -152,7 +152,7 @@ def test_a_prompt_that_just_fits_is_trained_on():
 def test_a_micro_batch_too_large_for_the_host_is_refused(lm, monkeypatch):
     monkeypatch.setattr("ppo_mpi.tasks.text.task.available_bytes", lambda: 2**21)
     sizes = {"num_envs": 1500, "batch_size": 1500, "micro_batch_size": 1500, "total_steps": 1500}
-    with pytest.raises(UsageError, match="Lower --micro-batch-size"):
+    with pytest.raises(UsageError, match="Lower micro_batch_size"):
         text_trainer(lm, **sizes).fit()
 
 
@@ -180,7 +180,7 @@ def test_a_models_own_code_runs_only_when_it_is_trusted(lm, monkeypatch, tmp_pat
     Path("lm/config.json").write_text(
         json.dumps(config | {"model_type": "mine", "auto_map": classes})
     )
-    with pytest.raises(UsageError, match="--trust-remote-code"):
+    with pytest.raises(UsageError, match="`trust_remote_code`"):
         text_trainer("lm").fit()
     assert not Path("it-ran").exists()
     assert text_trainer("lm", trust_remote_code=True).fit()["status"] == "finished"
@@ -200,7 +200,7 @@ def test_a_chat_template_wraps_prompts_and_conversations_for_the_model_alone(lm)
     write_records("p.jsonl", records)
     assert tokens_read(lm, prompts="p.jsonl") == {(2, 6, 3), (2, 7, 3, 8, 2, 9, 3)}
     assert set(column("prompt", "samples")) == {"a", "d"}
-    with pytest.raises(UsageError, match=r"line 2: .*--chat-template"):
+    with pytest.raises(UsageError, match=r"line 2: .*`chat_template`"):
         text_trainer(lm, "other", prompts="p.jsonl").fit()
     with pytest.raises(UsageError, match="has no chat template"):
         text_trainer(saved("bare", chat_template=None), "other", chat_template=True).fit()
