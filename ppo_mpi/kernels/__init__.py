@@ -1,1 +1,4 @@
-"""Compiled kernels for two MLPs on a CPU. Importing the backend does not import torch."""
+"""The fused backend: small networks on a CPU, as compiled kernels. It needs no torch.
+
+A gradient step goes from `backend`, through the tape that `losses` wrote, to Adam in `weights`.
+"""

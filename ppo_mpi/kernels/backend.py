@@ -1,4 +1,4 @@
-"""The fused backend: hands arrays to programs of kernels."""
+"""The fused backend: hands arrays to tapes of kernel calls."""
 
 from collections.abc import Sequence
 from functools import cache, cached_property, partial
@@ -8,8 +8,9 @@ import numpy as np
 
 from ppo_mpi.base.trees import Tree
 from ppo_mpi.config.options import Config
-from ppo_mpi.kernels import driver, passes
-from ppo_mpi.kernels.forward import Model
+from ppo_mpi.kernels import blocks, passes
+from ppo_mpi.kernels.losses import MOST_FIGURES, Learning
+from ppo_mpi.kernels.passes import Model
 from ppo_mpi.kernels.weights import Weights
 from ppo_mpi.nets.backend import Acted, Slots, Update, Vector, lacks_proximal
 from ppo_mpi.nets.network import Graph, ModelSpec
@@ -32,8 +33,8 @@ class FusedBackend:
         self._model = Model(spec, self._graph, self._weights, self._normalizer)
         self._acting = cache(partial(passes.acting, self._model))
         self._inferring = cache(partial(passes.inferring, self._model))
-        self._learning: dict[tuple[Any, ...], passes.Learning] = {}
-        self._figures = np.zeros((0, 8), np.float32)
+        self._learning: dict[tuple[Any, ...], Learning] = {}
+        self._figures = np.zeros((0, MOST_FIGURES), np.float32)
         self._figure_rows = list(self._figures)
         self.size, self._module_is_out = self._graph.size, False
         self.notices: list[str] = []
@@ -77,14 +78,14 @@ class FusedBackend:
         self._catch_up()
         memory = None if memory is None else memory.copy()
         given = _NONE if noise is None else noise, _NONE if memory is None else memory
-        program = self._acting("mask" in obs, noise is not None)
-        program.run([obs["vector"], obs.get("mask", _NONE), *given, *out])
+        tape = self._acting("mask" in obs, noise is not None)
+        tape.run([obs["vector"], obs.get("mask", _NONE), *given, *out])
         return memory
 
     def native_act(self) -> tuple[int, int]:
-        """The addresses of `driver.act` and of its model. Ask again after the weights change."""
+        """The addresses of `blocks.act` and of its model. Ask again after the weights change."""
         self._catch_up()
-        return driver.act.address, self._acting(self._spec.masked, True).address
+        return blocks.act.address, self._acting(self._spec.masked, True).address
 
     def score(self, obs: Observations, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         found = self.infer({"obs": obs, "action": action}, "logp", "value")
@@ -96,14 +97,14 @@ class FusedBackend:
     def infer(self, rows: Tree, *names: str, vector: str = "weights") -> dict[str, np.ndarray]:
         self._catch_up()
         obs = rows["obs"]
-        program, widths = self._inferring(_steps_of(obs), "mask" in obs, vector, names)
+        tape, widths = self._inferring(_steps_of(obs), "mask" in obs, vector, names)
         shape = obs["vector"].shape[:-1]
         found = {
             name: np.empty((*shape, width) if name in ("params", "features") else shape, np.float32)
             for name, width in zip(names, widths, strict=True)
         }
-        read = [rows[name] for name in list(program.arrays)[2 : -len(names)]]
-        program.run([obs["vector"], obs.get("mask", _NONE), *read, *found.values()])
+        read = [rows[name] for name in list(tape.arrays)[2 : -len(names)]]
+        tape.run([obs["vector"], obs.get("mask", _NONE), *read, *found.values()])
         return found
 
     def gradient(self, rows: Tree, plan: Config, out: Vector, key: int) -> Sums:
@@ -118,10 +119,10 @@ class FusedBackend:
     ) -> list[Sums]:
         self._catch_up()
         if len(self._figures) < len(shares):
-            self._figures = np.zeros((len(shares), 8), np.float32)
+            self._figures = np.zeros((len(shares), MOST_FIGURES), np.float32)
             self._figure_rows = list(self._figures)
-        # Only a shard with padding has `valid`, so the shares may need different programs.
-        calls: dict[passes.Learning, list[Any]] = {}
+        # Only a shard with padding has `valid`, so the shares may need different tapes.
+        calls: dict[Learning, list[Any]] = {}
         fields = None
         for share, figures, out in zip(shares, self._figure_rows, outs, strict=False):
             obs = share["obs"]
@@ -132,7 +133,7 @@ class FusedBackend:
             arrays += obs["vector"], obs.get("mask", _NONE), *learning.read(share), figures, out
         for learning, arrays in calls.items():
             learning.aim_at(plan)
-            learning.program.run(arrays)
+            learning.tape.run(arrays)
         return [
             (
                 int(np.count_nonzero(share["valid"])) if "valid" in share else share["target"].size,
@@ -181,11 +182,11 @@ class FusedBackend:
 
     def _learning_for(
         self, steps: int, masked: bool, fields: tuple[str, ...], plan: Config
-    ) -> passes.Learning:
+    ) -> Learning:
         key = steps, masked, fields, plan.has_ewma
         if key not in self._learning:
             ewma = lacks_proximal(fields, plan)
-            self._learning[key] = passes.Learning(self._model, steps, masked, fields, ewma)
+            self._learning[key] = Learning(self._model, steps, masked, fields, ewma)
         return self._learning[key]
 
     def _compile(self) -> None:
@@ -195,9 +196,9 @@ class FusedBackend:
         self._acting(False, False)
         self._weights.stepping("policy", config.has_ewma)
         fields = ["valid"] if config.recurrent else []
-        passes.Learning(self._model, 1, masked, fields, ewma=False)
+        Learning(self._model, 1, masked, fields, ewma=False)
         if config.has_auxiliary_phase:
-            passes.Learning(self._model, 1, masked, [*fields, "old_params"], ewma=False)
+            Learning(self._model, 1, masked, [*fields, "old_params"], ewma=False)
 
 
 def _steps_of(obs: Observations) -> int:

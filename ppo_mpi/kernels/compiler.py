@@ -9,15 +9,24 @@ from typing import Any, cast
 
 from llvmlite import binding
 from numba import cfunc, njit, types
+from numba.core import config
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import typeof_impl
 
 from ppo_mpi.kernels.cache import cache_folder, caching_in
-from ppo_mpi.kernels.cpu import LANES
 from ppo_mpi.nets.actions import LOG_STD_BOUNDS
 from ppo_mpi.nets.backend import ADAM_BETAS, CompileError
 
+_ASKED = getattr(config, "CPU_FEATURES", None)
+_FEATURES = get_host_cpu_features() if _ASKED is None else _ASKED
+
+# How many float32 values one vector holds, on the CPU that Numba compiles for.
+# Arm's registers hold 4, but there are enough of them to work in pairs.
+LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES or "+neon" in _FEATURES else 4
+
+
 # No compiled code comes from these, so an edit to them leaves the cache good.
-_PLAIN_PYTHON = {"backend", "cache", "forward", "passes", "program", "tracing", "user_code"}
+_PLAIN_PYTHON = {"backend", "cache", "passes", "tape", "tracing", "user_code"}
 
 # For a short function that kernels call.
 inlined: Any = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True)  # type: ignore[call-overload]
@@ -37,7 +46,7 @@ class Kernel:
         self.name = f"{function.__module__}.{function.__name__}"
 
     def __call__(self, *arguments: Any) -> Any:
-        raise TypeError(f"{self.name} can only be called by a Program or by another kernel.")
+        raise TypeError(f"{self.name} can only be called by a Tape or by another kernel.")
 
     @cached_property
     def address(self) -> int:
@@ -61,9 +70,7 @@ class Kernel:
 
 @cache
 def _cache_folder() -> Path:
-    sources = [
-        p for p in sorted(Path(__file__).parent.rglob("*.py")) if p.stem not in _PLAIN_PYTHON
-    ]
+    sources = sorted(p for p in Path(__file__).parent.glob("*.py") if p.stem not in _PLAIN_PYTHON)
     return cache_folder(sources, (LANES, ADAM_BETAS, LOG_STD_BOUNDS))
 
 

@@ -1,26 +1,191 @@
-"""The programs that a backend runs: to act, to infer, and to find a gradient."""
+"""`ActorCritic.assess` written onto a Tape, and the tapes that act and infer.
 
-import math
-from collections.abc import Collection
-from operator import itemgetter
+Each output costs only if it is asked for. `losses` writes the tape that finds a gradient.
+"""
+
+from collections.abc import Collection, Iterator
+from functools import cached_property, partial, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppo_mpi.config.options import Config
-from ppo_mpi.kernels import losses
-from ppo_mpi.kernels.forward import Forward, Model
-from ppo_mpi.kernels.layers.dense import add_column_sums
-from ppo_mpi.kernels.program import Matrix, Program
-from ppo_mpi.nets.backend import is_auxiliary
+from ppo_mpi.kernels import heads, layers
+from ppo_mpi.kernels.beta import BETA, concentrations
+from ppo_mpi.kernels.recurrent import cell
+from ppo_mpi.kernels.tape import Matrix, Parameter, Tape
+from ppo_mpi.kernels.weights import Weights
+from ppo_mpi.nets.network import LOG_STD, OBSERVATION_CLIP, Graph, ModelSpec, Node
 
-# What `ActorCritic.assess` gives a user's loss. A minibatch may bring "d_" and such a name: the
-# gradient of that loss, which then joins that of the built-in one.
-OUTPUTS = "params", "value", "auxiliary_value", "features", "logp", "entropy"
-_MAX_LOG_IMPORTANCE = math.log(100.0)
+FAMILIES = {"gaussian": heads.GAUSSIAN, "tanh": heads.TANH_GAUSSIAN, "beta": BETA}
+# What the kernels cover of the options that name a part of the network. Any other takes torch.
+CHOICES: dict[str, Collection[str | None]] = {
+    "activation": layers.ACTIVATIONS,
+    "distribution": FAMILIES,
+    "recurrent": (None, "gru", "lstm"),
+}
 
 
-def acting(model: Model, masked: bool, explores: bool) -> Program:
-    """Its arrays are in the order of `driver.act`. Those that it does not need are empty."""
+class Model(NamedTuple):
+    spec: ModelSpec
+    graph: Graph
+    weights: Weights
+    # The observations' mean and scale.
+    normalizer: np.ndarray
+
+    def tape(self, steps: int, masked: bool) -> Tape:
+        """Its first two arrays are always the observations and the mask."""
+        tape, codecs = Tape(steps, self.weights.size), self.spec.codecs
+        tape.array("obs", codecs.observation.features)
+        tape.array("mask", masked * codecs.action.logits, itemsize=1)
+        return tape
+
+
+class _Part(NamedTuple):
+    family: heads.Family
+    params: Matrix
+    given: tuple[Matrix, ...]
+    # Its columns of the whole action, and of the whole params.
+    in_action: tuple[int, int]
+    in_params: tuple[int, int]
+
+
+class Forward:
+    def __init__(
+        self, model: Model, tape: Tape, vector: str = "weights", acts: bool = False
+    ) -> None:
+        """If it `acts`, the memory moves on. If not, sequences come with `first`."""
+        self._model, self._tape, self._acts = model, tape, acts
+        self._graph, self._codec = model.graph, model.spec.codecs.action
+        self._parameter = partial(model.weights.parameter, vector=vector)
+        self._values: dict[Node, Matrix] = {}
+        self._seen: set[Node] = set()
+
+    @cached_property
+    def value(self) -> Matrix:
+        return self._by_columns(self._graph.value)
+
+    @cached_property
+    def auxiliary_value(self) -> Matrix:
+        assert self._graph.auxiliary_value
+        return self._by_columns(self._graph.auxiliary_value)
+
+    @cached_property
+    def features(self) -> Matrix:
+        assert self._graph.features
+        return self._by_rows(self._graph.features)
+
+    @cached_property
+    def params(self) -> Matrix:
+        return layers.concatenate(self._tape, *(part.params for part in self._parts))
+
+    @cached_property
+    def action(self) -> Matrix:
+        return self._tape.load("action", self._codec.width)
+
+    @cached_property
+    def logp(self) -> Matrix:
+        return self._sum(
+            p.family.log_prob(self._tape, p.params, *p.given, self.action.columns(*p.in_action))
+            for p in self._parts
+        )
+
+    @cached_property
+    def entropy(self) -> Matrix:
+        return self._sum(p.family.entropy(self._tape, p.params, *p.given) for p in self._parts)
+
+    @cached_property
+    def clone_kl(self) -> Matrix:
+        old = self._tape.load("old_params", self._parts[-1].in_params[1])
+        return self._sum(
+            p.family.kl(self._tape, p.params, *p.given, old.columns(*p.in_params))
+            for p in self._parts
+        )
+
+    def choose(self, explores: bool) -> None:
+        """Sets `action`: from the noise, or else the most likely one."""
+        self.action = self._tape.columns(self._codec.width)
+        for family, params, given, span, _ in self._parts:
+            if explores:
+                given = (*given, self._tape.load("noise", self._codec.width).columns(*span))
+            kernel = family.sample if explores else family.likeliest
+            self._tape.call(kernel, params, *given, self.action.columns(*span))
+
+    @cached_property
+    def _parts(self) -> list[_Part]:
+        """Distribution.forward."""
+        tape, codec, parts = self._tape, self._codec, []
+        outputs, choices = self._by_columns(self._graph.outputs), len(codec.sizes)
+        if codec.logits:
+            x = layers.columns(tape, outputs, 0, codec.logits)
+            if tape.arrays["mask"].item_bytes:
+                x = heads.masked(tape, x, tape.load("mask", codec.logits, itemsize=1))
+            sizes = Matrix(np.array(codec.sizes, np.float32), choices, 0)
+            x, spans = heads.log_softmax(tape, x, sizes), ((0, choices), (0, codec.logits))
+            parts.append(_Part(heads.CATEGORICAL, x, (sizes,), *spans))
+        if codec.continuous:
+            family = FAMILIES[str(self._model.spec.network.distribution)]
+            x = layers.columns(tape, outputs, codec.logits, outputs.width)
+            if family is BETA:
+                x = concentrations(tape, x)
+            else:
+                x = layers.concatenate(tape, x, layers.in_every_row(tape, self._parameter(LOG_STD)))
+            spans = (choices, codec.width), (codec.logits, codec.logits + x.width)
+            parts.append(_Part(family, x, (), *spans))
+        return parts
+
+    def _sum(self, terms: Iterator[Matrix]) -> Matrix:
+        return reduce(partial(layers.add, self._tape), terms)
+
+    def _by_columns(self, node: Node) -> Matrix:
+        if node.kind != "linear":
+            return layers.as_columns(self._tape, self._by_rows(node))
+        self._by_rows(node.inputs[0])
+        x, weight, bias = self._operands(node)
+        return layers.linear(self._tape, x, weight, bias, by_columns=True)
+
+    def _by_rows(self, end: Node) -> Matrix:
+        for node in end.upstream(self._seen):
+            if node.kind == "observations":
+                self._values[node] = self._observations
+            elif node.kind == "cell":
+                self._values[node] = self._cell(*self._operands(node))
+            else:
+                self._values[node] = layers.LAYERS[node.kind](self._tape, *self._operands(node))
+        return self._values[end]
+
+    def _operands(self, node: Node) -> list[Any]:
+        weights = [name and self._parameter(name) for name in node.weights]
+        return [*(self._values[x] for x in node.inputs), *weights, *node.settings]
+
+    @cached_property
+    def _observations(self) -> Matrix:
+        tape, (spec, _, _, normalizer) = self._tape, self._model
+        width = spec.codecs.observation.features
+        limit = tape.constant(OBSERVATION_CLIP if spec.config.normalize_obs else np.inf)
+        mean, scale = (Matrix(row, width, 0) for row in normalizer)
+        tape.call(
+            layers.standardize, tape.array("obs", width), mean, scale, limit, x := tape.rows(width)
+        )
+        return x
+
+    def _cell(
+        self, driven: Matrix, weight: Parameter, bias: Parameter, start: int, stop: int
+    ) -> Matrix:
+        tape = self._tape
+        memory = tape.array("memory", self._graph.memory_size, per_item=True).columns(start, stop)
+        state = tape.copy(memory, tape.rows(memory.width, per_item=True))
+        first = (
+            tape.constant(0) if self._acts else tape.array("first", tape.steps, 1, per_item=True)
+        )
+        first = tape.copy(first, tape.rows(tape.steps, per_item=True))
+        y = cell(tape, driven, weight, bias, first, state)
+        if self._acts:
+            tape.copy(state, memory)
+        return y
+
+
+def acting(model: Model, masked: bool, explores: bool) -> Tape:
+    """Its arrays are in the order of `blocks.act`. Those that it does not need are empty."""
     tape, width = model.tape(1, masked), model.spec.codecs.action.width
     tape.array("noise", explores * width)
     tape.array("memory", model.graph.memory_size, per_item=True)
@@ -34,7 +199,7 @@ def acting(model: Model, masked: bool, explores: bool) -> Program:
 
 def inferring(
     model: Model, steps: int, masked: bool, vector: str, names: tuple[str, ...]
-) -> tuple[Program, list[int]]:
+) -> tuple[Tape, list[int]]:
     """Its last arrays receive the named outputs, whose widths come with it."""
     tape = model.tape(steps, masked)
     forward = Forward(model, tape, vector)
@@ -42,82 +207,3 @@ def inferring(
     for name, found in zip(names, outputs, strict=True):
         tape.copy(found, tape.array(f"new {name}", found.width))
     return tape.link(), [found.width for found in outputs]
-
-
-class Learning:
-    """For minibatches with these `fields`. Its last arrays are the loss sums and the gradient."""
-
-    def __init__(
-        self, model: Model, steps: int, masked: bool, fields: Collection[str], ewma: bool
-    ) -> None:
-        self._model, self._fields, self._ewma = model, fields, ewma
-        self._tape = tape = model.tape(steps, masked)
-        self._forward, self._settings = Forward(model, tape), np.zeros(7, np.float32)
-        self._plan: Config | None = None
-        auxiliary = is_auxiliary(fields)
-        self.figures = losses.AUXILIARY_FIGURES if auxiliary else losses.POLICY_FIGURES
-        figures = tape.columns(len(self.figures))
-        self._figure = {name: figures.columns(i, i + 1) for i, name in enumerate(self.figures)}
-
-        valid, weight = (tape.constant(1),) * 2
-        if "importance" in fields:
-            weight = tape.load("importance")
-        if "valid" in fields:
-            valid, importance = tape.load("valid", itemsize=1), weight
-            tape.call(losses.keep_valid, importance, valid, weight := tape.columns(1))
-        self._weighing = weight, Matrix(self._settings, len(self._settings), 0)
-        if auxiliary:
-            self._auxiliary_phase_loss()
-        else:
-            self._policy_phase_loss(ewma)
-        for name in (name for name in OUTPUTS if f"d_{name}" in fields):
-            output = getattr(self._forward, name)
-            tape.copy(tape.array(f"d_{name}", output.width), tape.new_gradient(output))
-        tape.call(add_column_sums, figures, valid, tape.sum("figures", figures.width))
-        tape.backward()
-        self.program = tape.link()
-        # A minibatch's arrays, between the observations and the sums.
-        self.read = itemgetter(*list(tape.arrays)[2:-2])
-
-    def aim_at(self, plan: Config) -> None:
-        if plan is self._plan:
-            return
-        self._plan, auxiliary = plan, is_auxiliary(self._fields)
-        is_decoupled = self._ewma or "logp_proximal" in self._fields
-        self._settings[:] = (
-            *(plan.clip, plan.kl_coef, self._model.spec.config.policy_loss is None),
-            _MAX_LOG_IMPORTANCE if is_decoupled else math.inf,
-            math.inf if auxiliary or plan.value_clip is None else plan.value_clip,
-            plan.vf_coef,
-            plan.clone_coef if auxiliary else -plan.ent_coef,
-        )
-
-    def _policy_phase_loss(self, ewma: bool) -> None:
-        tape, forward, figure = self._tape, self._forward, self._figure
-        proximal = behaviour = tape.load("logp")
-        if ewma:
-            proximal = Forward(self._model, tape, "proximal").logp
-        elif "logp_proximal" in self._fields:
-            proximal = tape.load("logp_proximal")
-        tape.call(
-            losses.surrogate,
-            *(forward.logp, proximal, behaviour, tape.load("advantage"), *self._weighing),
-            *(figure["loss_policy"], figure["approx_kl"], figure["clip_fraction"]),
-            tape.new_gradient(forward.logp),
-        )
-        self._linear_term(forward.entropy, "entropy")
-        self._value_error(forward.value, tape.load("value"), "loss_value")
-
-    def _auxiliary_phase_loss(self) -> None:
-        forward, target = self._forward, self._tape.load("target")
-        self._linear_term(forward.clone_kl, "loss_clone")
-        self._value_error(forward.auxiliary_value, target, "loss_auxiliary")
-        self._value_error(forward.value, target, "loss_value")
-
-    def _value_error(self, value: Matrix, old: Matrix, name: str) -> None:
-        tape, written = self._tape, (self._figure[name], self._tape.new_gradient(value))
-        tape.call(losses.value_error, value, tape.load("target"), old, *self._weighing, *written)
-
-    def _linear_term(self, x: Matrix, name: str) -> None:
-        written = self._figure[name], self._tape.new_gradient(x)
-        self._tape.call(losses.linear_term, x, *self._weighing, *written)

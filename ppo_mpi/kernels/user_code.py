@@ -17,7 +17,7 @@ from ppo_mpi.base.trees import Tree, tree_map
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.kernels.backend import FusedBackend, Sums
-from ppo_mpi.kernels.passes import OUTPUTS
+from ppo_mpi.kernels.losses import OUTPUTS
 from ppo_mpi.kernels.tracing import Attributes, Obstacle, structure, trace
 from ppo_mpi.nets.backend import Update, Vector, is_auxiliary, lacks_proximal
 from ppo_mpi.nets.network import Encoded, ModelSpec, graph_of, observations

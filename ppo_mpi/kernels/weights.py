@@ -6,14 +6,10 @@ from functools import cache
 
 import numpy as np
 
-from ppo_mpi.kernels.compiler import Kernel
-from ppo_mpi.kernels.copies import transpose
-from ppo_mpi.kernels.cpu import LANES
-from ppo_mpi.kernels.elementary import clamp
-from ppo_mpi.kernels.lanes import lanes, sqrt, total
-from ppo_mpi.kernels.matrix import Rows, Scalars, section
-from ppo_mpi.kernels.program import Matrix, Program, aligned_rows
-from ppo_mpi.kernels.tape import Parameter
+from ppo_mpi.kernels.compiler import LANES, Kernel
+from ppo_mpi.kernels.lanes import clamp, lanes, sqrt, total
+from ppo_mpi.kernels.matrix import Rows, Scalars, section, transpose
+from ppo_mpi.kernels.tape import Matrix, Parameter, Tape, aligned_rows
 from ppo_mpi.nets.actions import LOG_STD_BOUNDS
 from ppo_mpi.nets.backend import ADAM_BETAS, Update, Vector
 from ppo_mpi.nets.network import LOG_STD, Graph
@@ -50,31 +46,31 @@ class Weights:
         self.stepping(update.phase, share > 0).run([gradient])
         return self._settings.item(_NORM)
 
-    def _stepping(self, phase: str, has_average: bool) -> Program:
-        program, settings = Program(), Matrix(self._settings, 7, 0)
+    def _stepping(self, phase: str, has_average: bool) -> Tape:
+        tape, settings = Tape(), Matrix(self._settings, 7, 0)
         whole = {name: Matrix(vector, self.size, 0) for name, vector in self.vectors.items()}
-        gradient, moments = program.array("total", self.size), (f"{phase}_mean", f"{phase}_square")
-        program.call(_norm, gradient, settings)
-        program.call(_adam, gradient, settings, whole["weights"], *(whole[m] for m in moments))
+        gradient, moments = tape.array("total", self.size), (f"{phase}_mean", f"{phase}_square")
+        tape.call(_norm, gradient, settings)
+        tape.call(_adam, gradient, settings, whole["weights"], *(whole[m] for m in moments))
         if self._graph.shapes[LOG_STD][0]:
-            program.call(_constrain, settings, self.parameter(LOG_STD).value)
+            tape.call(_constrain, settings, self.parameter(LOG_STD).value)
         if has_average:
-            program.call(_average, settings, whole["weights"], whole["proximal"])
-            self._add_flips(program, "proximal")
-        return self._add_flips(program, "weights").link()
+            tape.call(_average, settings, whole["weights"], whole["proximal"])
+            self._add_flips(tape, "proximal")
+        return self._add_flips(tape, "weights").link()
 
-    def _flips(self, vector: str) -> Program:
-        program = Program()
-        program.array("one item", len(self._settings))
-        return self._add_flips(program, vector).link()
+    def _flips(self, vector: str) -> Tape:
+        tape = Tape()
+        tape.array("one item", len(self._settings))
+        return self._add_flips(tape, vector).link()
 
-    def _add_flips(self, program: Program, vector: str) -> Program:
+    def _add_flips(self, tape: Tape, vector: str) -> Tape:
         for name, shape in self._graph.shapes.items():
             if len(shape) == 2 and all(shape) and name not in _NEVER_FLIPPED:
                 value, flipped = self.parameter(name, vector)
                 target = replace(flipped, width=shape[1], row_stride=1, column_stride=shape[0])
-                program.call(transpose, replace(value, repeat=shape[0]), target)
-        return program
+                tape.call(transpose, replace(value, repeat=shape[0]), target)
+        return tape
 
 
 @Kernel

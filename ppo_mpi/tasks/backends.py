@@ -95,7 +95,7 @@ def _trial(spec: ModelSpec) -> str | None:
     """Compile the kernels that the run needs. Returns what stands in their way."""
     try:
         from ppo_mpi.kernels.backend import FusedBackend
-        from ppo_mpi.kernels.forward import CHOICES
+        from ppo_mpi.kernels.passes import CHOICES
     except Exception as error:  # Numba is missing, or its inner parts have changed
         raise CompileError(error) from error
     for name, covered in CHOICES.items():

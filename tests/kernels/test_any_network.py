@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from ppo_mpi.base.trees import tree_map
 from ppo_mpi.config.options import Config
-from ppo_mpi.kernels.cpu import LANES
+from ppo_mpi.kernels.compiler import LANES
 from ppo_mpi.tasks.backends import make_backend
 from tests.support.both_backends import HEADS, Pair, spec_of
 
@@ -183,7 +183,7 @@ def check_with_few_kernels():
 def test_the_same_holds_with_other_vector_widths(lanes):
     """LLVM splits a vector that is wider than the CPU's, so any CPU can run any width."""
     program = (
-        f"from ppo_mpi.kernels import cpu; cpu.LANES = {lanes}\n"
+        f"from ppo_mpi.kernels import compiler; compiler.LANES = {lanes}\n"
         "import tests.conftest\n"
         "from tests.kernels.test_any_network import check_with_few_kernels\n"
         "check_with_few_kernels()\n"

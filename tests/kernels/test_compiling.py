@@ -7,7 +7,8 @@ import pytest
 
 from ppo_mpi import UsageError
 from ppo_mpi.kernels import compiler
-from ppo_mpi.kernels.layers.norms import standardize
+from ppo_mpi.kernels.cache import cache_folder
+from ppo_mpi.kernels.layers import ACTIVATIONS, standardize
 from ppo_mpi.tasks.backends import choose_backend
 from tests.support.both_backends import spec_of
 from tests.support.runs import TINY, summary, tiny
@@ -27,7 +28,7 @@ def test_a_plain_run_needs_no_torch_and_no_kernel_of_another_network():
         "print([k.name for k in gc.get_objects() if type(k) is Kernel and 'address' in vars(k)])"
     )
     compiled = run_in_new_process("sys.modules['torch'] = None", listing).splitlines()[-1]
-    assert "activations._tanh" in compiled
+    assert "layers._tanh" in compiled
     for other in "recurrent", "_layer_norm", "elu", "gaussian", "beta", "_kl", "_masked":
         assert other not in compiled
 
@@ -47,6 +48,34 @@ def test_a_kernel_that_does_not_compile_sends_auto_to_torch_and_refuses_fused(mo
     assert summary("auto")["backend"] == "torch"
     with pytest.raises(UsageError, match=r"Unrecognized options.*Use backend='torch'"):
         tiny("fused", backend="fused").fit()
+
+
+def test_the_cache_is_in_numba_cache_dir_or_else_in_the_users_cache_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user"))
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "chosen"))
+    assert cache_folder([]).parent == tmp_path / "chosen"
+    monkeypatch.delenv("NUMBA_CACHE_DIR")
+    assert cache_folder([]).parent == tmp_path / "user" / "ppo_mpi"
+
+
+def test_a_home_that_cannot_be_written_leaves_a_private_cache_that_lasts(monkeypatch, tmp_path):
+    (tmp_path / "home").touch()  # a file, since root may write to any folder
+    (tmp_path / "runtime").mkdir(mode=0o700)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home" / ".cache"))
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path / "runtime"))
+    monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
+    folder = cache_folder([])
+    assert folder.is_dir()
+    assert folder.is_relative_to(tmp_path / "runtime")
+    assert cache_folder([]) == folder != cache_folder([], constants=1)
+
+
+def test_an_activation_that_only_torch_has_takes_torch(monkeypatch):
+    monkeypatch.delitem(ACTIVATIONS, "elu")
+    assert choose_backend(spec_of("mixed", activation="elu")) == (
+        "torch",
+        "the fused kernels do not cover activation=elu",
+    )
 
 
 def test_auto_leaves_a_very_wide_layer_to_torch_and_fused_still_takes_it():

@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from ppo_mpi.kernels.compiler import Kernel
-from ppo_mpi.kernels.cpu import LANES
-from ppo_mpi.kernels.elementary import exp, log, sigmoid, tanh
-from ppo_mpi.kernels.heads.beta import digamma, log_gamma, trigamma
+from ppo_mpi.kernels.beta import digamma, log_gamma, trigamma
+from ppo_mpi.kernels.compiler import LANES, Kernel
+from ppo_mpi.kernels.lanes import exp, log, sigmoid, tanh
 from ppo_mpi.kernels.matrix import Rows
 from tests.support.kernels import call, operand
 

@@ -4,8 +4,7 @@ import numpy as np
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from ppo_mpi.kernels.copies import transpose
-from ppo_mpi.kernels.matmul import matmul
+from ppo_mpi.kernels.matrix import matmul, transpose
 from tests.support.kernels import call, operand
 
 GUARD = 20

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from ppo_mpi import UsageError, load_policy
 from ppo_mpi.config.options import Config
-from ppo_mpi.kernels import forward
+from ppo_mpi.kernels.layers import LAYERS
 from ppo_mpi.tasks.backends import choose_backend
 from tests.support.both_backends import Pair, spec_of
 from tests.support.runs import rows, summary, tiny
@@ -151,7 +151,7 @@ def test_a_model_that_only_looks_like_one_goes_to_torch_with_the_reason(words):
 
 
 def test_a_wrong_kernel_is_caught_by_the_check_against_autograd(monkeypatch):
-    monkeypatch.setitem(forward.LAYERS, "gelu", forward.LAYERS["silu"])
+    monkeypatch.setitem(LAYERS, "gelu", LAYERS["silu"])
     name, reason = choose_backend(spec_of("mixed", model=layers(nn.GELU)))
     assert name == "torch"
     assert "network.0.weight differs from autograd's" in reason

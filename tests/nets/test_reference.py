@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from ppo_mpi import UsageError
+from ppo_mpi.config.options import OPTIONS
 from ppo_mpi.tasks import backends
 from tests.support.jobs import ROOT, command
 from tests.support.runs import rows, summary, tiny, tiny_flags
@@ -13,8 +14,15 @@ from tests.support.runs import rows, summary, tiny, tiny_flags
 @pytest.mark.parametrize("name", backends.RESTATED)
 def test_the_kernels_were_last_matched_to_the_present_torch_code(name):
     assert backends.digest_of(name) == backends.RESTATED[name], (
-        "Change the kernels alike, then paste in: python -m ppo_mpi.tasks.backends"
+        "Every run takes torch. Change the kernels alike, or give your new option fused=False; "
+        "then paste into RESTATED what this prints: python -m ppo_mpi.tasks.backends"
     )
+
+
+def test_no_option_that_the_kernels_lack_can_change_in_a_running_job():
+    """The backend is chosen at the start, so the kernels would ignore the new value."""
+    lacking = {name: option.change for name, option in OPTIONS.items() if not option.fused}
+    assert {name for name, change in lacking.items() if change in ("epoch", "iteration")} == set()
 
 
 def test_an_edit_to_the_torch_loss_takes_effect_in_a_default_run():

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ppo_mpi.kernels.program import Matrix, Program
+from ppo_mpi.kernels.tape import Matrix, Tape
 
 
 def operand(array):
@@ -11,7 +11,7 @@ def operand(array):
 
 
 def call(kernel, *operands):
-    program = Program()
-    program.array("one item", 1)
-    program.call(kernel, *operands)
-    program.link().run([np.zeros(1, np.float32)])
+    tape = Tape()
+    tape.array("one item", 1)
+    tape.call(kernel, *operands)
+    tape.link().run([np.zeros(1, np.float32)])

@@ -1,4 +1,4 @@
-"""Run a Program's kernels in turn, on blocks of rows that stay in the cache.
+"""Run a Tape's kernels in turn, on blocks of rows that stay in the cache.
 
 An item is a row of the caller's arrays: one step, or one sequence. Each share is cut into pieces at
 multiples of the block's capacity, and a block takes as many whole pieces as fit. Kernels that add
@@ -12,11 +12,10 @@ from numba import types
 from numba.core import cgutils
 
 from ppo_mpi.kernels.compiler import Kernel
-from ppo_mpi.kernels.lanes import primitive
+from ppo_mpi.kernels.lanes import I64, primitive
 from ppo_mpi.kernels.matrix import MATRIX
-from ppo_mpi.kernels.simd import I64
 
-# A program is int64 words. Its header has counts, then the addresses of its tables.
+# A linked tape is int64 words. Its header has counts, then the addresses of its tables.
 CAPACITY, ARRAYS, CALLS, FILLED, PIECES, ARRAY_TABLE, CALL_TABLE, PIECE_TABLE, VIEW = range(9)
 # For each of the caller's arrays: the bytes of an item, or else of the sum that it receives.
 ITEM_BYTES, SUM_BYTES, ADDRESS, ARRAY_WORDS = range(4)
@@ -77,42 +76,42 @@ def _invoke(typing: Any, call: Any, rows: Any) -> Any:
 
 @Kernel
 def _run_block(address: int) -> None:
-    program = _words(address, 0)
-    for index in range(program[CALLS] if program[FILLED] else 0):
-        call = _words(program[CALL_TABLE], index * CALL_WORDS)
+    tape = _words(address, 0)
+    for index in range(tape[CALLS] if tape[FILLED] else 0):
+        call = _words(tape[CALL_TABLE], index * CALL_WORDS)
         if call[MOVING] == 0:
-            _invoke(call, program[FILLED] * call[REPEAT])
+            _invoke(call, tape[FILLED] * call[REPEAT])
             continue
-        for number in range(program[PIECES]):
-            piece = _words(program[PIECE_TABLE], number * (ADDRESSES + program[ARRAYS]))
+        for number in range(tape[PIECES]):
+            piece = _words(tape[PIECE_TABLE], number * (ADDRESSES + tape[ARRAYS]))
             for operand in range(call[MOVING]):
                 origin = ORIGINS + ORIGIN_WORDS * operand
                 array, stride = call[origin + ARRAY], call[origin + ITEM_STRIDE]
                 base = piece[START] * stride if array < 0 else piece[ADDRESSES + array]
                 call[OPERANDS + 4 * operand] = base + call[origin + OFFSET]
             _invoke(call, piece[ITEMS] * call[REPEAT])
-    program[FILLED] = program[PIECES] = 0
+    tape[FILLED] = tape[PIECES] = 0
 
 
 @Kernel
 def _add_share(address: int, items: int) -> None:
     """Of the arrays whose addresses are in the table. Its last piece is left waiting."""
-    program = _words(address, 0)
-    for index in range(program[ARRAYS]):
-        array = _words(program[ARRAY_TABLE], index * ARRAY_WORDS)
+    tape = _words(address, 0)
+    for index in range(tape[ARRAYS]):
+        array = _words(tape[ARRAY_TABLE], index * ARRAY_WORDS)
         _zero(array[ADDRESS], array[SUM_BYTES])
     done = 0
     while done < items:
-        count = min(items - done, program[CAPACITY])
-        if program[FILLED] + count > program[CAPACITY]:
+        count = min(items - done, tape[CAPACITY])
+        if tape[FILLED] + count > tape[CAPACITY]:
             _run_block(address)
-        piece = _words(program[PIECE_TABLE], program[PIECES] * (ADDRESSES + program[ARRAYS]))
-        piece[START], piece[ITEMS] = program[FILLED], count
-        for index in range(program[ARRAYS]):
-            array = _words(program[ARRAY_TABLE], index * ARRAY_WORDS)
+        piece = _words(tape[PIECE_TABLE], tape[PIECES] * (ADDRESSES + tape[ARRAYS]))
+        piece[START], piece[ITEMS] = tape[FILLED], count
+        for index in range(tape[ARRAYS]):
+            array = _words(tape[ARRAY_TABLE], index * ARRAY_WORDS)
             piece[ADDRESSES + index] = array[ADDRESS] + done * array[ITEM_BYTES]
-        program[FILLED] += count
-        program[PIECES] += 1
+        tape[FILLED] += count
+        tape[PIECES] += 1
         done += count
 
 
@@ -122,21 +121,21 @@ def run(address: int, arrays: int, count: int) -> int:
 
     Returns −1, or the index of an array that has the wrong size or is not contiguous.
     """
-    program = _words(address, 0)
-    view, items = _words(program[VIEW], 0), 0
-    program[FILLED] = program[PIECES] = 0
+    tape = _words(address, 0)
+    view, items = _words(tape[VIEW], 0), 0
+    tape[FILLED] = tape[PIECES] = 0
     for position in range(count):
-        index = position % program[ARRAYS]
-        array = _words(program[ARRAY_TABLE], index * ARRAY_WORDS)
-        if _get_buffer(_list_item(arrays, position), program[VIEW], _CONTIGUOUS):
+        index = position % tape[ARRAYS]
+        array = _words(tape[ARRAY_TABLE], index * ARRAY_WORDS)
+        if _get_buffer(_list_item(arrays, position), tape[VIEW], _CONTIGUOUS):
             return position
         array[ADDRESS], size = view[_DATA], view[_LENGTH]
-        _release_buffer(program[VIEW])
+        _release_buffer(tape[VIEW])
         if index == 0:
             items = size // array[ITEM_BYTES]
         if size < array[SUM_BYTES] if array[SUM_BYTES] else size != items * array[ITEM_BYTES]:
             return position
-        if index == program[ARRAYS] - 1:
+        if index == tape[ARRAYS] - 1:
             thread = _release_gil()
             _add_share(address, items)
             if position == count - 1:
@@ -158,7 +157,7 @@ def act(
     logp: int,
     value: int,
 ) -> None:
-    """An acting program, for compiled callers, who give the arrays by address."""
+    """An acting tape, for compiled callers, who give the arrays by address."""
     table = _words(_words(model, 0)[ARRAY_TABLE], ADDRESS)
     for index, address in enumerate((obs, mask, noise, memory, action, logp, value)):
         table[index * ARRAY_WORDS] = address

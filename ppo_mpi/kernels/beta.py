@@ -5,15 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mpi.kernels.compiler import Kernel, inlined
-from ppo_mpi.kernels.cpu import LANES
-from ppo_mpi.kernels.elementary import clamp, exp, log, polynomial, sigmoid
-from ppo_mpi.kernels.heads.interface import Family
-from ppo_mpi.kernels.lanes import Lanes, lanes, where
+from ppo_mpi.kernels.compiler import LANES, Kernel, inlined
+from ppo_mpi.kernels.heads import HALF_LOG_TWO_PI, Family
+from ppo_mpi.kernels.lanes import LN2, Lanes, clamp, exp, lanes, log, polynomial, sigmoid, where
 from ppo_mpi.kernels.matrix import Columns, Scalars
 from ppo_mpi.kernels.tape import Pair
 
-_LN2, _HALF_LOG_TWO_PI = math.log(2), 0.5 * math.log(2 * math.pi)
 _BOUND = 1 - 1e-6
 # The asymptotic series in 1/x², which are used at x + 4, where they are good to 1e-8.
 _LOG_GAMMA = -1 / 1680, 1 / 1260, -1 / 360, 1 / 12
@@ -26,7 +23,7 @@ def log_gamma(x: Lanes) -> Lanes:
     far = x + 4
     series = polynomial(1 / (far * far), _LOG_GAMMA) / far
     passed = log((x / far) * ((x + 1) / far) * ((x + 2) / far) * ((x + 3) / far))
-    return (x - 0.5) * log(far) - far + _HALF_LOG_TWO_PI + series - passed
+    return (x - 0.5) * log(far) - far + HALF_LOG_TWO_PI + series - passed
 
 
 @inlined
@@ -123,7 +120,7 @@ def _log_prob(rows: int, params: Columns, action: Columns, y: Columns) -> None:
         for i in range(action.width):
             alpha, beta = params[row, i], params[row, action.width + i]
             up, down = _logs(action[row, i])
-            logp += (alpha - 1) * up + (beta - 1) * down - _log_beta(alpha, beta) - _LN2
+            logp += (alpha - 1) * up + (beta - 1) * down - _log_beta(alpha, beta) - LN2
         y[row, 0] = logp
 
 
@@ -147,7 +144,7 @@ def _entropy(rows: int, params: Columns, y: Columns) -> None:
         for i in range(size):
             alpha, beta = params[row, i], params[row, size + i]
             up, down = _mean_logs(alpha, beta)
-            entropy += _log_beta(alpha, beta) - (alpha - 1) * up - (beta - 1) * down + _LN2
+            entropy += _log_beta(alpha, beta) - (alpha - 1) * up - (beta - 1) * down + LN2
         y[row, 0] = entropy
 
 
@@ -168,12 +165,8 @@ def _kl(rows: int, params: Columns, old: Columns, y: Columns) -> None:
     for row in range(0, rows, LANES):
         kl = lanes(0)
         for i in range(size):
-            alpha, beta, a, b = (
-                params[row, i],
-                params[row, size + i],
-                old[row, i],
-                old[row, size + i],
-            )
+            alpha, beta = params[row, i], params[row, size + i]
+            a, b = old[row, i], old[row, size + i]
             up, down = _mean_logs(a, b)
             kl += _log_beta(alpha, beta) - _log_beta(a, b) + (a - alpha) * up + (b - beta) * down
         y[row, 0] = kl
@@ -186,10 +179,8 @@ def _kl_backward(rows: int, params: Columns, old: Columns, dy: Columns, dx: Colu
         for row in range(0, rows, LANES):
             up, down = _mean_logs(params[row, i], params[row, size + i])
             old_up, old_down = _mean_logs(old[row, i], old[row, size + i])
-            dx[row, i], dx[row, size + i] = (
-                dy[row, 0] * (up - old_up),
-                dy[row, 0] * (down - old_down),
-            )
+            slope = dy[row, 0]
+            dx[row, i], dx[row, size + i] = slope * (up - old_up), slope * (down - old_down)
 
 
 concentrations = Pair(_concentrations, _concentrations_backward)

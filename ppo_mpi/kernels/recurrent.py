@@ -5,15 +5,11 @@ for each sequence, and moves on in place. All else has a row for each step, sequ
 `driven` is the inputs' part of the gates, which an ordinary linear layer has made for all steps.
 """
 
-from ppo_mpi.kernels.compiler import Kernel
-from ppo_mpi.kernels.cpu import LANES
-from ppo_mpi.kernels.elementary import sigmoid, tanh
-from ppo_mpi.kernels.lanes import where
-from ppo_mpi.kernels.layers.dense import add_weight_gradients
-from ppo_mpi.kernels.matmul import matmul
-from ppo_mpi.kernels.matrix import Rows, Scalars, every, section
-from ppo_mpi.kernels.program import Matrix
-from ppo_mpi.kernels.tape import Parameter, Tape
+from ppo_mpi.kernels.compiler import LANES, Kernel
+from ppo_mpi.kernels.lanes import sigmoid, tanh, where
+from ppo_mpi.kernels.layers import add_weight_gradients
+from ppo_mpi.kernels.matrix import Rows, Scalars, every, matmul, section
+from ppo_mpi.kernels.tape import Matrix, Parameter, Tape
 
 
 def cell(

@@ -1,1 +1,0 @@
-"""The parts of `nets/distributions.py`, on Columns, so that the lanes run along the rows."""

@@ -1,1 +1,0 @@
-"""Each layer: its forward and backward kernels, and the function that puts them on a Tape."""
