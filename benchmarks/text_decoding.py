@@ -15,8 +15,7 @@ import numpy as np
 import torch
 
 from ppo_mpi.tasks.text import hub
-from ppo_mpi.tasks.text.decoding import Decoder, fitted
-from ppo_mpi.tasks.text.model import TextPolicy
+from ppo_mpi.tasks.text.model import Decoder, TextPolicy, fitted
 
 BATCH = 32
 PROMPTS = Path(__file__).parents[1] / "examples" / "text_sentiment_prompts.txt"

@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageSequence
 
-from ppo_mpi import UsageError, evaluate
+from ppo_mpi import UsageError, evaluate, evaluate_policy
 from ppo_mpi.tasks.policy_file import StoredPolicy
 from ppo_mpi.tools.interval import mean_interval, student_quantile
-from ppo_mpi.tools.scoring import evaluate_policy
 from tests.support import shipping
 from tests.support.jobs import command, python
 from tests.support.runs import rows, tiny

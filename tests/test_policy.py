@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from ppo_mpi import UsageError, load_policy
-from ppo_mpi.tools.scoring import evaluate_policy
+from ppo_mpi import UsageError, evaluate_policy, load_policy
 from tests.support import shipping
 from tests.support.puzzles import Recall
 from tests.support.runs import tiny

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from ppo_mpi.base.bundles import read_bundle, write_bundle
 from ppo_mpi.base.encoding import Arrays, decode
@@ -17,7 +18,9 @@ from ppo_mpi.config.options import Named
 from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.state import PolicyState
 from ppo_mpi.nets.backend import Trainable
+from ppo_mpi.nets.codecs import Codecs
 from ppo_mpi.nets.network import ModelSpec
+from ppo_mpi.nets.spaces import leaves
 
 
 @dataclass(frozen=True)
@@ -139,6 +142,29 @@ def first_misfit(stored: Arrays, own: Arrays) -> str | None:
         if there != here:
             return f"{name} is {there} in the file and {here} in the network"
     return None
+
+
+def check_spaces(trained: Codecs, found: Codecs, where: str) -> None:
+    """A stored policy plays only in the spaces that it was trained on."""
+    for role in "observation", "action":
+        then, now = (getattr(codecs, role).space for codecs in (trained, found))
+        if not _alike(then, now, role):
+            raise UsageError(
+                f"The policy was trained on the {role} space {then}, but {where} has {now}. "
+                "Use the environment that it trained in."
+            )
+
+
+def _alike(first: Any, second: Any, role: str) -> bool:
+    """An observation Box's bounds do not enter the policy, so they may differ."""
+    ours, theirs = (
+        [
+            (path, leaf.shape if role == "observation" and isinstance(leaf, Box) else leaf)
+            for path, leaf in leaves(space, role)
+        ]
+        for space in (first, second)
+    )
+    return ours == theirs
 
 
 def _policy_file(path: Path, best: bool) -> Path:

@@ -47,14 +47,6 @@ def without_display() -> Iterator[None]:
         yield
 
 
-def check_renderer(env: Any) -> None:
-    if hasattr(env.unwrapped, "mujoco_renderer") and os.environ.get("MUJOCO_GL") == "disable":
-        raise UsageError(
-            "With no display, MuJoCo renders through OSMesa or EGL, and neither is installed. "
-            "Install one (on Debian or Ubuntu: apt install libosmesa6)."
-        )
-
-
 @contextmanager
 def video_writer(path: Path, fps: float) -> Iterator[Callable[[Any], None]]:
     """Yields a function that adds one picture."""

@@ -21,8 +21,7 @@ from ppo_mpi.nets.backend import Acted, Actor
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.tasks.agents.games import Game, Outcome, Seen
 from ppo_mpi.tasks.agents.match import LIVE, Match
-from ppo_mpi.tasks.agents.pool import Pool
-from ppo_mpi.tasks.agents.roster import Roster, Sight
+from ppo_mpi.tasks.agents.roster import OpponentPool, Roster, Sight
 from ppo_mpi.tasks.agents.tracks import After, Tracks
 from ppo_mpi.tasks.gym.group import Seeds
 
@@ -40,7 +39,7 @@ class Table:
     roster: Roster
     actors: Mapping[str, Actor]
     hooks: Mapping[str, RolloutHooks]
-    pool: Pool
+    pool: OpponentPool
     make_game: Callable[[], Game]
     pulse: Pulse
 

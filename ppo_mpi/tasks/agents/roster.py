@@ -1,7 +1,7 @@
-"""Which policy plays which agent, and how that policy reads what the agent sees."""
+"""Who plays: each agent's policy, how it reads what the agent sees, and past opponents."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 
+from ppo_mpi.base.encoding import Arrays
 from ppo_mpi.base.streams import policy_seed
+from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.nets.actions import ActionCodec
+from ppo_mpi.nets.backend import Actor, Backend
 from ppo_mpi.nets.codecs import Codecs, misfit, parts_of
 from ppo_mpi.nets.network import ModelSpec
 from ppo_mpi.nets.observations import (
@@ -23,6 +26,7 @@ from ppo_mpi.nets.observations import (
     Observations,
 )
 from ppo_mpi.tasks.agents.games import Game, Seen
+from ppo_mpi.tasks.backends import make_backend
 
 
 class Sight(NamedTuple):
@@ -154,6 +158,73 @@ class CentralView:
                 for agent, codec in enumerate(self._codecs)
             ]
         )
+
+
+class SeparateBackends:
+    """A backend moves its module's parameters into one vector, so two cannot share any."""
+
+    def __init__(self, host_rank: int = 0) -> None:
+        self._host_rank = host_rank
+        self._taken: set[Any] = set()
+
+    def make(self, name: str, spec: ModelSpec) -> Backend:
+        backend = make_backend(name, spec, self._host_rank)
+        if spec.config.model:
+            own = {weight for weight in backend.module.parameters() if weight.requires_grad}
+            if own & self._taken:
+                raise UsageError(
+                    f"model={name_of(spec.config.model)} returned the same trained weights twice, "
+                    "but each policy and each opponent needs its own. Build or deep-copy the "
+                    "module on each call, or freeze the shared part."
+                )
+            self._taken |= own
+        return backend
+
+
+class OpponentPool:
+    """The past policies that self-play draws its opponents from, alike on every rank.
+
+    Each of at most `size` slots holds all policies as they once were.
+    """
+
+    def __init__(self, size: int, make: Callable[[str], Backend]) -> None:
+        self._size, self._make = size, make
+        self._slots: list[dict[str, Arrays]] = []
+        self._actors: dict[tuple[int, str], Backend] = {}
+        self._added = 0
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def actor(self, slot: int, policy: str) -> Actor:
+        return self._actors[slot, policy]
+
+    def add(self, backends: Mapping[str, Backend]) -> None:
+        """In a full pool it replaces the oldest but one.
+
+        The first stays: a policy that meets only strong play forgets how to punish weak play.
+        """
+        past = {
+            policy: {name: array.copy() for name, array in backend.tensors().items()}
+            for policy, backend in backends.items()
+        }
+        self._fill(self._added and 1 + (self._added - 1) % (self._size - 1), past)
+        self._added += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"slots": list(self._slots), "added": self._added}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._added = state["added"]
+        for slot, past in enumerate(state["slots"]):
+            self._fill(slot, past)
+
+    def _fill(self, slot: int, past: dict[str, Arrays]) -> None:
+        self._slots[slot : slot + 1] = [past]
+        for policy, tensors in past.items():
+            if (slot, policy) not in self._actors:
+                self._actors[slot, policy] = self._make(policy)
+            self._actors[slot, policy].load_tensors(tensors)
 
 
 def _mask(sight: Sight, action: ActionCodec) -> np.ndarray:

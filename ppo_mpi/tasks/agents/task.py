@@ -1,45 +1,33 @@
 """The task with several agents: their policies, their games, and the pool for self-play."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from ppo_mpi.base.messages import log
-from ppo_mpi.base.ram import available_bytes
 from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import OPTIONS, Config
 from ppo_mpi.config.plan import check_plan
 from ppo_mpi.config.resolve import check_sizes
 from ppo_mpi.errors import UsageError
-from ppo_mpi.learn.hooks import RolloutHooks
 from ppo_mpi.learn.rollout import Report
-from ppo_mpi.learn.state import PolicyState, RunState
+from ppo_mpi.learn.state import RunState
 from ppo_mpi.nets.backend import Backend
-from ppo_mpi.nets.user_modules import UserModules, hook_modules
+from ppo_mpi.nets.user_modules import hook_modules
 from ppo_mpi.parallel.world import World
-from ppo_mpi.tasks.agents.backends import Backends
+from ppo_mpi.tasks.actor_critics import ActorCriticTask
 from ppo_mpi.tasks.agents.collector import AGAINST_POOL, AgentsCollector, Table, return_column
+from ppo_mpi.tasks.agents.evaluator import AgentsEvaluator, Team
 from ppo_mpi.tasks.agents.games import Game, GameFactory
-from ppo_mpi.tasks.agents.play import Contest, Team
-from ppo_mpi.tasks.agents.pool import Pool
-from ppo_mpi.tasks.agents.roster import Roster
+from ppo_mpi.tasks.agents.roster import OpponentPool, Roster, SeparateBackends
 from ppo_mpi.tasks.backends import choose_backend
-from ppo_mpi.tasks.gym.footprint import Footprint
+from ppo_mpi.tasks.footprint import Footprint
 from ppo_mpi.tasks.gym.group import Seeds
-from ppo_mpi.tasks.gym.inert import inert_in_spaces
-from ppo_mpi.tasks.gym.warm_start import warm_start
-from ppo_mpi.tasks.play import Rules, mean_return
-from ppo_mpi.tasks.policy_file import StoredPolicy
 
 
-class AgentsTask:
-    score_names: Sequence[str] = ("return",)
-
+class AgentsTask(ActorCriticTask):
     def __init__(self, config: Config, state: RunState, world: World) -> None:
-        self._state = state
-        self._world, self._available = world, available_bytes(world.host_size)
+        super().__init__(config, state, world)
         self._make = GameFactory(config)
         with closing((game := self._make()).env):
             game.reset(Seeds(config.seed, "spaces").of(0))
@@ -51,41 +39,38 @@ class AgentsTask:
         name, self.why_this_backend = max(choices, key=lambda choice: choice[0] == "torch")
         self.config = config = replace(config, backend=name, vector="pettingzoo")
         check_sizes(config, state.plan, self._movers, is_new=not state.iteration)
+        self._specs = roster.specs
+        self._agents = dict(zip(roster.names, roster.policy_of, strict=True))
+        counts = Counter(roster.policy_of)
+        for policy, spec in roster.specs.items():
+            samples = min(self._movers, counts[policy])
+            self._footprints[policy] = Footprint(spec.config, spec.codecs, samples)
         self.check_memory(state.plan)
 
-        self._maker = Backends(world.host_rank)
+        self._maker = SeparateBackends(world.host_rank)
         self._backends = {policy: self._backend(policy) for policy in roster.specs}
-        self.policies = {policy: self._policy(policy) for policy in roster.specs}
-        self._pool = Pool(config.pool_size, self._backend)
-        hooks = {
-            name: RolloutHooks(config, state, policy) for name, policy in self.policies.items()
-        }
+        self._add_policies(self._backends)
+        self._pool = OpponentPool(config.pool_size, self._backend)
         table = Table(
-            *(config, state, roster, self._backends, hooks, self._pool),
+            *(config, state, roster, self._backends, self._hooks, self._pool),
             *(self._training_game, world.pulse),
         )
         self.collectors = [
             AgentsCollector(table, shard) for shard in world.shards_of(config.shards)
         ]
-        for notice in self._notices() if state.iteration == 0 else ():
-            log.warning(notice)
+        # In self-play the agents' returns can cancel, so there the opponent is a random player.
+        teams = Team(roster, self._backends), Team(roster, None) if config.self_play else None
+        self._evaluator = AgentsEvaluator(config, self._make, *teams, self._rules, world.pulse)
         kind = "turn-based" if game.is_turn_based else "parallel"
-        self.title = f"{name_of(config.env)} ({kind}; {self._described_policies()})"
+        policies = (f"policy {name} for {n} agent{'s' * (n > 1)}" for name, n in counts.items())
+        self.title = f"{name_of(config.env)} ({kind}; {', '.join(policies)})"
 
     def check_memory(self, plan: Config) -> None:
         check_plan(plan, self._movers)
-        for policy, spec in self._roster.specs.items():
-            footprint = Footprint(
-                spec.codecs, self._available, self._world.size, self._world.host_size
-            )
-            footprint.samples_a_step = min(self._movers, self._roster.policy_of.count(policy))
-            footprint.check(spec.config, plan)
+        super().check_memory(plan)
 
     def begin(self) -> None:
-        path, world = self.config.warm_start, self._world
-        if path:
-            stored = world.broadcast(world.on_root(lambda: StoredPolicy.read(Path(path))))
-            world.together(lambda: self._warm_start(stored))
+        super().begin()
         if self.config.self_play:
             self._pool.add(self._backends)
 
@@ -105,16 +90,6 @@ class AgentsTask:
     def log_rows(self) -> list[tuple[str, dict[str, Any]]]:
         return []
 
-    def stored_policy(self) -> StoredPolicy:
-        roster = self._roster
-        members = {
-            name: StoredPolicy.of(self.policies[name], spec) for name, spec in roster.specs.items()
-        }
-        return StoredPolicy.joined(members, dict(zip(roster.names, roster.policy_of, strict=True)))
-
-    def write_policy(self, policy: StoredPolicy, file: Path) -> None:
-        policy.write(file)
-
     def state_dict(self) -> dict[str, Any]:
         return {"agents": self._roster.names, "pool": self._pool.state_dict()}
 
@@ -129,44 +104,10 @@ class AgentsTask:
     def _backend(self, policy: str) -> Backend:
         return self._maker.make(self.config.backend, self._roster.specs[policy])
 
-    def _policy(self, policy: str) -> PolicyState:
-        config, backend = self.config, self._backends[policy]
-        own = backend.module if self._roster.specs[policy].network.has_user_code else None
-        return PolicyState(
-            backend, backend if config.normalize_obs else None, UserModules.of(config, own)
-        )
-
     def _training_game(self) -> Game:
         game = self._make()
         game.viewer, game.keeps_every_final = self._roster.central, self.config.has_rollout_hook
         return game
-
-    def evaluate(self) -> dict[str, float | None]:
-        """In self-play the agents' returns can cancel, so there the opponent is a random player."""
-        config, team = self.config, Team(self._roster, self._backends)
-        opponent = Team(self._roster, None) if config.self_play else None
-        rules = Rules(max_steps=config.eval_max_steps)
-        contest = Contest(self._make, team, opponent, Seeds(config.seed, "evaluation"), rules)
-        games = contest.play_all(config.eval_episodes, self._world)
-        return {"return": mean_return([game.played for game in games], rules)}
-
-    def _warm_start(self, stored: StoredPolicy | None) -> None:
-        assert stored
-        roster = self._roster
-        for name, policy in self.policies.items():
-            agents = [a for a, p in zip(roster.names, roster.policy_of, strict=True) if p == name]
-            known = [agent for agent in agents if agent in stored.agents]
-            if not known and len(stored.members) > 1:
-                raise UsageError(
-                    f"warm_start has several policies, and none played {agents[0]!r}. Name a run "
-                    "with this game's agents, or one with a single policy."
-                )
-            if len({stored.agents[agent] for agent in known}) > 1:
-                log.warning(
-                    f"In warm_start, {', '.join(known)} had several policies. Here they share "
-                    f"one, which starts from {known[0]}'s. --policies separate keeps them all."
-                )
-            warm_start(stored.of_agent(known[0] if known else None), roster.specs[name], policy)
 
     def _check_agents(self, saved: list[str] | None) -> None:
         if saved != self._roster.names:
@@ -174,19 +115,6 @@ class AgentsTask:
                 f"The run has the agents {saved}, and the environment now has "
                 f"{self._roster.names}. Resume with the run's own environment."
             )
-
-    def _notices(self) -> Iterator[str]:
-        specs = self._roster.specs.values()
-        yield from sorted(
-            set.intersection(*(set(inert_in_spaces(self.config, s.codecs)) for s in specs))
-        )
-        yield from (notice for backend in self._backends.values() for notice in backend.notices)
-
-    def _described_policies(self) -> str:
-        counts = {policy: self._roster.policy_of.count(policy) for policy in self._roster.specs}
-        return ", ".join(
-            f"policy {name} for {n} agent{'s' * (n > 1)}" for name, n in counts.items()
-        )
 
 
 def _check_options(config: Config, roster: Roster) -> None:

@@ -3,48 +3,40 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from ppo_mpi.base.files import RESTARTS
 from ppo_mpi.base.messages import log
-from ppo_mpi.base.ram import available_bytes, typical_growth
+from ppo_mpi.base.ram import typical_growth
 from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import OPTIONS, Config
 from ppo_mpi.config.plan import row_samples
 from ppo_mpi.config.resolve import check_sizes
 from ppo_mpi.errors import UsageError, spelled
-from ppo_mpi.learn.hooks import RolloutHooks
 from ppo_mpi.learn.rollout import Report, envs_of
-from ppo_mpi.learn.state import PolicyState, RunState
+from ppo_mpi.learn.state import RunState
 from ppo_mpi.nets.network import ModelSpec
-from ppo_mpi.nets.user_modules import UserModules
 from ppo_mpi.parallel.world import World
+from ppo_mpi.tasks.actor_critics import ActorCriticTask, inert_without
 from ppo_mpi.tasks.backends import choose_backend, make_backend, may_share_passes
 from ppo_mpi.tasks.compiled.choice import choose_compiled, params_of
+from ppo_mpi.tasks.footprint import Footprint
 from ppo_mpi.tasks.gym.collector import EnvCollector
-from ppo_mpi.tasks.gym.footprint import Footprint
+from ppo_mpi.tasks.gym.evaluator import EnvEvaluator
 from ppo_mpi.tasks.gym.group import EnvGroup, Seeds
-from ppo_mpi.tasks.gym.inert import inert_in_infos, inert_in_spaces
 from ppo_mpi.tasks.gym.player import Player, StepPlayer
 from ppo_mpi.tasks.gym.scales import scale_warnings
 from ppo_mpi.tasks.gym.source import EnvSource
 from ppo_mpi.tasks.gym.trial import SeedTrial
-from ppo_mpi.tasks.gym.warm_start import read_start, warm_start
-from ppo_mpi.tasks.play import Rules, mean_return, play_episodes
-from ppo_mpi.tasks.policy_file import StoredPolicy
 
 _ENVS_MEASURED = 5
 
 
-class EnvTask:
-    score_names: Sequence[str] = ("return",)
-
+class EnvTask(ActorCriticTask):
     def __init__(self, config: Config, state: RunState, world: World) -> None:
-        self.config, self._state, self._world = config, state, world
+        super().__init__(config, state, world)
         self.collectors: list[EnvCollector] = []
         self._groups: list[EnvGroup] = []
-        self._available = available_bytes(world.host_size)
         self._restart_count, self._restart_rows = 0, list[dict[str, Any]]()
         self._source = EnvSource(config, state.plan.num_envs // config.shards)
         try:
@@ -57,31 +49,24 @@ class EnvTask:
         config, state, world, source = self.config, self._state, self._world, self._source
         check_sizes(config, state.plan, movers=1, is_new=not state.iteration)
         _check_options(config)
-        self._spec = ModelSpec(config, source.codecs)
-        name, self.why_this_backend = choose_backend(self._spec)
+        spec = ModelSpec(config, source.codecs)
+        name, self.why_this_backend = choose_backend(spec)
         self.env_params = params_of(source)
         self._compiled = choose_compiled(source, bool(state.iteration))
         shards = world.shards_of(config.shards)
         # A fused row's bits do not depend on its neighbours, nor do a single environment's.
-        is_joint = source.vector == "sync" and (name == "fused" or may_share_passes(self._spec))
+        is_joint = source.vector == "sync" and (name == "fused" or may_share_passes(spec))
         together = [shards] if is_joint else [range(shard, shard + 1) for shard in shards]
         indices = [envs_of(own, config.shards, state.plan.num_envs) for own in together]
         seeds_are_untried = self._make_groups(indices)
         vector = "compiled" if self._compiled else source.vector
         self.config = config = replace(config, backend=name, vector=vector)
-        self._spec = ModelSpec(config, source.codecs, "mask" in self._groups[0].obs)
+        self._specs[""] = spec = ModelSpec(config, source.codecs, "mask" in self._groups[0].obs)
         joint = shards if is_joint else None
-        self._backend = backend = make_backend(name, self._spec, world.host_rank, joint)
-        if config.model:  # only now is its size known
-            self._footprint.weights = backend.size
-            self.check_memory(state.plan)
-        users = UserModules.of(config, backend.module if self._spec.network.has_user_code else None)
-        self.policy = PolicyState(backend, backend if config.normalize_obs else None, users)
-        self.policies = {"": self.policy}
-        hooks = RolloutHooks(config, state, self.policy)
-        notices = [*backend.notices, *inert_in_spaces(config, source.codecs)]
-        for notice in notices if state.iteration == 0 else ():
-            log.warning(notice)
+        self._backend = backend = make_backend(name, spec, world.host_rank, joint)
+        self._add_policies({"": backend})
+        self.policy, hooks = self.policies[""], self._hooks[""]
+        self._evaluator = EnvEvaluator(source, backend, self._rules, world.pulse)
         for own, envs in list(zip(together, self._groups, strict=True)):
             envs.keeps_every_final = config.has_rollout_hook
             player = self._player(envs)
@@ -109,12 +94,12 @@ class EnvTask:
     def _make_groups(self, indices: Sequence[list[int]]) -> bool:
         """Returns whether a trial of the seeding was due, but too slow or not safe."""
         config, state, world, source = self.config, self._state, self._world, self._source
-        self._footprint = Footprint(source.codecs, self._available, world.size, world.host_size)
+        self._footprints[""] = footprint = Footprint(config, source.codecs)
         self.check_memory(state.plan)
         is_sync = source.vector == "sync"
         if is_sync:
             ahead = min(_ENVS_MEASURED, state.plan.num_envs // config.shards - 1)
-            self._footprint.env_bytes = typical_growth(source.make_ahead, ahead)
+            footprint.env_bytes = typical_growth(source.make_ahead, ahead)
             self.check_memory(state.plan)
         trial = SeedTrial(source, indices[0], sum(map(len, indices)) if is_sync else len(indices))
         trial.is_due &= world.is_root and not state.iteration
@@ -128,29 +113,18 @@ class EnvTask:
 
     def check_memory(self, plan: Config) -> None:
         self._source.check_size(plan.num_envs)
-        self._footprint.check(self.config, plan)
-
-    def begin(self) -> None:
-        world = self._world
-        if self.config.warm_start:
-            stored = world.broadcast(world.on_root(lambda: read_start(self._spec, self.policy)))
-            assert stored
-            world.together(partial(warm_start, stored, self._spec, self.policy))
+        super().check_memory(plan)
 
     def evaluate(self) -> dict[str, float | None]:
-        config = self.config
-        self._restart_rows += self._restarts_in("training")
-        seeds, rules = Seeds(config.seed, "evaluation"), Rules(max_steps=config.eval_max_steps)
-        episodes = play_episodes(
-            self._source, self._backend, seeds, config.eval_episodes, self._world, rules
-        )
-        self._restart_rows += self._restarts_in("evaluation")
-        return {"return": mean_return(episodes, rules)}
+        self._note_restarts("training")
+        scores = super().evaluate()
+        self._note_restarts("evaluation")
+        return scores
 
     def end_iteration(self, report: Report) -> dict[str, Any]:
         if self._world.is_root:
             self._warn_of_doubts(report)
-        self._restart_rows += self._restarts_in("training")
+        self._note_restarts("training")
         return {"env_restarts": self._restart_count} if self.config.env_restarts else {}
 
     def log_rows(self) -> list[tuple[str, dict[str, Any]]]:
@@ -170,24 +144,19 @@ class EnvTask:
             self._groups.pop().close()
         self._source.close()
 
-    def stored_policy(self) -> StoredPolicy:
-        return StoredPolicy.of(self.policy, self._spec)
-
-    def write_policy(self, policy: StoredPolicy, file: Path) -> None:
-        policy.write(file)
-
     def _warn_of_doubts(self, report: Report) -> None:
         config, checks = self.config, self._source.checks
-        for text in scale_warnings(report, self.policy, config, self._spec.codecs.observation):
+        for text in scale_warnings(report, self.policy, config, self._source.codecs.observation):
             log.warning(text)
         if self._state.iteration == 1 and checks.steps:
-            for text in inert_in_infos(config, checks.info_keys):
+            lives = "info['lives']", "lives" in checks.info_keys
+            for text in inert_without(config, episodic_life=lives):
                 log.warning(text)
 
-    def _restarts_in(self, phase: str) -> list[dict[str, Any]]:
+    def _note_restarts(self, phase: str) -> None:
         """Collective. Log rows for all ranks' restarts since the last call."""
         if not self.config.env_restarts:
-            return []
+            return
         restarts = sorted(self._world.allgather_shards(self._source.restarts))
         self._source.restarts.clear()
         self._restart_count += len(restarts)
@@ -197,7 +166,7 @@ class EnvTask:
                 f"{RESTARTS} lists each such failure."
             )
         when = {"iteration": self._state.iteration, "phase": phase}
-        return [when | restart._asdict() for restart in restarts]
+        self._restart_rows += [when | restart._asdict() for restart in restarts]
 
 
 def _check_options(config: Config) -> None:

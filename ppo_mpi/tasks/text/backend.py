@@ -1,21 +1,56 @@
-"""The torch backend for a language model, with the frozen model that it started as."""
+"""The torch backend for a language model, with its frozen start and the losses of groups."""
 
 import copy
 import zlib
+from collections.abc import Iterable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ppo_mpi.base.streams import derived_seed
 from ppo_mpi.base.trees import Tree, tree_map
 from ppo_mpi.config.options import Config
+from ppo_mpi.learn.losses import Loss, Terms, approximate_kl, clipped_surrogate
 from ppo_mpi.nets.torch_backend import Autograd, seeded
 from ppo_mpi.parallel.world import Pulse
-from ppo_mpi.tasks.text.decoding import Completions, Decoder, can_share_prompts, fitted
-from ppo_mpi.tasks.text.group_loss import group_loss
-from ppo_mpi.tasks.text.model import TextPolicy, halve_frozen_layers, with_adapters
+from ppo_mpi.tasks.text import hub
+from ppo_mpi.tasks.text.model import (
+    Completions,
+    Decoder,
+    TextPolicy,
+    can_share_prompts,
+    fitted,
+    halve_frozen_layers,
+    with_adapters,
+)
+from ppo_mpi.tasks.text.prompts import Prompt
+from ppo_mpi.tasks.text.rewards import Rewards
+from ppo_mpi.tasks.text.tokens import check_vocabulary, encode_prompts
+
+# The log ratios of a long completion's tokens can add up to more than float32 can exponentiate.
+_MAX_LOG_RATIO = 20.0
+
+
+def load_models(
+    config: Config, prompts: list[Prompt], rewards: Rewards, device: torch.device, pulse: Pulse
+) -> tuple[Any, Any, list[np.ndarray]]:
+    """Load the classifiers of `rewards`. Returns `lm`, its tokenizer, and the prompts' tokens.
+
+    The model's weights come last, so that no refusal waits for their download.
+    """
+    source = "lm", str(config.lm), config.trust_remote_code
+    context = hub.context_length(hub.load_config(*source))
+    tokenizer = hub.load_tokenizer(*source)
+    encoded = encode_prompts(prompts, tokenizer, config, context, pulse)
+    rewards.load_classifiers(config, device, pulse)
+    lm = hub.load_model("AutoModelForCausalLM", *source)
+    pulse.beats += 1
+    check_vocabulary(prompts, encoded, lm)
+    return lm, tokenizer, encoded
 
 
 class TextBackend(Autograd[TextPolicy]):
@@ -35,7 +70,7 @@ class TextBackend(Autograd[TextPolicy]):
         super().__init__(TextPolicy(lm, config.temperature, not config.has_groups), config, device)
         self.decoder = fitted(Decoder(self.module, stops, config.decode_batch_size, pulse))
         if config.has_groups:
-            self.loss = group_loss(config, self.trained.values())
+            self.loss = _group_loss(config, self.trained.values())
             shares = can_share_prompts(self.decoder)
             for policy in filter(None, (self.module, self._reference)):
                 policy.shares_prompts = shares
@@ -86,3 +121,50 @@ def _checksum(lm: Any) -> int:
     for parameter in lm.parameters():
         total = zlib.crc32(parameter.detach().cpu().contiguous().numpy().data, total)
     return total
+
+
+class GrpoLoss(Loss):
+    """A mean over tokens. Each pays β·(e^d − d − 1), with d = log π_start − log π."""
+
+    def __call__(self, batch: Tree, outputs: Tree, plan: Config) -> Terms:
+        loss, figures = super().__call__(batch, outputs, replace(plan, vf_coef=0.0))
+        del figures["loss_value"]
+        if "logp_reference" in batch:
+            kl = approximate_kl(batch["logp_reference"] - outputs["logp"])
+            figures["loss_reference"] = batch["reference_kl_coef"][:, None] * kl
+            loss = loss + figures["loss_reference"]
+        return loss, figures
+
+
+class RlooLoss(Loss):
+    """A mean over completions, each with one ratio. A term for each token is averaged in it."""
+
+    def __init__(self, config: Config, trained: Iterable[Tensor]) -> None:
+        super().__init__(config, lambda batch: batch, trained)
+        self._policy = self._policy or _sequence_surrogate
+
+    def __call__(self, batch: Tree, outputs: Tree, plan: Config) -> Terms:
+        loss, figures = super().__call__(batch, outputs, replace(plan, vf_coef=0.0))
+        del figures["loss_value"]
+        clipped = _sequence_log_ratio(batch, outputs).expm1().abs() > plan.clip
+        figures["clip_fraction"] = clipped.expand_as(loss)
+        share = 1 / batch["valid"].sum(1, keepdim=True)
+        figures = {name: figure * share for name, figure in figures.items()}
+        # Each completion has one first token, so it counts as one sample.
+        return loss * share, figures | {"samples": batch["first"]}
+
+
+def _group_loss(config: Config, trained: Iterable[Tensor]) -> Loss:
+    """The usual loss, with no value to learn."""
+    if config.algo == "rloo":
+        return RlooLoss(config, trained)
+    return GrpoLoss(config, lambda batch: batch, trained)
+
+
+def _sequence_surrogate(batch: Tree, outputs: Tree) -> Tensor:
+    return clipped_surrogate(_sequence_log_ratio(batch, outputs), batch["advantage"], batch["clip"])
+
+
+def _sequence_log_ratio(batch: Tree, outputs: Tree) -> Tensor:
+    """[rows, 1]. Both log-probabilities are 0 past a completion's end."""
+    return (outputs["logp"] - batch["logp"]).sum(1, keepdim=True).clamp(max=_MAX_LOG_RATIO)

@@ -1,27 +1,34 @@
-"""A run's rewards: each held to one finite number or None a completion, and their weighted sum."""
+"""A run's rewards, each a user's function or a classifier, and their weighted sum."""
 
 import copy
+import inspect
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from ppo_mpi.base import streams
 from ppo_mpi.base.messages import log
 from ppo_mpi.config.naming import is_placeholder, load_named, name_of
 from ppo_mpi.config.options import Config, Named
-from ppo_mpi.errors import TrainingError, UsageError
+from ppo_mpi.errors import TrainingError, UsageError, did_you_mean
+from ppo_mpi.nets.products import FastProducts
 from ppo_mpi.nets.torch_backend import seeded
+from ppo_mpi.parallel.world import Pulse
+from ppo_mpi.tasks.text import hub
+from ppo_mpi.tasks.text.model import halve_frozen_layers
 from ppo_mpi.tasks.text.prompts import Prompt
-from ppo_mpi.tasks.text.reward_functions import RewardFunction
+from ppo_mpi.tasks.text.tokens import rendered
 
-Score = Callable[[Sequence[Prompt], Sequence[str]], Any]
-S = TypeVar("S", bound=Score)
+Scorer = Callable[[Sequence[Prompt], Sequence[str]], Any]
 # The square of a larger one would overflow the value loss in float32.
 _LARGEST = 1e18
+_TEXTS = ("prompts", "completions")
+_P = inspect.Parameter
 
 
 class Scores(NamedTuple):
@@ -51,6 +58,8 @@ class Rewards:
         if config.reward_label and len(self._functions) == len(given):
             raise UsageError("reward_label has no effect on a reward function. Leave it out.")
         self._terms, self._classifiers = self._bound_to(rows), dict[str, Reward]()
+        # The classifiers' chat templates.
+        self.templates: list[object] = []
 
     def on(self, rows: Sequence[Prompt]) -> "Rewards":
         """The same rewards for another file, whose columns may differ. Classifiers are shared."""
@@ -58,12 +67,12 @@ class Rewards:
         other._terms = self._bound_to(rows) if rows else {}
         return other
 
-    def load_classifiers(self, load: Callable[[str], S]) -> list[S]:
-        loaded = {c: load(name) for c, name in self._given.items() if c not in self._functions}
-        self._classifiers |= {
-            column: Reward(s, self._given[column]) for column, s in loaded.items()
-        }
-        return list(loaded.values())
+    def load_classifiers(self, config: Config, device: torch.device, pulse: Pulse) -> None:
+        for column, name in self._given.items():
+            if column not in self._functions:
+                classifier = Classifier(name, config, device, pulse)
+                self._classifiers[column] = Reward(classifier, name)
+                self.templates.append(classifier.template)
 
     def _bound_to(self, rows: Sequence[Prompt]) -> dict[str, "Reward"]:
         names = {column: name_of(self._given[column]) for column in self._functions}
@@ -94,7 +103,9 @@ class Rewards:
 
 
 class Reward:
-    def __init__(self, score: Score, name: str) -> None:
+    """Holds a function or a classifier to one finite number, or None, for each completion."""
+
+    def __init__(self, score: Scorer, name: str) -> None:
         self._score, self._name = score, f"reward={name}"
 
     def __call__(self, prompts: Sequence[Prompt], completions: Sequence[str]) -> np.ndarray:
@@ -141,11 +152,6 @@ class Reward:
         return None
 
 
-def mean_where_scored(values: np.ndarray) -> float | None:
-    scored = values[~np.isnan(values)]
-    return float(scored.mean()) if len(scored) else None
-
-
 def _names_a_classifier(reward: Named, config: Config) -> bool:
     if not isinstance(reward, str) or is_placeholder(reward):
         return False
@@ -179,3 +185,140 @@ def _number(item: Any) -> float:
         return np.nan if isinstance(item, (str, bytes)) else float(item)
     except (TypeError, ValueError, OverflowError):
         return np.nan
+
+
+class RewardFunction:
+    """Calls a user's function with the columns that it asks for.
+
+    `rows` are all that it will be asked about, so what it lacks is refused at the start.
+    """
+
+    def __init__(self, function: Callable[..., Any], name: str, rows: Sequence[Prompt]) -> None:
+        self._function, parameters = function, _parameters(function)
+        columns = list(dict.fromkeys(column for row in rows for column in row.columns))
+        places = [p.name for p in parameters if p.kind <= _P.POSITIONAL_OR_KEYWORD][:2]
+        named = [p for p in parameters if p.kind in (_P.POSITIONAL_OR_KEYWORD, _P.KEYWORD_ONLY)]
+        kinds, names = {p.kind for p in parameters}, [p.name for p in named]
+        others = [c for c in columns if any(c != row.key and c in row.columns for row in rows)]
+        # The first two parameters may have any names, as in score(questions, replies).
+        in_order = places[1:] == ["completions"] and not _column_for(places[0], others)
+        self._by_place = in_order or (
+            "completions" not in names and (len(places) == 2 or _P.VAR_POSITIONAL in kinds)
+        )
+        if not (self._by_place or "completions" in names or _P.VAR_KEYWORD in kinds):
+            raise UsageError(f"reward={name} must take (prompts, completions). Change it.")
+        taken = places if self._by_place else []
+        self._texts = [t for t in _TEXTS if t in names or _P.VAR_KEYWORD in kinds]
+        # Each keyword, and the column that fills it.
+        self._columns: dict[str, str] = {}
+        for parameter in (p for p in named if p.name not in (*taken, *_TEXTS)):
+            if column := _column_for(parameter.name, columns):
+                self._columns[parameter.name] = column
+            elif parameter.default is _P.empty:
+                raise UsageError(
+                    f"reward={name} takes {parameter.name!r}, but {rows[0].place} has "
+                    f"{', '.join(map(repr, columns[:12])) or 'no columns'}."
+                    + (did_you_mean(parameter.name, columns) or " Add that column.")
+                )
+        if _P.VAR_KEYWORD in kinds:
+            used = (*taken, *_TEXTS, *self._columns, *self._columns.values())
+            self._columns |= {column: column for column in others if column not in used}
+
+    def __call__(self, prompts: Sequence[Prompt], completions: Sequence[str]) -> Any:
+        texts = {"prompts": [prompt.text for prompt in prompts], "completions": list(completions)}
+        # Copies, or a function that changed a cell would change what this rank scores later.
+        cells = {
+            keyword: [copy.deepcopy(prompt.columns.get(column)) for prompt in prompts]
+            for keyword, column in self._columns.items()
+        }
+        if self._by_place:
+            return self._function(*texts.values(), **cells)
+        return self._function(**{name: texts[name] for name in self._texts}, **cells)
+
+
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    try:
+        # A torch module takes anything, and passes it on to `forward`.
+        return list(inspect.signature(getattr(function, "forward", function)).parameters.values())
+    except ValueError:  # some built-in callables have no signature
+        return [_P("texts", _P.VAR_POSITIONAL)]
+
+
+def _column_for(parameter: str, columns: list[str]) -> str | None:
+    """A header such as "Right Answer" fills `right_answer`."""
+    alike = (c for c in columns if re.sub(r"\W+", "_", c.strip()).lower() == parameter.lower())
+    return parameter if parameter in columns else next(alike, None)
+
+
+class Classifier:
+    """Scores a prompt and its completion together: a label's probability, or the one output."""
+
+    def __init__(self, name: str, config: Config, device: torch.device, pulse: Pulse) -> None:
+        source = "reward", name, config.trust_remote_code
+        model_config = hub.load_config(*source)
+        self._label = _label_index(model_config.id2label, name, config)
+        self._model = hub.load_model("AutoModelForSequenceClassification", *source)
+        self._model.requires_grad_(False).to(device)
+        self._tokenizer = hub.load_tokenizer(*source)
+        # What does not fit is cut from the prompt's start, so that the completion always counts.
+        self._tokenizer.truncation_side = "left"
+        # RoBERTa's positions start at 2.
+        positions = (hub.context_length(model_config) or 2**20) - 2
+        self._limit = min(self._tokenizer.model_max_length, positions)
+        can_pad = None not in (
+            self._tokenizer.pad_token,
+            getattr(model_config, "pad_token_id", None),
+        )
+        self._batch_size = config.micro_batch_size if can_pad else 1
+        self._between, self._date = "\n" if config.chat_template else "", config.template_date
+        self.template = self._tokenizer.chat_template
+        self._device, self._pulse, self._bf16 = device, pulse, config.precision == "bf16"
+        if self._bf16:
+            halve_frozen_layers(self._model)
+
+    @torch.no_grad()
+    def __call__(self, prompts: Sequence[Prompt], completions: Sequence[str]) -> list[float]:
+        texts = [self._text(*pair) for pair in zip(prompts, completions, strict=True)]
+        parts = []
+        for start in range(0, len(texts), self._batch_size):
+            inputs = self._tokenizer(
+                texts[start : start + self._batch_size],
+                add_special_tokens=not self.template,  # which writes them itself
+                padding=self._batch_size > 1,
+                padding_side="right",
+                truncation=True,
+                max_length=self._limit,
+                return_tensors="pt",
+            )
+            autocast = torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16)
+            with autocast, FastProducts():
+                parts.append(self._model(**inputs.to(self._device)).logits.float())
+            self._pulse.beats += 1
+        scores, kind = torch.cat(parts), self._model.config.problem_type
+        if kind == "multi_label_classification":
+            scores = scores.sigmoid()
+        elif kind != "regression" and scores.shape[1] > 1:
+            scores = scores.softmax(1)
+        return scores[:, self._label].tolist()
+
+    def _text(self, prompt: Prompt, completion: str) -> str:
+        messages = [*prompt.conversation, {"role": "assistant", "content": completion}]
+        if self.template:
+            return rendered(self._tokenizer, messages, self._date, prompt.place)
+        return self._between.join(message["content"] for message in messages)
+
+
+def _label_index(labels: dict[int, str], name: str, config: Config) -> int:
+    asked = (config.reward_label or "").strip()
+    # Among several rewards, the label may be meant for another.
+    if len(labels) == 1 and not (asked and isinstance(config.reward, str)):
+        return 0
+    for same in str, str.casefold:
+        for index, label in labels.items():
+            if same(label) == same(asked):
+                return int(index)
+    fault = f"has no label {asked!r}" if asked else "needs a label"
+    raise UsageError(
+        f"reward={name!r} {fault}. Pass --reward-label with one of: "
+        f"{', '.join(list(labels.values())[:30])}."
+    )

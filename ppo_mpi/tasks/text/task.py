@@ -1,7 +1,7 @@
 """The text task: a causal language model completes prompts, and a reward scores the text."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import date
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mpi.base.files import BEST_MODEL, BEST_POLICY, MODEL, SAMPLES
+from ppo_mpi.base.files import BEST_MODEL, BEST_POLICY, MODEL, SAMPLES, holds_run
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.ram import available_bytes, check_fits
 from ppo_mpi.config.files import storable
@@ -21,21 +21,24 @@ from ppo_mpi.learn.state import PolicyState, RunState
 from ppo_mpi.nets.devices import pick_device
 from ppo_mpi.nets.user_modules import UserModules
 from ppo_mpi.parallel.world import World
+from ppo_mpi.tasks.evaluation import Rules, evaluate
 from ppo_mpi.tasks.policy_file import StoredPolicy
-from ppo_mpi.tasks.text import chat, checks, hub
-from ppo_mpi.tasks.text.backend import TextBackend
-from ppo_mpi.tasks.text.classifier import Classifier
+from ppo_mpi.tasks.text import hub
+from ppo_mpi.tasks.text.backend import TextBackend, load_models
 from ppo_mpi.tasks.text.collector import TextCollector
-from ppo_mpi.tasks.text.held_out import SCORING_OPTIONS, HeldOut
+from ppo_mpi.tasks.text.evaluator import SCORING_OPTIONS, TextEvaluator
+from ppo_mpi.tasks.text.hub import Export, save_model
+from ppo_mpi.tasks.text.model import Decoder
 from ppo_mpi.tasks.text.penalty import adapted_scale
 from ppo_mpi.tasks.text.prompts import Prompt, read_prompts
 from ppo_mpi.tasks.text.rewards import Rewards
-from ppo_mpi.tasks.text.saving import Export, save_model
-from ppo_mpi.tasks.text.tokens import check_vocabulary, encode_prompts, stop_tokens
+from ppo_mpi.tasks.text.tokens import dated, reads_the_clock, stop_tokens, unread_arguments
 
 # What a rollout holds for each completion token at the peak, and how many float32 arrays as wide
 # as the vocabulary a backward pass holds.
 _TOKEN_BYTES, _LOGIT_COPIES = 160, 5
+# The gap in nats that rounding can explain, at a temperature of 1.
+_ROUNDING = {"fp32": 0.02, "bf16": 1.0}
 
 
 class TextTask:
@@ -47,11 +50,11 @@ class TextTask:
         self._kl_scale = 1.0
         self._samples: list[dict[str, Any]] = []
         # Cheap checks come first: importing transformers takes seconds, and a download minutes.
-        checks.check_options(config)
+        _check_options(config)
         read = world.broadcast(world.on_root(self._read_prompts))
         assert read
         prompts, held_out, today = read
-        config = chat.dated(self.config, today)
+        config = dated(self.config, today)
         self._rewards = Rewards(config, prompts)
         self.score_names: Sequence[str] = ["return", *self._rewards.columns]
         self._held_out_rewards = self._rewards.on(held_out)
@@ -63,38 +66,32 @@ class TextTask:
     def _read_prompts(self) -> tuple[list[Prompt], list[Prompt], str]:
         """Those to train on, those held out, and today's date."""
         config = self.config
-        checks.check_no_model_is_overwritten(config)
+        _check_no_model_is_overwritten(config)
         prompts, held_out = (
             read_prompts(path, config.prompt_column) if path else []
             for path in (config.prompts, config.eval_prompts)
         )
-        for text in checks.held_out_warnings(config, prompts, held_out):
+        for text in _held_out_warnings(config, prompts, held_out):
             log.warning(text)
         return prompts, held_out, date.today().isoformat()
 
     def _build(self, config: Config, prompts: list[Prompt], held_out: list[Prompt]) -> None:
         world, pulse, count = self._world, self._world.pulse, len(prompts)
         device = pick_device(config.device, world.host_rank)
-        source = "lm", str(config.lm), config.trust_remote_code
-        context = hub.context_length(hub.load_config(*source))
-        tokenizer = hub.load_tokenizer(*source)
-        encoded = encode_prompts(prompts + held_out, tokenizer, config, context, pulse)
+        lm, tokenizer, encoded = load_models(
+            config, prompts + held_out, self._rewards, device, pulse
+        )
         self._longest_prompt = max(map(len, encoded))
         self._digests = _digests(prompts, encoded[:count])
         self._held_out_digest = _digests(held_out, encoded[count:])["rows"]
-        judges = self._rewards.load_classifiers(lambda n: Classifier(n, config, device, pulse))
-        self._note_templates(config, tokenizer.chat_template, [j.template for j in judges])
-        lm = hub.load_model("AutoModelForCausalLM", *source)
-        pulse.beats += 1
-        self._weights = lm.num_parameters()
-        self._check_weights_fit()
-        check_vocabulary(prompts + held_out, encoded, lm)
+        self._note_templates(config, tokenizer.chat_template)
+        self._check_weights_fit(lm.num_parameters())
         self._backend = TextBackend(lm, stop_tokens(tokenizer, lm), config, device, pulse)
         self.policy = PolicyState(self._backend, user_modules=UserModules.of(config))
         self.policies = {"": self.policy}
         self.check_memory(self._state.plan)
         notices = self._backend.notices if self._state.iteration == 0 else []
-        for text in *notices, *checks.decoder_warnings(config, self._backend.decoder):
+        for text in *notices, *_decoder_warnings(config, self._backend.decoder):
             log.warning(text)
 
         shards = world.shards_of(config.shards)
@@ -103,23 +100,26 @@ class TextTask:
             *(self._rewards, self._kl_coefficient),
         )
         self.collectors = [collector]
-        self._held_out = HeldOut(
-            held_out, encoded[count:], tokenizer, self._held_out_rewards, config.max_new_tokens
+        rules = Rules(len(held_out), config.seed, config.max_new_tokens)
+        self._evaluator = TextEvaluator(
+            *(config, rules, self._backend.decoder, tokenizer),
+            *(held_out, encoded[count:], self._held_out_rewards),
         )
         self._export = Export(
             *(self._backend.module.lm, tokenizer, bool(config.lora_rank)),
-            writes_adapters=not hub.adapter_base(*source[:2]),
+            writes_adapters=not hub.adapter_base("lm", str(config.lm)),
             scoring=storable({name: getattr(self.config, name) for name in SCORING_OPTIONS}),
         )
         how = f"LoRA rank {config.lora_rank}" if config.lora_rank else "all weights"
         self.title = f"{config.lm} ({how}, {count:,} prompts)"
 
-    def _note_templates(self, dated: Config, own: object, of_rewards: list[object]) -> None:
-        if any(map(chat.reads_the_clock, [dated.chat_template and own, *of_rewards])):
-            self.config = dated
+    def _note_templates(self, with_date: Config, own: object) -> None:
+        is_used = self.config.chat_template
+        if any(map(reads_the_clock, [is_used and own, *self._rewards.templates])):
+            self.config = with_date
         elif self.config.template_date:
             log.warning("template_date has no effect: no chat template here asks for the date.")
-        for name in chat.unread_arguments(own, dated) if dated.chat_template else ():
+        for name in unread_arguments(own, self.config) if is_used else ():
             log.warning(f"chat_template_kwargs: the template does not read {name!r}. Check it.")
 
     def check_memory(self, plan: Config) -> None:
@@ -154,7 +154,7 @@ class TextTask:
         columns["decode_gap"] = max(extra.decode_gaps)
         if config.has_groups:
             columns["equal_groups_fraction"] = extra.equal_groups * config.group_size / count
-        for text in checks.iteration_warnings(config, columns):
+        for text in _iteration_warnings(config, columns):
             log.warning(text)
         if target := self.config.reference_kl_target:
             self._kl_scale = adapted_scale(self._kl_scale, kl, target, count)
@@ -200,9 +200,8 @@ class TextTask:
         policy.write(file)
 
     def evaluate(self) -> dict[str, float | None]:
-        decoder = self._backend.decoder
         with self._backend.autocast():
-            return self._held_out.answer(decoder, self._world, self.config.seed).means()
+            return self._evaluator.means(evaluate(self._evaluator, self._world))
 
     def _kl_coefficient(self) -> float:
         return self.config.reference_kl_coef * self._kl_scale
@@ -211,14 +210,14 @@ class TextTask:
         if not self._world.reduce(checksum == self._backend.start_checksum, all):
             self._world.together(lambda: _refuse_other_weights(self.config, whose))
 
-    def _check_weights_fit(self) -> None:
+    def _check_weights_fit(self, weights: int) -> None:
         config, world = self.config, self._world
         # The model and its reference, two gradients and a spare, Adam's moments, and the sums.
         copies = 8 + config.has_reference + config.shards / world.size + config.staleness
         copies = 1 if config.lora_rank else copies + bool(config.eval_every)
         check_fits(
-            f"lm={config.lm!r} ({self._weights:,} weights, on {world.host_size} ranks)",
-            4 * self._weights * (copies * world.host_size + 1) * (config.device == "cpu"),
+            f"lm={config.lm!r} ({weights:,} weights, on {world.host_size} ranks)",
+            4 * weights * (copies * world.host_size + 1) * (config.device == "cpu"),
             self._available,
             "Pass --lora-rank 8, start fewer ranks on each host, or take a smaller model.",
         )
@@ -238,3 +237,63 @@ def _digests(prompts: Sequence[Prompt], encoded: Sequence[np.ndarray]) -> dict[s
         texts.update(ascii((prompt.text, prompt.messages)).encode())
         rows.update(ascii((prompt.columns, tokens.tolist())).encode())
     return {"prompts": texts.hexdigest(), "rows": rows.hexdigest()}
+
+
+def _check_options(config: Config) -> None:
+    if not config.prompts:
+        raise UsageError("lm needs prompts. Pass --prompts with a text, JSON, CSV or Parquet file.")
+    if not config.reward:
+        raise UsageError("lm needs a reward. Pass --reward with module:function or a classifier.")
+    if config.eval_every and not config.eval_prompts:
+        raise UsageError("With lm, eval_every needs held-out prompts. Pass --eval-prompts.")
+    if config.backend == "fused":
+        raise UsageError("backend=fused cannot be combined with lm. Use --backend torch.")
+    if config.reference_kl_target and not config.reference_kl_coef:
+        raise UsageError("reference_kl_target cannot adapt a reference_kl_coef of 0. Raise that.")
+
+
+def _check_no_model_is_overwritten(config: Config) -> None:
+    out = config.out or config.resume
+    for name in MODEL, BEST_MODEL:
+        if out and Path(out, name).exists() and not holds_run(Path(out)):
+            raise UsageError(
+                f"{out} already holds {name}, which a new run would overwrite. Pass another --out."
+            )
+
+
+def _held_out_warnings(
+    config: Config, prompts: Sequence[Prompt], held_out: Sequence[Prompt]
+) -> Iterator[str]:
+    if held_out and not config.eval_every:
+        yield "Without eval_every, only the evaluate command reads eval_prompts."
+    trained = {ascii(prompt.conversation) for prompt in prompts} if held_out else set()
+    if seen := [prompt for prompt in held_out if ascii(prompt.conversation) in trained]:
+        yield (
+            f"{len(seen):,} of the {len(held_out):,} held-out prompts are also trained on, "
+            f"such as {seen[0].described}. Remove them from one file."
+        )
+
+
+def _decoder_warnings(config: Config, decoder: Decoder) -> Iterator[str]:
+    if not decoder.cached:
+        yield "This model has no usable key-value cache, so decoding is slower."
+    if not decoder.padded:
+        yield "Padding changes this model's output, so only equal lengths share a batch."
+    if config.has_groups and not decoder.policy.shares_prompts:
+        yield "This model reads a group's prompt again for each completion, which is slower."
+
+
+def _iteration_warnings(config: Config, row: dict[str, float]) -> Iterator[str]:
+    if row["decode_gap"] * min(config.temperature, 1) > _ROUNDING[config.precision]:
+        yield (
+            "Decoding and training give the same tokens different probabilities, so the gradient "
+            "is biased; decode_gap logs by how much. Some models, such as Phi-3, encode positions "
+            "otherwise past original_max_position_embeddings. Keep prompts and --max-new-tokens "
+            "within that."
+        )
+    if row.get("equal_groups_fraction") == 1:
+        yield (
+            "An iteration had nothing to learn from: within each group, all rewards were equal. "
+            "If equal_groups_fraction stays at 1, give partial credit, use easier or harder "
+            "prompts, or raise --group-size or --temperature."
+        )

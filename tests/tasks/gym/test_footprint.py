@@ -4,7 +4,7 @@ import pytest
 
 from ppo_mpi import Trainer, UsageError
 from ppo_mpi.base import ram
-from ppo_mpi.tasks.gym import task
+from ppo_mpi.tasks import actor_critics
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,7 @@ from ppo_mpi.tasks.gym import task
     ],
 )
 def test_what_cannot_fit_is_refused_naming_the_option_to_blame(options, words, monkeypatch):
-    monkeypatch.setattr(task, "available_bytes", lambda processes: 4 * 2**30)
+    monkeypatch.setattr(actor_critics, "available_bytes", lambda processes: 4 * 2**30)
     with pytest.raises(UsageError, match=words):
         Trainer(out="run", preset="none", quiet=True, **options).fit()
 

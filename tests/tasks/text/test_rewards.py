@@ -9,10 +9,8 @@ from ppo_mpi.config.options import Config
 from ppo_mpi.config.values import read_options
 from ppo_mpi.errors import TrainingError, UsageError
 from ppo_mpi.parallel.world import Pulse
-from ppo_mpi.tasks.text.classifier import Classifier
 from ppo_mpi.tasks.text.prompts import Prompt
-from ppo_mpi.tasks.text.reward_functions import RewardFunction
-from ppo_mpi.tasks.text.rewards import Rewards
+from ppo_mpi.tasks.text.rewards import Classifier, RewardFunction, Rewards
 from tests.support.runs import heard, rows
 from tests.support.text import (
     CHAT,

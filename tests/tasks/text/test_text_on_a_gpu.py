@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from ppo_mpi.tasks.text.decoding import Decoder
-from ppo_mpi.tasks.text.model import TextPolicy, with_adapters
-from ppo_mpi.tasks.text.saving import Export, save_model
+from ppo_mpi.tasks.text.hub import Export, save_model
+from ppo_mpi.tasks.text.model import Decoder, TextPolicy, with_adapters
 from tests.support.gpu import simulated_gpu
 from tests.support.text import tiny_model, tiny_tokenizer
 

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ppo_mpi import Trainer, load_policy
 from ppo_mpi.errors import TrainingError, UsageError
-from ppo_mpi.tasks.text import saving
+from ppo_mpi.tasks.text import hub
 from tests.support.runs import rows, summary
 from tests.support.text import (
     PROMPTS,
@@ -325,7 +325,7 @@ def test_a_save_that_fails_leaves_the_model_before_it(lm, monkeypatch):
     def disk_full(path):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(saving, "sync_path", disk_full)
+    monkeypatch.setattr(hub, "sync_path", disk_full)
     with pytest.raises(TrainingError, match="No space left"):
         Trainer(resume="run", total_steps=36).fit()
     assert Path("run/model/model.safetensors").read_bytes() == before

@@ -11,6 +11,7 @@ from ppo_mpi.config.options import Config
 from ppo_mpi.config.values import flag_of
 from ppo_mpi.nets.codecs import Codecs
 from ppo_mpi.nets.network import Torso, describe_network
+from ppo_mpi.parallel.world import World
 
 # Beside its observation and action, a step holds about this many bytes of scalars at the peak.
 _SCALAR_BYTES = 160
@@ -22,22 +23,31 @@ _OF_SAMPLES = ("replay_iterations", "memory_size", "chunk_steps")
 
 @dataclass
 class Footprint:
+    """Of one policy."""
+
+    config: Config
     codecs: Codecs
-    available: int
-    ranks: int
-    host_ranks: int
+    samples_a_step: int = 1
     # Measured: one environment, and the weights of a network that has been built.
     env_bytes: int = 0
     weights: int | None = None
-    samples_a_step: int = 1
 
-    def check(self, config: Config, plan: Config) -> None:
-        envs = plan.num_envs * self.host_ranks / self.ranks * self.env_bytes
-        network, rollout = self._network(config), self._rollout(config, plan)
-        if envs + network + rollout <= self.available:
+    def check(self, plan: Config, available: int, world: World) -> None:
+        config, own_envs = self.config, plan.num_envs * world.host_size / world.size
+
+        def network_of(config: Config) -> float:
+            shards = max(config.shards, world.size) / world.size
+            vectors = _WEIGHT_VECTORS + config.staleness + 2 * shards
+            return 4 * self._weights(config) * vectors * world.host_size
+
+        def rollout_of(config: Config) -> float:
+            return own_envs * self._rollout_of_one_env(config, plan)
+
+        envs, network, rollout = own_envs * self.env_bytes, network_of(config), rollout_of(config)
+        if envs + network + rollout <= available:
             return
         if network >= max(envs, rollout):
-            names = _to_blame(_OF_NETWORK, config, self._network) or [
+            names = _to_blame(_OF_NETWORK, config, network_of) or [
                 "model" if config.model else "hidden"
             ]
             what = f"Training a network with {_listed(names, config)}"
@@ -45,17 +55,12 @@ class Footprint:
         elif envs > rollout:
             what, remedy = f"num_envs={plan.num_envs}", "Lower it, or use more hosts."
         else:
-            names = _to_blame(_OF_SAMPLES, config, lambda other: self._rollout(other, plan))
+            names = _to_blame(_OF_SAMPLES, config, rollout_of)
             names += ["phase_iterations"] if config.has_auxiliary_phase else []
             what = f"The rollout (num_envs={plan.num_envs} × rollout_steps={plan.rollout_steps})"
             what += f", with {_listed(names, config)}," if names else ""
             remedy = "Lower one of these, or use more hosts."
-        check_fits(what, envs + network + rollout, self.available, remedy)
-
-    def _network(self, config: Config) -> float:
-        shards = max(config.shards, self.ranks) / self.ranks
-        vectors = _WEIGHT_VECTORS + config.staleness + 2 * shards
-        return 4 * self._weights(config) * vectors * self.host_ranks
+        check_fits(what, envs + network + rollout, available, remedy)
 
     def _weights(self, config: Config) -> int:
         """Without the convolutions and the biases, which are few."""
@@ -65,7 +70,7 @@ class Footprint:
         torsos = filter(None, (network.policy, network.value))
         return sum(_torso_weights(torso, self.codecs.action.outputs) for torso in torsos)
 
-    def _rollout(self, config: Config, plan: Config) -> float:
+    def _rollout_of_one_env(self, config: Config, plan: Config) -> float:
         codecs, steps = self.codecs, plan.rollout_steps
         step = codecs.observation.row_bytes + 16 * codecs.action.width + codecs.action.logits
         if config.recurrent:
@@ -73,10 +78,7 @@ class Footprint:
             step += 16 * config.memory_size // config.chunk_steps
         copies = 1 + (4 * config.replay_iterations if config.replay_iterations > 1 else 0)
         copies += 2 * plan.phase_iterations if config.has_auxiliary_phase else 0
-        copies *= self.samples_a_step
-        return (
-            plan.num_envs * self.host_ranks / self.ranks * steps * (step + _SCALAR_BYTES) * copies
-        )
+        return steps * (step + _SCALAR_BYTES) * copies * self.samples_a_step
 
 
 def _torso_weights(torso: Torso, outputs: int) -> int:

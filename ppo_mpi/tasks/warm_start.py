@@ -1,11 +1,13 @@
 """Start a new run from another's weights and normalisers."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from ppo_mpi.base.bundles import SB3_MODEL, kind_of_file
 from ppo_mpi.base.encoding import Arrays, encode
+from ppo_mpi.base.messages import log
 from ppo_mpi.config.files import storable
 from ppo_mpi.config.options import OPTIONS
 from ppo_mpi.config.sb3_model import Sb3Model, read_sb3_model
@@ -14,16 +16,56 @@ from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.state import PolicyState
 from ppo_mpi.nets.actions import LOG_STD_BOUNDS, ActionCodec
 from ppo_mpi.nets.network import ModelSpec
+from ppo_mpi.parallel.world import World
 from ppo_mpi.tasks.policy_file import StoredPolicy, first_misfit
 
 _MUST_MATCH = [name for name, option in OPTIONS.items() if option.must_match]
 
 
-def read_start(spec: ModelSpec, policy: PolicyState) -> StoredPolicy:
-    """What `warm_start` names: a run, a policy file, or a model of Stable-Baselines3."""
-    path = Path(str(spec.config.warm_start))
-    if kind_of_file(path) != SB3_MODEL:
-        return StoredPolicy.read(path).of_agent()
+def warm_start(
+    path: Path,
+    policies: dict[str, PolicyState],
+    specs: dict[str, ModelSpec],
+    agents: dict[str, str],
+    world: World,
+) -> None:
+    """Collective. `path` is a run, a policy file, or a model of Stable-Baselines3.
+
+    `agents` names each agent's policy, and is empty with a single agent.
+    """
+
+    def read() -> dict[str, StoredPolicy]:
+        if agents:
+            stored = StoredPolicy.read(path)
+            return {name: _same_agents(stored, agents, name) for name in policies}
+        if kind_of_file(path) == SB3_MODEL:
+            return {"": _from_sb3(path, specs[""], policies[""])}
+        return {"": StoredPolicy.read(path).of_agent()}
+
+    starts = world.broadcast(world.on_root(read))
+    assert starts
+    for name, stored in starts.items():
+        world.together(partial(_load, stored, specs[name], policies[name]))
+
+
+def _same_agents(stored: StoredPolicy, agents: dict[str, str], policy: str) -> StoredPolicy:
+    """The stored policy that played the agents of this one."""
+    own = [agent for agent, name in agents.items() if name == policy]
+    known = [agent for agent in own if agent in stored.agents]
+    if not known and len(stored.members) > 1:
+        raise UsageError(
+            f"warm_start has several policies, and none played {own[0]!r}. Name a run "
+            "with this game's agents, or one with a single policy."
+        )
+    if len({stored.agents[agent] for agent in known}) > 1:
+        log.warning(
+            f"In warm_start, {', '.join(known)} had several policies. Here they share "
+            f"one, which starts from {known[0]}'s. --policies separate keeps them all."
+        )
+    return stored.of_agent(known[0] if known else None)
+
+
+def _from_sb3(path: Path, spec: ModelSpec, policy: PolicyState) -> StoredPolicy:
     model = read_sb3_model(path, spec.config.normalize_obs)
     # What the model lacks, such as a gSDE model's deviation, stays as this run has drawn it.
     tensors = policy.backend.tensors() | _policy_head(model, spec.codecs.action, path)
@@ -37,7 +79,7 @@ def read_start(spec: ModelSpec, policy: PolicyState) -> StoredPolicy:
     )
 
 
-def warm_start(stored: StoredPolicy, spec: ModelSpec, policy: PolicyState) -> None:
+def _load(stored: StoredPolicy, spec: ModelSpec, policy: PolicyState) -> None:
     """The optimiser, the counters and the schedules start anew."""
     prefix, theirs = f"warm_start={spec.config.warm_start}", ModelSpec.from_json(stored.spec)
     stored_options, options = storable(theirs.config), storable(spec.config)

@@ -1,0 +1,198 @@
+"""Evaluate the policies of several agents: together, or against an opponent."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ppo_mpi.base.messages import log
+from ppo_mpi.base.streams import KEY_STRIDE, borrowed_global_generators, stream
+from ppo_mpi.config.options import Config
+from ppo_mpi.errors import UsageError
+from ppo_mpi.nets.actions import ActionCodec
+from ppo_mpi.nets.backend import Actor
+from ppo_mpi.nets.network import ModelSpec
+from ppo_mpi.nets.observations import CENTRAL_KEY
+from ppo_mpi.parallel.world import Pulse, World
+from ppo_mpi.tasks.agents.games import Game, GameFactory
+from ppo_mpi.tasks.agents.roster import Roster, SeparateBackends, Sight
+from ppo_mpi.tasks.backends import choose_backend
+from ppo_mpi.tasks.evaluation import OpenVideo, Result, Rules, Watch
+from ppo_mpi.tasks.gym.group import Seeds
+from ppo_mpi.tasks.policy_file import StoredPolicy, check_spaces
+
+
+class Team(NamedTuple):
+    """An actor for each of the roster's policies. With none, every move is a random legal one."""
+
+    roster: Roster
+    actors: Mapping[str, Actor] | None
+
+
+class Returns(NamedTuple):
+    """Of the agents that took part in an episode: those that the team played, and the others."""
+
+    own: dict[int, float]
+    others: dict[int, float]
+
+
+@dataclass(frozen=True)
+class AgentsEvaluator:
+    """An episode's total is the mean return of the agents that the team played."""
+
+    config: Config
+    make_game: Callable[[], Game]
+    team: Team
+    # With an opponent, the team takes each side in turn.
+    opponent: Team | None
+    rules: Rules
+    pulse: Pulse
+
+    def batches(self) -> Sequence[range]:
+        return [range(index, index + 1) for index in range(self.rules.episodes)]
+
+    def play(self, batch: range, watch: Watch | None = None) -> list[Result]:
+        """`watch` gets a picture before each step, and one at the end."""
+        rules, sides, everyone = (
+            self.rules,
+            self.team.roster.sides,
+            range(len(self.team.roster.names)),
+        )
+        key = Seeds(rules.seed, rules.purpose).of(batch.start)
+        own = sides[batch.start % len(sides)] if self.opponent else everyone
+        rng, length = stream(key, "played actions"), 0
+        totals: dict[int, float] = {}
+        memory: dict[int, np.ndarray | None] = {}
+        with borrowed_global_generators(key), closing((game := self.make_game()).env):
+            game.reset(key)
+            while game.acting and length < rules.max_steps:
+                if watch:
+                    watch(game.env.render())
+                actions, length = {}, length + 1
+                for agent, seen in game.acting.items():
+                    roster, actors = self.team if agent in own else self.opponent or self.team
+                    policy = roster.policy_of[agent]
+                    obs = roster.encode_to_play(policy, Sight(game, agent, seen))
+                    codec = roster.specs[policy].codecs.action
+                    if actors is None:
+                        action = _random_action(codec, obs.get("mask"), rng)
+                    else:
+                        noise = codec.noise(rng, 1, 1)[0] if rules.stochastic else None
+                        before = memory.get(agent, actors[policy].initial_memory(1))
+                        action, _, _, memory[agent] = actors[policy].act(
+                            obs, noise, before, key + length + agent * KEY_STRIDE
+                        )
+                    actions[agent] = codec.decode_each(action)[0]
+                    totals.setdefault(agent, 0.0)
+                outcome = game.step(actions)
+                for agent, reward in outcome.rewards.items():
+                    totals[agent] = totals.get(agent, 0.0) + reward
+                for agent in outcome.left:
+                    memory.pop(agent, None)
+                self.pulse.beats += 1
+            if watch:
+                watch(game.env.render())
+            returns = Returns({}, {})
+            for agent, total in sorted(totals.items()):
+                (returns.own if agent in own else returns.others)[agent] = total
+            return [Result(_mean(returns.own), length, not game.acting, returns)]
+
+    def figures(self, results: list[Result]) -> dict[str, Any]:
+        """Each agent's are over the episodes in which the team played it.
+
+        In a win, the team's mean return is above that of the others.
+        """
+        agents = {}
+        for agent, name in enumerate(self.team.roster.names):
+            if not (played := [r.details for r in results if agent in r.details.own]):
+                continue
+            mean = sum(returns.own[agent] for returns in played) / len(played)
+            agents[name] = figures = {"episodes": len(played), "mean_return": mean}
+            if self.opponent:
+                leads = [_mean(returns.own) - _mean(returns.others) for returns in played]
+                figures |= {"wins": sum(lead > 0 for lead in leads), "draws": leads.count(0)}
+                figures["losses"] = sum(lead < 0 for lead in leads)
+        totals = [sum(result.details.own.values()) for result in results]
+        return {"team_return": sum(totals) / len(results), "agents": agents}
+
+    def record(self, open_video: OpenVideo) -> None:
+        """Play the first episode where it can be seen."""
+        make = GameFactory(self.config, render_mode="rgb_array")
+        try:
+            game = make()
+        except UsageError:  # a factory with no such parameter may set the mode itself
+            game = self.make_game()
+        with open_video(getattr(game.env, "metadata", {}).get("render_fps")) as watch:
+            replace(self, make_game=lambda: game).play(range(1), watch)
+
+
+def stored_agents_evaluator(
+    stored: StoredPolicy, config: Config, opponent: str | None, rules: Rules, world: World
+) -> AgentsEvaluator:
+    """Collective. `opponent` is "random", a run folder or a policy file."""
+    if config.env_restarts:
+        log.warning("env_restarts has no effect with several agents.")
+    is_run = opponent not in (None, "random")
+    theirs = world.broadcast(
+        world.on_root(lambda: StoredPolicy.read(Path(str(opponent))) if is_run else None)
+    )
+
+    def load() -> AgentsEvaluator:
+        if opponent is not None and len(stored.agents) < 2:
+            raise UsageError("The run has one agent, so there is no seat for an opponent.")
+        if theirs and not theirs.agents:
+            raise UsageError(f"The opponent {opponent} has one agent. Name a run of this game.")
+        make, backends = GameFactory(config), SeparateBackends()
+        with closing((game := make()).env):
+            game.reset(Seeds(rules.seed, rules.purpose).of(0))
+            team = _team(game, stored, config, backends)
+            other = None if opponent is None else Team(team.roster, None)
+            if theirs:
+                other = _team(game, theirs, theirs.members[0].model_spec().config, backends)
+        return AgentsEvaluator(config, make, team, other, rules, world.pulse)
+
+    return world.together(load)
+
+
+def _mean(returns: dict[int, float]) -> float:
+    return sum(returns.values()) / max(1, len(returns))
+
+
+def _random_action(
+    codec: ActionCodec, mask: np.ndarray | None, rng: np.random.Generator
+) -> np.ndarray:
+    """Uniform over the legal choices, and between the bounds."""
+    legal = np.ones(codec.logits, bool) if mask is None else mask[0]
+    choices = np.split(legal, np.cumsum(codec.sizes))[:-1]
+    picked = [rng.choice(choice.nonzero()[0]) for choice in choices]
+    values = rng.uniform(-1, 1, codec.continuous)
+    return np.array([[*picked, *(np.arctanh(values) if codec.squashed else values)]], np.float32)
+
+
+def _team(game: Game, stored: StoredPolicy, config: Config, backends: SeparateBackends) -> Team:
+    names = [str(agent) for agent in game.agents]
+    # One policy can play any agents, such as more of them than it trained with.
+    if len(stored.members) > 1 and (
+        unknown := [name for name in names if name not in stored.agents]
+    ):
+        raise UsageError(
+            f"The environment has the agent {unknown[0]!r}, and the run has policies for "
+            f"{', '.join(stored.agents)}. Use the environment that it trained in."
+        )
+    only = next(iter(stored.agents.values()))
+    config = replace(
+        config,
+        policies={name: stored.agents.get(name, only) for name in names},
+        critic_keys=tuple(key for key in config.critic_keys if key != CENTRAL_KEY),
+    )
+    roster, actors = Roster(game, config), {}
+    for policy, spec in roster.specs.items():
+        own, agent = stored.of_policy(policy), names[roster.policy_of.index(policy)]
+        trained = ModelSpec.from_json(own.spec).codecs
+        check_spaces(trained.of_policy, spec.codecs.of_policy, f"the agent {agent!r}")
+        actors[policy] = backends.make(choose_backend(spec)[0], spec)
+        own.load_into(actors[policy])
+    return Team(roster, actors)
