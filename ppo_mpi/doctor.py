@@ -14,7 +14,7 @@ def main(words: Sequence[str]) -> int:
     Parser("doctor", __doc__, epilog="The exit status is 1 if it finds a problem.").parse_args(
         words
     )
-    from ppo_mpi.tools.examination import examine
+    from ppo_mpi.tools.checkup import examine
 
     verdicts = []
     for topic, text, verdict, remedy in examine():

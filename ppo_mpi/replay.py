@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from ppo_mpi.config.flags import Parser, run_command
 from ppo_mpi.errors import UsageError
@@ -21,7 +22,6 @@ def main(words: Sequence[str]) -> int:
     from ppo_mpi.config.naming import is_placeholder
     from ppo_mpi.config.options import Config
     from ppo_mpi.tasks.gym.source import EnvSource
-    from ppo_mpi.tools.failed_episode import replay_failure
 
     path = flags.file / FAILED_EPISODE if flags.file.is_dir() else flags.file
     arrays, saved = read_bundle(path, "episode")
@@ -36,9 +36,28 @@ def main(words: Sequence[str]) -> int:
         f"Replaying {len(episode['actions'])} steps of environment {episode['index']}.", flush=True
     )
     with closing(EnvSource(Config(**options | {"vector": "sync"}))) as source:
-        replay_failure(source, episode)
+        _play_again(source, episode)
     print("The episode ran with no failure: its cause lies outside the episode's own steps.")
     return 0
+
+
+def _play_again(source: Any, episode: dict[str, Any]) -> None:
+    """With the checks that training makes."""
+    from ppo_mpi.tasks.gym.group import env_error
+    from ppo_mpi.tasks.gym.restore import replay
+
+    codecs, ended = source.codecs, False
+    with closing(source.single()) as env:
+
+        def check(obs: Any, reward: Any, clock: int) -> None:
+            if fault := codecs.fault_in(codecs.observation.encode_each([obs]), [float(reward)]):
+                raise env_error(fault, [episode["index"]], clock)
+
+        steps = replay(env, episode, list(episode["calls"]), codecs.action.decode_each)
+        for clock, (obs, reward, ended) in enumerate(steps, episode["origin"][2]):  # noqa: B007
+            check(obs, reward, clock)
+        if ended:  # then it was the next reset that failed
+            check(env.reset()[0], 0.0, clock)
 
 
 if __name__ == "__main__":

@@ -3,17 +3,64 @@
 Any other flag is one of ppo_mpi.train, and goes to every run.
 """
 
+import hashlib
+import itertools
+import json
+import math
+import re
 import shlex
+import subprocess
 import sys
+import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
+from ppo_mpi.base.files import GIVEN, SUMMARY, holds_run, read_json
 from ppo_mpi.base.messages import Console
 from ppo_mpi.config.flags import Parser, parse_flags, run_command
-from ppo_mpi.config.values import read_count, read_value
-from ppo_mpi.parallel.process import available_cores, start_without_thread_pools
+from ppo_mpi.config.options import LOCATION_OPTIONS, OPTIONS
+from ppo_mpi.config.values import flag_of, option_name, read_count, read_options, read_value
+from ppo_mpi.errors import UsageError
+from ppo_mpi.parallel import process
 from ppo_mpi.parallel.signals import STOP_SIGNALS
+
+LOG = "train.log"
+_POLL_SECONDS = 0.05
+_MAX_POINTS = 100_000
+_LONGEST_NAME = 200
+# A value of the grid ends at a comma that is in no quotes and no brackets.
+_TOKEN = re.compile(r""""[^"]*"|'[^']*'|.""", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Point:
+    folder: Path
+    # Its own flags for the train command, beside those that all points share.
+    flags: list[str]
+    options: dict[str, Any]
+
+    @property
+    def is_finished(self) -> bool:
+        """A run that finished under other limits is not."""
+        summary = read_json(self.folder / SUMMARY)
+        limits = (name for name in self.options if OPTIONS[name].group == "Limits")
+        plan = summary.get("plan", {})
+        return summary.get("status") == "finished" and all(
+            self.options[name] == plan.get(name) for name in limits
+        )
+
+
+class Outcome(NamedTuple):
+    point: Point
+    # "finished", "stopped" or "failed".
+    status: str
+    detail: str
+    warnings: list[str]
 
 
 def main(words: Sequence[str]) -> int:
@@ -28,16 +75,15 @@ def main(words: Sequence[str]) -> int:
     jobs = own.jobs and read_count("--jobs", own.jobs)
     ranks_each = read_count("--ranks", shared.pop("ranks", 1))
 
-    start_without_thread_pools()
+    process.start_without_thread_pools()
     from ppo_mpi.parallel.world import World
-    from ppo_mpi.tools.sweeps import grid_points, train_points
 
     world = World()
     points = world.broadcast(world.on_root(lambda: grid_points(own.grid, own.seeds, shared, out)))
     assert points
     left = world.broadcast([point for point in points if world.is_root and not point.is_finished])
     cores_each = ranks_each * max(point.options.get("threads", 1) for point in points)
-    jobs = jobs or (1 if world.size > 1 else max(available_cores() // cores_each, 1))
+    jobs = jobs or (1 if world.size > 1 else max(process.available_cores() // cores_each, 1))
 
     console = Console()
     console.quiet = points[0].options.get("quiet", False)
@@ -66,6 +112,149 @@ def _say_what_is_next(statuses: Counter[str], count: int, out: Path, console: Co
     else:
         failed = f", and {statuses['failed']} failed" * bool(statuses["failed"])
         console.warn(f"{done}{failed}. The same command goes on with the rest.")
+
+
+def grid_points(
+    grid: Sequence[str], seeds: Sequence[str], shared: dict[str, Any], out: Path
+) -> list[Point]:
+    """Each seed's settings come before the next seed's, so a sweep that is cut short is even."""
+    from ppo_mpi.config.files import read_given
+
+    shared = read_options(shared)
+    axes: dict[str, dict[str, str]] = {}
+    for word in [*grid, f"seed={','.join(seeds)}"] if seeds else grid:
+        name, values = _axis(word)
+        if name in axes or name in shared:
+            raise UsageError(f"{name} is given twice, in the grid or beside it. Keep one.")
+        axes[name] = values
+    if not axes:
+        raise UsageError("There is nothing to vary. Give --seeds 1 2 3, or --grid lr=1e-3,3e-4.")
+    for name in {"resume", "scratch", "out"} & (axes.keys() | shared.keys()):
+        raise UsageError(f"A sweep sets {name} itself: run it again with its --out to resume it.")
+    if (count := math.prod(map(len, axes.values()))) > _MAX_POINTS:
+        raise UsageError(f"The grid has {count:,} points. Keep it to {_MAX_POINTS:,}.")
+
+    names = sorted(axes, key=lambda name: (name == "seed", name))
+    points = []
+    for labels in itertools.product(*(axes[name] for name in reversed(names))):
+        chosen = dict(zip(names, reversed(labels), strict=True))
+        typed = {name: axes[name][label] for name, label in chosen.items()}
+        options = read_given(shared | read_options(typed))
+        folder = out / _folder_name(",".join(f"{name}={label}" for name, label in chosen.items()))
+        _check_same_experiment(folder, options)
+        points.append(Point(folder, [f"{flag_of(n)}={text}" for n, text in typed.items()], options))
+    return points
+
+
+def _axis(word: str) -> tuple[str, dict[str, str]]:
+    """An option, and its values as typed, under labels that do not depend on their spelling."""
+    from ppo_mpi.config.files import as_typed
+
+    key, _, text = word.partition("=")
+    if not text.strip():
+        raise UsageError(f"--grid {word} must be an option and its values, such as lr=1e-3,3e-4.")
+    name, values = option_name(key), {}
+    for typed in _split(text):
+        if typed[0] + typed[-1] in ('""', "''", *["[]", "()"] * (OPTIONS[name].kind == "ints")):
+            typed = typed[1:-1]
+        label = as_typed(read_value(name, typed)).replace(" ", "+")
+        if label in values:
+            raise UsageError(f"The grid has {name}={label} twice. Keep one.")
+        values[label] = typed
+    return name, values
+
+
+def _split(text: str) -> list[str]:
+    values, depth = [""], 0
+    for token in _TOKEN.findall(text):
+        depth += (token in "([{") - (token in ")]}")
+        if token == "," and not depth:
+            values.append("")
+        else:
+            values[-1] += token
+    return [value.strip() for value in values if value.strip()] or [text]
+
+
+def _folder_name(label: str) -> str:
+    name = quote(label, safe="=,+:", errors="surrogateescape")
+    if len(name) <= _LONGEST_NAME:
+        return name
+    return f"{name[:_LONGEST_NAME]}-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+
+
+def _check_same_experiment(folder: Path, options: dict[str, Any]) -> None:
+    """A resume would take a new step size, say, from the middle of the run on."""
+    from ppo_mpi.base.encoding import decode
+    from ppo_mpi.config.files import INCIDENTAL_OPTIONS, storable
+
+    if not (holds_run(folder) and (folder / GIVEN).is_file()):
+        return
+    there, here = decode(read_json(folder / GIVEN), {}), json.loads(json.dumps(storable(options)))
+    for name, option in OPTIONS.items():
+        may_change = name in (*INCIDENTAL_OPTIONS, *LOCATION_OPTIONS) or option.group == "Limits"
+        if repr(there.get(name, ...)) != repr(here.get(name, ...)) and not may_change:
+            was, now = (f"{name}={o[name]!r}" if name in o else f"no {name}" for o in (there, here))
+            raise UsageError(
+                f"{folder} was started with {was}, and this sweep gives {now}. "
+                "Give the same options, or another --out."
+            )
+
+
+def train_points(points: Sequence[Point], flags: Sequence[str], jobs: int) -> Iterator[Outcome]:
+    """After a signal, the live runs save and stop, and no other starts."""
+    abandoned = threading.Event()
+
+    def train(point: Point) -> Outcome | None:
+        if STOP_SIGNALS.received or abandoned.is_set():
+            return None
+        try:
+            return _outcome(point, *_train(point, flags, abandoned))
+        except OSError as error:
+            return Outcome(point, "failed", str(error), [])
+
+    with ThreadPoolExecutor(jobs) as pool:
+        try:
+            runs = as_completed([pool.submit(train, point) for point in points])
+            yield from filter(None, (run.result() for run in runs))
+        finally:
+            abandoned.set()
+
+
+def _train(point: Point, flags: Sequence[str], abandoned: threading.Event) -> tuple[int, list[str]]:
+    """The exit status of the point's own process, and the lines that it printed."""
+    point.folder.mkdir(parents=True, exist_ok=True)
+    place = f"--{'resume' if holds_run(point.folder) else 'out'}={point.folder}"
+    command = [sys.executable, "-m", process.__name__, "ppo_mpi.train", *flags, *point.flags, place]
+    with (point.folder / LOG).open("a+b") as log:
+        start, was_told = log.tell(), False
+        # If the sweep is killed, the child's input closes, at which it ends itself.
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=process.child_environment()
+        ) as child:
+            while child.poll() is None and not abandoned.wait(_POLL_SECONDS):
+                if STOP_SIGNALS.received and not was_told:
+                    was_told = True
+                    child.terminate()
+            child.kill()  # if it was abandoned
+        log.seek(start)
+        return child.returncode, log.read().decode(errors="replace").strip().splitlines()
+
+
+def _outcome(point: Point, code: int, lines: list[str]) -> Outcome:
+    summary = read_json(point.folder / SUMMARY)
+    warnings = [line.partition(" ")[2] for line in lines if line.startswith("warning: ")]
+    if code == 0 and summary.get("status") in ("finished", "stopped"):
+        score = summary.get("episode_return")
+        detail = f"{summary['env_steps']:,} steps"
+        detail += "" if score is None else f", return {score:.5g}"
+        return Outcome(point, summary["status"], detail, warnings)
+    if STOP_SIGNALS.received and (code < 0 or code == 130):
+        return Outcome(point, "stopped", "as it was starting", warnings)
+    errors = [line.partition(" ")[2] for line in lines if line.startswith("error: ")]
+    cause = (errors or lines or ["it printed nothing"])[-1]
+    if code <= 0:
+        cause = f"killed by signal {-code}" if code else "it exited before its end"
+    return Outcome(point, "failed", f"{cause} (see {point.folder / LOG})", warnings)
 
 
 if __name__ == "__main__":

@@ -121,3 +121,9 @@ def test_bad_input_is_refused_by_name(words, message):
     written("a", metrics=returns(1))
     with pytest.raises(UsageError, match=message):
         compare.main(words.split())
+
+
+@pytest.mark.parametrize("kind", ["table", "markdown", "latex"])
+def test_a_name_that_looks_like_a_number_is_not_read_as_one(compared, kind):
+    written("s/1e-3", metrics=returns(1))
+    assert " 1e-3 " in "\n".join(compared("s", "--format", kind)[0])

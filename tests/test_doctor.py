@@ -9,8 +9,8 @@ import pytest
 from ppo_mpi.nets.devices import gpu_drivers
 from ppo_mpi.parallel.survey import Reduction, hosts_and_blocks
 from ppo_mpi.parallel.world import World
-from ppo_mpi.tools import mpi
-from ppo_mpi.tools.machines import EXTRAS, machine_findings, this_machine
+from ppo_mpi.tools import checkup
+from ppo_mpi.tools.checkup import EXTRAS, machine_findings, this_machine
 from tests.support.hosts import spread
 from tests.support.jobs import ROOT, command, mpirun
 
@@ -77,27 +77,27 @@ def test_under_another_librarys_launcher_it_names_the_mismatch():
 )
 def test_a_launcher_that_makes_no_job_is_a_problem(launcher, cause, monkeypatch):
     monkeypatch.setenv("PATH", on_path(launcher))
-    (finding,) = mpi.trial_findings()
+    (finding,) = checkup.trial_findings()
     assert finding.verdict == "problem"
     assert cause in finding.text
 
 
 def test_a_launcher_that_hangs_is_given_up_on(monkeypatch):
     monkeypatch.setenv("PATH", on_path("exec sleep 30"))
-    monkeypatch.setattr(mpi, "_TRIAL_SECONDS", 0.1)
-    assert "did not finish" in mpi.trial_findings()[0].text
+    monkeypatch.setattr(checkup, "_TRIAL_SECONDS", 0.1)
+    assert "did not finish" in checkup.trial_findings()[0].text
 
 
 def test_no_launcher_is_a_problem_with_a_remedy(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
-    (finding,) = mpi.trial_findings()
+    (finding,) = checkup.trial_findings()
     assert (finding.verdict, "scripts/setup mpich" in finding.remedy) == ("problem", True)
 
 
 def test_a_wrong_sum_is_a_problem_and_a_slow_one_a_warning():
     reductions = (4, True, 2e-5, 1.0), (4, True, 0.01, 0.01), (4, False, 2e-5, 2e-5)
-    verdicts = [mpi.reduction_finding(Reduction(*figures)).verdict for figures in reductions]
+    verdicts = [checkup.reduction_finding(Reduction(*figures)).verdict for figures in reductions]
     assert verdicts == ["ok", "warning", "problem"]
 
 
@@ -141,8 +141,8 @@ def test_an_old_driver_is_named_as_the_cause(machine, driver, cause, remedy, mon
 @pytest.mark.mpi(min_size=3, max_size=3)
 def test_ranks_that_take_turns_between_hosts_are_a_warning(comm):
     in_blocks, in_turns = (World(spread(comm, host)) for host in (comm.rank > 0, comm.rank % 2))
-    assert mpi.placement_finding(*hosts_and_blocks(in_blocks)).verdict == "ok"
-    finding = mpi.placement_finding(*hosts_and_blocks(in_turns))
+    assert checkup.placement_finding(*hosts_and_blocks(in_blocks)).verdict == "ok"
+    finding = checkup.placement_finding(*hosts_and_blocks(in_turns))
     assert finding.text == f"{comm.size} ranks send gradients as messages, where 2 would do"
 
 

@@ -8,7 +8,7 @@ import pytest
 from gymnasium.vector.utils import batch_space
 
 from ppo_mpi import UsageError, export, load_policy
-from ppo_mpi.tools import onnx_graph
+from ppo_mpi.tools import onnx_file
 from tests.support import shipping
 from tests.support.jobs import ROOT, python
 from tests.support.shipping import opinionated, sampled
@@ -105,8 +105,8 @@ def test_of_stacked_masks_in_the_observation_the_newest_counts():
 )
 def test_a_graph_that_acts_otherwise_is_not_written(kind, message, monkeypatch):
     run = opinionated(sampled("a", kind), 100)
-    features = onnx_graph._features
-    monkeypatch.setattr(onnx_graph, "_features", lambda *leaf: features(*leaf).flip(1))
+    features = onnx_file._features
+    monkeypatch.setattr(onnx_file, "_features", lambda *leaf: features(*leaf).flip(1))
     Path("policy.onnx").write_text("older")
     with pytest.raises(UsageError, match=message):
         export.main([str(run), "--onnx", "policy.onnx"])

@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from ppo_mpi import Trainer, UsageError, plot
+from ppo_mpi.plot import draw
 from ppo_mpi.tools.curves import Curve, band_of, group_runs, read_run, read_runs
-from ppo_mpi.tools.figure import draw
 from tests.support.logs import returns, written
 from tests.support.runs import rows, tiny
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from ppo_mpi import UsageError, sweep
-from ppo_mpi.launch.children import child_environment
-from ppo_mpi.tools.sweeps import grid_points
+from ppo_mpi.parallel.process import child_environment
+from ppo_mpi.sweep import grid_points
 from tests.support.jobs import command, started
 from tests.support.processes import all_gone, ranks_of, wait_until
 from tests.support.runs import assert_same_run, rows, summary, tiny, tiny_flags
@@ -74,6 +74,18 @@ def test_a_signal_stops_the_live_run_with_a_checkpoint_and_starts_no_other():
         assert "0 of 2 runs are finished" in process.communicate(timeout=120)[1]
     assert summary("s/seed=1")["status"] == "stopped"
     assert os.listdir("s") == ["seed=1"]
+
+
+def test_a_second_interrupt_ends_a_run_that_does_not_stop():
+    Path("gate.py").write_text(GATE)
+    Path("hold").touch()
+    words = ["--seeds", 2, 3, "--jobs", 1, "--out", "s", *tiny_flags(sinks="gate:Gate")]
+    with started("-m", "ppo_mpi.sweep", *words) as process:
+        wait_until(Path("s/seed=2/held").exists)
+        children = ranks_of(process)
+        wait_until(lambda: process.send_signal(signal.SIGINT) or process.poll(), 30, pause=0.5)
+    assert (process.returncode, all_gone(children)) == (130, True)
+    assert os.listdir("s") == ["seed=2"]
 
 
 def test_a_higher_limit_goes_on_from_a_finished_run_but_other_options_are_refused(capsys):

@@ -1,1 +1,1 @@
-"""Start other processes: the ranks of one job, or the runs of a sweep."""
+"""Trainer(ranks=N): start the ranks of a job, and stand in for them."""

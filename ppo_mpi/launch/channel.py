@@ -1,4 +1,4 @@
-"""What a script would do again on each rank, and a caller has done only in its own process."""
+"""What passes between a caller and its ranks: messages, objects, and the caller's definitions."""
 
 import importlib
 import io

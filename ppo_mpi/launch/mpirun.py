@@ -15,7 +15,7 @@ from typing import Any
 
 from ppo_mpi.errors import UsageError
 from ppo_mpi.launch.channel import Channel
-from ppo_mpi.launch.children import child_environment
+from ppo_mpi.parallel.process import child_environment
 
 # By these a launcher finds a scheduler's other hosts, which a Unix socket does not reach.
 _HOST_LISTS = ("SLURM_JOBID", "SLURM_NODELIST", "PBS_NODEFILE", "PBS_JOBID", "LSB_MCPU_HOSTS")

@@ -15,8 +15,12 @@ from typing import Any
 from ppo_mpi.base.messages import Console
 from ppo_mpi.errors import UsageError
 from ppo_mpi.launch.channel import Channel, Parcels
-from ppo_mpi.launch.children import end_now
-from ppo_mpi.parallel.process import keep_freed_memory, launcher_rank, start_without_thread_pools
+from ppo_mpi.parallel.process import (
+    end_now,
+    keep_freed_memory,
+    launcher_rank,
+    start_without_thread_pools,
+)
 from ppo_mpi.parallel.signals import STOP_SIGNALS
 
 _SECONDS_BETWEEN_REPORTS = 0.1

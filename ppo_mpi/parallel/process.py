@@ -1,11 +1,15 @@
-"""Hold every library to the same number of compute threads, for the length of a run."""
+"""This process: the launcher that started it, its cores and threads, and its children."""
 
 import ctypes
 import os
+import re
+import runpy
+import signal
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 
 class _Launcher(NamedTuple):
@@ -24,6 +28,21 @@ _LAUNCHERS = (
 # Of launchers that give no size. Slurm sets the last two as well, beside its own size.
 _BARE_RANKS = ("PMI_ID", "PALS_RANKID", "ALPS_APP_PE")
 _RANKS_OF_ANY = ("PMI_RANK", "PMIX_RANK")
+# What a launcher tells the processes of its own job. A user's OMPI_MCA settings are not among it.
+_OF_A_JOB = re.compile(
+    r"(PMI|PMIX(?!_MCA)|PALS|ALPS_APP|MV2_COMM_WORLD|MPI_LOCAL|MPIR_CVAR_CH3_INTERFACE|HYDI)\w*"
+    r"|OMPI_(?!MCA_|ALLOW_)\w*|OMPI_MCA_(ess|orte|pmix|initial_wdir|num_procs|shmem_RUNTIME)\w*"
+    r"|SLURM_STEP_NUM_TASKS"
+)
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "OPENCV_FOR_THREADS_NUM",
+)
+# The numbers of two of glibc's settings.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
 
 def launcher_size() -> tuple[str, int] | None:
@@ -59,9 +78,6 @@ def _is_set(name: str) -> bool:
     return os.environ.get(name, "").isdecimal()
 
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
-
-
 def keep_freed_memory() -> None:
     """glibc hands large blocks back to the system, so each step would fault them in again."""
     with suppress(OSError, AttributeError):  # other C libraries have no such call
@@ -70,17 +86,13 @@ def keep_freed_memory() -> None:
         mallopt(_TRIM_THRESHOLD, 256 << 20)
 
 
-_VARIABLES = (
-    "OMP_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "VECLIB_MAXIMUM_THREADS",
-    "OPENCV_FOR_THREADS_NUM",
-)
+def allowed_cores() -> frozenset[int]:
+    has_affinity = hasattr(os, "sched_getaffinity")
+    return frozenset(os.sched_getaffinity(0) if has_affinity else range(os.cpu_count() or 1))
 
 
 def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(allowed_cores())
 
 
 def start_without_thread_pools() -> None:
@@ -96,7 +108,7 @@ def compute_threads(count: int) -> Iterator[None]:
     from threadpoolctl import threadpool_limits
 
     with ExitStack() as undo:
-        for name in _VARIABLES:
+        for name in THREAD_VARIABLES:
             undo.enter_context(environment_variable(name, str(count)))
         if torch := sys.modules.get("torch"):
             undo.callback(torch.set_num_threads, torch.get_num_threads())
@@ -120,3 +132,32 @@ def environment_variable(name: str, value: str) -> Iterator[None]:
             os.environ.pop(name, None)
         else:
             os.environ[name] = before
+
+
+def child_environment() -> dict[str, str]:
+    """For a child that belongs to no MPI job of this process."""
+    return {name: value for name, value in os.environ.items() if not _OF_A_JOB.fullmatch(name)}
+
+
+def end_now() -> NoReturn:
+    """With the workers that its environments started, if this process leads their group."""
+    if os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)
+    os._exit(1)
+
+
+def _run_module_while_input_is_open() -> None:
+    """`python -m ppo_mpi.parallel.process MODULE ...`. The system closes a dead parent's pipe."""
+    pipe = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def watch() -> None:
+        os.read(pipe, 1)
+        end_now()
+
+    threading.Thread(target=watch, name="ppo_mpi parent watch", daemon=True).start()
+    runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)
+
+
+if __name__ == "__main__":
+    _run_module_while_input_is_open()

@@ -5,8 +5,6 @@ import statistics
 import time
 from typing import NamedTuple
 
-import numpy as np
-
 from ppo_mpi.errors import UsageError
 from ppo_mpi.parallel.sums import shard_sum
 from ppo_mpi.parallel.world import World
@@ -59,7 +57,7 @@ def _timed(world: World, ordered: bool) -> tuple[bool, float]:
         start = time.perf_counter()
         total = adder.total()
         times.append(time.perf_counter() - start)
-        right &= bool(np.all(total == sum(range(repeat, repeat + world.size))))
+        right &= bool((total == sum(range(repeat, repeat + world.size))).all())
     return right, statistics.median(times)
 
 
