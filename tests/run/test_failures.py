@@ -139,8 +139,7 @@ def test_a_failed_reset_is_replayed_and_a_fixed_environment_passes(capsys):
     with pytest.raises(OSError, match="no level left"):
         tiny("run", env=lambda: FailsAtItsSecondReset()).fit()
     assert "--env MODULE:FACTORY" in capsys.readouterr().err
-    with pytest.raises(UsageError, match="--env MODULE:FACTORY"):
-        replay.main(["run"])
+    assert "--env MODULE:FACTORY" in command("replay", "run", status=2).stderr
     with pytest.raises(OSError, match="no level left"):
         replay.main(["run", "--env", f"{__name__}:FailsAtItsSecondReset"])
     assert replay.main(["run", "--env", "tests.support.faulty:Drift"]) == 0
