@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mpi.base.moments import Moments, moments_of
 from ppo_mpi.base.streams import borrowed_global_generators, derived_seed
 from ppo_mpi.base.trees import tree_map
 from ppo_mpi.config.columns import check_term_names
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
-from ppo_mpi.learn.rollout import Rollout
+from ppo_mpi.learn.rollout import ExtraRewards, Rollout
 from ppo_mpi.learn.state import PolicyState, RunState
 from ppo_mpi.nets.network import OBSERVATION_CLIP
 from ppo_mpi.nets.observations import MASK_KEY, Observations
@@ -59,27 +58,15 @@ class RolloutHooks:
     def __init__(self, config: Config, state: RunState, policy: PolicyState) -> None:
         self._config, self._state, self._policy = config, state, policy
         self._hooks = {name: load_hook(config, name) for name in ("extra_reward", "advantages")}
-
-    def finish(self, rollout: Rollout, shard: int) -> None:
-        """Clip the environment's reward, add the extra terms, and report on the real steps."""
-        config, steps, terms = self._config, rollout.steps, {}
-        if config.extra_reward is not None:
-            if config.has_loss_hook:  # so that the loss can train what the hook predicts
-                steps["next_obs"] = rollout.next_obs()
-            terms = self._extra_rewards(rollout, shard)
-        if config.clip_reward:
-            steps["reward"] = steps["reward"].clip(-config.clip_reward, config.clip_reward)
-        steps["reward"] = sum(terms.values(), steps["reward"])
-        real = steps.get("valid", slice(None))
-        has_moments = config.normalize_obs and "vector" in steps["obs"]
-        rollout.report = rollout.report._replace(
-            observations=moments_of(steps["obs"]["vector"][real]) if has_moments else Moments(),
-            reward_terms={name: float(term.sum()) for name, term in terms.items()} or None,
-            samples=len(steps["reward"][real]),
+        # For `build_rollouts`.
+        self.extra_rewards: ExtraRewards | None = (
+            None if config.extra_reward is None else self._extra_rewards
         )
 
     def _extra_rewards(self, rollout: Rollout, shard: int) -> dict[str, np.ndarray]:
         """The named terms, flat like the rollout's steps."""
+        if self._config.has_loss_hook:  # so that the loss can train what the hook predicts
+            rollout.steps["next_obs"] = rollout.next_obs()
         terms = self._call("extra_reward", rollout, rollout.steps["reward"], shard)
         if not isinstance(terms, Mapping):
             raise UsageError(

@@ -1,4 +1,4 @@
-"""Learning from older policies' data: replayed rollouts, and a behaviour policy that lags."""
+"""Learning from older rollouts: replay, PPG's auxiliary phase, and a behaviour policy that lags."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,17 +9,18 @@ import numpy as np
 
 from ppo_mpi.base.moments import Moments
 from ppo_mpi.base.streams import derived_seed
-from ppo_mpi.base.trees import tree_map
+from ppo_mpi.base.trees import Tree, tree_map
 from ppo_mpi.buffers import ReplayBuffer
 from ppo_mpi.learn.policies import of_policy
-from ppo_mpi.learn.ppo import EpochData, Phase, Ppo
+from ppo_mpi.learn.ppo import EpochData, Phase, Ppo, training_rows
 from ppo_mpi.learn.rollout import Rollout, Tails
 from ppo_mpi.learn.state import Context
 
 # Values are computed anew in each iteration, and only real steps of a policy with no memory stay.
-_NOT_STORED = ("value", "next_value", "first", "valid")
+_NOT_REPLAYED = ("value", "next_value", "first", "valid")
 # Keeps a step whose advantage is 0 within reach of a prioritised draw.
 _LEAST_PRIORITY = 1e-3
+_FOR_AUXILIARY = ("obs", "target", "first", "memory", "valid")
 
 
 class ReplayPpo(Ppo):
@@ -57,7 +58,7 @@ class ReplayPpo(Ppo):
         """Store the rollout, and return all that the shard's buffer now holds."""
         buffer, window = self._buffers[position], self.context.plan.replay_iterations
         assert rollout.tails
-        steps = {name: field for name, field in rollout.steps.items() if name not in _NOT_STORED}
+        steps = {name: field for name, field in rollout.steps.items() if name not in _NOT_REPLAYED}
         steps["next_obs"] = rollout.next_obs()
         if "valid" in rollout.steps:
             steps = tree_map(lambda array: array[rollout.steps["valid"]], steps)
@@ -97,6 +98,57 @@ class ReplayPpo(Ppo):
             drawn.data.append(data | self.context.backend.place({"importance": importance}))
             drawn.rows.append(picked - ids[0])
         return drawn
+
+
+class Ppg(Ppo):
+    """Phasic policy gradient: PPO iterations, then an auxiliary phase over all their rollouts."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        # Each shard's rollouts since the last auxiliary phase.
+        self._phase: list[list[Tree]] = [[] for _ in context.shards]
+        # The part of the phase that is done. A count of iterations would not survive a rescaling.
+        self._progress = 0.0
+
+    def phases(self, rollouts: list[Rollout]) -> Iterator[Phase]:
+        yield from super().phases(rollouts)
+        for stored, rollout in zip(self._phase, rollouts, strict=True):
+            stored.append(_kept_rows(rollout))
+        self._progress += 1 / self.context.plan.phase_iterations
+        if self._progress > 1 - 1e-9:
+            self._progress = 0.0
+            yield self._auxiliary_epochs()
+
+    def shard_state(self, position: int) -> Any:
+        return {"rollouts": self._phase[position], "progress": self._progress}
+
+    def load_shard_state(self, position: int, state: Any) -> None:
+        self._phase[position], self._progress = state["rollouts"], state["progress"]
+
+    def _auxiliary_epochs(self) -> Phase:
+        backend = self.context.backend
+        data = []
+        for stored in self._phase:
+            rows = tree_map(lambda *arrays: np.concatenate(arrays), *stored)
+            stored.clear()
+            rows["old_params"] = backend.infer(rows, "params")["params"]
+            data.append(backend.place(rows))
+        counts = self.context.world.allgather_shards([len(rows["target"]) for rows in data])
+        for _ in range(self.context.plan.aux_epochs):
+            yield EpochData(data, [None] * len(data), counts, "auxiliary")
+        # The average would otherwise mix networks whose features no longer agree.
+        self.context.policy.ewma_weight = 0.0
+
+
+def _kept_rows(rollout: Rollout) -> Tree:
+    rows = {name: part for name, part in training_rows(rollout).items() if name in _FOR_AUXILIARY}
+    valid = rollout.steps.get("valid")
+    if rollout.row_steps:
+        rows.setdefault("valid", np.ones(rows["target"].shape, bool))
+    if valid is None:
+        return rows
+    real = valid.reshape(len(rows["target"]), -1).any(1)
+    return tree_map(lambda array: array[real], rows)
 
 
 class PolicyHistory:

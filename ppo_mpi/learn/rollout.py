@@ -1,6 +1,10 @@
-"""One shard's rollout, and the interface of whatever collects it."""
+"""From played steps to each shard's rollout.
 
-from collections.abc import Sequence
+A task's `Collector` plays, and lays the steps out as `Tracks`. `build_rollouts` does the rest, for
+every kind of task: it cuts the episodes, bootstraps, finishes the rewards and fills in the report.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import itemgetter
@@ -8,12 +12,19 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ppo_mpi.base.moments import Moments, merge_moments
+from ppo_mpi.base.moments import Moments, merge_moments, moments_of
 from ppo_mpi.base.trees import Tree, tree_map
+from ppo_mpi.config.options import Config
+from ppo_mpi.learn.advantages import running_returns
 from ppo_mpi.learn.state import WINDOW, Call, Episode
 from ppo_mpi.nets.backend import Actor
 from ppo_mpi.nets.observations import ObservationCodec, Observations
 from ppo_mpi.parallel.world import World
+
+NOT_RESTORED = (
+    "An environment cannot be restored, because {}. "
+    "It begins a new episode, so this resume is not exact."
+)
 
 
 class Report(NamedTuple):
@@ -31,58 +42,64 @@ class Report(NamedTuple):
     samples: int = 0
 
 
-def merged_report(reports: Sequence[Report]) -> Report:
-    """Of the episodes, only the latest are kept."""
-    steps, episodes, returns, observations, terms, extras, samples = zip(*reports, strict=True)
-    term_sums: dict[str, float] = {}
-    for name, total in (item for sums in terms if sums for item in sums.items()):
-        term_sums[name] = term_sums.get(name, 0.0) + total
-    return Report(
-        sum(steps),
-        sorted(chain(*episodes))[-WINDOW:],
-        merge_moments(returns),
-        merge_moments(observations),
-        term_sums,
-        None if extras[0] is None else sum(extras[1:], extras[0]),
-        sum(samples),
-    )
-
-
-def reduced_report(rollouts: Sequence["Rollout"], world: World, shards: int) -> tuple[Report, int]:
-    """Collective. The report over all shards, and how many episodes ended."""
-
-    def merged(parts: list[tuple[Report, int]]) -> tuple[Report, int]:
-        reports, finished = zip(*parts, strict=True)
-        return merged_report(reports), sum(finished)
-
-    own = [(merged_report([r.report]), len(r.report.episodes)) for r in rollouts]
-    return world.reduce_shards(own, shards, merged)
-
-
 class Tails(NamedTuple):
     """Steps whose next observation is not the next row's, that observation, and who values it."""
 
     actor: Actor
+    # Places among the flat steps.
     rows: np.ndarray
     obs: Observations
+    memory: np.ndarray | None = None
 
     def next_values(
-        self,
-        value: np.ndarray,
-        memory: np.ndarray | None = None,
-        key: int = 0,
-        parts: Sequence[Any] = (slice(None),),
+        self, value: np.ndarray, key: int = 0, parts: Sequence[Any] = (slice(None),)
     ) -> np.ndarray:
-        """The value of the observation after each step: the next row's, unless the step is cut.
+        """The value of the observation after each step: the next row's, but for the tails.
 
         Each of `parts` indexes tails that go through the network together.
         """
-        following = np.append(value, np.float32(0))[1:]
+        following = _shifted(value)
         for part in parts:
             if len(rows := self.rows[part]):
-                obs, state = tree_map(itemgetter(part), (self.obs, memory))
-                following[rows] = self.actor.act(obs, None, state, key).value
+                obs, memory = tree_map(itemgetter(part), (self.obs, self.memory))
+                following[rows] = self.actor.act(obs, None, memory, key).value
         return following
+
+
+@dataclass
+class Tracks:
+    """What was played. A track is the steps of one environment, agent or completion, in order.
+
+    Arrays are [tracks, steps, ...], and the j-th of m `shards` has the tracks at `[j::m]`.
+    """
+
+    shards: range
+    # For each shard, what the collector counted: the env steps, the episodes, and any `extra`.
+    reports: list[Report]
+    # obs, action, logp, value, reward and terminated. Any other field reaches the loss.
+    steps: Tree
+    truncated: np.ndarray
+    # False for padding, and for a step that an environment spent on its reset.
+    valid: np.ndarray
+    # Steps in a track, without the padding to whole rows.
+    length: int
+    # [tracks]: whether the first step goes on with an episode of the last rollout.
+    under_way: np.ndarray
+    # [tracks]: the running return so far, which `build_rollouts` moves on in place. None where
+    # whole episodes are scored, as text is: the rewards and reports are then final.
+    discounted: np.ndarray | None = None
+    # None if no step bootstraps. `key` seeds the network that values them.
+    tails: Tails | None = None
+    key: int = 0
+    # Whether a step that is not real can be `first`, as an environment's is, whose memory is reset
+    # there. No loss reads such a step, but torch batches its memory by episode, so the bits differ.
+    resets_when_idle: bool = False
+    # The rest are as in Rollout, with `context` [tracks, rows, ...].
+    row_steps: int | None = None
+    context: Tree = field(default_factory=dict)
+    codec: ObservationCodec | None = None
+    seconds_in_env: float = 0.0
+    policy: str = ""
 
 
 @dataclass
@@ -156,3 +173,149 @@ class Collector(Protocol):
 def envs_of(shards: range, all_shards: int, num_envs: int) -> list[int]:
     """Ascending, so they come and go at the end, and the j-th of m shards has those at `[j::m]`."""
     return sorted(index for shard in shards for index in range(shard, num_envs, all_shards))
+
+
+# Takes a rollout and its shard. Returns the named terms of `extra_reward`, flat like the steps.
+ExtraRewards = Callable[[Rollout, int], dict[str, np.ndarray]]
+
+
+def build_rollouts(
+    tracks: Tracks, plan: Config, extra_rewards: ExtraRewards | None = None
+) -> list[Rollout]:
+    """One for each of the tracks' shards, with the bits that it would have alone."""
+    count, valid, is_whole = len(tracks.shards), tracks.valid, tracks.valid.all()
+    whole = tracks.steps | _episode_marks(tracks) | {"next_value": _next_values(tracks, plan)}
+    steps, context = _dealt(whole, count), _dealt(tracks.context, count)
+    tails, rollouts = _dealt_tails(tracks), []
+    for position, shard in enumerate(tracks.shards):
+        own = slice(position, None, count)
+        rollout = Rollout(
+            steps=steps[position],
+            report=tracks.reports[position],
+            shape=(len(valid[own]), tracks.length),
+            row_steps=tracks.row_steps,
+            context=context[position],
+            tails=tails[position],
+            codec=tracks.codec,
+            seconds_in_env=tracks.seconds_in_env / count,
+            policy=tracks.policy,
+        )
+        if not (is_whole or valid[own].all()):
+            rollout.steps["valid"] = valid[own].ravel()
+        if tracks.discounted is not None:
+            terms = extra_rewards(rollout, shard) if extra_rewards else {}
+            _finish(rollout, terms, tracks.discounted[own], plan)
+        rollouts.append(rollout)
+    return rollouts
+
+
+def _episode_marks(tracks: Tracks) -> Tree:
+    """`done`, `cut` and `first`."""
+    done = tracks.steps["terminated"] | tracks.truncated
+    going_on = tracks.valid & ~done
+    cut = np.ones(done.shape, bool)
+    cut[:, :-1] = ~(going_on[:, :-1] & tracks.valid[:, 1:])
+    first = ~np.column_stack([tracks.under_way, going_on[:, :-1]])
+    if not tracks.resets_when_idle:
+        first &= tracks.valid
+    return {"done": done, "cut": cut, "first": first}
+
+
+def _next_values(tracks: Tracks, plan: Config) -> np.ndarray:
+    tails, count, value = tracks.tails, len(tracks.shards), tracks.steps["value"]
+    if tails is None:
+        following = _shifted(value)
+    elif count == 1 or plan.backend == "fused":
+        following = tails.next_values(value, tracks.key)
+    else:  # in torch, a row's bits depend on the batch around it
+        owners = tails.rows // value.shape[1] % count
+        following = tails.next_values(value, tracks.key, [owners == j for j in range(count)])
+    following = following.reshape(value.shape)
+    following[:, -1] *= tracks.valid[:, -1]  # or padding would show the next track's first value
+    return following
+
+
+def _shifted(value: np.ndarray) -> np.ndarray:
+    """Flat, with each step's place holding the next one's value."""
+    return np.append(value, np.float32(0))[1:]
+
+
+def _dealt(steps: Any, shards: int) -> list[Any]:
+    """Each shard's part of arrays [tracks, steps, ...], flat and contiguous."""
+    if isinstance(steps, dict):
+        parts = {name: _dealt(child, shards) for name, child in steps.items()}
+        return [{name: part[j] for name, part in parts.items()} for j in range(shards)]
+    shape = -1, *steps.shape[2:]
+    return [np.ascontiguousarray(steps[j::shards]).reshape(shape) for j in range(shards)]
+
+
+def _dealt_tails(tracks: Tracks) -> Sequence[Tails | None]:
+    """Several shards' lose their memory: only a policy with none is ever reassessed."""
+    tails, shards, length = tracks.tails, len(tracks.shards), tracks.valid.shape[1]
+    if tails is None or shards == 1:
+        return [tails] * shards
+    track, step = np.divmod(tails.rows, length)
+    order = np.argsort(track % shards, kind="stable")
+    rows = (track // shards * length + step)[order]
+    obs = {name: array[order] for name, array in tails.obs.items()}
+    ends = np.bincount(track % shards, minlength=shards).cumsum().tolist()
+    spans = map(slice, [0, *ends], ends)
+    return [Tails(tails.actor, rows[s], {k: a[s] for k, a in obs.items()}) for s in spans]
+
+
+def _finish(
+    rollout: Rollout, terms: dict[str, np.ndarray], discounted: np.ndarray, plan: Config
+) -> None:
+    """Clip the environment's reward, add the extra terms, and report on the real steps."""
+    steps, real = rollout.steps, rollout.steps.get("valid", slice(None))
+    if plan.clip_reward:
+        steps["reward"] = steps["reward"].clip(-plan.clip_reward, plan.clip_reward)
+    steps["reward"] = sum(terms.values(), steps["reward"])
+    has_moments = plan.normalize_obs and "vector" in steps["obs"]
+    rollout.report = rollout.report._replace(
+        returns=_returns(steps, discounted, plan.gamma) if plan.normalize_reward else Moments(),
+        observations=moments_of(steps["obs"]["vector"][real]) if has_moments else Moments(),
+        reward_terms={name: float(term.sum()) for name, term in terms.items()} or None,
+        samples=len(steps["reward"][real]),
+    )
+
+
+def _returns(steps: Tree, discounted: np.ndarray, gamma: float) -> Moments:
+    """Of the running discounted return, whose deviation scales the rewards."""
+    reward, first = (steps[name].reshape(len(discounted), -1) for name in ("reward", "first"))
+    running = running_returns(reward, first, discounted, gamma)
+    if "valid" not in steps:
+        discounted[:] = running[:, -1]
+        return moments_of(running.ravel())
+    valid = steps["valid"].reshape(running.shape)
+    last_real = -1 - valid[:, ::-1].argmax(axis=1)
+    discounted[:] = running[np.arange(len(running)), last_real]
+    return moments_of(running[valid])
+
+
+def merged_report(reports: Sequence[Report]) -> Report:
+    """Of the episodes, only the latest are kept."""
+    steps, episodes, returns, observations, terms, extras, samples = zip(*reports, strict=True)
+    term_sums: dict[str, float] = {}
+    for name, total in (item for sums in terms if sums for item in sums.items()):
+        term_sums[name] = term_sums.get(name, 0.0) + total
+    return Report(
+        sum(steps),
+        sorted(chain(*episodes))[-WINDOW:],
+        merge_moments(returns),
+        merge_moments(observations),
+        term_sums,
+        None if extras[0] is None else sum(extras[1:], extras[0]),
+        sum(samples),
+    )
+
+
+def reduced_report(rollouts: Sequence[Rollout], world: World, shards: int) -> tuple[Report, int]:
+    """Collective. The report over all shards, and how many episodes ended."""
+
+    def merged(parts: list[tuple[Report, int]]) -> tuple[Report, int]:
+        reports, finished = zip(*parts, strict=True)
+        return merged_report(reports), sum(finished)
+
+    own = [(merged_report([r.report]), len(r.report.episodes)) for r in rollouts]
+    return world.reduce_shards(own, shards, merged)

@@ -1,28 +1,42 @@
-"""Play one shard's games, and give each policy a rollout of its own agents' moves."""
+"""Play one shard's games, and give each policy a rollout of its own agents' moves.
 
+Each agent of each game has a track. A move is open until its agent acts again or leaves, and earns
+all reward until then. One that is still open when a rollout ends is carried into the next.
+"""
+
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ppo_mpi.base import streams
 from ppo_mpi.base.messages import log
-from ppo_mpi.base.moments import Moments
 from ppo_mpi.base.streams import KEY_STRIDE, stream
-from ppo_mpi.base.trees import tree_map
+from ppo_mpi.base.trees import Tree, tree_map
 from ppo_mpi.config.options import Config
+from ppo_mpi.config.plan import row_samples
 from ppo_mpi.learn.hooks import RolloutHooks
-from ppo_mpi.learn.rollout import Rollout, envs_of
+from ppo_mpi.learn.rollout import (
+    NOT_RESTORED,
+    Report,
+    Rollout,
+    Tails,
+    Tracks,
+    build_rollouts,
+    envs_of,
+)
 from ppo_mpi.learn.state import Call, Episode, RunState, info_values
 from ppo_mpi.nets.backend import Acted, Actor
+from ppo_mpi.nets.network import ModelSpec
+from ppo_mpi.nets.observations import Observations
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.tasks.agents.games import Game, Outcome, Seen
 from ppo_mpi.tasks.agents.match import LIVE, Match
 from ppo_mpi.tasks.agents.roster import OpponentPool, Roster, Sight
-from ppo_mpi.tasks.agents.tracks import After, Tracks
 from ppo_mpi.tasks.gym.group import Seeds
 
 AGAINST_POOL = "return_against_pool"
@@ -44,14 +58,21 @@ class Table:
     pulse: Pulse
 
 
+class After(NamedTuple):
+    """What agents saw after their moves, and the memory that they had then."""
+
+    obs: Observations
+    memory: np.ndarray | None
+
+
 class AgentsCollector:
     def __init__(self, table: Table, shard: int) -> None:
         self.shards, self._table, self._roster = range(shard, shard + 1), table, table.roster
         config, generation = table.config, table.state.generation
         self._rng = stream(config.seed, "actions", generation, shard)
         self._seeds = Seeds(config.seed, "env", generation)
-        self._tracks = {
-            name: Tracks(spec, table.actors[name]) for name, spec in self._roster.specs.items()
+        self._moves = {
+            name: Moves(spec, table.actors[name]) for name, spec in self._roster.specs.items()
         }
         self._matches: list[Match] = []
         self._calls: list[Call] = []
@@ -66,11 +87,11 @@ class AgentsCollector:
         key, in_env = int(self._rng.integers(2**62)), 0.0
         episodes: list[Episode] = []
         for t in range(steps):
-            moves = self._choose(key + t)
+            chosen = self._choose(key + t)
             self._clock += 1
             for position, match in enumerate(self._matches):
                 began = perf_counter()
-                outcome = match.step(moves[position])
+                outcome = match.step(chosen[position])
                 in_env += perf_counter() - began
                 self._credit(position, outcome)
                 if not match.game.acting:
@@ -84,15 +105,15 @@ class AgentsCollector:
 
         # Whoever is to act now has earned all that their last move will.
         for policy, seats in self._acting().items():
-            tracks = self._tracks[policy]
-            if due := [seat for seat in seats if tracks.is_open(self._track(seat))]:
+            moves = self._moves[policy]
+            if due := [seat for seat in seats if moves.is_open(self._track(seat))]:
                 seen = [self._matches[position].game.acting[agent] for position, agent in due]
-                tracks.close(list(map(self._track, due)), self._after(policy, due, seen))
-        rollouts = [self._rollout(policy, key + steps) for policy in self._tracks]
-        counts = {"env_steps": steps * len(self._matches), "episodes": episodes}
-        rollouts[0].report = rollouts[0].report._replace(**counts)  # type: ignore[arg-type]
-        rollouts[0].seconds_in_env = in_env
-        return rollouts
+                moves.close(list(map(self._track, due)), self._after(policy, due, seen))
+        report, (first, *others) = Report(steps * len(self._matches), episodes), self._moves
+        return [
+            self._rollout(first, key + steps, report, in_env),
+            *(self._rollout(policy, key + steps, Report(0, []), 0.0) for policy in others),
+        ]
 
     def call(self, call: Call) -> None:
         for match in self._matches:
@@ -102,7 +123,7 @@ class AgentsCollector:
     def state_dicts(self) -> list[dict[str, Any]]:
         state = {
             "matches": {match.index: match.state_dict() for match in self._matches},
-            "tracks": {policy: tracks.state_dict() for policy, tracks in self._tracks.items()},
+            "tracks": {policy: moves.state_dict() for policy, moves in self._moves.items()},
         }
         return [
             state
@@ -113,15 +134,12 @@ class AgentsCollector:
         (state,) = states
         self._rng.bit_generator.state, self._clock = state["rng"], state["clock"]
         self._calls = state["calls"]
-        for policy, tracks in self._tracks.items():
-            tracks.load_state_dict(state["tracks"][policy])
+        for policy, moves in self._moves.items():
+            moves.load_state_dict(state["tracks"][policy])
         for position, (index, saved) in enumerate(state["matches"].items()):
             match = self._add_match(index)
             if reason := match.load_state_dict(saved):
-                log.warning(
-                    f"An environment cannot be restored, because {reason}. "
-                    "It begins a new episode, so this resume is not exact."
-                )
+                log.warning(NOT_RESTORED.format(reason))
                 self._forget(range(position, position + 1))
                 self._begin(match)
 
@@ -144,8 +162,8 @@ class AgentsCollector:
         return self._matches[-1]
 
     def _forget(self, positions: range) -> None:
-        for tracks in self._tracks.values() if positions else ():
-            tracks.forget(lambda track: track // len(self._roster.names) in positions)
+        for moves in self._moves.values() if positions else ():
+            moves.forget(lambda track: track // len(self._roster.names) in positions)
 
     def _begin(self, match: Match) -> None:
         players, rng, share = (
@@ -172,7 +190,7 @@ class AgentsCollector:
     def _choose(self, key: int) -> list[dict[int, tuple[Any, list[float]]]]:
         """Each game's moves. Those of the live policies go into their tracks."""
         matches, table = self._matches, self._table
-        moves: list[dict[int, tuple[Any, list[float]]]] = [{} for _ in matches]
+        chosen: list[dict[int, tuple[Any, list[float]]]] = [{} for _ in matches]
         for policy, seats in self._acting().items():
             codec = self._roster.specs[policy].codecs.action
             sights = [Sight(matches[p].game, a, matches[p].game.acting[a]) for p, a in seats]
@@ -195,12 +213,12 @@ class AgentsCollector:
                 action[rows] = acted.action
                 self._remember(own, acted)
                 if player == LIVE:
-                    self._tracks[policy].add(list(map(self._track, own)), obs, memory, acted)
+                    self._moves[policy].add(list(map(self._track, own)), obs, memory, acted)
             for (position, agent), *move in zip(
                 seats, codec.decode_each(action), action.tolist(), strict=True
             ):
-                moves[position][agent] = move[0], move[1]
-        return moves
+                chosen[position][agent] = move[0], move[1]
+        return chosen
 
     def _memory(self, policy: str, seats: list[Seat]) -> np.ndarray | None:
         memory = self._table.actors[policy].initial_memory(len(seats))
@@ -222,12 +240,12 @@ class AgentsCollector:
         policy_of = self._roster.policy_of
         for agent, reward in outcome.rewards.items():
             if reward:
-                self._tracks[policy_of[agent]].earn(self._track((position, agent)), reward)
+                self._moves[policy_of[agent]].earn(self._track((position, agent)), reward)
         for agent, (terminated, last) in outcome.left.items():
-            seat, tracks = (position, agent), self._tracks[policy_of[agent]]
-            if tracks.is_open(self._track(seat)):
+            seat, moves = (position, agent), self._moves[policy_of[agent]]
+            if moves.is_open(self._track(seat)):
                 after = None if last.obs is None else self._after(policy_of[agent], [seat], [last])
-                tracks.end(self._track(seat), terminated, after)
+                moves.end(self._track(seat), terminated, after)
             self._matches[position].memory.pop(agent, None)
             self._matches[position].earned.setdefault(agent, 0.0)
 
@@ -240,16 +258,179 @@ class AgentsCollector:
         values |= info_values(match.info, table.config.info_keys)
         return t, match.index, sum(earned.values()) / len(earned), match.length, values
 
-    def _rollout(self, policy: str, key: int) -> Rollout:
-        table, tracks = self._table, self._tracks[policy]
-        rollout, own = tracks.rollout(key)
-        rollout.policy = policy
-        table.hooks[policy].finish(rollout, self.shards[0])
-        scales = table.config.normalize_reward
-        returns = tracks.returns(rollout, own, table.state.plan.gamma) if scales else Moments()
-        rollout.report = rollout.report._replace(returns=returns)
+    def _rollout(self, policy: str, key: int, report: Report, seconds_in_env: float) -> Rollout:
+        table, moves = self._table, self._moves[policy]
+        tracks, names = moves.take_closed(self.shards, report, key)
+        tracks.policy, tracks.seconds_in_env = policy, seconds_in_env
+        (rollout,) = build_rollouts(tracks, table.state.plan, table.hooks[policy].extra_rewards)
+        assert tracks.discounted is not None
+        moves.discounted.update(zip(names, tracks.discounted.tolist(), strict=False))
         return rollout
 
 
 def return_column(agent: str) -> str:
     return f"episode_return/{agent}"
+
+
+class Moves:
+    """One policy's moves in one shard, in the order in which they were made."""
+
+    def __init__(self, spec: ModelSpec, actor: Actor) -> None:
+        self._spec, self._actor = spec, actor
+        codecs = spec.codecs
+        obs = codecs.observation.encode_each([copy.deepcopy(codecs.observation.space).sample()])
+        obs |= {"mask": np.ones((1, codecs.action.logits), bool)} if spec.masked else {}
+        self._moves: list[Tree] = []
+        # With an entry for each row of `_moves`.
+        self._tracks: list[int] = []
+        self._first: list[bool] = []
+        self._rewards: list[float] = []
+        # The row of each track's open move, and the tracks whose agent has moved in its episode.
+        self._open: dict[int, int] = {}
+        self._under_way: set[int] = set()
+        # By row: whether the agent was terminated, for moves that it left after.
+        self._ended: dict[int, bool] = {}
+        self._after: list[tuple[list[int], After]] = []
+        # Each track's running return.
+        self.discounted: dict[int, float] = {}
+        # An entry of no rows gives every field its shape, whether or not anyone moves.
+        none = np.zeros(0, np.float32)
+        acted = Acted(np.zeros((0, codecs.action.width), np.float32), none, none, None)
+        self.add(
+            [], {name: array[:0] for name, array in obs.items()}, actor.initial_memory(0), acted
+        )
+
+    def add(
+        self, tracks: list[int], obs: Observations, memory: np.ndarray | None, acted: Acted
+    ) -> None:
+        """`memory` is what the agents had before they moved."""
+        self._moves.append(
+            {
+                "obs": obs,
+                "action": acted.action,
+                "logp": acted.logp,
+                "value": acted.value,
+                "memory": memory,
+            }
+        )
+        self._open.update(
+            zip(tracks, range(len(self._tracks), len(self._tracks) + len(tracks)), strict=True)
+        )
+        self._tracks += tracks
+        self._first += [track not in self._under_way for track in tracks]
+        self._rewards += [0.0] * len(tracks)
+        self._under_way.update(tracks)
+
+    def is_open(self, track: int) -> bool:
+        return track in self._open
+
+    def earn(self, track: int, reward: float) -> None:
+        """Before an agent's first move, there is nothing to credit."""
+        if track in self._open:
+            self._rewards[self._open[track]] += reward
+
+    def end(self, track: int, terminated: bool, after: After | None) -> None:
+        self._ended[self._open[track]] = terminated
+        self._under_way.remove(track)
+        self.close([track], after)
+
+    def close(self, tracks: list[int], after: After | None) -> None:
+        """These tracks' open moves have earned all that they will."""
+        rows = [self._open.pop(track) for track in tracks]
+        if after:
+            self._after.append((rows, after))
+
+    def forget(self, is_gone: Callable[[int], bool]) -> None:
+        """Between rollouts: drop the tracks of games that are abandoned."""
+        state = self.state_dict()
+        kept = [row for row, track in enumerate(self._tracks) if not is_gone(track)]
+        self._keep(state["moves"], kept)
+        self._under_way = {track for track in self._under_way if not is_gone(track)}
+
+    def take_closed(self, shards: range, report: Report, key: int) -> tuple[Tracks, list[int]]:
+        """The closed moves, laid out by track; and which tracks those are."""
+        moves = tree_map(lambda *parts: np.concatenate(parts), *self._moves)
+        carried = sorted(self._open.values())
+        self._link_to_carried(moves, carried)
+        closed = np.ones(len(self._tracks), bool)
+        closed[carried] = False
+        chunk = row_samples(self._spec.config)
+        names, places, length = _laid_out(np.array(self._tracks, np.int64), closed, chunk)
+        count = max(1, len(names))  # a track of padding stands in for none
+
+        def spread(field: np.ndarray) -> np.ndarray:
+            padded = np.zeros((count * length, *field.shape[1:]), field.dtype)
+            padded[places[closed]] = field[closed]
+            return padded.reshape(count, length, *field.shape[1:])
+
+        done, terminated = np.zeros((2, len(closed)), bool)
+        done[list(self._ended)], terminated[list(self._ended)] = True, list(self._ended.values())
+        fields = {"reward": np.array(self._rewards), "terminated": terminated}
+        steps = tree_map(spread, moves | fields)
+        memory = steps.pop("memory")
+        rows = places[[row for own, _ in self._after for row in own]]
+        after = tree_map(lambda *parts: np.concatenate(parts), *(a for _, a in self._after))
+        tracks = Tracks(
+            shards=shards,
+            reports=[report],
+            steps=steps,
+            truncated=spread(done & ~terminated),
+            valid=spread(closed),
+            length=length,
+            under_way=~spread(np.array(self._first, bool))[:, 0],
+            discounted=np.array([self.discounted.get(name, 0.0) for name in names] or [0.0]),
+            tails=Tails(self._actor, rows, *after),
+            key=key,
+            row_steps=None if memory is None else chunk,
+            context={} if memory is None else {"memory": memory[:, ::chunk]},
+            codec=self._spec.codecs.observation,
+        )
+        self._keep(moves, carried)
+        return tracks, names
+
+    def state_dict(self) -> dict[str, Any]:
+        """Between rollouts, when the only moves are the carried ones."""
+        (moves,) = self._moves
+        rows = {
+            "moves": moves,
+            "tracks": self._tracks,
+            "first": self._first,
+            "rewards": self._rewards,
+        }
+        return rows | {"under_way": sorted(self._under_way), "discounted": self.discounted}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._tracks, self._first, self._rewards = state["tracks"], state["first"], state["rewards"]
+        self._under_way, self.discounted = set(state["under_way"]), dict(state["discounted"])
+        self._keep(state["moves"], list(range(len(self._tracks))))
+
+    def _link_to_carried(self, moves: Tree, carried: list[int]) -> None:
+        """The move before a carried one bootstraps from what the agent saw at that one."""
+        before = {
+            track: row for row, track in enumerate(self._tracks) if self._open.get(track, -1) > row
+        }
+        rows = [row for row in carried if not self._first[row] and self._tracks[row] in before]
+        seen = {name: array for name, array in moves["obs"].items() if name != "mask"}
+        after = tree_map(lambda array: array[rows], After(seen, moves["memory"]))
+        self._after.append(([before[self._tracks[row]] for row in rows], after))
+
+    def _keep(self, moves: Tree, rows: list[int]) -> None:
+        self._moves = [tree_map(lambda array: array[rows], moves)]
+        self._tracks = [self._tracks[row] for row in rows]
+        self._first = [self._first[row] for row in rows]
+        self._rewards = [self._rewards[row] for row in rows]
+        self._open = {track: row for row, track in enumerate(self._tracks)}
+        self._ended, self._after = {}, []
+
+
+def _laid_out(
+    tracks: np.ndarray, closed: np.ndarray, chunk: int
+) -> tuple[list[int], np.ndarray, int]:
+    """The tracks with closed moves, each move's flat place in [tracks, length], and that length."""
+    names, rows, counts = np.unique(tracks[closed], return_inverse=True, return_counts=True)
+    length = -(-int(counts.max(initial=1)) // chunk) * chunk
+    order = np.argsort(rows, kind="stable")
+    steps = np.arange(len(order)) - (counts.cumsum() - counts).repeat(counts)
+    places = np.zeros(len(tracks), np.int64)
+    places[closed.nonzero()[0][order]] = rows[order] * length + steps
+    return names.tolist(), places, length

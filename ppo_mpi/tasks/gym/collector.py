@@ -1,4 +1,7 @@
-"""Turn what a player played into a rollout for each of its shards."""
+"""Collect from a group of environments: a track for each, and the episodes that they finish.
+
+Several shards may be played together, but a checkpoint holds each one's state apart.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,21 +10,27 @@ import numpy as np
 
 from ppo_mpi.base import streams
 from ppo_mpi.base.messages import log
-from ppo_mpi.base.moments import Moments, moments_of
 from ppo_mpi.base.streams import stream
-from ppo_mpi.base.trees import Tree, tree_map
+from ppo_mpi.base.trees import tree_map
 from ppo_mpi.config.options import Config
-from ppo_mpi.learn.advantages import running_returns
 from ppo_mpi.learn.hooks import RolloutHooks
-from ppo_mpi.learn.rollout import Report, Rollout, Tails, envs_of
+from ppo_mpi.learn.rollout import (
+    NOT_RESTORED,
+    Report,
+    Rollout,
+    Tails,
+    Tracks,
+    build_rollouts,
+    envs_of,
+)
 from ppo_mpi.learn.state import Call, Episode, RunState, info_values
-from ppo_mpi.nets.backend import Actor
 from ppo_mpi.nets.codecs import Codecs
-from ppo_mpi.tasks.gym.player import Play, Player
+from ppo_mpi.tasks.gym.player import Player, Recording
 from ppo_mpi.tasks.gym.scales import scales_of
-from ppo_mpi.tasks.gym.shard_states import joined, split
 
 _CARRIED = {"under_way": bool, "earned": np.float64, "lasted": np.int64, "discounted": np.float64}
+# In a saved state, these have an item for each environment. Any other is the same in all shards.
+_BY_ENV = {"indices", "carried", "obs", "episodes", "lives"}
 
 
 class EnvCollector:
@@ -33,14 +42,13 @@ class EnvCollector:
     def __init__(
         self,
         player: Player,
-        actor: Actor,
         shards: range,
         codecs: Codecs,
         config: Config,
         state: RunState,
         hooks: RolloutHooks,
     ) -> None:
-        self._player, self._actor, self._codecs, self._config = player, actor, codecs, config
+        self._player, self._codecs, self._config = player, codecs, config
         self.shards, self._state, self._hooks = shards, state, hooks
         self._rngs = [stream(config.seed, "actions", state.generation, shard) for shard in shards]
         self._indices, self._rollouts = envs_of(shards, config.shards, state.plan.num_envs), 0
@@ -55,28 +63,39 @@ class EnvCollector:
             own = noise[:, position :: len(self.shards)]
             own[...] = codec.noise(rng, steps, own.shape[1])
             key = int(rng.integers(2**62))
-        return self._rollouts_of(self._play(noise, key), steps, key + steps)
+
+        self._rollouts += 1
+        # Looking for an environment's faults costs as much as several steps, and they show early.
+        is_looking = self._rollouts <= 4 or self._rollouts % 64 == 0
+        generators = streams.global_generators() if is_looking else {}
+        memory = self._carried.get("memory", self._player.actor.initial_memory(len(self._indices)))
+        recording = self._player.play(noise, memory, key)
+        for name in streams.generators_used_since(generators) if is_looking else ():
+            log.warning(streams.WARNING.format(name))
+
+        tracks = self._tracks(recording, steps, key + steps)
+        rollouts = build_rollouts(tracks, self._state.plan, self._hooks.extra_rewards)
+        for rollout in rollouts if is_looking else ():
+            rollout.report = rollout.report._replace(extra=scales_of(rollout.steps))
+        return rollouts
 
     def call(self, call: Call) -> None:
         if self._player.call(call):
             self._forget(slice(None))
 
     def state_dicts(self) -> list[dict[str, Any]]:
-        state = {"envs": self._player.state_dict(), "carried": self._carried}
-        parts = split(state | {"indices": self._indices}, len(self.shards))
+        state = {"envs": self._player.envs.state_dict(), "carried": self._carried}
+        parts = _split(state | {"indices": self._indices}, len(self.shards))
         return [p | {"rng": r.bit_generator.state} for p, r in zip(parts, self._rngs, strict=True)]
 
     def load_state_dicts(self, states: Sequence[dict[str, Any]]) -> None:
         for rng, state in zip(self._rngs, states, strict=True):
             rng.bit_generator.state = state["rng"]
-        state = joined(states)
+        state = _joined(states)
         self._resize(state["indices"])
         self._carried = {name: array.copy() for name, array in state["carried"].items()}
-        for position, reason in self._player.load_state_dict(state["envs"]).items():
-            log.warning(
-                f"An environment cannot be restored, because {reason}. "
-                "It begins a new episode, so this resume is not exact."
-            )
+        for position, reason in self._player.restore(state["envs"]).items():
+            log.warning(NOT_RESTORED.format(reason))
             self._forget(position)
 
     def _forget(self, envs: int | slice) -> None:
@@ -86,131 +105,112 @@ class EnvCollector:
     def _resize(self, indices: list[int]) -> None:
         if indices == self._indices:
             return
-        kept, self._indices = self._player.resize(indices), list(indices)
+        kept, self._indices = self._player.envs.resize(indices), list(indices)
         for name, old in self._carried.items():
             self._carried[name] = np.zeros((len(indices), *old.shape[1:]), old.dtype)
             self._carried[name][:kept] = old[:kept]
 
-    @property
-    def _is_looking(self) -> bool:
-        # Looking for an environment's faults costs as much as several steps, and they show early.
-        return self._rollouts <= 4 or self._rollouts % 64 == 0
-
-    def _play(self, noise: np.ndarray, key: int) -> Play:
-        self._rollouts += 1
-        looking = self._is_looking
-        generators = streams.global_generators() if looking else {}
-        memory = self._carried.get("memory", self._actor.initial_memory(len(self._indices)))
-        play = self._player.play(noise, memory, key)
-        if play.last_memory is not None:
-            self._carried["memory"] = play.last_memory
-        for name in streams.generators_used_since(generators) if looking else ():
-            log.warning(streams.WARNING.format(name))
-        return play
-
-    def _rollouts_of(self, play: Play, length: int, key: int) -> list[Rollout]:
-        valid = play.valid
-        # A step in which an environment failed has no outcome, so the one before it is the last.
-        failed = play.truncated & ~valid
-        play.truncated[:, :-1] |= failed[:, 1:] & ~play.terminated[:, :-1]
-        play.truncated &= valid
-        done = play.terminated | play.truncated
-        cut = done | ~valid
-        first = np.column_stack([~self._carried["under_way"], cut[:, :-1]])
-        self._carried["under_way"] = ~cut[:, length - 1]
-        cut[:, length - 1] = True
-        tails, memory = self._tails(play, length)
-        apart: list[Any] = [slice(None)]
-        if self._config.backend != "fused":  # torch's rows depend on the batch around them
-            owners = tails.rows // valid.shape[1] % len(self.shards)
-            apart = [owners == position for position in range(len(self.shards))]
-        next_value = tails.next_values(play.value.ravel(), memory, key, apart).reshape(valid.shape)
-        played = ("obs", "action", "logp", "value", "reward", "terminated")
-        steps: Tree = {name: getattr(play, name) for name in played}
-        steps |= {"done": done, "cut": cut, "first": first, "next_value": next_value}
-        count, is_whole, rollouts = len(self.shards), valid.all(), []
-        parts = zip(_dealt(steps, count), _dealt_tails(tails, valid.shape[1], count), strict=True)
-        for position, ((own, own_tails), episodes) in enumerate(
-            zip(parts, self._episodes(play, failed), strict=True)
-        ):
-            envs = slice(position, None, count)
-            if not (is_whole or valid[envs].all()):
-                own["valid"] = valid[envs].ravel()
-            real = len(own["logp"]) if is_whole else int(valid[envs].sum())
-            rollout = Rollout(own, Report(real, episodes), (len(valid[envs]), length))
-            rollout.tails, rollout.codec = own_tails, self._codecs.observation
-            rollout.seconds_in_env = play.seconds_in_env / count
-            if play.memory_starts is not None:
-                rollout.row_steps = self._config.chunk_steps
-                rollout.context = {"memory": _dealt(play.memory_starts[envs], 1)[0]}
-            self._complete(rollout, position)
-            rollouts.append(rollout)
-        return rollouts
-
-    def _complete(self, rollout: Rollout, position: int) -> None:
-        self._hooks.finish(rollout, self.shards[position])
-        scales = self._config.normalize_reward
-        rollout.report = rollout.report._replace(
-            returns=self._returns(rollout, position) if scales else Moments(),
-            extra=scales_of(rollout.steps) if self._is_looking else None,
+    def _tracks(self, recording: Recording, length: int, key: int) -> Tracks:
+        carried, steps, valid = self._carried, recording.steps, recording.valid
+        last, starts = length - 1, recording.memory_starts
+        going_on = valid[:, last] & ~(steps["terminated"][:, last] | recording.truncated[:, last])
+        under_way, carried["under_way"] = carried["under_way"], going_on
+        if recording.last_memory is not None:
+            carried["memory"] = recording.last_memory
+        return Tracks(
+            shards=self.shards,
+            reports=self._reports(recording),
+            steps=steps,
+            truncated=recording.truncated,
+            valid=valid,
+            length=length,
+            under_way=under_way,
+            discounted=carried["discounted"],
+            tails=_tails(recording, going_on, last),
+            key=key,
+            resets_when_idle=True,
+            row_steps=None if starts is None else self._config.chunk_steps,
+            context={} if starts is None else {"memory": starts},
+            codec=self._codecs.observation,
+            seconds_in_env=recording.seconds_in_env,
         )
 
-    def _tails(self, play: Play, length: int) -> tuple[Tails, np.ndarray | None]:
-        """Each last observation that was kept, and where the rollout ends; with their memory."""
-        padded, going_on = play.valid.shape[1], self._carried["under_way"]
-        steps, envs = play.has_final.T.nonzero()
-        ends = going_on.nonzero()[0] * padded + length - 1
-
-        def both(final: np.ndarray, last: np.ndarray) -> np.ndarray:
-            return np.concatenate([final, last[going_on]])
-
-        rows = np.concatenate([envs * padded + steps, ends])
-        tails = Tails(self._actor, rows, tree_map(both, play.final_obs, play.last_obs))
-        return tails, tree_map(both, play.final_memory, play.last_memory)
-
-    def _episodes(self, play: Play, failed: np.ndarray) -> list[list[Episode]]:
-        """For each shard, the whole games that ended, in the order in which they did."""
-        carried, keys = self._carried, self._config.info_keys
-        earned = carried["earned"][:, None] + play.reward.cumsum(axis=1)
-        lasted = carried["lasted"][:, None] + play.valid.cumsum(axis=1)
+    def _reports(self, recording: Recording) -> list[Report]:
+        """For each shard, its real steps and the whole games that ended."""
+        carried, keys, count = self._carried, self._config.info_keys, len(self.shards)
+        real = recording.valid.cumsum(axis=1)
+        earned = carried["earned"][:, None] + recording.steps["reward"].cumsum(axis=1)
+        lasted = carried["lasted"][:, None] + real
         counted = [(0.0, 0)] * len(earned)
-        shards: list[list[Episode]] = [[] for _ in self.shards]
-        for t, env in np.argwhere((play.game_over | failed).T).tolist():
+        episodes: list[list[Episode]] = [[] for _ in self.shards]
+        for t, env, info in recording.games:
             before, counted[env] = counted[env], (earned.item(env, t), lasted.item(env, t))
-            if failed[env, t]:
-                continue
-            total, duration = counted[env][0] - before[0], counted[env][1] - before[1]
-            values = info_values(play.infos.get((env, t), {}), keys) if keys else {}
-            shards[env % len(shards)].append((t, self._indices[env], total, duration, values))
+            if info is not None:
+                total, duration = counted[env][0] - before[0], counted[env][1] - before[1]
+                values = info_values(info, keys) if keys else {}
+                episodes[env % count].append((t, self._indices[env], total, duration, values))
         carried["earned"] = earned[:, -1] - [total for total, _ in counted]
         carried["lasted"] = lasted[:, -1] - [duration for _, duration in counted]
-        return shards
-
-    def _returns(self, rollout: Rollout, position: int) -> Moments:
-        """Of the running discounted return, whose deviation scales the rewards."""
-        steps, (envs, length) = rollout.steps, rollout.shape
-        before = self._carried["discounted"][position :: len(self.shards)]
-        reward, first = (steps[name].reshape(envs, -1) for name in ("reward", "first"))
-        running = running_returns(reward, first, before, self._state.plan.gamma)
-        before[:] = running[:, length - 1]
-        return moments_of(running.ravel()[steps.get("valid", slice(None))])
+        env_steps = real[:, -1].tolist()
+        return [Report(sum(env_steps[j::count]), own) for j, own in enumerate(episodes)]
 
 
-def _dealt(steps: Any, shards: int) -> list[Any]:
-    """Each shard's part of arrays [envs, steps, ...], flat and contiguous."""
-    if isinstance(steps, dict):
-        parts = zip(*(_dealt(child, shards) for child in steps.values()), strict=True)
-        return [dict(zip(steps, part, strict=True)) for part in parts]
-    shape = -1, *steps.shape[2:]
-    return [np.ascontiguousarray(steps[j::shards]).reshape(shape) for j in range(shards)]
+def _tails(recording: Recording, going_on: np.ndarray, last: int) -> Tails:
+    """The episodes' kept last observations, and the present one of those that are `going_on`."""
+    finals, ends = recording.finals, going_on.nonzero()[0] * recording.valid.shape[1] + last
+
+    def both(final: np.ndarray, present: np.ndarray) -> np.ndarray:
+        return np.concatenate([final, present[going_on]])
+
+    return Tails(
+        finals.actor,
+        np.concatenate([finals.rows, ends]),
+        tree_map(both, finals.obs, recording.last_obs),
+        tree_map(both, finals.memory, recording.last_memory),
+    )
 
 
-def _dealt_tails(tails: Tails, steps: int, shards: int) -> list[Tails]:
+def _split(state: dict[str, Any], shards: int) -> list[dict[str, Any]]:
+    """A collector's state, as each of its shards would have it alone."""
     if shards == 1:
-        return [tails]
-    env, step = np.divmod(tails.rows, steps)
-    order = np.argsort(env % shards, kind="stable")
-    rows, obs = (env // shards * steps + step)[order], {k: a[order] for k, a in tails.obs.items()}
-    ends = np.bincount(env % shards, minlength=shards).cumsum().tolist()
-    spans = map(slice, [0, *ends], ends)
-    return [Tails(tails.actor, rows[s], {k: a[s] for k, a in obs.items()}) for s in spans]
+        return [state]
+    parts = [_part(state, slice(j, None, shards)) for j in range(shards)]
+    for part in parts if state["envs"].get("failures") else ():
+        own = [failure for failure in state["envs"]["failures"] if failure[0] in part["indices"]]
+        part["envs"]["failures"] = own
+    return parts
+
+
+def _joined(states: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The inverse of `_split`."""
+    whole = dict(states[0])
+    for name in whole if len(states) > 1 else ():
+        parts = [state[name] for state in states]
+        if name == "envs":
+            whole[name] = _joined(parts)
+        elif name == "failures":
+            whole[name] = [failure for part in parts for failure in part]
+        elif name in _BY_ENV:
+            whole[name] = _interleaved(parts)
+    return whole
+
+
+def _part(state: dict[str, Any], envs: slice) -> dict[str, Any]:
+    part = dict(state)
+    for name, value in state.items():
+        if name == "envs":
+            part[name] = _part(value, envs)
+        elif name in _BY_ENV:
+            is_dict = isinstance(value, dict)
+            part[name] = {k: array[envs] for k, array in value.items()} if is_dict else value[envs]
+    return part
+
+
+def _interleaved(parts: list[Any]) -> Any:
+    if isinstance(parts[0], dict):
+        return {key: _interleaved([part[key] for part in parts]) for key in parts[0]}
+    is_array = isinstance(parts[0], np.ndarray)
+    whole: Any = np.concatenate(parts) if is_array else [item for part in parts for item in part]
+    for j, part in enumerate(parts):
+        whole[j :: len(parts)] = part
+    return whole

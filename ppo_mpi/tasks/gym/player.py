@@ -1,79 +1,65 @@
-"""Play a group of environments, and say what happened in dense arrays."""
+"""Play a group of environments, and record what happened in dense arrays.
 
-from collections.abc import Mapping, Sequence
+`Player` steps any group from Python. Another way to play overrides `play`, as `CompiledPlayer`
+does, and what it adds to a recording's `steps` reaches the loss.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from time import perf_counter
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
+from ppo_mpi.base.messages import log
+from ppo_mpi.base.trees import Tree, tree_map
 from ppo_mpi.errors import TrainingError
+from ppo_mpi.learn.rollout import Tails
 from ppo_mpi.learn.state import Call
 from ppo_mpi.nets.actions import ActionCodec
-from ppo_mpi.nets.backend import Actor
+from ppo_mpi.nets.backend import Actor, NativeActor
 from ppo_mpi.nets.observations import Observations
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.tasks.gym.group import DIVERGED, Ending, EnvGroup
 
+if TYPE_CHECKING:
+    from ppo_mpi.tasks.compiled.group import CompiledEnvs
+    from ppo_mpi.tasks.compiled.kernel import Record
 
-@dataclass
-class Play:
+_NEEDS_GYMNASIUM = "{} needs Gymnasium's own environments in place of their compiled twins"
+
+
+class Recording(NamedTuple):
     """Arrays are [envs, steps, ...], with the steps padded to whole chunks."""
 
-    obs: Observations
-    action: np.ndarray
-    logp: np.ndarray
-    value: np.ndarray
-    reward: np.ndarray
-    terminated: np.ndarray
+    # These three are as in Tracks.
+    steps: Tree
     truncated: np.ndarray
-    # Where a reported episode ends. A lost life is terminated, but the game goes on.
-    game_over: np.ndarray
-    # False for padding, and for a step that an environment spent on its reset.
     valid: np.ndarray
-    # Where an episode's last observation was kept: if it was truncated, or for a hook.
-    # `final_obs` has those, by step and then by env.
-    has_final: np.ndarray
-    final_obs: Observations
-    # The last info of each game, by (env, step).
-    infos: dict[tuple[int, int], Mapping[str, Any]]
+    # The last observation of each episode that was truncated; for a hook, of every episode.
+    finals: Tails
+    # The step, environment and last info of each game that ended, by step. A lost life ends none,
+    # and a game that a failure cut short has None.
+    games: list[tuple[int, int, Mapping[str, Any] | None]]
     # What each environment shows now, [envs, ...].
     last_obs: Observations
-    # With memory: at each chunk's start [envs, chunks, size], beside `final_obs`, and now.
-    memory_starts: np.ndarray | None
-    final_memory: np.ndarray | None
+    # With memory: now, and at each chunk's start [envs, chunks, size].
     last_memory: np.ndarray | None
+    memory_starts: np.ndarray | None
     seconds_in_env: float
 
 
-class Player(Protocol):
-    def play(self, noise: np.ndarray, memory: np.ndarray | None, key: int) -> Play:
-        """One step for each row of `noise`, [steps, envs, width]. Step t acts with `key + t`."""
-
-    def resize(self, indices: Sequence[int]) -> int:
-        """Grow or shrink at the end. Returns how many environments kept their episodes."""
-
-    def call(self, call: Call) -> bool | None:
-        """True if every environment has begun a new episode."""
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any]) -> dict[int, str]:
-        """Returns the positions that begin a new episode instead, each with the reason."""
-
-
 @dataclass
-class StepPlayer:
-    """Plays an EnvGroup from Python, one step at a time."""
-
+class Player:
     envs: EnvGroup
     actor: Actor
     codec: ActionCodec
     chunk_steps: int
     pulse: Pulse
 
-    def play(self, noise: np.ndarray, memory: np.ndarray | None, key: int) -> Play:
+    def play(self, noise: np.ndarray, memory: np.ndarray | None, key: int) -> Recording:
+        """One step for each row of `noise`, [steps, envs, width]. Step t acts with `key + t`."""
         envs, act, (length, count, _) = self.envs, self.actor.act_into, noise.shape
         padded = -(-length // self.chunk_steps) * self.chunk_steps
         # Observations are stored by environment from the start: images are too large to reorder.
@@ -113,35 +99,40 @@ class StepPlayer:
                 memory[[e.env for e in ended]] = 0
                 memory[idle[t]] = 0
 
-        finals = [ending.final for _, ending in endings if ending.final is not None]
-        last_obs = {name: array for name, array in envs.obs.items() if name != "mask"}
         by_step = {"action": action, "logp": logp, "value": value, "reward": reward, "valid": ~idle}
-        return Play(
-            obs=obs,
-            final_obs={
-                name: np.concatenate([array[:0], *(final[name] for final in finals)])
-                for name, array in last_obs.items()
-            },
-            infos={(ending.env, t): ending.info for t, ending in endings if ending.game_over},
+        steps = {name: array.swapaxes(0, 1).copy() for name, array in by_step.items()}
+        valid = steps.pop("valid")
+        terminated, truncated = _ends(endings, valid)
+        last_obs = {name: array for name, array in envs.obs.items() if name != "mask"}
+        kept = {e.env * padded + t: e.final for t, e in endings if e.final is not None}
+        final_obs = {
+            name: np.concatenate([array[:0], *(final[name] for final in kept.values())])
+            for name, array in last_obs.items()
+        }
+        final_memory = None if memory is None else np.vstack([memory[:0], *final_memories])
+        return Recording(
+            steps={"obs": obs, **steps, "terminated": terminated},
+            truncated=truncated,
+            valid=valid,
+            finals=Tails(self.actor, np.array(list(kept), np.int64), final_obs, final_memory),
+            games=[
+                (t, e.env, None if e.is_failure else e.info)
+                for t, e in endings
+                if e.game_over or e.is_failure
+            ],
             last_obs=last_obs,
-            memory_starts=np.stack(starts, axis=1) if starts else None,
-            final_memory=None if memory is None else np.vstack([memory[:0], *final_memories]),
             last_memory=memory,
+            memory_starts=np.stack(starts, axis=1) if starts else None,
             seconds_in_env=in_env,
-            **{name: array.swapaxes(0, 1).copy() for name, array in by_step.items()},
-            **_marks(endings, (count, padded)),
         )
 
-    def resize(self, indices: Sequence[int]) -> int:
-        return self.envs.resize(indices)
-
-    def call(self, call: Call) -> None:
+    def call(self, call: Call) -> bool:
+        """True if every environment has begun a new episode."""
         self.envs.call(call)
+        return False
 
-    def state_dict(self) -> dict[str, Any]:
-        return self.envs.state_dict()
-
-    def load_state_dict(self, state: dict[str, Any]) -> dict[int, str]:
+    def restore(self, state: dict[str, Any]) -> dict[int, str]:
+        """Returns the positions that begin a new episode instead, each with the reason."""
         return self.envs.load_state_dict(state)
 
 
@@ -151,13 +142,99 @@ def _with_final(ending: Ending, obs: Observations) -> Ending:
     return ending._replace(final=ending.final or present)
 
 
-def _marks(endings: list[tuple[int, Ending]], shape: tuple[int, int]) -> dict[str, np.ndarray]:
-    marks = np.zeros((4, *shape), bool)
-    if endings:
-        rows = [
-            (t, e.env, e.terminated, not e.terminated, e.game_over, e.final is not None)
-            for t, e in endings
-        ]
-        steps, envs, *flags = np.array(rows).T
-        marks[:, envs, steps] = flags
-    return dict(zip(("terminated", "truncated", "game_over", "has_final"), marks, strict=True))
+def _ends(endings: list[tuple[int, Ending]], valid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(terminated, truncated), each [envs, steps]."""
+    terminated, truncated = np.zeros((2, *valid.shape), bool)
+    for t, ending in endings:
+        (terminated if ending.terminated else truncated)[ending.env, t] = True
+    # A step in which an environment failed has no outcome, so the one before it is the last.
+    failed = truncated & ~valid
+    truncated[:, :-1] |= failed[:, 1:] & ~terminated[:, :-1]
+    return terminated, truncated & valid
+
+
+@dataclass
+class CompiledPlayer(Player):
+    """Plays compiled environments: in one call if the actor allows, or else a step at a time."""
+
+    # Makes Gymnasium's own environments, for what their twins cannot do.
+    originals: Callable[[Sequence[int]], EnvGroup] | None
+    needs_info: bool
+
+    def __post_init__(self) -> None:
+        self._compiled = cast("CompiledEnvs", self.envs)
+        is_native = isinstance(self.actor, NativeActor) and self._compiled.is_plain
+        self._native = cast(NativeActor, self.actor) if is_native else None
+        if self.needs_info:
+            self._hand_over("info_keys")
+
+    def play(self, noise: np.ndarray, memory: np.ndarray | None, key: int) -> Recording:
+        if self._native is None:
+            return super().play(noise, memory, key)
+        began, addresses = perf_counter(), self._native.native_act()
+        record = self._compiled.play(addresses, noise, memory, key, self.chunk_steps, self._beat)
+        return self._recording(record, perf_counter() - began)
+
+    def call(self, call: Call) -> bool:
+        if self.originals is None:
+            return super().call(call)
+        self._hand_over("call_envs", call)
+        return True
+
+    def restore(self, state: dict[str, Any]) -> dict[int, str]:
+        if "compiled" not in state and self.originals:
+            self._hand_over("call_envs")
+        elif "compiled" in state and self.needs_info:
+            reason = _NEEDS_GYMNASIUM.format("info_keys")
+            return dict.fromkeys(range(len(state["episodes"])), reason)
+        return super().restore(state)
+
+    def _recording(self, record: "Record", seconds: float) -> Recording:
+        """The kernel's record has its arrays by step, and no padding."""
+        # Only here, since it loads Numba, which other runs may never need.
+        from ppo_mpi.tasks.compiled.kernel import TERMINATED, TRUNCATED
+
+        missing, has_memory = -len(record.reward) % self.chunk_steps, record.memory.size > 0
+
+        def by_env(array: np.ndarray) -> np.ndarray:
+            if missing:
+                padding = np.zeros_like(array, shape=(missing, *array.shape[1:]))
+                array = np.concatenate([array, padding])
+            return array.swapaxes(0, 1)
+
+        obs = {"vector": record.obs[:-1]} | ({"mask": record.mask[:-1]} if record.mask.size else {})
+        steps = {name: getattr(record, name) for name in ("action", "logp", "value", "reward")}
+        ending, ended = by_env(record.ending), np.argwhere(record.ending).tolist()
+        kept = step, env = self._compiled.has_final(record).nonzero()
+        return Recording(
+            steps=tree_map(by_env, {"obs": obs, **steps}) | {"terminated": ending == TERMINATED},
+            truncated=ending == TRUNCATED,
+            valid=by_env(np.ones(record.ending.shape, bool)),
+            finals=Tails(
+                self.actor,
+                env * ending.shape[1] + step,
+                {"vector": record.final_obs[kept]},
+                record.final_memory[kept] if has_memory else None,
+            ),
+            games=[(t, position, {}) for t, position in ended],
+            last_obs={"vector": record.obs[-1]},
+            last_memory=record.memory if has_memory else None,
+            memory_starts=record.memory_starts.swapaxes(0, 1) if has_memory else None,
+            seconds_in_env=seconds,
+        )
+
+    def _hand_over(self, cause: str, call: Call | None = None) -> None:
+        assert self.originals
+        envs = self.originals(self._compiled.indices)
+        envs.keeps_every_final = self._compiled.keeps_every_final
+        if call:  # first, so that one which is refused changes nothing
+            envs.call(call)
+        self.envs, self.originals, self._native = envs, None, None
+        self._compiled.close()
+        log.warning(
+            f"{_NEEDS_GYMNASIUM.format(cause)}, so the run goes on in those, which is slower. "
+            "--vector sync starts with them, and cuts no episode short."
+        )
+
+    def _beat(self) -> None:
+        self.pulse.beats += 1

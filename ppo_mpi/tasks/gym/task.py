@@ -24,7 +24,7 @@ from ppo_mpi.tasks.footprint import Footprint
 from ppo_mpi.tasks.gym.collector import EnvCollector
 from ppo_mpi.tasks.gym.evaluator import EnvEvaluator
 from ppo_mpi.tasks.gym.group import EnvGroup, Seeds
-from ppo_mpi.tasks.gym.player import Player, StepPlayer
+from ppo_mpi.tasks.gym.player import CompiledPlayer, Player
 from ppo_mpi.tasks.gym.scales import scale_warnings
 from ppo_mpi.tasks.gym.source import EnvSource
 from ppo_mpi.tasks.gym.trial import SeedTrial
@@ -70,22 +70,18 @@ class EnvTask(ActorCriticTask):
         for own, envs in list(zip(together, self._groups, strict=True)):
             envs.keeps_every_final = config.has_rollout_hook
             player = self._player(envs)
-            self.collectors.append(
-                EnvCollector(player, backend, own, source.codecs, config, state, hooks)
-            )
+            self.collectors.append(EnvCollector(player, own, source.codecs, config, state, hooks))
         untried = spelled("; --check-env always tests its seeding") if seeds_are_untried else ""
         self.title = f"{name_of(config.env)} ({vector} environments{untried})"
 
     def _player(self, envs: EnvGroup) -> Player:
         config, codec, compiled = self.config, self._source.codecs.action, self._compiled
-        player = StepPlayer(envs, self._backend, codec, row_samples(config), self._world.pulse)
+        parts = envs, self._backend, codec, row_samples(config), self._world.pulse
         if not compiled:
-            return player
-        from ppo_mpi.tasks.gym.compiled_player import CompiledPlayer
-
+            return Player(*parts)
         originals = partial(self._group, self._source.group) if compiled.is_twin else None
         needs_info = compiled.lacks_info and bool(config.info_keys)
-        return CompiledPlayer(player, originals, needs_info)
+        return CompiledPlayer(*parts, originals, needs_info)
 
     def _group(self, make: Callable[..., EnvGroup], indices: Sequence[int]) -> EnvGroup:
         self._groups.append(make(indices, Seeds(self.config.seed, "env", self._state.generation)))

@@ -1,5 +1,9 @@
-"""One shard's rollout of text: decode, score, and lay the tokens out as steps."""
+"""One shard's rollout of text: decode, score, and lay the tokens out as steps.
 
+A KL penalty in each token's reward holds the policy near the starting model.
+"""
+
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,17 +15,21 @@ import numpy as np
 
 from ppo_mpi.base.moments import moments_of
 from ppo_mpi.base.streams import derived_seed, stream
-from ppo_mpi.base.trees import Tree
+from ppo_mpi.base.trees import Tree, tree_map
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.advantages import all_equal
-from ppo_mpi.learn.rollout import Report, Rollout
+from ppo_mpi.learn.rollout import Report, Rollout, Tracks, build_rollouts
 from ppo_mpi.learn.state import Call, Episode, RunState
 from ppo_mpi.tasks.text.backend import TextBackend
-from ppo_mpi.tasks.text.penalty import token_rewards
 from ppo_mpi.tasks.text.prompts import Prompt
 from ppo_mpi.tasks.text.rewards import Rewards, Scores
 from ppo_mpi.tasks.text.tokens import completion_texts, right_padded
+
+# The adaptive coefficient changes by at most a factor of e^0.2 over this many completions.
+_HORIZON = 128
+_MAX_ERROR = 0.2
+_MAX_SCALE = 1e6
 
 
 @dataclass(frozen=True)
@@ -56,8 +64,8 @@ class TextCollector:
     kl_coefficient: Callable[[], float]
 
     def collect(self, num_envs: int, steps: int) -> list[Rollout]:
-        shards, size = self.config.shards, self.config.completions_a_prompt
-        return [self._rollout(completions_of(s, shards, num_envs, size)) for s in self.shards]
+        played = (self._play(shard, num_envs) for shard in self.shards)
+        return [rollout for tracks in played for rollout in build_rollouts(tracks, self.state.plan)]
 
     def call(self, call: Call) -> None:
         raise UsageError("With lm there are no environments to call. Leave out call_envs.")
@@ -68,9 +76,11 @@ class TextCollector:
     def load_state_dicts(self, states: Sequence[dict[str, Any]]) -> None:
         pass
 
-    def _rollout(self, indices: list[int]) -> Rollout:
+    def _play(self, shard: int, num_envs: int) -> Tracks:
+        """A track for each completion, and a step for each token."""
         config, backend, limit = self.config, self.backend, self.config.max_new_tokens
         size = config.completions_a_prompt
+        indices = completions_of(shard, config.shards, num_envs, size)
         numbers = [self.state.env_steps + index for index in indices]
         picked = [prompt_index(config.seed, len(self.prompts), n // size) for n in numbers]
         prompts, encoded = [self.prompts[i] for i in picked], [self.encoded[i] for i in picked]
@@ -88,13 +98,16 @@ class TextCollector:
         score, coefficient = scores.total.clip(-bound, bound), self.kl_coefficient()
         # With grpo the KL is a term of the loss, and not of the reward.
         in_loss = config.algo == "grpo" and reference is not None
-        tokens = _as_steps(found, np.nan_to_num(score), log_ratio, 0 if in_loss else coefficient)
-        kl, lengths = log_ratio.sum(1, np.float64), found["valid"].sum(1)
+        valid, lengths = found["valid"], found["valid"].sum(1)
+        last, kl = np.arange(1, limit + 1) == lengths[:, None], log_ratio.sum(1, np.float64)
+        reward = token_rewards(np.nan_to_num(score), log_ratio, last, 0 if in_loss else coefficient)
+        # The score is final at the length limit too, so nothing bootstraps.
+        tokens = found | {"reward": reward, "terminated": last | ~valid}
         terms = np.array(list(scores.terms.values()))
         extra = TextReport(
             float(kl.sum()),
             int(lengths.sum()),
-            int(np.isin(found["action"][tokens["done"]], backend.decoder.stops).sum()),
+            int(np.isin(found["action"][last], backend.decoder.stops).sum()),
             int(all_equal(score.reshape(-1, size)).sum()),
             np.array([np.nansum(terms, 1), (~np.isnan(terms)).sum(1)]),
             [self._decode_gap(found | context)],
@@ -109,9 +122,18 @@ class TextCollector:
             (0, indices[row], scores.total.item(row), lengths.item(row), {})
             for row in np.flatnonzero(~unscored).tolist()
         ]
-        report = Report(len(indices), episodes, moments_of(tokens["reward"].sum(1)), extra=extra)
-        flat = {name: array.reshape(-1) for name, array in tokens.items()}
-        return Rollout(flat, report, (len(indices), limit), limit, context, seconds_in_env=seconds)
+        return Tracks(
+            shards=range(shard, shard + 1),
+            reports=[Report(len(indices), episodes, moments_of(reward.sum(1)), extra=extra)],
+            steps=tokens,
+            truncated=np.zeros_like(valid),
+            valid=valid,
+            length=limit,
+            under_way=np.zeros(len(indices), bool),
+            row_steps=limit,
+            context=tree_map(lambda array: array[:, None], context),
+            seconds_in_env=seconds,
+        )
 
     def _decode_gap(self, rows: Tree) -> float:
         """The most by which a token's log-probability differs between decoding and training.
@@ -147,21 +169,18 @@ class TextCollector:
         ]
 
 
-def _as_steps(found: Tree, score: np.ndarray, log_ratio: np.ndarray, coefficient: float) -> Tree:
-    """Each token as a step, [completions, tokens]."""
-    valid = found["valid"]
-    places = np.broadcast_to(np.arange(valid.shape[1]), valid.shape)
-    last = places + 1 == valid.sum(1, keepdims=True)
-    # The score is final at the length limit too, so nothing bootstraps.
-    over = last | ~valid
-    return found | {
-        "reward": token_rewards(score, log_ratio, last, coefficient),
-        "next_value": np.roll(found["value"], -1, axis=1) * ~over,
-        "terminated": over,
-        "done": last,
-        "cut": over,
-        "first": places == 0,
-    }
+def token_rewards(
+    score: np.ndarray, log_ratio: np.ndarray, last: np.ndarray, coefficient: float
+) -> np.ndarray:
+    """r[t] = −β·(log π − log π_start)[t], plus the score at the last token. [rows, tokens]."""
+    return score[:, None] * last - coefficient * log_ratio.astype(np.float64)
+
+
+def adapted_scale(scale: float, kl: float, target: float, completions: int) -> float:
+    """Raise the coefficient's factor while the KL is above its target, and lower it below."""
+    error = min(max(kl / target - 1, -_MAX_ERROR), _MAX_ERROR)
+    scale *= math.exp(error * min(completions / _HORIZON, 1))
+    return min(max(scale, 1 / _MAX_SCALE), _MAX_SCALE)
 
 
 def completions_of(shard: int, shards: int, num_envs: int, size: int) -> list[int]:

@@ -25,11 +25,10 @@ from ppo_mpi.tasks.evaluation import Rules, evaluate
 from ppo_mpi.tasks.policy_file import StoredPolicy
 from ppo_mpi.tasks.text import hub
 from ppo_mpi.tasks.text.backend import TextBackend, load_models
-from ppo_mpi.tasks.text.collector import TextCollector
+from ppo_mpi.tasks.text.collector import TextCollector, adapted_scale
 from ppo_mpi.tasks.text.evaluator import SCORING_OPTIONS, TextEvaluator
 from ppo_mpi.tasks.text.hub import Export, save_model
 from ppo_mpi.tasks.text.model import Decoder
-from ppo_mpi.tasks.text.penalty import adapted_scale
 from ppo_mpi.tasks.text.prompts import Prompt, read_prompts
 from ppo_mpi.tasks.text.rewards import Rewards
 from ppo_mpi.tasks.text.tokens import dated, reads_the_clock, stop_tokens, unread_arguments

@@ -6,7 +6,7 @@ from ppo_mpi.config.options import Config
 from ppo_mpi.nets.products import FastProducts
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.tasks.text.backend import TextBackend
-from ppo_mpi.tasks.text.penalty import adapted_scale, token_rewards
+from ppo_mpi.tasks.text.collector import adapted_scale, token_rewards
 from ppo_mpi.tasks.text.tokens import right_padded
 from tests.support.text import tiny_model
 
