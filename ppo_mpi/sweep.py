@@ -79,8 +79,7 @@ def main(words: Sequence[str]) -> int:
     from ppo_mpi.parallel.world import World
 
     world = World()
-    points = world.broadcast(world.on_root(lambda: grid_points(own.grid, own.seeds, shared, out)))
-    assert points
+    points = world.from_root(lambda: grid_points(own.grid, own.seeds, shared, out))
     left = world.broadcast([point for point in points if world.is_root and not point.is_finished])
     cores_each = ranks_each * max(point.options.get("threads", 1) for point in points)
     jobs = jobs or (1 if world.size > 1 else max(process.available_cores() // cores_each, 1))

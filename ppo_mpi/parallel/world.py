@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from itertools import chain
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
 
@@ -236,6 +236,10 @@ class World:
     def on_root(self, action: Callable[[], T]) -> T | None:
         """Run `action` on rank 0 alone. If it raises UsageError, all ranks do."""
         return self.together(action if self.is_root else lambda: None)
+
+    def from_root(self, action: Callable[[], T]) -> T:
+        """As `on_root`, and every rank gets the result."""
+        return cast(T, self.broadcast(self.on_root(action)))
 
     def abort(self, status: int) -> NoReturn:
         """End every rank now."""

@@ -42,9 +42,7 @@ def warm_start(
             return {"": _from_sb3(path, specs[""], policies[""])}
         return {"": StoredPolicy.read(path).of_agent()}
 
-    starts = world.broadcast(world.on_root(read))
-    assert starts
-    for name, stored in starts.items():
+    for name, stored in world.from_root(read).items():
         world.together(partial(_load, stored, specs[name], policies[name]))
 
 

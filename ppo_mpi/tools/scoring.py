@@ -20,11 +20,11 @@ from ppo_mpi.nets.network import ModelSpec
 from ppo_mpi.parallel.process import compute_threads
 from ppo_mpi.parallel.watchdog import DEFAULT_TIMEOUT, Watchdog
 from ppo_mpi.parallel.world import World
-from ppo_mpi.tasks.agents.evaluator import AgentsEvaluator, stored_agents_evaluator
+from ppo_mpi.tasks.agents.evaluator import stored_agents_evaluator
 from ppo_mpi.tasks.evaluation import Evaluator, Result, Rules, Watch, evaluate
 from ppo_mpi.tasks.gym.built import as_factory
 from ppo_mpi.tasks.gym.cartpole import is_native_cartpole
-from ppo_mpi.tasks.gym.evaluator import EnvEvaluator, stored_env_evaluator
+from ppo_mpi.tasks.gym.evaluator import stored_env_evaluator
 from ppo_mpi.tasks.policy_file import StoredPolicy, is_text_run
 from ppo_mpi.tools.interval import mean_interval
 from ppo_mpi.tools.video import DEFAULT_FPS, check_video, video_writer, without_display
@@ -91,50 +91,26 @@ def evaluate_policy(
         else:
             unused = {"prompts": prompts, "reward": reward, "start": start}
             world.together(lambda: _refuse(unused, "a policy for an environment"))
-            against = None if opponent is None else str(opponent)
-            film = None if video is None else Path(video)
-            config, evaluator = resources.enter_context(
-                _in_environment(run, best, for_envs, against, film, rules, world)
+            if video is not None:
+                world.on_root(lambda: check_video(Path(video)))
+                resources.enter_context(without_display())
+            # Read once: a live run may replace the file between two ranks' reads.
+            stored = world.from_root(lambda: StoredPolicy.read(run, best))
+            spec = world.together(lambda: _spec(stored.members[0], **for_envs))
+            facts = {"env": name_of(spec.config.env)} | facts
+            facts |= {} if opponent is None else {"opponent": str(opponent)}
+            resources.enter_context(compute_threads(1))
+            evaluator = in_env = (
+                stored_agents_evaluator(stored, spec.config, facts.get("opponent"), rules, world)
+                if stored.agents or opponent is not None
+                else resources.enter_context(stored_env_evaluator(stored, spec, run, rules, world))
             )
-            facts = (
-                {"env": name_of(config.env)} | facts | ({"opponent": against} if against else {})
-            )
+            resources.enter_context(compute_threads(1))  # for the libraries that came with it
+            if video is not None:
+                world.on_root(lambda: in_env.record(partial(_video, Path(video))))
         results = evaluate(evaluator, world)
         own = world.together(lambda: evaluator.figures(results))
     return facts | _figures(results) | own
-
-
-@contextmanager
-def _in_environment(
-    path: Path,
-    best: bool,
-    given: dict[str, Any],
-    opponent: str | None,
-    video: Path | None,
-    rules: Rules,
-    world: World,
-) -> Iterator[tuple[Config, Evaluator]]:
-    """Collective. Load the policy for one agent or several, and record the video if one is due."""
-    with ExitStack() as resources:
-        if video:
-            world.on_root(lambda: check_video(video))
-            resources.enter_context(without_display())
-        # Read once: a live run may replace the file between two ranks' reads.
-        stored = world.broadcast(world.on_root(lambda: StoredPolicy.read(path, best)))
-        assert stored
-        spec = world.together(lambda: _spec(stored.members[0], **given))
-        resources.enter_context(compute_threads(1))
-        evaluator: AgentsEvaluator | EnvEvaluator
-        if stored.agents or opponent is not None:
-            evaluator = stored_agents_evaluator(stored, spec.config, opponent, rules, world)
-        else:
-            evaluator = resources.enter_context(
-                stored_env_evaluator(stored, spec, path, rules, world)
-            )
-        resources.enter_context(compute_threads(1))  # for the libraries that came with it
-        if video:
-            world.on_root(lambda: evaluator.record(partial(_video, video)))
-        yield spec.config, evaluator
 
 
 def _figures(results: list[Result]) -> dict[str, Any]:

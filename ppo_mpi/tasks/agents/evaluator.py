@@ -136,9 +136,7 @@ def stored_agents_evaluator(
     if config.env_restarts:
         log.warning("env_restarts has no effect with several agents.")
     is_run = opponent not in (None, "random")
-    theirs = world.broadcast(
-        world.on_root(lambda: StoredPolicy.read(Path(str(opponent))) if is_run else None)
-    )
+    theirs = world.from_root(lambda: StoredPolicy.read(Path(str(opponent)))) if is_run else None
 
     def load() -> AgentsEvaluator:
         if opponent is not None and len(stored.agents) < 2:

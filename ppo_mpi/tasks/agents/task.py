@@ -15,13 +15,12 @@ from ppo_mpi.learn.state import RunState
 from ppo_mpi.nets.backend import Backend
 from ppo_mpi.nets.user_modules import hook_modules
 from ppo_mpi.parallel.world import World
-from ppo_mpi.tasks.actor_critics import ActorCriticTask
+from ppo_mpi.tasks.actor_critics import ActorCriticTask, Footprint
 from ppo_mpi.tasks.agents.collector import AGAINST_POOL, AgentsCollector, Table, return_column
 from ppo_mpi.tasks.agents.evaluator import AgentsEvaluator, Team
 from ppo_mpi.tasks.agents.games import Game, GameFactory
 from ppo_mpi.tasks.agents.roster import OpponentPool, Roster, SeparateBackends
 from ppo_mpi.tasks.backends import choose_backend
-from ppo_mpi.tasks.footprint import Footprint
 from ppo_mpi.tasks.gym.group import Seeds
 
 

@@ -17,10 +17,9 @@ from ppo_mpi.learn.rollout import Report, envs_of
 from ppo_mpi.learn.state import RunState
 from ppo_mpi.nets.network import ModelSpec
 from ppo_mpi.parallel.world import World
-from ppo_mpi.tasks.actor_critics import ActorCriticTask, inert_without
+from ppo_mpi.tasks.actor_critics import ActorCriticTask, Footprint, inert_without
 from ppo_mpi.tasks.backends import choose_backend, make_backend, may_share_passes
 from ppo_mpi.tasks.compiled.choice import choose_compiled, params_of
-from ppo_mpi.tasks.footprint import Footprint
 from ppo_mpi.tasks.gym.collector import EnvCollector
 from ppo_mpi.tasks.gym.evaluator import EnvEvaluator
 from ppo_mpi.tasks.gym.group import EnvGroup, Seeds

@@ -108,9 +108,8 @@ def stored_text_evaluator(
     The episodes are the first `count` prompts, or all, and each has at most max_new_tokens steps.
     """
     config = world.together(lambda: _config(run, which, given))
-    read = world.broadcast(world.on_root(lambda: _read(config, count)))
-    assert read
-    prompts, config = read[0], dated(config, read[1])
+    prompts, today = world.from_root(lambda: _read(config, count))
+    config = dated(config, today)
     rules = rules._replace(episodes=len(prompts), max_steps=config.max_new_tokens)
     with compute_threads(config.threads), ExitStack() as resources:
 

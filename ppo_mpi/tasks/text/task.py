@@ -50,9 +50,7 @@ class TextTask:
         self._samples: list[dict[str, Any]] = []
         # Cheap checks come first: importing transformers takes seconds, and a download minutes.
         _check_options(config)
-        read = world.broadcast(world.on_root(self._read_prompts))
-        assert read
-        prompts, held_out, today = read
+        prompts, held_out, today = world.from_root(self._read_prompts)
         config = dated(self.config, today)
         self._rewards = Rewards(config, prompts)
         self.score_names: Sequence[str] = ["return", *self._rewards.columns]

@@ -21,6 +21,17 @@ def test_a_factory_that_hands_out_one_module_is_refused(more):
         tiny("run", env=Scripted, model=lambda o, a: module, networks="shared", **more).fit()
 
 
+def test_a_model_too_large_to_train_is_refused_once_it_is_built(monkeypatch):
+    from torch import nn
+
+    def wide(observation_space, action_space):
+        return nn.Sequential(nn.Linear(1, 1024), nn.Linear(1024, 1024))
+
+    monkeypatch.setattr("ppo_mpi.tasks.actor_critics.available_bytes", lambda processes: 2**24)
+    with pytest.raises(UsageError, match=r"Training a network with .* needs"):
+        tiny("run", env=Scripted, model=wide, backend="torch").fit()
+
+
 def test_a_shard_in_which_a_policy_never_moved_does_not_end_ppg():
     options = {"policies": "separate", "self_play": 1.0, "recurrent": "gru", "chunk_steps": 2}
     options |= {"num_envs": 4, "shards": 4, "rollout_steps": 4, "batch_size": 8, "total_steps": 64}
