@@ -1,4 +1,8 @@
-"""Every pair of features either works, with equal bits, or is refused at start-up by name."""
+"""Every pair of features either works, with equal bits, or is refused at start-up by name.
+
+A run takes one feature from each axis, so a few dozen runs hold all pairs. To find the pair that
+breaks a run, put its features back to the plain ones, one at a time.
+"""
 
 from itertools import combinations, product
 
@@ -7,8 +11,9 @@ import numpy as np
 import pytest
 
 from ppo_mpi import UsageError
+from tests.support.covering import covering_rows
 from tests.support.games import Meadow, Nim
-from tests.support.runs import assert_same_run, rows, tiny, wait_for_all
+from tests.support.runs import assert_same_run, rows, summary, tiny, wait_for_all
 
 
 class Pixels(gym.ObservationWrapper):
@@ -77,7 +82,7 @@ AXES = {
         "ppg": {"algo": "ppg", "phase_iterations": 2, "aux_epochs": 1},
         "ppg-ewma": {"algo": "ppg-ewma", "phase_iterations": 2, "aux_epochs": 1},
     },
-    "reuse": {"none": {}, "replay": {"replay_iterations": 2}, "stale": {"staleness": 2}},
+    "reuse": {"fresh": {}, "replay": {"replay_iterations": 2}, "stale": {"staleness": 2}},
     "model": {
         "mlp": {},
         "lstm": {"recurrent": "lstm", "memory_size": 8, "chunk_steps": 2},
@@ -85,7 +90,7 @@ AXES = {
         "traced": {"model": traceable_network, "extra_loss": small_values},
     },
     "seams": {
-        "none": {},
+        "unhooked": {},
         "returns": {
             "extra_reward": bonus,
             "advantages": one_step,
@@ -95,7 +100,7 @@ AXES = {
     },
     "backend": {"auto": {}, "fused": {"backend": "fused"}, "torch": {"backend": "torch"}},
     "resize": {
-        "none": {},
+        "fixed": {},
         "batch": {"batch_schedule": "0:12,30:24"},
         "invariant": {"batch_schedule": "0:12,24:24", "batch_scaling": "invariant"},
         "adaptive": {"batch_schedule": "0:12,30:24", "lr_schedule": "adaptive", "epochs": 2},
@@ -113,59 +118,107 @@ REFUSED = {
 SMALL = {"num_envs": 6, "shards": 3, "rollout_steps": 4, "batch_size": 12, "epochs": 1}
 SMALL |= {"total_steps": 120, "normalize_obs": True, "normalize_reward": True}
 SMALL |= {"tensorboard": False}
-PAIRS = {
-    (first, second): SMALL | AXES[one][first] | AXES[other][second]
-    for one, other in combinations(AXES, 2)
-    for first, second in product(list(AXES[one])[1:], list(AXES[other])[1:])
+FEATURES = {name: options for axis in AXES.values() for name, options in axis.items()}
+PLAIN = {next(iter(axis)) for axis in AXES.values()}
+NEED_TORCH = {"torch"} | {name for name, other in REFUSED if other == "fused"}
+# The columns of metrics.jsonl that show a feature at work.
+COLUMNS = {
+    "self-play": {"return_against_pool"},
+    "ppg": {"loss_clone"},
+    "ppg-ewma": {"loss_clone"},
+    "replay": {"num_env_steps_reused"},
+    "traced": {"small"},
+    "returns": {"bonus", "gamma"},
 }
-SINGLES = {(name,): SMALL | axis[name] for axis in AXES.values() for name in list(axis)[1:]}
 
-SINGLES["lstm", "torch"] = PAIRS["lstm", "torch"]
-SINGLES["gru", "traced", "ppg-ewma", "batch"] = (
-    PAIRS["ppg-ewma", "traced"]
-    | AXES["model"]["lstm"]
-    | AXES["resize"]["batch"]
-    | {"recurrent": "gru"}
-)
+PAIRS = [
+    pair
+    for one, other in combinations(AXES.values(), 2)
+    for pair in product(one, other)
+    if pair not in REFUSED
+]
+# Most runs take the kernels, so a pair that can must not be tried with torch alone.
+FUSED_PAIRS = [{*pair, "fused"} for pair in PAIRS if (PLAIN | NEED_TORCH).isdisjoint(pair)]
+ROWS = covering_rows(AXES.values(), FUSED_PAIRS + PAIRS, REFUSED)
+
+# Several ranks take each feature, with the kernels if it can, and memory with torch too.
+ON_RANKS = [pair for pair in PAIRS if "fused" in pair] + [(name,) for name in FEATURES]
+RANK_ROWS = covering_rows(AXES.values(), [*ON_RANKS, ("lstm", "torch")], REFUSED)
+
+
+def options_of(names):
+    return SMALL | {key: value for name in names for key, value in FEATURES[name].items()}
 
 
 def stop_after_one_iteration(trainer, epoch, total_step):
     trainer.stop()
 
 
-@pytest.mark.parametrize("pair", PAIRS, ids="+".join)
-def test_a_pair_trains_and_resumes_exactly_or_is_refused_by_name(pair, tmp_path):
-    options = PAIRS[pair]
-    if pair in REFUSED:
-        with pytest.raises(UsageError) as refusal:
-            tiny("run", **options).fit()
-        assert all(name in str(refusal.value) for name in REFUSED[pair])
-        assert not (tmp_path / "run").exists()
-        return
+def assert_features_were_at_work(run, names):
+    assert summary(run)["backend"] == ("fused" if NEED_TORCH.isdisjoint(names) else "torch")
+    assert (summary(run)["vector"] == "compiled") == ("compiled" in names)
+    columns = {column for row in rows(run, "metrics") + rows(run, "epochs") for column in row}
+    assert all(COLUMNS.get(name, set()) <= columns for name in names)
+    if "batch_schedule" in options_of(names):
+        assert [row["values"] for row in rows(run, "changes")] == [{"batch_size": 24}]
+        # A game's rollouts have remainders, which join a minibatch.
+        if {"team", "self-play"}.isdisjoint(names):
+            assert {12, 24} <= {row["batch_size"] for row in rows(run, "epochs")}
+    if {"invariant", "adaptive", "batch-auto"} & set(names):
+        assert len({row["lr"] for row in rows(run, "metrics")}) > 1
+
+
+def test_the_runs_hold_every_pair_that_is_not_refused_and_no_feature_hides_another():
+    held = {pair for row in ROWS for pair in combinations(row, 2)}
+    for one, other in combinations(AXES.values(), 2):
+        for first, second in product(one, other):
+            assert ((first, second) in held) != ((first, second) in REFUSED), (first, second)
+            assert not one[first].keys() & other[second].keys()
+    assert len(FEATURES) == sum(map(len, AXES.values()))
+    assert {name for row in RANK_ROWS for name in row} == set(FEATURES)
+
+
+@pytest.mark.parametrize("pair", REFUSED, ids="+".join)
+def test_a_pair_that_cannot_work_is_refused_by_name(pair, tmp_path):
+    with pytest.raises(UsageError) as refusal:
+        tiny("run", **options_of(pair)).fit()
+    assert all(name in str(refusal.value) for name in REFUSED[pair])
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("names", ROWS, ids="+".join)
+def test_features_train_together_and_resume_exactly(names):
+    options = options_of(names)
     assert tiny("whole", **options).fit()["status"] == "finished"
     assert tiny("parts", **options).fit(stop_after_one_iteration)["status"] == "stopped"
     tiny("parts", resume="parts", **options).fit()
     assert_same_run("whole", "parts")
-    if "batch_schedule" in options and {"team", "self-play"} & set(pair):
-        # A game's rollouts have remainders, which join a minibatch.
-        assert [row["values"] for row in rows("whole", "changes")] == [{"batch_size": 24}]
-    elif "batch_schedule" in options:
-        assert {12, 24} <= {row["batch_size"] for row in rows("whole", "epochs")}
+    assert_features_were_at_work("whole", names)
 
 
 @pytest.mark.mpi(min_size=3, max_size=3)
-@pytest.mark.parametrize("feature", SINGLES, ids="+".join)
-def test_a_feature_begun_on_three_ranks_ends_on_one_with_the_same_bits(feature, comm, shared_path):
+@pytest.mark.parametrize(
+    ("names", "more"),
+    [
+        *(pytest.param(names, {}, id="+".join(names)) for names in RANK_ROWS),
+        pytest.param(
+            ("compiled", "ppg-ewma", "traced", "lstm", "batch"),
+            {"recurrent": "gru"},
+            id="traced with memory",
+        ),
+    ],
+)
+def test_features_begun_on_three_ranks_end_on_one_with_the_same_bits(
+    names, more, comm, shared_path
+):
     from mpi4py import MPI
 
-    options, parts = SINGLES[feature], shared_path / "parts"
-    three = comm.Split(comm.rank < 3)
-    if comm.rank < 3:
-        tiny(parts, comm=three, **options).fit(stop_after_one_iteration)
+    options, parts = options_of(names) | more, shared_path / "parts"
+    tiny(parts, comm=comm, **options).fit(stop_after_one_iteration)
     if comm.rank == 0:
         tiny(parts, comm=MPI.COMM_SELF, resume=parts, **options).fit()
     if comm.rank == 1:
         tiny(shared_path / "whole", comm=MPI.COMM_SELF, **options).fit()
-    three.Free()
     assert wait_for_all(comm)
     assert_same_run(shared_path / "whole", parts)
+    assert_features_were_at_work(parts, names)
