@@ -1,6 +1,13 @@
-"""Tests marked `mpi` run inside mpirun, where test_mpi_suite.py starts them on 2, 3 and 8 ranks."""
+"""Tests marked `mpi` run inside mpirun, where test_mpi_suite.py starts them on 2, 3 and 8 ranks.
 
+Three ranks, which share most things unevenly, are enough for a test that is not about the rank
+count itself: `mpi(min_size=3, max_size=3)`. Every further rank repeats the test's imports.
+"""
+
+import gc
+import math
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -19,57 +26,68 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-# Two test processes share the cores, where spinning thread pools would starve each other.
+# The test processes share the cores, where spinning thread pools would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")  # and so would spinning ranks
-# So that jobs started in a scratch folder find tests.support, and end sooner.
+# So that jobs started in a scratch folder find tests.support, and take less time.
 _paths = [str(ROOT), str(ROOT / "tests/support/startup"), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
+
+# These start first, so that no worker is left with a long one at the end. Workers take whole files.
+LONGEST = {"test_mpi_suite", "test_watchdog", "test_docs", "test_any_network", "test_examples"}
+LONGEST |= {"test_export", "test_feature_pairs", "test_seams", "test_sweep", "test_train_command"}
 
 
 def under_mpi(config):
     return config.getoption("--only-mpi") or config.getoption("--with-mpi")
 
 
-def least_ranks(item):
-    return item.get_closest_marker("mpi").kwargs.get("min_size", 1)
+def world_size():
+    from mpi4py import MPI
+
+    return MPI.COMM_WORLD.size
 
 
-def most_ranks(item):
-    """A test that uses three ranks of any launch gains nothing from a launch on eight."""
-    return item.get_closest_marker("mpi").kwargs.get("max_size", max(RANK_COUNTS))
+def allows(marker, ranks):
+    return marker.get("min_size", 1) <= ranks <= marker.get("max_size", math.inf)
+
+
+def markers_in(source):
+    """The keywords of each `mpi` marker, as far as they are plain numbers on its own line."""
+    for line in re.findall(r"mark\.mpi.*", source):
+        yield {name: int(size) for name, size in re.findall(r"(m.._size)=(\d+)", line)}
 
 
 def pytest_ignore_collect(collection_path, config):
     # Each rank would otherwise import every test module, with all that those import.
     if config.getoption("--only-mpi") and collection_path.match("test_*.py"):
-        return "mark.mpi" not in collection_path.read_text() or None
+        markers = markers_in(collection_path.read_text())
+        return not any(allows(marker, world_size()) for marker in markers) or None
     return None
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Deselect what another launch runs, so that a skip always means that something is wrong."""
-    marked = [item for item in items if item.get_closest_marker("mpi")]
-    for item in marked:
-        if least_ranks(item) > max(RANK_COUNTS):
-            raise pytest.UsageError(f"{item.nodeid} needs more ranks than any launch has.")
+    marked = {item: mark.kwargs for item in items if (mark := item.get_closest_marker("mpi"))}
+    for item, marker in marked.items():
+        if not any(allows(marker, ranks) for ranks in RANK_COUNTS):
+            raise pytest.UsageError(f"{item.nodeid} fits none of the rank counts {RANK_COUNTS}.")
     if under_mpi(config):
-        from mpi4py import MPI
-
-        elsewhere = [
-            item
-            for item in marked
-            if not least_ranks(item) <= MPI.COMM_WORLD.size <= most_ranks(item)
-        ]
+        elsewhere = [item for item, marker in marked.items() if not allows(marker, world_size())]
         if config.getoption("--only-mpi"):
             elsewhere += [item for item in items if item not in marked]
         else:
             elsewhere += [item for item in items if item.path.name == "test_mpi_suite.py"]
     else:
-        elsewhere = marked
+        elsewhere = list(marked)
     config.hook.pytest_deselected(items=elsewhere)
     items[:] = [item for item in items if item not in elsewhere]
+    items.sort(key=lambda item: item.path.stem not in LONGEST)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that the test modules imported
 
 
 @pytest.hookimpl(wrapper=True)
@@ -83,6 +101,12 @@ def pytest_runtest_makereport(item, call):
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def without_snapshots_by_the_clock(monkeypatch):
+    """A run in this process leaves the same checkpoints on a slow machine as on a quick one."""
+    monkeypatch.setattr("ppo_mpi.run.saving.LEAST_SECONDS", math.inf)
 
 
 @pytest.fixture

@@ -1,4 +1,6 @@
 import re
+import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -25,13 +27,31 @@ FLOORS = {
 }
 
 
+@pytest.fixture
+def run_script(capfd, recwarn, monkeypatch):
+    """In this process, unless on ranks: most examples take longer to import than to train."""
+
+    def run(path, ranks):
+        if ranks:
+            result = python(path, ranks=ranks)
+            assert result.returncode == 0, result.stderr
+            return result.stdout, result.stderr
+        monkeypatch.setattr(sys, "argv", [str(path)])
+        runpy.run_path(str(path), run_name="__main__")
+        hidden = (DeprecationWarning, ResourceWarning)  # as Python hides a library's
+        assert not [str(one) for one in recwarn if not issubclass(one.category, hidden)]
+        return capfd.readouterr()
+
+    return run
+
+
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_the_example_runs_and_does_what_it_says(name):
-    result = python(ROOT / "examples" / f"{name}.py", ranks=RANKS.get(name))
-    assert (result.returncode, result.stderr) == (0, "")
-    assert result.stdout
+def test_the_example_runs_and_does_what_it_says(name, run_script):
+    printed, errors = run_script(ROOT / "examples" / f"{name}.py", RANKS.get(name))
+    assert printed
+    assert not [line for line in errors.splitlines() if not line.startswith("Compiling the ")]
     for word, floor in FLOORS.get(name, {}).items():
-        assert float(re.findall(rf"{word} (-?[\d.]+)", result.stdout)[-1]) >= floor, result.stdout
+        assert float(re.findall(rf"{word} (-?[\d.]+)", printed)[-1]) >= floor, printed
     if name == "curiosity":  # each step costs 1, whatever the novelty adds
         (last,) = (rows(run, "metrics")[-1] for run in Path("runs").iterdir())
         assert last["episode_return"] == -last["episode_length"]

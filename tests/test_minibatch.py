@@ -142,7 +142,7 @@ def held(comm, counts):
     return slice(sum(counts[: comm.rank]), sum(counts[: comm.rank + 1]))
 
 
-@pytest.mark.mpi(min_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_334_333_and_300_rows_by_100_take_ten_steps_on_every_rank(comm):
     steps = []
     data = {"x": torch.arange(967)[held(comm, [334, 333, 300])]}
@@ -153,7 +153,7 @@ def test_334_333_and_300_rows_by_100_take_ten_steps_on_every_rank(comm):
     assert sorted(row for step in steps for row in step) == list(range(967))
 
 
-@pytest.mark.mpi(min_size=2)
+@pytest.mark.mpi(min_size=3, max_size=3)
 @pytest.mark.parametrize("split", [{"nminibatch": 4}, {"batch_size": 2}])
 def test_means_are_weighted_by_rows_and_an_empty_share_adds_nothing(comm, split):
     data = {"x": torch.tensor([0.0] * 30 + [10.0] * 10)[held(comm, [30, 10])]}
@@ -161,7 +161,7 @@ def test_means_are_weighted_by_rows_and_an_empty_share_adds_nothing(comm, split)
     assert history == [pytest.approx({"loss": 2.5})]
 
 
-@pytest.mark.mpi(min_size=2)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_rows_that_are_cut_in_time_keep_their_weight(comm):
     rows = 1 if comm.rank else 2
     data = {"x": torch.full((rows, 4), float(comm.rank == 0))}
@@ -169,7 +169,7 @@ def test_rows_that_are_cut_in_time_keep_their_weight(comm):
     assert history == [pytest.approx({"x": 2 / (comm.size + 1)})]
 
 
-@pytest.mark.mpi(min_size=2)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_resize_runs_on_rank_0_alone_and_every_rank_follows(comm):
     steps, asked = [], []
     minibatch_optimize(
@@ -183,7 +183,7 @@ def test_resize_runs_on_rank_0_alone_and_every_rank_follows(comm):
     assert asked == ([] if comm.rank else [1, 2])
 
 
-@pytest.mark.mpi(min_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-6), (torch.float64, 1e-14)])
 @pytest.mark.parametrize("counts", [[10], [5, 5], [4, 3, 3], [0, 10]], ids=str)
 def test_uneven_ranks_give_the_gradient_of_the_whole_batch(comm, counts, dtype, error):
@@ -200,7 +200,7 @@ def test_uneven_ranks_give_the_gradient_of_the_whole_batch(comm, counts, dtype, 
     assert unused.grad is None
 
 
-@pytest.mark.mpi(min_size=2)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_a_gradient_that_only_one_rank_has_reaches_all(comm):
     weight = torch.zeros(2, requires_grad=True)
     weight.grad = torch.ones(2) if comm.rank == 1 else None
@@ -208,7 +208,7 @@ def test_a_gradient_that_only_one_rank_has_reaches_all(comm):
     assert_close(weight.grad, torch.full((2,), 1 / comm.size))
 
 
-@pytest.mark.mpi(min_size=2)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_every_rank_refuses_unlike_models_or_a_negative_count(comm):
     with pytest.raises(UsageError, match="same model"):
         reduce_gradients([torch.zeros(1 + comm.rank, requires_grad=True)], 1)

@@ -3,8 +3,13 @@ import pytest
 from tests.support.runs import assert_same_on_one_rank, rows, tiny
 
 
-@pytest.mark.mpi(min_size=2)
-@pytest.mark.parametrize("backend", ["fused", "torch"])
+@pytest.mark.parametrize(
+    "backend",
+    [
+        pytest.param("fused", marks=pytest.mark.mpi(min_size=2)),
+        pytest.param("torch", marks=pytest.mark.mpi(min_size=3, max_size=3)),
+    ],
+)
 def test_eight_shards_give_the_same_bits_on_any_rank_count(comm, shared_path, backend):
     def resize(trainer, epoch, total_step):
         if epoch == 3:

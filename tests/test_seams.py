@@ -110,15 +110,14 @@ def resize_then_stop(trainer, epoch, total_step):
 def test_a_seam_keeps_its_bits_from_three_ranks_over_a_resize_to_one(seam, comm, shared_path):
     from mpi4py import MPI
 
-    parts, three = shared_path / "parts", comm.Split(comm.rank < 3)
-    if comm.rank < 3:  # a hook's weights are rank 0's, whatever the other ranks drew
-        tiny(parts, comm=three, **SMALL | fresh(seam, comm.rank)).fit(resize_then_stop)
+    parts = shared_path / "parts"
+    # A hook's weights are rank 0's, whatever the other ranks drew.
+    tiny(parts, comm=comm, **SMALL | fresh(seam, comm.rank)).fit(resize_then_stop)
     if comm.rank == 0:
         assert summary(parts)["status"] == "stopped"
         tiny(parts, comm=MPI.COMM_SELF, resume=parts, **SMALL | fresh(seam, 99)).fit()
     if comm.rank == 1:
         tiny(shared_path / "whole", comm=MPI.COMM_SELF, **SMALL | fresh(seam)).fit(resize)
-    three.Free()
     assert wait_for_all(comm)
     assert_same_run(shared_path / "whole", parts)
     assert [row["batch_size"] for row in rows(parts, "epochs")][:2] == [10, 15]
@@ -184,7 +183,7 @@ class Projected(torch.nn.Module):
         return self.trained(self.frozen(obs + self.shift))
 
 
-@pytest.mark.mpi(min_size=2, max_size=2)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_a_model_s_buffers_and_frozen_layers_are_shared_and_resumed(comm, shared_path):
     first = tiny(shared_path / "run", comm=comm, model=Projected, total_steps=128)
     first.fit()

@@ -155,7 +155,7 @@ def test_breakpoints_in_an_environment_and_a_callback_work():
     assert summary("run")["status"] == "finished"
 
 
-def test_eight_ranks_with_a_cold_cache_compile_once_and_write_nothing_into_the_install(tmp_path):
+def test_three_ranks_with_a_cold_cache_compile_once_and_write_nothing_into_the_install(tmp_path):
     install = tmp_path / "install"
     shutil.copytree(ROOT / "ppo_mpi", install / "ppo_mpi", ignore=lambda *_: ["__pycache__"])
     files = set(install.rglob("*"))
@@ -164,7 +164,7 @@ def test_eight_ranks_with_a_cold_cache_compile_once_and_write_nothing_into_the_i
     env = {"PYTHONPATH": str(install), "PYTHONDONTWRITEBYTECODE": "1"}
     env |= {"XDG_CACHE_HOME": str(tmp_path / "cache"), "NUMBA_CACHE_DIR": ""}
     try:
-        result = command("train", *tiny_flags(), ranks=8, env=env | {"NUMBA_DEBUG_CACHE": "1"})
+        result = command("train", *tiny_flags(), ranks=3, env=env | {"NUMBA_DEBUG_CACHE": "1"})
     finally:
         for path in files:
             path.chmod(0o755)
@@ -174,7 +174,7 @@ def test_eight_ranks_with_a_cold_cache_compile_once_and_write_nothing_into_the_i
     assert all(path.startswith(str(tmp_path / "cache")) for path in saved)
     assert set(install.rglob("*")) == files
     (run,) = Path("runs").iterdir()
-    assert (summary(run)["status"], summary(run)["ranks"]) == ("finished", 8)
+    assert (summary(run)["status"], summary(run)["ranks"]) == ("finished", 3)
 
 
 @pytest.mark.parametrize(

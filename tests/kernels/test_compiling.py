@@ -84,7 +84,7 @@ def test_auto_leaves_a_very_wide_layer_to_torch_and_fused_still_takes_it():
     assert choose_backend(spec_of("mixed", hidden=(1024, 1024), backend="fused"))[0] == "fused"
 
 
-@pytest.mark.mpi(min_size=2)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_ranks_that_would_take_different_backends_are_refused(comm, shared_path, monkeypatch):
     if comm.rank == 1:
         monkeypatch.setitem(sys.modules, "ppo_mpi.kernels.backend", None)

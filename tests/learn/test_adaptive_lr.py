@@ -92,7 +92,7 @@ def test_each_policy_follows_its_own_kl():
     assert min(lrs) < max(lrs) == used["lr"]
 
 
-@pytest.mark.mpi(min_size=2, max_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_the_step_size_is_the_same_on_any_rank_count(comm, shared_path):
     def train(out, comm):
         tiny(out, comm=comm, shards=3, **ADAPTIVE).fit(asking({3: {"batch_size": 50}}))

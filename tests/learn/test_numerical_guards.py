@@ -23,7 +23,7 @@ def poison(trainer, calls):
     backend.gradients = poisoned
 
 
-@pytest.mark.mpi(min_size=2, max_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_all_ranks_skip_a_step_that_is_not_finite_on_one_and_count_it(comm, shared_path):
     def callback(trainer, epoch, step):
         if step == 1 and comm.rank == 1:

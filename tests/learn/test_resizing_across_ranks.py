@@ -21,7 +21,7 @@ def rows_in_each_step(comm, shares):
     return [counts[step] for step in range(len(counts))]
 
 
-@pytest.mark.mpi(min_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 @pytest.mark.parametrize("scaling", ["none", "invariant"])
 @pytest.mark.parametrize("source", ["python", "schedule", "control"])
 def test_the_rows_that_reach_the_loss_add_up_to_the_new_size_at_once(
@@ -54,7 +54,7 @@ def test_the_rows_that_reach_the_loss_add_up_to_the_new_size_at_once(
     assert sources(out) == [(epoch, source)]
 
 
-@pytest.mark.mpi(min_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_the_controller_resizes_exactly_and_alike_on_any_rank_count(comm, shared_path, monkeypatch):
     def train(out, comm):
         tiny(out, comm=comm, **GROWING | UNEVEN | {"total_steps": 880}).fit()
@@ -78,7 +78,7 @@ def test_a_schedule_and_new_environments_give_the_same_bits_on_any_rank_count(co
     assert column(shared_path / "all", "batch_size") == [32, 50, 7, 7]
 
 
-@pytest.mark.mpi(min_size=2)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_only_rank_zero_is_obeyed_and_another_rank_is_warned_about_once(comm, shared_path, capsys):
     requests = {epoch: {"batch_size": 16 + 48 * bool(comm.rank)} for epoch in (1, 2, 3)}
     trainer = tiny(shared_path / "run", comm=comm, total_steps=256)

@@ -75,7 +75,7 @@ def test_acting_waits_once_a_step_for_all_shards():
     assert [len(b) - len(a) for a, b in zip(short, long, strict=True)] == [16, 8]
 
 
-@pytest.mark.mpi(min_size=2, max_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_a_rank_sends_the_sums_of_its_shards_to_the_host_and_gets_the_total_back(comm):
     world, everything = World(comm), np.random.default_rng(0).lognormal(0, 4, (16, 50))
     alone = shard_sum(World(comm.Split(comm.rank)), 16, 50)

@@ -5,7 +5,7 @@ import pytest
 from tests.support.runs import rows, tiny
 
 
-@pytest.mark.mpi(min_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_a_run_that_sums_through_torch_distributed_equals_the_ordered_one_to_rounding(
     comm, shared_path, monkeypatch
 ):
@@ -13,18 +13,18 @@ def test_a_run_that_sums_through_torch_distributed_equals_the_ordered_one_to_rou
 
     from ppo_mpi.learn.learner import TRAILER
     from ppo_mpi.parallel import device_sums
-    from ppo_mpi.run import build
+    from ppo_mpi.run import run
 
     def over_gloo(parts, resources):
         resources.enter_context(device_sums.process_group(parts.world, "gloo"))
         return device_sums.DeviceSum(
-            parts.world, parts.config.shards, parts.backend.size + TRAILER, "cpu"
+            parts.world, parts.plan.shards, parts.backend.size + TRAILER, "cpu"
         )
 
     options = {"backend": "torch", "shards": 8, "num_envs": 11, "total_steps": 176}
     tiny(shared_path / "ordered", **options).fit()
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setattr(build, "_gradient_sum", over_gloo)
+    monkeypatch.setattr(run, "_gradient_sum", over_gloo)
     tiny(shared_path / "gloo", **options).fit()
     comm.Barrier()
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from ppo_mpi import Trainer
-from ppo_mpi.run.checkpoints import list_checkpoints
 from tests.support.endings import saved_iteration
 from tests.support.jobs import mpirun, started
 from tests.support.processes import ranks_of, wait_until
@@ -24,9 +23,11 @@ def launcher_version():
 
 @pytest.mark.parametrize("number", SIGNALS, ids=lambda number: number.name)
 def test_a_signal_to_the_launcher_stops_the_run_with_a_checkpoint(number):
-    flags = tiny_flags(total_steps=10**9, checkpoint_every=1280)
+    flags = tiny_flags(
+        total_steps=10**9, checkpoint_every=1280, keep_checkpoints=1000, snapshots=False
+    )
     with started("-m", "ppo_mpi.train", "--out", "run", *flags, ranks=2) as job:
-        wait_until(lambda: list_checkpoints(Path("run")))
+        wait_until(Path("run/checkpoints/000001").exists)
         job.send_signal(number)
         errors = job.communicate(timeout=60)[1]
     if number != signal.SIGUSR1 and "Open MPI" in launcher_version():
@@ -39,7 +40,7 @@ def test_a_signal_to_the_launcher_stops_the_run_with_a_checkpoint(number):
     assert saved_iteration("run") == result["iteration"]
 
 
-@pytest.mark.mpi(min_size=2, max_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 @pytest.mark.parametrize("number", SIGNALS, ids=lambda number: number.name)
 def test_a_signal_to_one_rank_stops_all_when_the_iteration_ends(comm, shared_path, number):
     def send(trainer, epoch, step):

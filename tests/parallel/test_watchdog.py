@@ -77,7 +77,7 @@ def test_an_exception_on_one_rank_before_training_ends_the_job():
     assert "AssertionError: not on this rank" in result.stderr
 
 
-@pytest.mark.mpi(min_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_slow_steps_that_add_up_to_more_than_the_timeout_are_not_stuck(comm, shared_path):
     def dawdle(trainer, epoch, step):
         time.sleep(0.11 * (trainer.rank == 1))

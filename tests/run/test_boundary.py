@@ -14,7 +14,7 @@ from tests.support.gradients import share_by_share
 from tests.support.runs import rows, tiny, wait_for_all
 
 
-@pytest.mark.mpi(min_size=2, max_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 @pytest.mark.parametrize(("target_kl", "steps"), [(0.02, 0), (0.03, 8)])
 def test_the_kl_stop_follows_the_global_mean(comm, shared_path, monkeypatch, target_kl, steps):
     def with_known_kl(backend, share, objective, out, key):
@@ -33,7 +33,7 @@ def test_the_kl_stop_follows_the_global_mean(comm, shared_path, monkeypatch, tar
     assert comm.allgather(epochs) == [epochs] * comm.size
 
 
-@pytest.mark.mpi(min_size=2, max_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_every_library_has_one_compute_thread(shared_path):
     import numba
     import torch
@@ -55,14 +55,14 @@ def test_every_library_has_one_compute_thread(shared_path):
     torch.set_num_threads(1)
 
 
-@pytest.mark.mpi(min_size=2, max_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_linear_decay_is_at_half_after_half_the_global_steps(shared_path):
     sizes = {"rollout_steps": 250, "batch_size": 2000, "epochs": 1, "total_steps": 8000}
     trainer = tiny(shared_path / "run", lr=0.004, lr_schedule="linear", **sizes)
     assert [row["lr"] for _, row in trainer.fitter()] == pytest.approx([4e-3, 3e-3, 2e-3, 1e-3])
 
 
-@pytest.mark.mpi(min_size=2, max_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 @pytest.mark.parametrize("reduce", ["ordered", "native"])
 def test_the_reduced_gradient_is_that_of_one_process_on_the_whole_batch(
     comm, shared_path, monkeypatch, reduce
@@ -90,7 +90,7 @@ def test_the_reduced_gradient_is_that_of_one_process_on_the_whole_batch(
     np.testing.assert_allclose(total, expected, atol=1e-5)
 
 
-@pytest.mark.mpi(min_size=2, max_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_every_ranks_normaliser_holds_the_moments_of_all_observations(comm, shared_path):
     class Constant(Counting):
         """A quarter of the environments show 10, and the rest 0."""
@@ -115,7 +115,7 @@ def test_every_ranks_normaliser_holds_the_moments_of_all_observations(comm, shar
     assert np.hstack(StoredPolicy.read(run).observations) == pytest.approx([40, 2.5, 18.75])
 
 
-@pytest.mark.mpi(min_size=2, max_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_every_rank_gets_the_same_metrics_summary_and_weights(comm, shared_path):
     trainer = tiny(shared_path / "run", reduce="native", total_steps=256)
     result = trainer.fit()

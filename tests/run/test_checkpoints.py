@@ -23,7 +23,7 @@ from tests.support.endings import saved_iterations
 from tests.support.runs import TINY, assert_same_run, summary
 
 RUN = Path("run")
-# Snapshots come by the clock, and would change the numbers of the checkpoints.
+# The snapshot at a run's start would shift the numbers of the checkpoints.
 tiny = partial(runs.tiny, snapshots=False)
 
 

@@ -77,7 +77,7 @@ def test_the_model_keeps_the_weights_that_it_failed_with():
     assert saved == seen[7] != trainer.model.policy_head.bias.tolist()
 
 
-@pytest.mark.mpi(min_size=2, max_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_an_error_that_all_ranks_raise_leaves_the_last_checkpoint(comm, shared_path):
     with pytest.raises(UsageError, match="no method 'opne'"):
         tiny(shared_path, comm=comm).fit(lambda t, _, step: step == 20 and t.call_envs("opne"))
@@ -103,7 +103,7 @@ def test_without_snapshots_the_last_checkpoint_stands_and_a_step_limit_is_forese
     assert saved_iteration("run") == 2
 
 
-@pytest.mark.mpi(min_size=2, max_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 @pytest.mark.parametrize("requests", [[{"now": True}], [{}, {}]], ids=["now", "twice"])
 def test_a_stop_can_end_an_epoch_and_keeps_the_last_boundary(
     comm, shared_path, monkeypatch, requests

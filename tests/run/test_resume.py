@@ -56,7 +56,7 @@ def test_a_run_moved_from_8_ranks_to_3_to_1_ends_with_the_same_bits(comm, shared
     assert_same_run(run, shared_path / "straight")
 
 
-@pytest.mark.mpi(min_size=2, max_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_more_ranks_than_shards_re_shard_with_one_warning(comm, shared_path, capsys):
     from mpi4py import MPI
 
@@ -68,7 +68,7 @@ def test_more_ranks_than_shards_re_shard_with_one_warning(comm, shared_path, cap
     assert capsys.readouterr().err.count("random streams change") == (comm.rank == 0)
 
 
-@pytest.mark.mpi(min_size=2, max_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_only_rank_0_needs_the_run_folder(comm, shared_path):
     run = shared_path if comm.rank == 0 else "/dev/null/nowhere"
     tiny(run, comm=comm).fit(stop_at(3))

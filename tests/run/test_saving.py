@@ -10,6 +10,11 @@ from tests.support.endings import fail, saved_iteration, saved_iterations, weigh
 from tests.support.runs import assert_same_run, summary, tiny
 
 
+@pytest.fixture
+def without_snapshots_by_the_clock():
+    """In place of conftest.py's: they are the subject here."""
+
+
 def train(monkeypatch, iteration_seconds, save_seconds, **options):
     """Twelve iterations. Returns those that were saved, whether or not they stayed."""
     clock, saved, write = SimpleNamespace(now=0.0), [], saving.write_checkpoint

@@ -16,7 +16,7 @@ def assert_stopped_after(iterations, trainer):
     assert trainer.env_steps == 128 * iterations
 
 
-@pytest.mark.mpi(min_size=2, max_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 @pytest.mark.parametrize("rank", [0, 1])
 def test_stop_on_one_rank_stops_all(comm, shared_path, rank):
     trainer = tiny(shared_path, comm=comm)
@@ -24,7 +24,7 @@ def test_stop_on_one_rank_stops_all(comm, shared_path, rank):
     assert_stopped_after(2, trainer)
 
 
-@pytest.mark.mpi(min_size=2, max_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 @pytest.mark.parametrize(("rank", "iterations"), [(0, 2), (1, 4)])
 def test_a_time_limit_is_read_from_one_clock(comm, shared_path, monkeypatch, rank, iterations):
     clock = time.monotonic
@@ -36,7 +36,7 @@ def test_a_time_limit_is_read_from_one_clock(comm, shared_path, monkeypatch, ran
     assert tiny(shared_path, comm=comm, max_minutes=30).fit(leap)["iteration"] == iterations
 
 
-@pytest.mark.mpi(min_size=2, max_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 @pytest.mark.parametrize("leavers", ["all", [0], [1]], ids=str)
 @pytest.mark.parametrize("how", ["break", "raise", "close"])
 def test_leaving_fitter_on_any_rank_stops_the_run(comm, shared_path, leavers, how):

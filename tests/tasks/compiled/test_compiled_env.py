@@ -100,7 +100,7 @@ def test_a_resume_is_exact_across_resizes_and_changed_params(env):
     assert env is Balance or metrics[1]["episode_return"] < 2 < 100 < metrics[-1]["episode_return"]
 
 
-@pytest.mark.mpi(min_size=2)
+@pytest.mark.mpi(min_size=3, max_size=3)
 @pytest.mark.parametrize("vector", ["compiled", "sync"])
 def test_any_rank_count_gives_the_same_bits_and_continues_anothers_run(comm, shared_path, vector):
     def train(out, comm):

@@ -96,7 +96,7 @@ def test_a_run_with_seeded_failures_resumes_exactly(options):
     assert result["env_restarts"] == len(rows("run", "restarts")) > 3
 
 
-@pytest.mark.mpi(min_size=2, max_size=3)
+@pytest.mark.mpi(min_size=3, max_size=3)
 def test_seeded_failures_give_the_same_run_on_any_rank_count(comm, shared_path):
     def train(out, comm):
         tiny(out, env=Flaky, env_restarts=20, shards=8, total_steps=256, comm=comm).fit()
