@@ -11,7 +11,7 @@ from collections import Counter
 from contextlib import redirect_stderr, suppress
 from pathlib import Path
 
-import yaml
+from ruamel.yaml import YAML
 
 from ppo_mpi import Trainer, UsageError
 
@@ -32,7 +32,7 @@ def main(file: str) -> None:
     with suppress(ImportError):
         importlib.import_module("pybullet_envs_gymnasium")
     counts: Counter[str] = Counter()
-    for entry in yaml.safe_load(Path(file).read_text()):
+    for entry in YAML(typ="safe").load(Path(file)):
         kind, detail = outcome(file, STAND_INS.get(entry, entry))
         counts[kind] += 1
         print(f"{entry:38} {kind:15} {detail}", flush=True)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ppo_mpi.base.messages import inert, log, show
 from ppo_mpi.config.flags import Parser, run_command
-from ppo_mpi.config.values import read_count
+from ppo_mpi.config.values import as_typed, read_count
 from ppo_mpi.errors import UsageError
 from ppo_mpi.parallel.process import launcher_rank
 
@@ -180,7 +180,6 @@ def _table(settings: Sequence[Setting], kind: str) -> str:
 
 
 def _csv(settings: Sequence[Setting]) -> str:
-    from ppo_mpi.config.files import as_typed
     from ppo_mpi.tools.curves import varied_options
 
     varied = varied_options([setting.options for setting in settings])

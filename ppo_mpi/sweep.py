@@ -24,7 +24,14 @@ from ppo_mpi.base.files import GIVEN, SUMMARY, holds_run, read_json
 from ppo_mpi.base.messages import Console
 from ppo_mpi.config.flags import Parser, parse_flags, run_command
 from ppo_mpi.config.options import LOCATION_OPTIONS, OPTIONS
-from ppo_mpi.config.values import flag_of, option_name, read_count, read_options, read_value
+from ppo_mpi.config.values import (
+    as_typed,
+    flag_of,
+    option_name,
+    read_count,
+    read_options,
+    read_value,
+)
 from ppo_mpi.errors import UsageError
 from ppo_mpi.parallel import process
 from ppo_mpi.parallel.signals import STOP_SIGNALS
@@ -147,7 +154,6 @@ def grid_points(
 
 def _axis(word: str) -> tuple[str, dict[str, str]]:
     """An option, and its values as typed, under labels that do not depend on their spelling."""
-    from ppo_mpi.config.files import as_typed
 
     key, _, text = word.partition("=")
     if not text.strip():

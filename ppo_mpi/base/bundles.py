@@ -14,6 +14,10 @@ from ppo_mpi.base.encoding import Arrays
 from ppo_mpi.base.files import FORMAT, check_format, write_whole
 from ppo_mpi.errors import UsageError
 
+# One key only: safetensors writes several in a random order, and equal runs would differ.
+_KEY = "ppo_mpi"
+
+# What a file of another kind is, by its first bytes or by the members of its archive.
 SB3_MODEL = "a Stable-Baselines3 model"
 _BEGINNINGS = {
     rb"\x80\x02\x8a\x0a": "a PyTorch checkpoint",
@@ -37,27 +41,6 @@ _MEMBERS = {
     r".*\.npy": "a NumPy archive",
     r".+/policy\.pth": "a Stable-Baselines3 model that was zipped again inside a folder",
 }
-
-
-def kind_of_file(path: Path) -> str | None:
-    """None for a safetensors file, whole or not, and for one of no known kind."""
-    with suppress(OSError):
-        if not path.is_file():
-            return None
-        with path.open("rb") as file:
-            start = file.read(256)
-        if start[4:10] == b'\0\0\0\0{"':
-            return None
-        with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-            names = archive.namelist()
-            found = (k for m, k in _MEMBERS.items() if any(re.fullmatch(m, n) for n in names))
-            return next(found, "a zip archive")
-        return next((k for pattern, k in _BEGINNINGS.items() if re.match(pattern, start)), None)
-    return None
-
-
-# One key only: safetensors writes several in a random order, and equal runs would differ.
-_KEY = "ppo_mpi"
 
 
 def write_bundle(path: Path, arrays: Arrays, description: dict[str, Any]) -> None:
@@ -89,3 +72,20 @@ def _cause(path: Path, error: Exception) -> str:
     if (found := kind_of_file(path)) == SB3_MODEL:
         return f"is {found}. Start a run from it with --warm-start, and use that run"
     return f"is {found}" if found else f"is damaged ({error})"
+
+
+def kind_of_file(path: Path) -> str | None:
+    """None for a safetensors file, whole or not, and for one of no known kind."""
+    with suppress(OSError):
+        if not path.is_file():
+            return None
+        with path.open("rb") as file:
+            start = file.read(256)
+        if start[4:10] == b'\0\0\0\0{"':
+            return None
+        with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+            found = (k for m, k in _MEMBERS.items() if any(re.fullmatch(m, n) for n in names))
+            return next(found, "a zip archive")
+        return next((k for pattern, k in _BEGINNINGS.items() if re.match(pattern, start)), None)
+    return None

@@ -1,6 +1,5 @@
-"""Strict JSON, and files that are either whole or absent."""
+"""A run's file names, users' text files, strict JSON, and files that are whole or absent."""
 
-import codecs
 import json
 import math
 import os
@@ -9,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ppo_mpi.base.messages import log
 from ppo_mpi.errors import UsageError, WriteError
 
 CONFIG, GIVEN, SUMMARY = "config.toml", "given.json", "summary.json"
@@ -23,6 +23,13 @@ RESTARTS = "restarts.jsonl"
 FAILED_EPISODE = "failed_episode.safetensors"
 CHECKPOINTS, CONTROL, MODEL = "checkpoints", "control", "model"
 BEST_MODEL = "best_model"
+FORMAT = 1
+
+_ENCODER = json.JSONEncoder(allow_nan=False)
+# UTF-16 and UTF-32 need their mark: without it, almost any short file can be read as one of them.
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
+# By charset_normalizer's measure. Another alphabet that is read as Windows-1252 is mostly above it.
+_MOST_CHAOS = 0.5
 
 
 def holds_run(path: Path) -> bool:
@@ -32,42 +39,31 @@ def holds_run(path: Path) -> bool:
     return any((path / CHECKPOINTS).glob("[0-9]*/arrays.safetensors"))
 
 
-# UTF-32's marks come first, since one of them begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
 def read_text(path: str | Path) -> str:
-    """The file's text with "\\n" line ends, from UTF-8, UTF-16 or UTF-32."""
+    """A user's file, with "\\n" line ends."""
+    from charset_normalizer import from_bytes
+
     try:
         data = Path(path).read_bytes()
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and _looks_like_utf16(data):
-        encoding = "utf-16-le" if data[1::2].count(0) >= data[::2].count(0) else "utf-16-be"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
+    # With a threshold, or by the library's own ranking, odd but valid UTF-8 loses to Windows-1252.
+    readings = from_bytes(
+        data, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
+    reading = min(readings, key=lambda it: it.encoding == "cp1252", default=None)
+    if reading is None or (reading.encoding == "cp1252" and reading.chaos > _MOST_CHAOS):
+        raise UsageError(f"{path} is in an encoding that cannot be told. Save the file as UTF-8.")
+    text = str(reading).replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        line = text.partition("\0")[0].count("\n") + 1
         raise UsageError(
-            f"{path}, line {line}: the text is not UTF-8 or UTF-16. Save the file as UTF-8."
-        ) from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _looks_like_utf16(data: bytes) -> bool:
-    """Zero bytes abound, or stand beside every line end. A stray one in UTF-8 does neither."""
-    beside_line_ends = max(data.count(b"\n\0"), data.count(b"\0\n"))
-    return data.count(0) > len(data) / 4 or 1 < beside_line_ends == data.count(b"\n")
-
-
-FORMAT = 1
-_ENCODER = json.JSONEncoder(allow_nan=False)
+            f"{path}, line {line}: it holds a NUL, as UTF-16 with no byte-order mark does. "
+            "Remove that, or save the file as UTF-8."
+        )
+    if reading.encoding == "cp1252":
+        log.warning(f"{path} is read as Windows-1252. If it is not that, save it as UTF-8.")
+    return text
 
 
 def check_format(found: Any, what: Any) -> None:

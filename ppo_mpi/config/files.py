@@ -3,12 +3,11 @@
 import json
 import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import tomli_w
-import yaml
 
 from ppo_mpi.base.bundles import SB3_MODEL, kind_of_file
 from ppo_mpi.base.files import read_text
@@ -19,62 +18,12 @@ from ppo_mpi.config.values import read_options
 from ppo_mpi.config.zoo import is_zoo_file, zoo_options
 from ppo_mpi.errors import UsageError
 
-
-class _Loader(yaml.SafeLoader):
-    def compose_mapping_node(self, anchor: Any) -> Any:
-        """PyYAML would let the last of two equal keys win, and read a forgotten value as null."""
-        node, seen = super().compose_mapping_node(anchor), set()
-        for key, value in (pair for pair in node.value if isinstance(pair[0], yaml.ScalarNode)):
-            is_repeated = key.value in seen and key.value != "<<"
-            if is_repeated or (value.value == "" and value.tag.endswith(":null")):
-                problem = f"{key.value} {'is given twice' if is_repeated else 'has no value'}"
-                raise yaml.MarkedYAMLError(None, None, problem, key.start_mark)
-            seen.add(key.value)
-        return node
-
-    def construct_integer(self, node: Any) -> Any:
-        """YAML 1.1 reads 064 as octal, and 500:32 in base 60."""
-        return (
-            node.value if re.search(r"^[-+]?0\d|:", node.value) else self.construct_yaml_int(node)
-        )
-
-    def construct_ordered_dict(self, node: Any) -> dict[Any, Any]:
-        """As the RL Zoo saves the config.yml of a trained agent."""
-        (pairs,) = self.construct_sequence(node, deep=True)
-        return dict(pairs)
-
-
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_yaml_seq)
-_Loader.add_constructor(
-    "tag:yaml.org,2002:python/object/apply:collections.OrderedDict", _Loader.construct_ordered_dict
-)
-
-
-def read_yaml(text: str, path: str | Path, remedy: Callable[[str], str]) -> dict[str, Any]:
-    """`remedy` says what to do about a line that cannot be read."""
-    if space := re.search(
-        r"^[^#\n'\"]*:\u00a0.*", text, re.MULTILINE
-    ):  # which would be part of a word
-        raise UsageError(f"{path} has the line {space[0][:80]!r}. {remedy(space[0])}")
-    try:
-        table = yaml.load(text, _Loader)
-    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        cause = " ".join(str(getattr(error, "problem", None) or error).split())
-        line = "".join(text.split("\n")[mark.line :][:1]) if mark else ""
-        where = f" Line {mark.line + 1} is {line[:80]!r}." if mark and line else ""
-        raise UsageError(f"{path} is not plain YAML: {cause}.{where} {remedy(line)}") from None
-    if not (table and isinstance(table, dict) and all(isinstance(key, str) for key in table)):
-        raise UsageError(f"{path} holds no options. Write each as key: value.")
-    return table
-
-
 _GROUPS = {option.group.lower() for option in OPTIONS.values()}
 _BACKSLASHES = "Put a path with backslashes in 'single quotes'."
 _TOML_FORM = 'Write each key once, as key = 0.5, key = "text", key = true or key = [64, 64].'
 _YAML_FORM = "Write each key once, as key: value, and indent with plain spaces."
+_YAML_NAME = "Write key = value; or, if the file is YAML, end its name in .yml."
+_SWITCHES = ("yes", "no", "on", "off")
 # These leave a run's weights as they are.
 INCIDENTAL_OPTIONS = (
     *(name for name, option in OPTIONS.items() if option.group == "Output"),
@@ -120,55 +69,6 @@ def read_config(path: str | Path, flags: Mapping[str, Any] = {}) -> dict[str, An
     return options
 
 
-def storable(options: Config | Mapping[str, Any]) -> dict[str, Any]:
-    """Options as plain values, with callables by name and without the run's location."""
-    items = vars(options) if isinstance(options, Config) else options
-    return {key: _plain(value) for key, value in items.items() if key not in LOCATION_OPTIONS}
-
-
-def as_typed(value: Any) -> str:
-    """An option's value as its flag takes it."""
-    if isinstance(value, dict):
-        value = tuple(f"{key}={item}" for key, item in sorted(value.items()))
-    if isinstance(value, tuple):
-        return " ".join(map(str, value)) or "none"
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
-
-
-def config_text(config: Config) -> str:
-    # TOML has no null. Spelling it out keeps a preset from filling the gap when this is read.
-    options = {key: "none" if v is None else v for key, v in storable(config).items()}
-    try:
-        return tomli_w.dumps(options)
-    except TypeError:
-        tables = (name for name in options if OPTIONS[name].kind == "table")
-        return tomli_w.dumps(options | {name: json.dumps(options[name]) for name in tables})
-
-
-def _read_toml(text: str, path: str | Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid TOML: {error}.{_advice(text, error)}") from None
-
-
-def _read_yaml(text: str, path: str | Path) -> dict[str, Any]:
-    return read_yaml(text, path, lambda line: _remedy(line) or _YAML_FORM)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        items = [_plain(item) for item in value]
-        return tuple(items) if isinstance(value, tuple) else items
-    if getattr(value, "shape", None) == () and hasattr(value, "item"):
-        return value.item()
-    if value is None or isinstance(value, (str, bool, int, float)):
-        return value
-    return name_of(value)
-
-
 def _ungrouped(table: dict[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in table.items():
@@ -180,17 +80,70 @@ def _ungrouped(table: dict[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _advice(text: str, error: Exception) -> str:
-    place = re.search(r"line (\d+)", str(error))
-    lines = text.rstrip("\n").split("\n")
-    line = lines[min(int(place[1]), len(lines)) - 1] if place else lines[-1]
-    is_yaml = re.match(r"\s*[\w/-]+:(\s|$)", line)
-    form = (
-        "Write key = value; or, if the file is YAML, end its name in .yml."
-        if is_yaml
-        else _TOML_FORM
-    )
-    return f" The line is {line.strip()[:80]!r}. {_remedy(line) or form}"
+def _read_toml(text: str, path: str | Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        place, lines = re.search(r"line (\d+)", str(error)), text.rstrip("\n").split("\n")
+        line = lines[min(int(place[1]), len(lines)) - 1] if place else lines[-1]
+        form = _YAML_NAME if re.match(r"\s*[\w/-]+:(\s|$)", line) else _TOML_FORM
+        raise UsageError(
+            f"{path} is not valid TOML: {error}. The line is {line.strip()[:80]!r}. "
+            f"{_remedy(line) or form}"
+        ) from None
+
+
+def _read_yaml(text: str, path: str | Path) -> dict[str, Any]:
+    from ruamel.yaml import YAML, YAMLError
+
+    # YAML takes a non-breaking space after a colon for part of a word.
+    if space := re.search(r"^[^#\n'\"]*:\u00a0.*", text, re.MULTILINE):
+        raise UsageError(f"{path} has the line {space[0][:80]!r}. {_remedy(space[0])}")
+    reader = YAML(typ="safe", pure=True)
+    reader.Constructor = _yaml_constructor()
+    try:
+        table = reader.load(text)
+    except (YAMLError, ValueError, TypeError, LookupError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        cause = " ".join(str(getattr(error, "problem", None) or error).split())
+        line = "".join(text.split("\n")[mark.line :][:1]) if mark else ""
+        where = f" Line {mark.line + 1} is {line[:80]!r}." if mark and line else ""
+        remedy = _remedy(line) or _YAML_FORM
+        raise UsageError(f"{path} is not plain YAML: {cause}.{where} {remedy}") from None
+    if not (table and isinstance(table, dict) and all(isinstance(key, str) for key in table)):
+        raise UsageError(f"{path} holds no options. Write each as key: value.")
+    return table
+
+
+def _yaml_constructor() -> Any:
+    from ruamel.yaml.constructor import ConstructorError, SafeConstructor
+
+    class Constructor(SafeConstructor):
+        def flatten_mapping(self, node: Any) -> None:
+            """The library takes a forgotten value for null, and beside `<<` a repeated key too."""
+            keys = []
+            for key, value in node.value if node.merge is None else ():
+                if key.value in keys or (value.value == "" and value.tag.endswith(":null")):
+                    fault = "is given twice" if key.value in keys else "has no value"
+                    raise ConstructorError(None, None, f"{key.value} {fault}", key.start_mark)
+                keys.append(key.value)
+                # In YAML 1.2 these are text, so `is_slippery: no` would be true to an environment.
+                if value.id == "scalar" and not value.style and value.value.lower() in _SWITCHES:
+                    value.tag = "tag:yaml.org,2002:bool"
+            super().flatten_mapping(node)
+
+        def construct_ordered_dict(self, node: Any) -> dict[Any, Any]:
+            """As the RL Zoo saves the config.yml of a trained agent."""
+            (pairs,) = self.construct_sequence(node, deep=True)
+            return dict(pairs)
+
+    for tag, construct in {
+        "timestamp": Constructor.construct_yaml_str,
+        "python/tuple": Constructor.construct_yaml_seq,
+        "python/object/apply:collections.OrderedDict": Constructor.construct_ordered_dict,
+    }.items():
+        Constructor.add_constructor(f"tag:yaml.org,2002:{tag}", construct)
+    return Constructor
 
 
 def _remedy(line: str) -> str | None:
@@ -204,3 +157,32 @@ def _remedy(line: str) -> str | None:
     if re.search("[\u00a0\u200b\u202f\ufeff]", line):
         return "Replace its invisible or non-breaking space with a plain one."
     return None
+
+
+def storable(options: Config | Mapping[str, Any]) -> dict[str, Any]:
+    """Options as plain values, with callables by name and without the run's location."""
+    items = vars(options) if isinstance(options, Config) else options
+    return {key: _plain(value) for key, value in items.items() if key not in LOCATION_OPTIONS}
+
+
+def config_text(config: Config) -> str:
+    # TOML has no null. Spelling it out keeps a preset from filling the gap when this is read.
+    options = {key: "none" if v is None else v for key, v in storable(config).items()}
+    try:
+        return tomli_w.dumps(options)
+    except TypeError:
+        tables = (name for name in options if OPTIONS[name].kind == "table")
+        return tomli_w.dumps(options | {name: json.dumps(options[name]) for name in tables})
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        items = [_plain(item) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    if getattr(value, "shape", None) == () and hasattr(value, "item"):
+        return value.item()
+    if value is None or isinstance(value, (str, bool, int, float)):
+        return value
+    return name_of(value)

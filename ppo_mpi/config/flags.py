@@ -1,4 +1,4 @@
-"""What every command shares: flag errors, messages printed once, and exit statuses."""
+"""The options as flags; and what every command shares: its parser, errors and exit statuses."""
 
 import argparse
 import io
@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from ppo_mpi.base.messages import discard_output, show
 from ppo_mpi.config.options import OPTIONS, Config
-from ppo_mpi.config.values import flag_of, option_hint
+from ppo_mpi.config.values import as_typed, flag_of, option_hint
 from ppo_mpi.errors import Audience, UsageError, WriteError
 from ppo_mpi.parallel.process import launcher_rank
 
@@ -33,11 +33,7 @@ _LISTS = ("ints", "floats", "words", "callables", "table", "schedules", "policie
 
 def default_text(name: str) -> str:
     value = getattr(Config(), name)
-    if isinstance(value, (tuple, dict)):
-        return " ".join(map(str, value)) or "none"
-    if isinstance(value, float):
-        return f"{value:.4g}"
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+    return f"{value:.4g}" if isinstance(value, float) else as_typed(value)
 
 
 def parse_flags(words: Sequence[str]) -> dict[str, Any]:

@@ -1,8 +1,8 @@
-"""Users' callables by name: "module:attribute" and back."""
+"""Users' callables: to "module:attribute" and back, their signatures, and the names they log."""
 
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from typing import Any
 
@@ -10,6 +10,16 @@ from ppo_mpi.config.options import Named
 from ppo_mpi.errors import UsageError, did_you_mean, missing_extra
 
 _UNNAMED = "<python "
+# The trainer logs these, so a user's own figures may not take their names.
+EPOCH_COLUMNS = frozenset(
+    "epoch iteration phase batch_size minibatches samples lr grad_norm kl_stop loss_policy "  # noqa: SIM905
+    "loss_value entropy approx_kl clip_fraction loss_auxiliary loss_clone loss_reference".split()
+)
+METRIC_COLUMNS = frozenset(
+    "iteration epoch env_steps grad_steps skipped_steps episodes episode_return episode_length "  # noqa: SIM905
+    "eval_return batch_size num_envs rollout_steps lr noise_scale seconds steps_per_second "
+    "time_env time_act time_learn time_wait env_restarts".split()
+)
 
 
 def name_of(thing: Any) -> str:
@@ -80,3 +90,12 @@ def check_signature(function: Callable[..., Any], option: str, *parameters: str)
         raise UsageError(
             f"{option}={name_of(function)} must take ({', '.join(parameters)}): {error}."
         ) from None
+
+
+def check_term_names(option: str, names: Iterable[object], also_taken: Iterable[str] = ()) -> None:
+    taken = (
+        EPOCH_COLUMNS if "loss" in option else METRIC_COLUMNS | {"explained_variance", *also_taken}
+    )
+    for name in names:
+        if name in taken or not isinstance(name, str):
+            raise UsageError(f"{option} cannot name a term {name!r}. Choose another name.")

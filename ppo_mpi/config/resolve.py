@@ -5,11 +5,11 @@ import tomllib
 from collections.abc import Mapping
 from dataclasses import replace
 from fnmatch import filter as filter_names
-from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 from ppo_mpi.base.messages import log
-from ppo_mpi.config.columns import EPOCH_COLUMNS, METRIC_COLUMNS
+from ppo_mpi.config.naming import EPOCH_COLUMNS, METRIC_COLUMNS
 from ppo_mpi.config.options import OPTIONS, Config
 from ppo_mpi.config.plan import FEWEST_FIRST_STEPS, bounded, check_plan, plan_for
 from ppo_mpi.config.schedule import batch_sizes_passed, points_of, scheduled_values
@@ -23,13 +23,8 @@ def find_preset(
     """The preset's name and its options for `task`: an environment id, or "lm" for text."""
     if asked is None:
         return None, {}
-    presets = {
-        path.name.removesuffix(".toml"): tomllib.loads(path.read_text(encoding="utf-8"))
-        for path in sorted(
-            files("ppo_mpi.config").joinpath("presets").iterdir(), key=lambda p: p.name
-        )
-        if path.name.endswith(".toml")
-    }
+    paths = sorted(Path(__file__).with_name("presets").glob("*.toml"))
+    presets = {path.stem: tomllib.loads(path.read_text(encoding="utf-8")) for path in paths}
     name, ids = asked.strip().lower(), _spellings(task)
     if name == "auto":
         fits = (n for n, p in presets.items() if any(filter_names(ids, m) for m in p["matches"]))

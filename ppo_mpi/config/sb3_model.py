@@ -18,76 +18,6 @@ from ppo_mpi.config.options import OPTIONS
 from ppo_mpi.errors import UsageError
 
 _TORCH_TYPES = {"FloatStorage": "<f4", "DoubleStorage": "<f8", "HalfStorage": "<f2"}
-
-
-class Record(dict[Any, Any]):
-    """Stands for any object: the arguments that would make it, its state, and its items."""
-
-    arguments: tuple[Any, ...]
-    state: Any = None
-
-    def __new__(cls, *arguments: Any) -> "Record":
-        record = super().__new__(cls)
-        record.arguments = arguments
-        return record
-
-    def __init__(self, *arguments: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def extend(self, items: Any) -> None:
-        pass
-
-
-class _Reader(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type[Record]:
-        return type(name, (Record,), {})
-
-    def persistent_load(self, pid: Any) -> Any:
-        return pid
-
-
-def read_pickle(data: bytes) -> Any:
-    """Every instance of a class comes as a Record, whose type has that class's name."""
-    return _Reader(io.BytesIO(data)).load()
-
-
-def numpy_array(value: Any) -> np.ndarray:
-    """From the record of a NumPy array or scalar, or from a plain number."""
-    if not isinstance(value, Record):
-        return np.array(float(value))
-    if type(value).__name__ == "scalar":
-        (dtype, data), shape, order = value.arguments, (), "C"
-    elif type(value).__name__ == "_frombuffer":
-        data, dtype, shape, order = value.arguments[:4]
-    else:
-        _, shape, dtype, is_fortran, data = value.state
-        order = "F" if is_fortran else "C"
-    values = np.frombuffer(data, dtype.state[1] + dtype.arguments[0])
-    return values.astype(np.float64).reshape(shape, order="F" if order == "F" else "C")
-
-
-def torch_tensors(data: bytes) -> dict[str, np.ndarray]:
-    """The floating-point tensors of a state dict that `torch.save` wrote."""
-    archive, tensors = zipfile.ZipFile(io.BytesIO(data)), {}
-    root = archive.namelist()[0].partition("/")[0]
-    for name, tensor in read_pickle(archive.read(f"{root}/data.pkl")).items():
-        (_, storage, key, *_), offset, shape, strides = tensor.arguments[:4]
-        dtype = np.dtype(_TORCH_TYPES.get(storage.__name__, "u1"))
-        # Unlike as_strided, this constructor checks the strides against the buffer.
-        view: np.ndarray = np.ndarray(
-            shape,
-            dtype,
-            archive.read(f"{root}/data/{key}"),
-            offset * dtype.itemsize,
-            [stride * dtype.itemsize for stride in strides],
-        )
-        tensors[name] = view.astype(np.float32)
-    return tensors
-
-
 _OF_AN_MLP = re.compile(
     r"log_std|(mlp_extractor\.(policy|value)_net\.\d+|action_net|value_net)\.(weight|bias)"
 )
@@ -130,7 +60,7 @@ def read_sb3_model(path: Path, normalize_obs: bool | None) -> Sb3Model:
     """With `normalize_obs` False, a model that trained under VecNormalize needs no statistics."""
     with _reading(path, "a Stable-Baselines3 model"), zipfile.ZipFile(path) as archive:
         # Beside each pickled attribute, this JSON holds the same as text.
-        data, tensors = json.loads(archive.read("data")), torch_tensors(archive.read("policy.pth"))
+        data, tensors = json.loads(archive.read("data")), _torch_tensors(archive.read("policy.pth"))
         activation, notes = _check_mlp(path, data, tensors), []
         policy = _layers(tensors, "policy_net", "action_net")
         value = _layers(tensors, "value_net", "value_net")
@@ -210,7 +140,7 @@ def _statistics_file(path: Path) -> Path | None:
 def _read_statistics(file: Path) -> tuple[Moments, Moments, float]:
     """Of the observations and of the returns, and the limit of a normalised observation."""
     with _reading(file, "the statistics of a VecNormalize"):
-        state = read_pickle(file.read_bytes()).state
+        state = _read_pickle(file.read_bytes()).state
         returns = _moments([state["ret_rms"]], state) if state["norm_reward"] else Moments()
         returns = Moments(*(np.asarray(part).item() for part in returns))
         if not state["norm_obs"]:
@@ -229,8 +159,76 @@ def _read_statistics(file: Path) -> tuple[Moments, Moments, float]:
 
 def _moments(parts: list[Any], settings: dict[str, Any]) -> Moments:
     mean, variance = (
-        np.concatenate([numpy_array(part.state[name]).ravel() for part in parts])
+        np.concatenate([_numpy_array(part.state[name]).ravel() for part in parts])
         for name in ("mean", "var")
     )
-    count = float(numpy_array(parts[0].state["count"]))
+    count = float(_numpy_array(parts[0].state["count"]))
     return Moments(count, mean, variance + (settings["epsilon"] - EPSILON))
+
+
+class _Record(dict[Any, Any]):
+    """Stands for any pickled object, so that no code runs: its arguments, state and items."""
+
+    arguments: tuple[Any, ...]
+    state: Any = None
+
+    def __new__(cls, *arguments: Any) -> "_Record":
+        record = super().__new__(cls)
+        record.arguments = arguments
+        return record
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def extend(self, items: Any) -> None:
+        pass
+
+
+class _Reader(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type[_Record]:
+        return type(name, (_Record,), {})
+
+    def persistent_load(self, pid: Any) -> Any:
+        return pid
+
+
+def _read_pickle(data: bytes) -> Any:
+    """Every instance of a class comes as a _Record, whose type has that class's name."""
+    return _Reader(io.BytesIO(data)).load()
+
+
+def _numpy_array(value: Any) -> np.ndarray:
+    """From the record of a NumPy array or scalar, or from a plain number."""
+    if not isinstance(value, _Record):
+        return np.array(float(value))
+    if type(value).__name__ == "scalar":
+        (dtype, data), shape, order = value.arguments, (), "C"
+    elif type(value).__name__ == "_frombuffer":
+        data, dtype, shape, order = value.arguments[:4]
+    else:
+        _, shape, dtype, is_fortran, data = value.state
+        order = "F" if is_fortran else "C"
+    values = np.frombuffer(data, dtype.state[1] + dtype.arguments[0])
+    return values.astype(np.float64).reshape(shape, order="F" if order == "F" else "C")
+
+
+def _torch_tensors(data: bytes) -> dict[str, np.ndarray]:
+    """The floating-point tensors of a state dict that `torch.save` wrote."""
+    archive, tensors = zipfile.ZipFile(io.BytesIO(data)), {}
+    root = archive.namelist()[0].partition("/")[0]
+    for name, tensor in _read_pickle(archive.read(f"{root}/data.pkl")).items():
+        (_, storage, key, *_), offset, shape, strides = tensor.arguments[:4]
+        dtype = np.dtype(_TORCH_TYPES.get(storage.__name__, "u1"))
+        # Unlike as_strided, this constructor checks the strides against the buffer.
+        view: np.ndarray = np.ndarray(
+            shape,
+            dtype,
+            archive.read(f"{root}/data/{key}"),
+            offset * dtype.itemsize,
+            [stride * dtype.itemsize for stride in strides],
+        )
+        tensors[name] = view.astype(np.float32)
+    return tensors

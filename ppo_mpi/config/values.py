@@ -1,4 +1,4 @@
-"""Read one option's value, however it was typed."""
+"""Read an option's name and value, however they were typed."""
 
 import json
 import math
@@ -50,16 +50,6 @@ _THEIRS = {
 _OURS = {theirs: ours for ours, names in _THEIRS.items() for theirs in names.split()}
 _MINIBATCH_COUNTS = ("num_minibatches", "nminibatch", "nminibatches", "num_mini_batches")
 
-
-def option_hint(name: str, spell: Callable[[str], str] = str) -> str:
-    """What to use in place of an unknown option, with a leading space."""
-    if name in _MINIBATCH_COUNTS:
-        return f" Give {spell('batch_size')}: num_envs × rollout_steps over that count."
-    if name in _OURS:
-        return f" Did you mean {spell(_OURS[name])}?"
-    return did_you_mean(spell(name), map(spell, OPTIONS)) or " --help lists the options."
-
-
 _NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
 # Quoted text, an opening bracket with the space before it, or any one character.
 _TOKEN = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"| ?\(|.""", re.DOTALL)
@@ -74,6 +64,24 @@ class _Unreadable(Exception):
 
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def option_hint(name: str, spell: Callable[[str], str] = str) -> str:
+    """What to use in place of an unknown option, with a leading space."""
+    if name in _MINIBATCH_COUNTS:
+        return f" Give {spell('batch_size')}: num_envs × rollout_steps over that count."
+    if name in _OURS:
+        return f" Did you mean {spell(_OURS[name])}?"
+    return did_you_mean(spell(name), map(spell, OPTIONS)) or " --help lists the options."
+
+
+def as_typed(value: Any) -> str:
+    """An option's value as its flag takes it."""
+    if isinstance(value, dict):
+        value = tuple(f"{key}={item}" for key, item in sorted(value.items()))
+    if isinstance(value, tuple):
+        return " ".join(map(str, value)) or "none"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
 def option_name(typed: str) -> str:
@@ -115,16 +123,17 @@ def read_value(name: str, value: Any) -> Any:
         if "none" not in option.choices:
             raise UsageError(f"{name} cannot be none. Give a value, or leave the option out.")
         value = "none"
-    try:
-        return _READERS[option.kind](value, option)
-    except _Unreadable as problem:
-        raise UsageError(f"{name}={value!r} {problem}") from None
+    return _read(name, value, option)
 
 
 def read_count(name: str, value: Any) -> int:
     """A whole number from 1 up that is no option, such as the ranks to start."""
+    return _read(name, value, Option("", "int", "", low=1))
+
+
+def _read(name: str, value: Any, option: Option) -> Any:
     try:
-        return _int(value, Option("", "int", "", low=1))
+        return _READERS[option.kind](value, option)
     except _Unreadable as problem:
         raise UsageError(f"{name}={value!r} {problem}") from None
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ppo_mpi.base.streams import borrowed_global_generators, derived_seed
 from ppo_mpi.base.trees import tree_map
-from ppo_mpi.config.columns import check_term_names
+from ppo_mpi.config.naming import check_term_names
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.rollout import ExtraRewards, Rollout

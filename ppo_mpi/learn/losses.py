@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.trees import Tree
-from ppo_mpi.config.columns import check_term_names
+from ppo_mpi.config.naming import check_term_names
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.nets.backend import is_auxiliary

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ppo_mpi.base.encoding import Unstorable, storable_copy
 from ppo_mpi.base.messages import Console, log
-from ppo_mpi.config.columns import EPOCH_COLUMNS, METRIC_COLUMNS
+from ppo_mpi.config.naming import EPOCH_COLUMNS, METRIC_COLUMNS
 from ppo_mpi.config.options import LIVE_OPTIONS, OPTIONS, Config
 from ppo_mpi.config.plan import plan_values, steps_to_collect
 from ppo_mpi.config.values import read_live_values

@@ -19,7 +19,7 @@ from ppo_mpi.nets.network import ModelSpec, graph_of, initial_tensors
 # Once the kernels equal it again, or the option that you added has `fused=False`, put the new
 # digest here: `python -m ppo_mpi.tasks.backends` prints them.
 RESTATED = {
-    "learn.losses": "001c94a5b7ed",
+    "learn.losses": "25d0c74e652d",
     "nets.distributions": "11fb5bd62363",
     "nets.actor_critic": "07ae814002a3",
     "nets.layers": "c756dc8afe2a",

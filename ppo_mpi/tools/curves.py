@@ -24,8 +24,9 @@ from ppo_mpi.base.files import (
     read_json,
     read_rows,
 )
-from ppo_mpi.config.files import INCIDENTAL_OPTIONS, as_typed, read_config
+from ppo_mpi.config.files import INCIDENTAL_OPTIONS, read_config
 from ppo_mpi.config.options import LOCATION_OPTIONS, OPTIONS, Config
+from ppo_mpi.config.values import as_typed
 from ppo_mpi.errors import UsageError, did_you_mean
 from ppo_mpi.run.changes import DERIVED_SOURCES
 from ppo_mpi.tools.interval import student_quantile

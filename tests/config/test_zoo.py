@@ -113,6 +113,12 @@ def test_yaml_may_hold_our_own_options():
     assert read(text, "own.YAML") == (expected, "")
 
 
+def test_an_environment_gets_numbers_and_switches_from_yaml_and_a_date_stays_text():
+    text = "env_kwargs: {dt: 1e-3, slippery: no, land: 'no', day: 2024-01-02}"
+    expected = {"dt": 0.001, "slippery": False, "land": "no", "day": "2024-01-02"}
+    assert read(text)[0]["env_kwargs"] == expected
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -132,6 +138,7 @@ def test_yaml_may_hold_our_own_options():
         ("n_step: 8", "Did you mean n_steps"),
         ("learning_rate: cos_0.1", "not a finite number"),
         ("n_envs: 3", "n_envs is given twice. Line 3"),
+        ("<<: {gamma: 0.9}\n  n_envs: 3", "n_envs is given twice. Line 4"),
         ("\tgamma: 0.9", "Line 3 .* indent with plain spaces"),
         ("gamma: 0.9\nB-v0: {n_envs: 1}", "Pick one with `env`"),
     ],

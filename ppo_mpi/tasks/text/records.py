@@ -45,8 +45,6 @@ def read_records(path: str, column: str | None) -> list[Record]:
     if is_parquet(path):
         return _from_parquet(path)
     text, suffix = read_text(path), Path(path).suffix.lower()
-    if "\0" in text:
-        raise BadRow(text.partition("\0")[0].count("\n") + 1, "it holds a NUL. Remove that.")
     if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'[\s\[]*\{\s*"[^"\n]*"\s*:', text):
         return list(_from_json(text))
     if column or suffix in (".csv", ".tsv"):

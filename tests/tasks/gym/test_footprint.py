@@ -1,5 +1,7 @@
 import resource
+from pathlib import Path
 
+import psutil
 import pytest
 
 from ppo_mpi import Trainer, UsageError
@@ -29,10 +31,21 @@ def test_what_cannot_fit_is_refused_naming_the_option_to_blame(options, words, m
 
 @pytest.mark.parametrize("kind", [resource.RLIMIT_AS, resource.RLIMIT_DATA])
 def test_a_ulimit_caps_the_available_memory(kind):
-    before, column = resource.getrlimit(kind), 0 if kind == resource.RLIMIT_AS else 5
-    resource.setrlimit(kind, (ram._own_bytes(column) + 2**28, before[1]))
+    before, used = resource.getrlimit(kind), psutil.Process().memory_info()
+    taken = used.vms if kind == resource.RLIMIT_AS else used.data
+    resource.setrlimit(kind, (taken + 2**28, before[1]))
     try:
         available = ram.available_bytes()
     finally:
         resource.setrlimit(kind, before)
     assert available == pytest.approx(2**28, rel=0.1)
+
+
+@pytest.mark.parametrize("file", ["job/memory.max", "memory/memory.limit_in_bytes"])
+def test_the_limit_of_an_enclosing_cgroup_caps_the_available_memory(file, monkeypatch):
+    for name, text in {"own": "0::/job/step", "job/step/memory.max": "max", file: "4096"}.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(f"{text}\n")
+    monkeypatch.setattr(ram, "_OWN_CGROUPS", Path("own"))
+    monkeypatch.setattr(ram, "_CGROUPS", Path())
+    assert ram.available_bytes() == 4096

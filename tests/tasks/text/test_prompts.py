@@ -194,7 +194,7 @@ def test_parquet_keeps_its_types_and_counts_rows(name):
         ("p.csv", "id,prompt\n1,a\n2,\n", "line 3: its 'prompt' is empty"),
         ("p.csv", 'id,prompt\n1,a\n2,"b\n3,c\n', "line 3: its quotes do not pair up"),
         ("p.csv", "prompt\n" + "a" * 200_000, "line 2: a cell is too long"),
-        ("p.txt", b"a\ncaf\xe9\n", "line 2: .*UTF-8"),
+        ("p.txt", "Этот фильм был\n".encode("cp1251"), "Save the file as UTF-8"),
         ("p.csv", "prompt\nThe movie was\0\nNext\n", "line 2: .*NUL"),
         ("p.txt", "\n \n", "holds no prompts"),
         ("p.csv", "prompt\n", "holds no prompts"),
