@@ -9,8 +9,7 @@ if TYPE_CHECKING:
     from ppo_mpi.errors import UsageError
     from ppo_mpi.minibatch import minibatch_gen, minibatch_optimize, reduce_gradients
     from ppo_mpi.policy import load_policy
-    from ppo_mpi.tasks.compiled.env import CompiledEnv
-    from ppo_mpi.tasks.compiled.mujoco_env import CompiledMujocoEnv
+    from ppo_mpi.tasks.compiled.env import CompiledEnv, CompiledMujocoEnv
     from ppo_mpi.tools.scoring import evaluate_policy
     from ppo_mpi.trainer import Trainer
 
@@ -30,7 +29,7 @@ __all__ = [
 # Imported on first use, so that `--help` and the control command answer at once.
 _HOMES = {
     "CompiledEnv": "tasks.compiled.env",
-    "CompiledMujocoEnv": "tasks.compiled.mujoco_env",
+    "CompiledMujocoEnv": "tasks.compiled.env",
     "Trainer": "trainer",
     "UsageError": "errors",
     "evaluate_policy": "tools.scoring",

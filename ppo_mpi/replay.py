@@ -44,7 +44,7 @@ def main(words: Sequence[str]) -> int:
 def _play_again(source: Any, episode: dict[str, Any]) -> None:
     """With the checks that training makes."""
     from ppo_mpi.tasks.gym.group import env_error
-    from ppo_mpi.tasks.gym.restore import replay
+    from ppo_mpi.tasks.gym.restore import reenact
 
     codecs, ended = source.codecs, False
     with closing(source.single()) as env:
@@ -53,7 +53,7 @@ def _play_again(source: Any, episode: dict[str, Any]) -> None:
             if fault := codecs.fault_in(codecs.observation.encode_each([obs]), [float(reward)]):
                 raise env_error(fault, [episode["index"]], clock)
 
-        steps = replay(env, episode, list(episode["calls"]), codecs.action.decode_each)
+        steps = reenact(env, episode, list(episode["calls"]), codecs.action.decode_each)
         for clock, (obs, reward, ended) in enumerate(steps, episode["origin"][2]):  # noqa: B007
             check(obs, reward, clock)
         if ended:  # then it was the next reset that failed

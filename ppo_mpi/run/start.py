@@ -34,7 +34,7 @@ from ppo_mpi.run import checkpoints
 from ppo_mpi.run.changes import ChangesState, live_values, position_of, script_for, split_record
 from ppo_mpi.run.failures import DEBUG_VARIABLE, DIVERGED, IN_ROLLOUT, IN_UPDATE
 from ppo_mpi.run.folder import check_free
-from ppo_mpi.tasks.gym.built import with_built_env
+from ppo_mpi.tasks.gym.adapters import with_built_env
 from ppo_mpi.tasks.policy_file import StoredPolicy
 
 Row = dict[str, Any]

@@ -22,8 +22,7 @@ from ppo_mpi.parallel.watchdog import DEFAULT_TIMEOUT, Watchdog
 from ppo_mpi.parallel.world import World
 from ppo_mpi.tasks.agents.evaluator import stored_agents_evaluator
 from ppo_mpi.tasks.evaluation import Evaluator, Result, Rules, Watch, evaluate
-from ppo_mpi.tasks.gym.built import as_factory
-from ppo_mpi.tasks.gym.cartpole import is_native_cartpole
+from ppo_mpi.tasks.gym.adapters import as_factory, is_native_cartpole
 from ppo_mpi.tasks.gym.evaluator import stored_env_evaluator
 from ppo_mpi.tasks.policy_file import StoredPolicy, is_text_run
 from ppo_mpi.tools.interval import mean_interval

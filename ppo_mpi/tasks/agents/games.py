@@ -13,8 +13,8 @@ from weakref import WeakValueDictionary
 from ppo_mpi.base.messages import log
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
-from ppo_mpi.tasks.gym.factory import EnvFactory
-from ppo_mpi.tasks.gym.library_warnings import logging_warnings
+from ppo_mpi.tasks.gym.checks import as_float
+from ppo_mpi.tasks.gym.factory import EnvFactory, logging_warnings
 
 # The checks that cost time cover this many of an environment's first steps.
 _CHECKED_STEPS = 200
@@ -109,7 +109,7 @@ class Game(ABC):
         rewards = {}
         for agent, given in table.items():
             try:
-                reward = float(given.item() if hasattr(given, "item") else given)
+                reward = as_float(given)
             except (TypeError, ValueError, RuntimeError):
                 reward = math.nan
             if not math.isfinite(reward):

@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mpi.base.encoding import storable_copy
-from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.state import Call
 from ppo_mpi.tasks.agents.games import Game, Outcome
 from ppo_mpi.tasks.agents.roster import Roster, Sight
 from ppo_mpi.tasks.gym.group import Seeds
-from ppo_mpi.tasks.gym.restore import REPLAY_LIMIT
+from ppo_mpi.tasks.gym.restore import KEPT_ACTIONS, why_not_reenacted
+from ppo_mpi.tasks.gym.wrappers import call_env
 
 # In place of a slot of the pool: the policy that is being trained.
 LIVE = -1
@@ -41,7 +40,7 @@ class Match:
 
     def step(self, moves: dict[int, tuple[Any, list[float]]]) -> Outcome:
         """For each acting agent, the environment's action and its encoded row."""
-        if self.length < REPLAY_LIMIT:
+        if self.length < KEPT_ACTIONS:
             self._actions.append(tuple(x for agent in self.game.acting for x in moves[agent][1]))
         self.length += 1
         try:
@@ -56,11 +55,7 @@ class Match:
         return outcome
 
     def call(self, call: Call) -> None:
-        env, (name, arguments) = self.game.env, call
-        method = getattr(env, name, None) or getattr(env.unwrapped, name, None)
-        if not callable(method):
-            raise UsageError(f"call_envs: the environment has no method {name!r}. Check the name.")
-        method(*storable_copy(arguments))
+        call_env(self.game.env, call)
         self._calls.append((self.length, call))
 
     def state_dict(self) -> dict[str, Any]:
@@ -72,22 +67,20 @@ class Match:
         calls = list(state["calls"])
         while calls and calls[0][0] < 0:
             self.call(calls.pop(0)[1])
-        try:
-            if state["length"] > REPLAY_LIMIT:
-                return f"its episode is longer than the {REPLAY_LIMIT:,} steps that are replayed"
+
+        def arrives() -> bool:
             self.begin(state["number"], state["players"])
             for row in state["actions"]:
                 while calls and calls[0][0] <= self.length:
                     self.call(calls.pop(0)[1])
                 self.step(self._decoded(row))
             self.memory = dict(state["memory"])
-            is_same = self._digest() == state["seen"]
-        except Exception as error:  # such as a recorded action that is not legal on another course
-            return f"replaying its episode raised {type(error).__name__}"
-        finally:
-            for _, call in calls:
-                self.call(call)
-        return None if is_same else "replaying its episode from its seed gave another observation"
+            return self._digest() == state["seen"]
+
+        reason = why_not_reenacted(state["length"] <= KEPT_ACTIONS, arrives)
+        for _, call in calls:
+            self.call(call)
+        return reason
 
     def _decoded(self, row: tuple[float, ...]) -> dict[int, tuple[Any, list[float]]]:
         moves, rest = {}, list(row)

@@ -13,40 +13,34 @@ from ppo_mpi.learn.state import Call
 from ppo_mpi.nets.codecs import Codecs
 from ppo_mpi.nets.observations import Observations
 from ppo_mpi.tasks.compiled.env import CompiledEnv
+from ppo_mpi.tasks.compiled.jit import CompiledLoop
 from ppo_mpi.tasks.compiled.kernel import RUNNING, TERMINATED, TRUNCATED, Record
-from ppo_mpi.tasks.compiled.program import Program
-from ppo_mpi.tasks.gym.group import DIVERGED, Ending, Seeds, Step, env_error
-from ppo_mpi.tasks.gym.restore import call_env
+from ppo_mpi.tasks.gym.group import (
+    DIVERGED,
+    Ending,
+    EnvGroup,
+    GroupSpec,
+    Reset,
+    Seeds,
+    Step,
+    env_error,
+)
 
 # A long rollout is played in calls of about this many seconds, between which it shows progress.
 _SECONDS_A_CALL = 0.05
 _NO_NOISE = np.zeros((0, 0, 0), np.float32)
 
 
-class CompiledEnvs:
+class CompiledEnvs(EnvGroup):
     """Each environment is an instance, whose arrays and generator the compiled code works on."""
 
-    keeps_every_final = False
-
-    def __init__(
-        self, make: Callable[[], CompiledEnv], codecs: Codecs, indices: Sequence[int], seeds: Seeds
-    ) -> None:
-        self._make, self._codecs, self._seeds = make, codecs, seeds
-        self._envs = [make()]
-        self.indices: list[int] = []
-        self._calls: list[Call] = []
-        self._clock, self._steps_a_call = 0, 1
-        self._bounds = _action_bounds(codecs)
-        self.obs: Observations = {}
+    def __init__(self, spec: GroupSpec, indices: Sequence[int], seeds: Seeds) -> None:
+        self._steps_a_call, self._bounds = 1, _action_bounds(spec.codecs)
         # Whether the network reads the observation as it is, and so can act within compiled code.
-        self.is_plain = isinstance(codecs.observation.space, Box) and not codecs.observation.images
-        self._program = Program(self._envs[0], codecs.action.squashed)
-        try:
-            self.resize(indices)
-            self._program.prepare(self._arguments(0, 0, 1, (0, 0), 0, _NO_NOISE, self._one_step))
-        except BaseException:
-            self.close()
-            raise
+        codec = spec.codecs.observation
+        self.is_plain = isinstance(codec.space, Box) and not codec.images
+        self._loop: Any = None
+        super().__init__(spec, indices, seeds)
 
     def play(
         self,
@@ -88,85 +82,67 @@ class CompiledEnvs:
         return record.ending > 0 if self.keeps_every_final else record.ending == TRUNCATED
 
     def resize(self, indices: Sequence[int]) -> int:
-        kept = min(len(self.indices), len(indices))
-        while len(self._envs) > len(indices):
-            self._envs.pop().close()
-        self.indices = list(indices)
-        parts = [{key: array[:kept] for key, array in self.obs.items()}] if kept else []
-        for position in range(kept, len(indices)):
-            if position == len(self._envs):
-                self._envs.append(self._make())
-                for call in self._calls:
-                    call_env(self._envs[position], call)
-            parts.append(self._seeded_episode(position))
-        self.obs = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+        kept = super().resize(indices)
         self._one_step = self._record(1, 1, None)
         self._look_up()
+        if not kept:
+            self._loop.prepare(self._arguments(0, 0, 1, (0, 0), 0, _NO_NOISE, self._one_step))
         return kept
 
     def call(self, call: Call) -> None:
-        for env in self._envs:
-            call_env(env, call)
-        self._calls.append(call)
+        super().call(call)
         if "mask" in self.obs:  # the call may have changed what is legal
-            self.obs["mask"] = np.array([env.action_masks() for env in self._envs])
+            self.obs["mask"] = np.array([env.action_masks() for env in self._members])
         self._look_up()
-
-    def render(self) -> Any:
-        return self._envs[0].render()
 
     def state_dict(self) -> dict[str, Any]:
-        episodes = [(env.state_dict(), env.np_random.bit_generator.state) for env in self._envs]
-        state = {"compiled": True, "clock": self._clock, "calls": self._calls}
-        return state | {"obs": self.obs, "episodes": episodes}
+        episodes = [(env.state_dict(), env.np_random.bit_generator.state) for env in self._members]
+        state = super().state_dict() | {"compiled": True, "episodes": episodes}
+        del state["failures"]  # the first one ends the run
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> dict[int, str]:
-        self._clock, failures = state["clock"], {}
-        for call in state["calls"]:
-            self.call(call)
-        for position, (env, saved) in enumerate(zip(self._envs, state["episodes"], strict=True)):
-            try:
-                env.load_state_dict(saved[0])
-                env.np_random.bit_generator.state = saved[1]
-                obs = {key: state["obs"][key][position : position + 1] for key in self.obs}
-            except (ValueError, KeyError) as error:  # its class has been edited
-                failures[position], obs = str(error), self._seeded_episode(position)
-            for key, array in obs.items():
-                self.obs[key][position] = array[0]
+        reasons = super().load_state_dict(state)
         self._look_up()
-        return failures
+        return reasons
 
     def close(self) -> None:
-        self._program.close()
-        while self._envs:
-            self._envs.pop().close()
+        if self._loop:
+            self._loop.close()
+        super().close()
 
-    def _seeded_episode(self, position: int) -> Observations:
-        env = self._envs[position]
-        raw, _ = env.reset(seed=self._seeds.of(self.indices[position], self._clock))
+    def _reset(self, position: int, seeds: Seeds) -> Reset:
+        env = self._member(position)
+        # Before the functions run in Python, so that a mistake in them is explained.
+        self._loop = self._loop or CompiledLoop(env, self._codecs.action.squashed)
+        raw, info = env.reset(seed=seeds.of(self.indices[position], self._clock))
         obs = self._encoded(np.asarray(raw)[None], position)
-        return obs | ({"mask": env.action_masks()[None]} if env.legal else {})
+        return Reset(obs | ({"mask": env.action_masks()[None]} if env.legal else {}), raw, info)
+
+    def _restore(self, position: int, state: dict[str, Any], obs: Observations) -> None:
+        env, (arrays, generator) = self._members[position], state["episodes"][position]
+        for call in self._calls:
+            self._send(env, call)
+        env.load_state_dict(arrays)
+        env.np_random.bit_generator.state = generator
 
     def _look_up(self) -> None:
         """After Python code has run, which may have replaced an array or changed a parameter."""
-        first = self._envs[0]
-        if len(set(map(id, self._envs))) < len(self._envs):
-            raise UsageError(f"env returns the same {first._name} each time. Make a new one.")
+        first = self._members[0]
         CompiledEnv.set_params(first, first.params)
         self._values, self._limit = tuple(first.params.values()), first.max_episode_steps
-        for env in self._envs:
+        for env in self._members:
             alike = all(map(np.array_equal, env.params.values(), self._values))
             if not alike or env.max_episode_steps != self._limit:
                 raise UsageError(
                     f"The instances of {first._name} differ in params or max_episode_steps, which "
                     "all share. Keep what differs in the state, or use --vector sync."
                 )
-        self._table = np.array([self._program.row(env) for env in self._envs], np.int64)
-        if fault := self._codecs.fault_in(self.obs):
-            raise env_error(fault, self.indices, self._clock)
+        self._table = np.array([self._loop.row(env) for env in self._members], np.int64)
+        self._checked(self.obs)
 
     def _record(self, steps: int, chunk: int, memory: np.ndarray | None) -> Record:
-        count, space = len(self._envs), self._codecs.observation.space
+        count, space = len(self._members), self._codecs.observation.space
         each, dtype = (steps, count), np.float32 if self.is_plain else space.dtype
         width, logits = int(np.prod(space.shape or 1)), self._codecs.action.logits
         memory = np.zeros((count, 0), np.float32) if memory is None else memory.copy()
@@ -193,11 +169,11 @@ class CompiledEnvs:
 
     def _run(self, *arguments: Any) -> None:
         try:
-            self._program(*self._arguments(*arguments))
+            self._loop(*self._arguments(*arguments))
         except Exception as error:
             step, position, running = arguments[-1].place.tolist()
-            self._check(arguments[-1], step)  # a bad value comes before what it has caused
-            env, name = self._envs[0], RUNNING[running]
+            self._check_record(arguments[-1], step)  # a bad value comes before what it has caused
+            env, name = self._members[0], RUNNING[running]
             code = getattr(env, name).__code__
             error.add_note(
                 f"In {env._name}.{name} ({code.co_filename}, from line {code.co_firstlineno}), in "
@@ -207,13 +183,13 @@ class CompiledEnvs:
             raise
 
     def _finish(self, record: Record, steps: int) -> None:
-        self._check(record, steps)
+        self._check_record(record, steps)
         self._clock += steps
         self.obs = self._encoded(record.obs[steps], 0)
         if record.mask.size:
             self.obs["mask"] = record.mask[steps].copy()
 
-    def _check(self, record: Record, steps: int) -> None:
+    def _check_record(self, record: Record, steps: int) -> None:
         """Raise for the first value that cannot be trained on."""
         obs, masks = record.obs[1 : steps + 1], record.mask[1 : steps + 1]
         kept = self.has_final(record)[:steps]
@@ -243,7 +219,7 @@ class CompiledEnvs:
             for row in range(len(raw)) if len(raw) > 1 else ():
                 self._encoded(raw[row : row + 1], first + row)
             what = f"an observation that does not fit {codec.space} ({error})"
-            raise env_error((first, what), self.indices, self._clock) from None
+            raise self._error(first, what) from None
 
 
 def _action_bounds(codecs: Codecs) -> np.ndarray:

@@ -1,21 +1,45 @@
-"""The rollout loop. `program.py` compiles a copy for each environment, with these names bound."""
+"""The rollout loop, and what it makes of raw addresses: calls, arrays, generators, simulations.
 
+`jit.py` compiles a copy of `play` for each environment, with the names below bound.
+"""
+
+import ctypes
+from collections import namedtuple
+from functools import partial
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import models, overload_method, register_model
+from numba.np.random.generator_core import NumPyRandomGeneratorTypeModel
 
-from ppo_mpi.tasks.compiled.native import GENERATOR_WORDS, address_of, call, generator_at
+from ppo_mpi.tasks.compiled.env import MUJOCO_FUNCTIONS
 
 _BOUND_LATER: Any = None
 # The environment's functions, and those that view its arrays at a row's addresses.
 start = advance = observe = legal = clear = settle = state_at = elapsed_at = Params = _BOUND_LATER
 HAS_MASK = ACTION_IS_INT = SQUASHES = _BOUND_LATER
 
+_DRAWS = "next_uint64", "next_uint32", "next_double"
+_GENERATOR_WORDS = 1 + len(_DRAWS)
 # An environment's row of addresses: its generator, its count of steps, then its state's arrays.
-ELAPSED, STATE = GENERATOR_WORDS, GENERATOR_WORDS + 1
+ELAPSED, STATE = _GENERATOR_WORDS, _GENERATOR_WORDS + 1
 # The function that is running is noted, since an exception from compiled code has no traceback.
 RUNNING = "advance", "observe", "start", "legal"
 TERMINATED, TRUNCATED = 1, 2
+
+# Without Numba's annotations, which allow for neither its own typing context nor its other options.
+intrinsic: Any = numba.extending.intrinsic
+njit: Any = partial(numba.njit, no_cfunc_wrapper=True)
+
+_WORD = ir.IntType(64)
+_GENERATOR: Any = types.NumPyRandomGeneratorType("generator")
+# `mj_step` leaves these out of date, and only code that reads them pays for `mj_rnePostConstraint`.
+_FORCES = {"cacc", "cfrc_int", "cfrc_ext"}
+_STEP, _FORWARD, _RESET, _UPDATE_FORCES = range(2, 2 + len(MUJOCO_FUNCTIONS))
 
 
 class Record(NamedTuple):
@@ -94,3 +118,143 @@ def play(
             if HAS_MASK:
                 place[2] = 3
                 legal(state, params, mask[t + 1, e])
+
+
+@intrinsic
+def call(_: Any, address: Any, arguments: Any) -> Any:
+    """Call a C function that takes a tuple's integers and addresses, and returns nothing."""
+
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [_WORD] * len(arguments))
+        function = builder.inttoptr(values[0], kind.as_pointer())
+        builder.call(function, cgutils.unpack_tuple(builder, values[1]))
+        return context.get_dummy_value()
+
+    return types.void(types.int64, arguments), codegen
+
+
+@intrinsic
+def address_of(_: Any, array: Any, row: Any) -> Any:
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        view = context.make_array(array)(context, builder, values[0])
+        offset = builder.mul(values[1], builder.extract_value(view.strides, 0))
+        return builder.add(builder.ptrtoint(view.data, _WORD), offset)
+
+    return types.int64(array, types.int64), codegen
+
+
+class _Stream(types.NumPyRandomGeneratorType):
+    """A NumPy Generator whose `integers` also takes a single bound, as it does in Python."""
+
+    def __init__(self) -> None:
+        super().__init__("rng")
+        self.name = "rng"
+
+
+STREAM: Any = _Stream()
+register_model(_Stream)(NumPyRandomGeneratorTypeModel)
+
+
+def generator_words(rng: np.random.Generator) -> list[int]:
+    """What `generator_at` needs to draw from `rng` itself."""
+    interface = rng.bit_generator.ctypes
+    draws = [ctypes.cast(getattr(interface, name), ctypes.c_void_p).value or 0 for name in _DRAWS]
+    return [interface.state_address, *draws]
+
+
+@intrinsic
+def generator_at(_: Any, row: Any) -> Any:
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        words = _words(context, builder, row, values[0], range(_GENERATOR_WORDS))
+        bits = cgutils.create_struct_proxy(types.NumPyRandomBitGeneratorType("bits"))(
+            context, builder
+        )
+        bits.state = bits.state_address = words[0]
+        for name, word in zip(_DRAWS, words[1:], strict=True):
+            setattr(bits, f"fnptr_{name}", word)
+        rng = cgutils.create_struct_proxy(STREAM)(context, builder)
+        rng.bit_generator = bits._getvalue()
+        return rng._getvalue()
+
+    return STREAM(row), codegen
+
+
+@intrinsic
+def _plain(_: Any, rng: Any) -> Any:
+    return _GENERATOR(rng), lambda context, builder, signature, values: values[0]
+
+
+@overload_method(_Stream, "integers")
+def _integers(rng: Any, low: Any, high: Any = None, size: Any = None) -> Any:
+    def up_to(rng: Any, low: Any, high: Any = None, size: Any = None) -> Any:
+        return _plain(rng).integers(0, low, size)
+
+    def between(rng: Any, low: Any, high: Any = None, size: Any = None) -> Any:
+        return _plain(rng).integers(low, high, size)
+
+    return between if isinstance(high, types.Integer) else up_to
+
+
+class _Simulation(types.NamedTuple):
+    """The arrays of a `Simulation` that the environment's code names."""
+
+
+register_model(_Simulation)(models.TupleModel)
+
+
+@overload_method(_Simulation, "step")
+def _step(state: Any, count: Any) -> Any:
+    reads_forces = not _FORCES.isdisjoint(state.fields)
+
+    def step(state: Any, count: Any) -> None:
+        handles = state.handles
+        for _ in range(count):
+            call(handles[_STEP], (handles[0], handles[1]))
+        if reads_forces:
+            call(handles[_UPDATE_FORCES], (handles[0], handles[1]))
+
+    return step
+
+
+def _add_method(name: str, function: int) -> None:
+    @overload_method(_Simulation, name)
+    def method(state):  # type: ignore[no-untyped-def]
+        return lambda state: call(state.handles[function], (state.handles[0], state.handles[1]))
+
+
+_add_method("forward", _FORWARD)
+_add_method("reset", _RESET)
+
+
+def type_of_views(arrays: dict[str, np.ndarray]) -> Any:
+    """One array, or else a simulation."""
+    kinds = [types.Array(numba.from_dtype(a.dtype), a.ndim, "C") for a in arrays.values()]
+    return kinds[0] if len(kinds) == 1 else _Simulation(kinds, namedtuple("state", arrays))
+
+
+def viewer(arrays: dict[str, np.ndarray], kind: Any, first: int) -> Any:
+    """A function from a row of addresses, from `first` on, to arrays shaped like `arrays`."""
+
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        places = range(first, first + len(arrays))
+        words = _words(context, builder, signature.args[0], values[0], places)
+        kinds, views = kind if len(arrays) > 1 else [kind], []
+        for word, like, array_kind in zip(words, arrays.values(), kinds, strict=True):
+            view = context.make_array(array_kind)(context, builder)
+            context.populate_array(
+                view,
+                data=builder.inttoptr(word, view.data.type),
+                shape=list(map(_WORD, like.shape)),
+                strides=list(map(_WORD, like.strides)),
+                itemsize=like.itemsize,
+                meminfo=None,
+            )
+            views.append(view._getvalue())
+        return context.make_tuple(builder, kind, views) if len(arrays) > 1 else views[0]
+
+    return intrinsic(lambda _, row: (kind(row), codegen))
+
+
+def _words(context: Any, builder: Any, kind: Any, row: Any, places: range) -> list[Any]:
+    data = context.make_array(kind)(context, builder, row).data
+    return [builder.load(builder.gep(data, [_WORD(place)])) for place in places]

@@ -15,7 +15,7 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 from ppo_mpi.base.messages import log
 from ppo_mpi.errors import UsageError
 from ppo_mpi.nets.codecs import is_out_of_bounds, misfit, parts_of
-from ppo_mpi.tasks.gym.layers import attribute_of, layers_of
+from ppo_mpi.tasks.gym.wrappers import attribute_of, wrapper_chain
 
 CHECKED_STEPS = 16
 _RETURNS = {
@@ -136,8 +136,8 @@ def _long_axes(shape: tuple[int, ...]) -> list[int]:
 def _inner_layers(env: Any) -> list[Any]:
     """Innermost first. Those of a vector environment's first member count too."""
     inner = env.unwrapped
-    held = list(layers_of(inner.envs[0])) if isinstance(inner, SyncVectorEnv) else []
-    return [*layers_of(env), *held][:0:-1]
+    held = list(wrapper_chain(inner.envs[0])) if isinstance(inner, SyncVectorEnv) else []
+    return [*wrapper_chain(env), *held][:0:-1]
 
 
 def _check_methods(env: Any, is_single: bool) -> None:

@@ -1,26 +1,30 @@
-"""Make one environment from a Gymnasium id or a user's factory."""
+"""Make one environment from a Gymnasium id or a user's factory, and catch what it warns of."""
 
 import copy
-import importlib
 import inspect
+import re
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, parse_env_id
 
+from ppo_mpi.base.messages import log
 from ppo_mpi.config.naming import import_named_module, is_placeholder, load_named, name_of
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError, did_you_mean, import_extra, missing_extra
 from ppo_mpi.nets.observations import MASK_KEY
-from ppo_mpi.tasks.gym import atari
-from ppo_mpi.tasks.gym.built import BuiltEnv, as_vector_env
-from ppo_mpi.tasks.gym.envpool import is_procgen
-from ppo_mpi.tasks.gym.wrappers import load_wrappers
+from ppo_mpi.tasks.gym.adapters import BuiltEnv, as_vector_env, is_procgen
+from ppo_mpi.tasks.gym.wrappers import FRAME_SKIP, ale_settings, atari_preprocessed, load_wrappers
 
 _EXTRA_OF_PACKAGE = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "box2d"}
+_DECORATION = re.compile(r"\x1b\[[0-9;]*m|WARN: ")
 
 
 class SeveralAgents(UsageError):
@@ -40,10 +44,6 @@ class EnvFactory:
         self.spec: EnvSpec | None = None
         self._factory = self._find_factory()
         self._entry_point = str(self.spec.entry_point) if self.spec else ""
-        if self._entry_point.startswith("gymnasium.envs.mujoco"):
-            # Now, so that its warnings are caught from the first environment on.
-            with suppress(ImportError):
-                importlib.import_module("mujoco")
         self.is_wrapped = bool(
             self._wrappers or config.frame_stack > 1 or config.atari_preprocessing
         )
@@ -83,8 +83,8 @@ class EnvFactory:
     def make(self) -> Any:
         config, kwargs, atari_kwargs = self.config, self.kwargs, {}
         if config.atari_preprocessing and self.spec and self.is_ale:
-            kwargs = atari.ale_settings(self.kwargs)
-            atari_kwargs = self.spec.kwargs | {"frameskip": atari.FRAME_SKIP} | self.kwargs
+            kwargs = ale_settings(self.kwargs)
+            atari_kwargs = self.spec.kwargs | {"frameskip": FRAME_SKIP} | self.kwargs
         env = self._build(self._factory, kwargs)
         if as_vector_env(env):
             env.close()
@@ -99,7 +99,7 @@ class EnvFactory:
             )
         _give_own_spaces(env.unwrapped)
         if config.atari_preprocessing:
-            env = atari.preprocessed(env, atari_kwargs)
+            env = atari_preprocessed(env, atari_kwargs)
         for wrapper in self._wrappers:
             env = wrapper(env)
             if not isinstance(env, gym.Env):
@@ -191,6 +191,60 @@ def chosen_keys(space: Any, config: Config) -> Any:
             raise UsageError(f"obs_keys: the observation has no {key!r}, only {list(space)}.")
     kept = {*config.obs_keys, *config.critic_keys, MASK_KEY}
     return gym.spaces.Dict([(key, part) for key, part in space.items() if key in kept])
+
+
+@contextmanager
+def logging_warnings() -> Iterator[None]:
+    """Hand libraries' warnings to the log, which says each once for all environments and ranks."""
+    displaced: list[Any] = []
+
+    def catch_from_libraries(*importing: Any) -> None:
+        mujoco: Any = sys.modules.get("mujoco")
+        # The default handler also writes MUJOCO_LOG.TXT into the working folder.
+        if hasattr(mujoco, "get_mju_user_warning") and not _has_our_handler(mujoco):
+            displaced.append((mujoco, mujoco.get_mju_user_warning()))
+            mujoco.set_mju_user_warning(_warn_for_mujoco)
+        ale: Any = sys.modules.get("ale_py")
+        # ALE's environment sets this level itself, but only after the banner.
+        if hasattr(ale, "ALEInterface") and hasattr(ale, "LoggerMode"):
+            ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
+
+    # A factory may be the first to import a library. This finder is asked for each of the
+    # library's modules as they load, and finds none.
+    finder: Any = SimpleNamespace(find_spec=catch_from_libraries)
+    catch_from_libraries()
+    sys.meta_path.insert(0, finder)
+    show, warnings.showwarning = warnings.showwarning, _warn
+    try:
+        yield
+    finally:
+        warnings.showwarning = show
+        sys.meta_path.remove(finder)
+        for mujoco, handler in displaced[-1:]:
+            if _has_our_handler(mujoco):  # otherwise the factory has set its own
+                mujoco.set_mju_user_warning(handler)
+
+
+def _has_our_handler(mujoco: Any) -> bool:
+    return mujoco.get_mju_user_warning() is _warn_for_mujoco
+
+
+def _warn_for_mujoco(message: str) -> None:
+    _warn(f"MuJoCo: {message}")
+
+
+def _warn(message: Any, *where: Any, **more: Any) -> None:
+    # Gymnasium's own model files earn these, and no user can act on them.
+    if not ("is deprecated" in str(message) and _is_loading_gymnasiums_model()):
+        log.warning(_DECORATION.sub("", str(message)))
+
+
+def _is_loading_gymnasiums_model() -> bool:
+    """MuJoCo's warnings name no file, so ask the environment that is being made."""
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
+    env = next((owner for owner in owners if isinstance(owner, gym.Env)), None)
+    file = getattr(env, "fullpath", None) or getattr(env, "model_path", "")
+    return Path(str(file)).is_relative_to(Path(gym.__file__).parent)
 
 
 def _is_pettingzoo(env: Any) -> bool:

@@ -1,17 +1,26 @@
-"""The interface of one shard's environments."""
+"""One shard's environments: what a step gives, and how they are made, rebuilt and restored."""
 
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ppo_mpi.base.streams import derived_seed
-from ppo_mpi.errors import TrainingError
+from ppo_mpi.errors import TrainingError, UsageError, spelled
 from ppo_mpi.learn.state import Call
+from ppo_mpi.nets.codecs import Codecs
 from ppo_mpi.nets.observations import Observations
+from ppo_mpi.tasks.gym.checks import EnvChecks
+from ppo_mpi.tasks.gym.wrappers import call_env
 
 DIVERGED = "The policy produced a non-finite action: it has diverged. Lower --lr."
+# `env_restarts` counts an environment's failures in this many of its own steps. So the limit needs
+# no exchange between ranks, and does not change with the number of environments.
+_WINDOW = 10_000
+_LONGEST_MESSAGE = 500
 
 
 class Ending(NamedTuple):
@@ -40,29 +49,18 @@ class Step(NamedTuple):
     idle: np.ndarray | None = None
 
 
-class EnvGroup(Protocol):
-    # What the policy acts on next: after an ending, the new episode's first observation.
+class Reset(NamedTuple):
     obs: Observations
-    # Set it to get the last observation of terminated episodes too.
-    keeps_every_final: bool
+    # As the environment returned them.
+    raw: Any
+    info: Mapping[str, Any]
 
-    def step(self, actions: np.ndarray) -> Step:
-        """The group may keep `actions`, so the caller must not reuse the array."""
 
-    def resize(self, indices: Sequence[int]) -> int:
-        """Grow or shrink at the end. Returns how many environments kept their episodes."""
-
-    def call(self, call: Call) -> None: ...
-
-    def render(self) -> np.ndarray | None:
-        """The first environment's picture."""
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any]) -> dict[int, str]:
-        """Returns the positions that begin a new episode instead, each with the reason."""
-
-    def close(self) -> None: ...
+class Restart(NamedTuple):
+    step: int
+    env: int
+    error: str
+    message: str
 
 
 @dataclass(frozen=True)
@@ -96,3 +94,172 @@ def env_error(fault: tuple[int, str], indices: Sequence[int], clock: int) -> Env
         "Fix the environment, or wrap it to replace such values.",
         position,
     )
+
+
+class GroupSpec(NamedTuple):
+    make: Callable[..., Any]
+    codecs: Codecs
+    checks: EnvChecks
+    episodic_life: bool = False
+    env_restarts: int = 0
+    report: Callable[[Restart], None] = lambda restart: None
+
+
+class EnvGroup(ABC):
+    """A subclass steps, resets and restores its members. All else that befalls them is here.
+
+    A member is one environment, or a vector environment that stands at position 0 for them all.
+    """
+
+    # Set it to get the last observation of terminated episodes too.
+    keeps_every_final = False
+
+    def __init__(self, spec: GroupSpec, indices: Sequence[int], seeds: Seeds) -> None:
+        self._spec, self._codecs, self._seeds = spec, spec.codecs, seeds
+        self.indices: list[int] = []
+        # What the policy acts on next: after an ending, the new episode's first observation.
+        self.obs: Observations = {}
+        self._members: list[Any] = []  # None until it is made, and again after a failure
+        self._calls: list[Call] = []
+        self._clock, self._steps_to_check = 0, spec.checks.steps
+        # The environment's index and its step, for each failure within the window.
+        self._failures: list[tuple[int, int]] = []
+        self._has_given_up = False
+        try:
+            self.resize(indices)
+        except BaseException:
+            self.close()
+            raise
+
+    @abstractmethod
+    def step(self, actions: np.ndarray) -> Step:
+        """The group may keep `actions`, so the caller must not reuse the array."""
+
+    def resize(self, indices: Sequence[int]) -> int:
+        """Grow or shrink at the end. Returns how many environments kept their episodes."""
+        kept = min(len(self._members), len(indices))
+        for position in range(kept, len(self._members)):
+            self._close(position)
+        self.indices, self._members[kept:] = list(indices), [None] * (len(indices) - kept)
+        parts = [{key: array[:kept] for key, array in self.obs.items()}] if kept else []
+        parts += [self._begin(position).obs for position in range(kept, len(indices))]
+        self.obs = _joined(parts)
+        return kept
+
+    def call(self, call: Call) -> None:
+        """Members that are made later get the call too."""
+        for env in self._members:
+            self._send(env, call)
+        self._calls.append(call)
+
+    def render(self) -> np.ndarray | None:
+        """The first environment's picture."""
+        return self._members[0].render()
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"clock": self._clock, "calls": self._calls, "failures": self._failures}
+        return state | {"obs": self.obs}
+
+    def load_state_dict(self, state: dict[str, Any]) -> dict[int, str]:
+        """Returns the positions that begin a new episode instead, each with the reason."""
+        self._clock, self._calls = state["clock"], list(state["calls"])
+        self._failures = list(state.get("failures", []))
+        size, parts, reasons = len(self.indices) // len(self._members), [], {}
+        for position in range(len(self._members)):
+            try:
+                obs = {key: state["obs"][key][position : position + size] for key in self.obs}
+                if reason := self._restore(position, state, obs):
+                    obs = self._reset(position, self._seeds).obs
+            except Exception as error:  # it may be left in any state, so another takes its place
+                reason = f"restoring it raised {error!r}"
+                with suppress(Exception):
+                    self._close(position)
+                obs = self._begin(position).obs
+            parts.append(obs)
+            if reason:
+                reasons.update(dict.fromkeys(range(position, position + size), reason))
+        self.obs = _joined(parts)
+        return reasons
+
+    def close(self) -> None:
+        for position in reversed(range(len(self._members))):
+            self._close(position)
+
+    @abstractmethod
+    def _reset(self, position: int, seeds: Seeds) -> Reset:
+        """Begin a seeded episode, in a new member if there is none."""
+
+    @abstractmethod
+    def _restore(self, position: int, state: dict[str, Any], obs: Observations) -> str | None:
+        """Make all calls, and bring the member back to where it showed `obs`, or say why not."""
+
+    def _send(self, env: Any, call: Call) -> None:
+        call_env(env, call)
+
+    def _dispose(self, env: Any) -> None:
+        env.close()
+
+    def _adopt(self, position: int, env: Any) -> Any:
+        self._spec.checks.claim(env)
+        self._members[position] = env
+        for call in self._calls:
+            self._send(env, call)
+        return env
+
+    def _member(self, position: int, *size: Any) -> Any:
+        env = self._members[position]
+        return self._adopt(position, self._spec.make(*size)) if env is None else env
+
+    def _close(self, position: int) -> None:
+        env, self._members[position] = self._members[position], None
+        if env is not None:
+            self._spec.checks.release(env)
+            # One that has failed may fail to close too, which must not hide the cause.
+            with suppress(Exception) if self._has_given_up else nullcontext():
+                self._dispose(env)
+
+    def _begin(self, position: int, failures: int = 0) -> Reset:
+        """Begin a seeded episode, and try again for as long as restarts are allowed."""
+        while True:
+            try:
+                return self._reset(position, self._seeds.after(failures))
+            except Exception as error:
+                failures = self._discard(position, error)
+
+    def _discard(self, position: int, error: Exception, actions: Any = ()) -> int:
+        """Raise `error`, or close the member and return its failures at this step so far."""
+        # A new environment would cure neither a breach of the API nor a policy that has diverged.
+        if isinstance(error, UsageError) or not np.isfinite(actions).all():
+            raise error
+        index, clock, allowed = self.indices[position], self._clock, self._spec.env_restarts
+        self._failures = [*(f for f in self._failures if f[1] > clock - _WINDOW), (index, clock)]
+        count = sum(env == index for env, _ in self._failures)
+        if count > allowed:
+            self._has_given_up = True
+            if allowed:
+                error.add_note(
+                    f"Environment {index} has failed {count} times within {_WINDOW:,} of its "
+                    f"steps, which is more than env_restarts={allowed}."
+                )
+            elif clock > 1:
+                advice = "If it fails only now and then, --env-restarts 3 lets a run go on."
+                error.add_note(spelled(advice))
+            raise error
+        message = str(error)[:_LONGEST_MESSAGE]
+        self._spec.report(Restart(clock, index, type(error).__name__, message))
+        with suppress(Exception):
+            self._close(position)
+        return self._failures.count((index, clock))
+
+    def _checked(self, obs: Observations, first: int = 0, rewards: Any = ()) -> Observations:
+        """Refuse what cannot be trained on. `obs` is of the positions from `first` on."""
+        if fault := self._codecs.fault_in(obs, rewards):
+            raise self._error(first + fault[0], fault[1])
+        return obs
+
+    def _error(self, position: int, what: str) -> EnvError:
+        return env_error((position, what), self.indices, self._clock)
+
+
+def _joined(parts: list[Observations]) -> Observations:
+    return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}

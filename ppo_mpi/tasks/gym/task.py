@@ -19,14 +19,13 @@ from ppo_mpi.nets.network import ModelSpec
 from ppo_mpi.parallel.world import World
 from ppo_mpi.tasks.actor_critics import ActorCriticTask, Footprint, inert_without
 from ppo_mpi.tasks.backends import choose_backend, make_backend, may_share_passes
-from ppo_mpi.tasks.compiled.choice import choose_compiled, params_of
+from ppo_mpi.tasks.compiled.source import choose_compiled, params_of
 from ppo_mpi.tasks.gym.collector import EnvCollector
 from ppo_mpi.tasks.gym.evaluator import EnvEvaluator
 from ppo_mpi.tasks.gym.group import EnvGroup, Seeds
 from ppo_mpi.tasks.gym.player import CompiledPlayer, Player
 from ppo_mpi.tasks.gym.scales import scale_warnings
-from ppo_mpi.tasks.gym.source import EnvSource
-from ppo_mpi.tasks.gym.trial import SeedTrial
+from ppo_mpi.tasks.gym.source import EnvSource, SeedTrial
 
 _ENVS_MEASURED = 5
 

@@ -1,16 +1,57 @@
-"""The user's wrappers and their arguments, checked before any environment is made."""
+"""Wrappers: looking through them, loading the user's, and those of Atari's preprocessing."""
 
 import ast
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from typing import Any, NamedTuple
 
+import gymnasium as gym
+import numpy as np
+
+from ppo_mpi.base.encoding import storable_copy
 from ppo_mpi.config.naming import is_placeholder, load_named, name_of
 from ppo_mpi.config.options import Config, Named
-from ppo_mpi.errors import UsageError
+from ppo_mpi.errors import UsageError, import_extra
+from ppo_mpi.learn.state import Call
 
 _EXAMPLE = "'gymnasium.wrappers:TimeLimit(max_episode_steps=200)'"
+FRAME_SKIP = 4
+
+
+def wrapper_chain(env: Any) -> Iterator[Any]:
+    """Each wrapper from the outermost in, and then the environment."""
+    yield env
+    while isinstance(env, (gym.Wrapper, gym.vector.VectorWrapper)):
+        env = env.env
+        yield env
+
+
+def attribute_of(env: Any, name: str) -> Any:
+    """From the outermost layer that has it, or else from a vector environment's first member."""
+    inner = env.unwrapped
+    for layer in *wrapper_chain(env), inner, getattr(inner, "venv", None):
+        if hasattr(layer, name):
+            return getattr(layer, name)
+    return inner.call("get_wrapper_attr", name)[0] if members_have(inner, name) else None
+
+
+def members_have(vector_env: Any, name: str) -> bool:
+    """Whether it is made of single environments, which have this attribute."""
+    inner = vector_env.unwrapped
+    return holds_singles(inner) and bool(inner.call("has_wrapper_attr", name)[0])
+
+
+def holds_singles(inner: Any) -> bool:
+    holders = gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv
+    return isinstance(inner, holders) or getattr(inner, "holds_singles", False)
+
+
+def call_env(env: Any, call: Call) -> None:
+    name, arguments = call
+    if not callable(method := attribute_of(env, name)):
+        raise UsageError(f"call_envs: the environment has no method {name!r}. Check the name.")
+    method(*storable_copy(arguments))
 
 
 class Wrapper(NamedTuple):
@@ -28,6 +69,7 @@ class Wrapper(NamedTuple):
 
 
 def load_wrappers(config: Config) -> list[Wrapper]:
+    """Their arguments are checked here, before any environment is made."""
     wrappers = [_load(wrapper) for wrapper in config.wrappers]
     for wrapper in wrappers:
         try:
@@ -64,3 +106,65 @@ def _literals(call_text: str) -> tuple[list[Any], dict[str, Any]]:
     if len(keywords) != len(call.keywords):
         raise ValueError("a keyword is repeated or unpacked")
     return [ast.literal_eval(item) for item in call.args], keywords
+
+
+def ale_settings(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """For `gym.make`. The wrappers skip frames and repeat actions, so the emulator must not."""
+    # The preprocessing reads the screen itself, and a grey one is the cheapest to throw away.
+    return kwargs | {"frameskip": 1, "repeat_action_probability": 0.0, "obs_type": "grayscale"}
+
+
+def atari_preprocessed(env: Any, kwargs: dict[str, Any]) -> gym.Env:
+    """`kwargs` are those that `ale_settings` replaced, or none for a user's own factory."""
+    if not hasattr(env.unwrapped, "ale"):
+        raise UsageError("atari_preprocessing needs an ALE game. Pass --no-atari-preprocessing.")
+    import_extra("cv2", "atari", "Atari preprocessing")
+    env = StickyActions(env, kwargs.get("repeat_action_probability", 0.0))
+    try:
+        env = gym.wrappers.AtariPreprocessing(env, frame_skip=kwargs.get("frameskip", FRAME_SKIP))
+    except (ValueError, TypeError, AssertionError) as error:
+        raise UsageError(
+            f"atari_preprocessing does not fit this game: {error} Pass --no-atari-preprocessing, "
+            "or have your factory make it with frameskip=1."
+        ) from error
+    # A factory may have added wrappers of its own, or left ALE's sticky actions on.
+    return SavedGame(env) if kwargs else env
+
+
+class StickyActions(gym.Wrapper):
+    """Each frame keeps the last action by chance. ALE's own version hides that action's state."""
+
+    def __init__(self, env: gym.Env, chance: float) -> None:
+        super().__init__(env)
+        self._chance = chance
+        self.held_action: Any = None
+
+    def reset(self, **options: Any) -> Any:
+        self.held_action = np.zeros(self.action_space.shape or (), self.action_space.dtype)[()]
+        return self.env.reset(**options)
+
+    def step(self, action: Any) -> Any:
+        if not self._chance or self.np_random.random() >= self._chance:
+            self.held_action = action
+        return self.env.step(self.held_action)
+
+
+class SavedGame(gym.Wrapper):
+    """Saves the emulator, the held action and the screens of the preprocessing."""
+
+    saves_inner_layers = True
+
+    def state_dict(self) -> dict[str, Any]:
+        emulator = self.get_wrapper_attr("ale").cloneState(include_rng=True).serialize()
+        return {
+            "emulator": np.frombuffer(emulator, np.uint8),
+            "action": np.array(self.get_wrapper_attr("held_action")),
+            "screens": np.array(self.get_wrapper_attr("obs_buffer")),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        from ale_py import ALEState
+
+        self.get_wrapper_attr("ale").restoreState(ALEState(state["emulator"].tobytes()))
+        self.set_wrapper_attr("held_action", state["action"][()])
+        self.set_wrapper_attr("obs_buffer", list(state["screens"].copy()))

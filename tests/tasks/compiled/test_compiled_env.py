@@ -210,7 +210,7 @@ class Nested(Dial):
         ({"env": NoEnding}, r"must return \(reward, terminated\), not float64"),
         ({"env": Unseeded}, r"test_compiled_env.py:\d+ draws from a global generator"),
         ({"env": NotStatic}, r"needs a @staticmethod observe\(state, params, obs\)"),
-        ({"env": lambda one=Dial(): one}, "the same Dial each time"),  # noqa: B008
+        ({"env": lambda one=Dial(): one}, "already in use"),  # noqa: B008
         ({"env": Nested}, "observation_space must be a Box"),
         ({"env": Walk, "env_kwargs": {"strid": 1}}, "Did you mean stride"),
         ({"env": Walk, "env_kwargs": {"fault": 0.5}}, "fault must be a whole number"),

@@ -6,7 +6,7 @@ from types import ModuleType
 import numba
 import pytest
 
-from ppo_mpi.tasks.compiled.functions import Functions
+from ppo_mpi.tasks.compiled.jit import Functions
 
 SOURCE = """
 import math, numba, numpy as np, helpers

@@ -10,7 +10,7 @@ from gymnasium.envs.classic_control import CartPoleEnv, MountainCarEnv
 
 from ppo_mpi import Trainer, UsageError
 from ppo_mpi.config.options import Config
-from ppo_mpi.tasks.compiled.choice import choose_compiled
+from ppo_mpi.tasks.compiled.source import choose_compiled
 from ppo_mpi.tasks.gym.group import Seeds
 from ppo_mpi.tasks.gym.source import EnvSource
 from tests.support.runs import assert_same_run, rows, summary, tiny
@@ -29,12 +29,12 @@ def chosen(env, **options):
 @pytest.mark.parametrize("name", CLASSIC + MUJOCO)
 def test_a_twin_gives_gymnasiums_episodes(name):
     compiled, rng = chosen(name), np.random.default_rng(0)
-    codec = compiled.codecs.action
+    codec = compiled.spec.codecs.action
     with (
         closing(compiled.group([0], Seeds(0))) as twins,
         closing(EnvSource(Config(name)).single()) as env,
     ):
-        twins.keeps_every_final, twin, theirs = True, twins._envs[0], env.unwrapped
+        twins.keeps_every_final, twin, theirs = True, twins._members[0], env.unwrapped
         seen, _ = env.reset(seed=Seeds(0).of(0))
         for step in range(STEPS or (150 if name in MUJOCO else 1100)):
             np.testing.assert_allclose(twins.obs["vector"][0], seen, rtol=1e-6, atol=1e-6)

@@ -11,7 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from ppo_mpi import UsageError, evaluate_policy
 from ppo_mpi.errors import TrainingError
-from ppo_mpi.tasks.gym import trial
+from ppo_mpi.tasks.gym import source
 from tests.support.faulty import Ageing, Drift
 from tests.support.misread import Ticks, altered, showing
 from tests.support.puzzles import Recall, vector_of
@@ -127,7 +127,7 @@ def test_what_would_be_misread_is_refused_before_a_run_folder_is_made(case):
 
 
 def test_an_environment_too_slow_for_a_trial_is_made_once_and_still_checked(monkeypatch, capsys):
-    monkeypatch.setattr(trial, "_TOO_SLOW", -1)
+    monkeypatch.setattr(source, "_TOO_SLOW", -1)
     made = []
     with pytest.raises(UsageError, match="4 values"):
         short(

@@ -11,7 +11,7 @@ import pytest
 from ppo_mpi import Trainer, UsageError, load_policy
 from ppo_mpi.config.options import Config
 from ppo_mpi.config.resolve import find_preset
-from ppo_mpi.tasks.gym.envpool import PoolFactory, pool_id
+from ppo_mpi.tasks.gym.adapters import PoolFactory, pool_id
 from ppo_mpi.tasks.gym.group import Seeds
 from ppo_mpi.tasks.gym.source import EnvSource
 from tests.support.runs import assert_same_run, rows, tiny

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from ppo_mpi import Trainer, evaluate_policy
-from ppo_mpi.tasks.gym import restarts
 from tests.support.core_envs import Counting, watch_the_loss
 from tests.support.faulty import Drift
 from tests.support.puzzles import vector_of
@@ -112,11 +111,26 @@ def test_a_hopeless_environment_ends_the_run_with_its_own_exception(how):
 
 
 def test_the_limit_is_on_each_environments_rate():
-    record, error = restarts.Restarts(1, lambda restart: None), OSError()
-    for index, clock in (0, 5), (1, 6), (0, 10_005):
-        assert record.admit(error, index, clock, ()) == 1
-    with pytest.raises(OSError, match="2 times"):
-        record.admit(error, 0, 20_004, ())
+    clocks, failing = [0, 0], {(0, 5), (1, 6), (0, 10_005), (0, 20_004)}
+    made, failed = [], []
+
+    class Scripted(Drift):
+        def __init__(self):
+            super().__init__()
+            self.slot = failed.pop() if failed else len(made)
+            made.append(self)
+
+        def step(self, action):
+            clocks[self.slot] += 1
+            if (self.slot, clocks[self.slot]) in failing:
+                failed.append(self.slot)
+                raise OSError
+            return super().step(action)
+
+    options = {"num_envs": 2, "rollout_steps": 20_010, "batch_size": 40_020, "check_env": "never"}
+    with pytest.raises(OSError, match="failed 2 times"):
+        tiny("run", env=Scripted, env_restarts=1, total_steps=40_020, **options).fit()
+    assert clocks == [20_004, 20_003]
 
 
 def test_a_failed_run_is_resumed_and_evaluated_with_restarts_allowed(capsys):

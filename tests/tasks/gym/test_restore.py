@@ -56,11 +56,11 @@ def test_calls_are_made_again_at_their_moments_in_the_episode():
 @pytest.mark.parametrize(
     ("env", "reason"),
     [
-        (faulty.Ageing, "replaying its episode gave another observation"),
+        (faulty.Ageing, "taking its episode's actions again gave another observation"),
         (faulty.Forgetful, "does not restore 'x'"),
         (faulty.Unsavable, "its state_dict holds a value of type object"),
         (faulty.Unloadable, "its load_state_dict raised NotImplementedError"),
-        (faulty.Brittle, "replaying its episode raised ValueError"),
+        (faulty.Brittle, "taking its episode's actions again raised ValueError"),
     ],
 )
 def test_an_environment_that_cannot_be_restored_says_why_once_and_begins_anew(env, reason, capsys):
@@ -71,12 +71,12 @@ def test_an_environment_that_cannot_be_restored_says_why_once_and_begins_anew(en
     assert errors.count(reason) == errors.count("begins a new episode") == 1
 
 
-def test_replay_stops_at_its_bound(monkeypatch, capsys):
-    monkeypatch.setattr(sync, "REPLAY_LIMIT", 40)
+def test_an_episode_longer_than_the_kept_actions_begins_anew(monkeypatch, capsys):
+    monkeypatch.setattr(sync, "KEPT_ACTIONS", 40)
     tiny("run", env=faulty.Drift, env_kwargs={"length": 60}).fit(stop_after_three_iterations)
     # Had the old episodes gone on, all would have ended by step 64.
     assert Trainer(resume="run").fit()["episodes"] == 0
-    assert "steps that are replayed" in capsys.readouterr().err
+    assert "steps whose actions are kept" in capsys.readouterr().err
 
 
 class Jammed(faulty.Drift):

@@ -1,15 +1,17 @@
 import random
 import sys
 import warnings
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 
-from ppo_mpi import Trainer, UsageError
+from ppo_mpi import Trainer, UsageError, evaluate_policy
 from ppo_mpi.config.options import Config
 from ppo_mpi.tasks.gym.group import Seeds
 from ppo_mpi.tasks.gym.source import EnvSource
+from tests.support.compiled_envs import Balance
 from tests.support.jobs import command
 from tests.support.puzzles import Count
 from tests.support.runs import assert_same_run, rows, summary, tiny, tiny_flags
@@ -85,10 +87,35 @@ def test_lunar_lander_trains_from_a_preset():
     assert rows("run", "epochs")[0]["entropy"] == pytest.approx(np.log(4), abs=0.01)
 
 
-def test_mujoco_is_silent_and_leaves_no_log_file(capfd, tmp_path):
-    tiny("run", env="HalfCheetah-v5", num_envs=2, total_steps=32).fit()
+@pytest.mark.parametrize("vector", ["compiled", "sync"])
+def test_gymnasiums_own_mujoco_model_earns_no_warning_and_no_log_file(vector, capfd, tmp_path):
+    options = {"num_envs": 2, "total_steps": 32, "env_kwargs": {"max_episode_steps": 5}}
+    tiny("run", env="HalfCheetah-v5", vector=vector, eval_every=32, **options).fit()
+    evaluate_policy("run", 1)
     assert capfd.readouterr() == ("", "")
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def test_mujoco_is_silent_too_where_a_factory_is_the_first_to_import_it(tmp_path):
+    Path("cheetah.py").write_text(
+        "import gymnasium\ndef make(): return gymnasium.make('HalfCheetah-v5', max_episode_steps=5)"
+    )
+    trained = command("train", *tiny_flags(env="cheetah:make", total_steps=128, out="run"))
+    assert "settotalmass" not in trained.stderr + command("evaluate", "run").stderr
+    assert not (tmp_path / "MUJOCO_LOG.TXT").exists()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_warning_about_the_users_own_mujoco_model_is_said_once(compiled, capfd):
+    own = Path("own.xml").absolute()
+    own.write_text(
+        Path(Balance.model_path).read_text().replace("<compiler ", '<compiler settotalmass="9" ')
+    )
+    options = {"env": "InvertedPendulum-v5", "env_kwargs": {"xml_file": str(own)}}
+    if compiled:
+        options = {"env": type("Own", (Balance,), {"model_path": own})}
+    tiny("run", total_steps=128, **options).fit()
+    assert capfd.readouterr().err.count("'settotalmass' is deprecated") == 1
 
 
 def test_a_warning_at_construction_is_said_once_for_all_environments_and_ranks():
@@ -97,9 +124,9 @@ def test_a_warning_at_construction_is_said_once_for_all_environments_and_ranks()
 
 
 def test_warnings_are_left_alone_once_the_environments_are_made():
-    before = warnings.showwarning
+    before = warnings.showwarning, list(sys.meta_path)
     EnvSource(Config(env=Count)).close()
-    assert warnings.showwarning is before
+    assert (warnings.showwarning, sys.meta_path) == before
 
 
 @pytest.mark.parametrize(

@@ -1,30 +1,32 @@
-"""Decide whether a run's environments are compiled."""
+"""Decide whether a run's environments are compiled, trying a twin against Gymnasium first."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
+from copy import copy
 from typing import Any, NamedTuple
 
 import gymnasium as gym
+import numpy as np
 
 from ppo_mpi.base.messages import log
 from ppo_mpi.errors import UsageError
-from ppo_mpi.nets.codecs import Codecs
-from ppo_mpi.tasks.compiled.env import CompiledEnv
-from ppo_mpi.tasks.compiled.mujoco_env import CompiledMujocoEnv
-from ppo_mpi.tasks.compiled.twins import difference, twin_class, twin_maker
-from ppo_mpi.tasks.gym.group import EnvGroup, Seeds
-from ppo_mpi.tasks.gym.layers import layers_of
-from ppo_mpi.tasks.gym.library_warnings import logging_warnings
+from ppo_mpi.tasks.compiled.env import CompiledEnv, CompiledMujocoEnv
+from ppo_mpi.tasks.compiled.twins import twin_class, twin_maker
+from ppo_mpi.tasks.gym.factory import logging_warnings
+from ppo_mpi.tasks.gym.group import EnvGroup, GroupSpec, Seeds
 from ppo_mpi.tasks.gym.source import EnvSource
+from ppo_mpi.tasks.gym.wrappers import wrapper_chain
 
 # What `gymnasium.make` adds. Compiled code keeps the time limit, and the others change nothing.
 _ADDED = gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker
 _NOT_COMPILED = "reset", "step", "action_masks"
+_TRIAL_STEPS = 64
+# Gymnasium computes parts of some tasks in float32.
+_TOLERANCE = 1e-5
 
 
-class Compiled(NamedTuple):
-    make: Callable[[], CompiledEnv]
-    codecs: Codecs
+class CompiledSource(NamedTuple):
+    spec: GroupSpec
     is_twin: bool
     # Whether Gymnasium's own environment reports anything that the twin does not.
     lacks_info: bool = False
@@ -32,28 +34,28 @@ class Compiled(NamedTuple):
     def group(self, indices: Sequence[int], seeds: Seeds) -> EnvGroup:
         from ppo_mpi.tasks.compiled.group import CompiledEnvs  # which imports Numba
 
-        return CompiledEnvs(self.make, self.codecs, indices, seeds)
+        return CompiledEnvs(self.spec, indices, seeds)
 
 
-def choose_compiled(source: EnvSource, is_resumed: bool) -> Compiled | None:
+def choose_compiled(source: EnvSource, is_resumed: bool) -> CompiledSource | None:
     """`source` makes the uncompiled environments. Every rank comes to the same answer."""
     asked = source.config.vector
     if asked not in ("auto", "compiled"):
         return None
     first = source.spares[0] if source.vector == "sync" else None
-    found: Compiled | str = "it is neither a CompiledEnv nor a Gymnasium task that has a twin"
+    found: CompiledSource | str = "it is neither a CompiledEnv nor a Gymnasium task that has a twin"
     if is_own := bool(first and isinstance(first.unwrapped, CompiledEnv)):
         found = _own(source, first)
     elif first and source.factory and twin_class(source.factory.spec):
         found = _twin(source, is_resumed)
-    if isinstance(found, Compiled) and source.config.env_restarts:
+    if isinstance(found, CompiledSource) and source.config.env_restarts:
         if is_resumed:
             log.warning("env_restarts has no effect in this run, whose environments are compiled.")
         else:
             found = "env_restarts rebuilds only environments that run in Python"
-    if isinstance(found, Compiled):
+    if isinstance(found, CompiledSource):
         found = _numba_fault() or found
-    if isinstance(found, Compiled):
+    if isinstance(found, CompiledSource):
         return found
     if asked == "compiled":
         raise UsageError(f"The environment cannot be compiled: {found}. Use --vector sync.")
@@ -76,8 +78,8 @@ def _numba_fault() -> str | None:
     return "NUMBA_DISABLE_JIT is set" if getattr(numba.config, "DISABLE_JIT", False) else None
 
 
-def _own(source: EnvSource, env: Any) -> Compiled | str:
-    *wrappers, inner = layers_of(env)
+def _own(source: EnvSource, env: Any) -> CompiledSource | str:
+    *wrappers, inner = wrapper_chain(env)
     if others := [layer for layer in wrappers if type(layer) not in _ADDED]:
         return f"it is wrapped in {type(others[0]).__name__}"
     for name in _NOT_COMPILED:
@@ -85,17 +87,17 @@ def _own(source: EnvSource, env: Any) -> Compiled | str:
             return f"it overrides {name}, which compiled code would not call"
 
     def make() -> CompiledEnv:
-        *wrappers, inner = layers_of(source.single())
+        *wrappers, inner = wrapper_chain(source.single())
         limits = [getattr(layer, "_max_episode_steps", None) for layer in wrappers]
         inner.max_episode_steps = min(
             filter(None, [*limits, inner.max_episode_steps]), default=None
         )
         return inner
 
-    return Compiled(make, source.codecs, is_twin=False)
+    return CompiledSource(GroupSpec(make, source.codecs, source.checks), is_twin=False)
 
 
-def _twin(source: EnvSource, is_resumed: bool) -> Compiled | str:
+def _twin(source: EnvSource, is_resumed: bool) -> CompiledSource | str:
     factory = source.factory
     assert factory
     assert factory.spec
@@ -114,7 +116,7 @@ def _twin(source: EnvSource, is_resumed: bool) -> Compiled | str:
     except UsageError as error:  # such as a value of a type that only Gymnasium takes
         return str(error).rstrip(".")
     with closing(twin), closing(source.single()) as env:
-        lacks_info, differing = isinstance(twin, CompiledMujocoEnv), difference(twin, env)
+        lacks_info, differing = isinstance(twin, CompiledMujocoEnv), _difference(twin, env)
     if lacks_info and source.config.info_keys and not is_resumed:
         return "info_keys needs Gymnasium's own environment"
     if differing:
@@ -122,4 +124,43 @@ def _twin(source: EnvSource, is_resumed: bool) -> Compiled | str:
         if not is_resumed:
             return reason
         log.warning(f"This run goes on with its compiled environment, although {reason}.")
-    return Compiled(make, source.codecs, True, lacks_info)
+    return CompiledSource(GroupSpec(make, source.codecs, source.checks), True, lacks_info)
+
+
+def _difference(twin: CompiledEnv, env: Any) -> str | None:
+    """What first differs when both get the same seed and actions.
+
+    A classic task is also put into random states, since random actions reach few of them.
+    """
+    if (twin.observation_space, twin.action_space) != (env.observation_space, env.action_space):
+        return "spaces"
+    space, rng = twin.action_space, np.random.default_rng(0)
+    states, ended = getattr(twin, "trial_states", None), True
+    for step in range(_TRIAL_STEPS if states is None else 4 * _TRIAL_STEPS):
+        if ended and not _alike(twin.reset(seed=step)[0], env.reset(seed=step)[0]):
+            return "start states"
+        if states and step >= _TRIAL_STEPS:
+            twin.state[:] = rng.uniform(*states).astype(np.float32)
+            env.unwrapped.state = twin.state.copy()
+        action = _action(space, step)
+        ours, theirs = twin.step(copy(action)), env.step(action)
+        parts = "observations", "rewards", "endings", "time limits"
+        for part, first, second in zip(parts, ours, theirs, strict=False):
+            if not _alike(first, second):
+                return part
+        ended = ours[2] or ours[3]
+    return None
+
+
+def _action(space: Any, step: int) -> Any:
+    """The same for both, and leaving the space's own generator alone."""
+    share = np.modf(np.sqrt(step + 2.0) * 1000 * np.arange(1, 1 + (space.shape or (1,))[0]))[0]
+    if not space.shape:
+        return int(share[0] * space.n)
+    return (space.low + share * (space.high - space.low)).astype(space.dtype)
+
+
+def _alike(first: Any, second: Any) -> bool:
+    if not isinstance(first, np.ndarray):
+        return abs(float(first) - float(second)) <= _TOLERANCE
+    return bool(abs(np.subtract(first, second, dtype=float)).max() <= _TOLERANCE)
