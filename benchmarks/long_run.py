@@ -1,4 +1,4 @@
-"""Memory over a run ten times its preset's length, and the time that a checkpoint takes.
+"""Memory over a run ten times its preset's length, and the time that its checkpoints take.
 
 Run `[mpirun -n RANKS] python benchmarks/long_run.py [--env ID] [--times 10]`. It needs Linux.
 """
@@ -11,13 +11,11 @@ import time
 from pathlib import Path
 
 from mpi4py.MPI import COMM_WORLD
-from ppo_mpi.run.checkpointing import Checkpointer
 
 from ppo_mpi import Trainer
-from ppo_mpi.config.options import Config
-from ppo_mpi.run.checkpoints import list_checkpoints
+from ppo_mpi.run.saving import Saver
 
-SAMPLES, CHECKPOINTS = 10, 40
+SAMPLES = 10
 
 
 def resident_megabytes() -> float:
@@ -25,40 +23,40 @@ def resident_megabytes() -> float:
 
 
 def time_saves() -> list[float]:
-    """A list that gets the seconds of each checkpoint, from the replica check to the last sync."""
+    """A list that gets the seconds of each checkpoint, with the policy files that follow it."""
     seconds: list[float] = []
-    save = Checkpointer.save
+    save = Saver.save
 
     def timed(*arguments, **keywords):
         start = time.perf_counter()
-        save(*arguments, **keywords)
+        answer = save(*arguments, **keywords)
         seconds.append(time.perf_counter() - start)
+        return answer
 
-    Checkpointer.save = timed
+    Saver.save = timed
     return seconds
 
 
 def measure(env: str, times: float, out: Path) -> None:
     steps = round(times * Trainer(env).total_steps)
     saves, memory = time_saves(), []
-    trainer = Trainer(
-        env, out=out, total_steps=steps, checkpoint_every=steps // CHECKPOINTS, quiet=True
-    )
+    trainer = Trainer(env, out=out, total_steps=steps, quiet=True)
+    start = time.perf_counter()
     for _ in trainer.fitter():
         if trainer.env_steps + trainer.num_envs > steps * (len(memory) + 1) / SAMPLES:
             memory.append(resident_megabytes())
+    seconds = time.perf_counter() - start
     ranks = COMM_WORLD.gather(memory)
     if not ranks:
         return
     print(f"{env}, {trainer.env_steps:,} steps. Resident MB after each tenth of the run:")
     for rank, sizes in enumerate(ranks):
         print(f"  rank {rank}:", *(f"{size:.1f}" for size in sizes))
-    size = sum(path.stat().st_size for path in list_checkpoints(out)[-1].iterdir())
+    size = sum(path.stat().st_size for path in max((out / "checkpoints").iterdir()).iterdir())
     median, longest = statistics.median(saves), max(saves)
-    interval = 60 * Config.checkpoint_minutes
     print(
         f"{len(saves)} checkpoints of {size / 1e6:.2f} MB: median {median:.3f} s, "
-        f"longest {longest:.3f} s, which is {longest / interval:.3%} of {interval:g} s."
+        f"longest {longest:.3f} s, in all {sum(saves) / seconds:.2%} of {seconds:.1f} s."
     )
 
 
