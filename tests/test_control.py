@@ -10,11 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppo_mpi import Trainer, control
+from ppo_mpi import Trainer, UsageError, control
 from ppo_mpi.config.flags import run_command
 from ppo_mpi.config.options import LIVE_OPTIONS
 from ppo_mpi.config.values import read_live_values
-from ppo_mpi.errors import UsageError
 from ppo_mpi.run.inbox import Inbox, send
 from ppo_mpi.run.lock import FolderLock
 from tests.support.jobs import command, started

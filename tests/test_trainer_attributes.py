@@ -1,6 +1,6 @@
 import pytest
 
-from ppo_mpi.errors import UsageError
+from ppo_mpi import UsageError
 from tests.support.runs import tiny
 
 

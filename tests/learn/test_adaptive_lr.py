@@ -2,10 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from ppo_mpi import Trainer
+from ppo_mpi import Trainer, UsageError
 from ppo_mpi.config.options import Config
 from ppo_mpi.config.plan import plan_for
-from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.step_size import AdaptiveLr, steered
 from tests.support.games import Nim
 from tests.support.runs import assert_same_on_one_rank, assert_same_run, rows, tiny

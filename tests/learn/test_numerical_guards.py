@@ -5,6 +5,7 @@ import pytest
 
 from ppo_mpi.errors import TrainingError
 from ppo_mpi.run.checkpoints import read_latest
+from tests.support.endings import saved_iteration
 from tests.support.jobs import python
 from tests.support.runs import rows, summary, tiny
 
@@ -51,12 +52,11 @@ def test_replicas_that_differ_in_one_bit_end_the_job_and_are_not_saved():
         "from tests.support.runs import tiny\n"
         "def nudge(trainer, epoch, step):\n"
         "    if (trainer.rank, step) == (1, 16):\n"
-        "        weights = trainer._task.policy.backend.vectors()['weights'].copy()\n"
-        "        weights[0] = np.nextafter(weights[0], np.float32(9))\n"
-        "        trainer._task.policy.backend.load_vectors({'weights': weights})\n"
+        "        weights = trainer.model.policy_head.weight.detach().numpy()\n"
+        "        weights[0, 0] = np.nextafter(weights[0, 0], np.float32(9))\n"
         "tiny('run', checkpoint_every=128).fit(nudge)\n"
     )
     result = python("-c", script, ranks=2)
     assert result.returncode == 1
     assert result.stderr.count("buffers of ranks [1] differ from rank 0's") == 1
-    assert read_latest(Path("run"))[1]["run"]["iteration"] == 1
+    assert saved_iteration("run") == 1

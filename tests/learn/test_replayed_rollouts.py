@@ -5,7 +5,6 @@ import pytest
 from ppo_mpi import Trainer, UsageError
 from ppo_mpi.config.options import Config
 from ppo_mpi.config.plan import plan_for
-from ppo_mpi.config.resolve import resolve
 from tests.support.losses import (
     assert_resumes_exactly,
     decoupled_loss,
@@ -13,7 +12,7 @@ from tests.support.losses import (
     state_value,
     watch_shares,
 )
-from tests.support.runs import assert_same_on_one_rank, heard, rows, tiny
+from tests.support.runs import assert_same_on_one_rank, rows, tiny
 
 
 class Logged(gym.Wrapper):
@@ -153,8 +152,8 @@ def test_replay_has_the_same_bits_on_any_rank_count(comm, shared_path, prioritiz
     ],
 )
 def test_replay_shrinks_what_is_not_given(given, expected):
-    config = resolve({"preset": None} | given, 1)
-    assert (config.rollout_steps, config.epochs, config.batch_size, config.clip) == expected
+    trainer = Trainer(**{"preset": "none"} | given)
+    assert (trainer.rollout_steps, trainer.epochs, trainer.batch_size, trainer.clip) == expected
 
 
 def test_a_batch_may_be_as_large_as_all_replayed_rollouts():
@@ -171,8 +170,6 @@ def test_invariant_scaling_rounds_the_replayed_rollouts_up_to_the_batch():
     assert plan_for(config).rollout_steps == 32  # 8 × 31 × 4 is 992
 
 
-def test_batch_auto_says_when_replays_sizes_leave_it_no_room():
-    said = []
-    with heard(said.append):
-        resolve({"preset": None, "replay_iterations": 2, "epochs": 1, "batch_auto": True}, 1)
-    assert "both of its bounds are 64" in said[-1]
+def test_batch_auto_says_when_replays_sizes_leave_it_no_room(capsys):
+    Trainer(preset="none", replay_iterations=2, epochs=1, batch_auto=True, total_steps=64).fit()
+    assert "both of its bounds are 64" in capsys.readouterr().out

@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ppo_mpi import Trainer, load_policy
-from ppo_mpi.base.files import BEST_POLICY
-from ppo_mpi.errors import TrainingError, UsageError
+from ppo_mpi import Trainer, UsageError, load_policy
+from ppo_mpi.errors import TrainingError
 from ppo_mpi.run.checkpoints import (
     list_checkpoints,
     read_latest,
@@ -22,7 +21,7 @@ from tests.support import runs
 from tests.support.endings import saved_iterations
 from tests.support.runs import TINY, assert_same_run, summary
 
-RUN = Path("run")
+RUN, BEST_POLICY = Path("run"), "best_policy.safetensors"
 # The snapshot at a run's start would shift the numbers of the checkpoints.
 tiny = partial(runs.tiny, snapshots=False)
 
@@ -58,7 +57,7 @@ def test_checkpoints_come_by_steps_by_time_and_at_the_end_and_the_latest_stay(op
     assert saved_iterations(RUN) == iterations
     names = {path.name for path in (RUN / "checkpoints").rglob("*") if path.is_file()}
     assert names == {"state.json", "arrays.safetensors"}
-    assert (RUN / "best_policy.safetensors").is_file()
+    assert (RUN / BEST_POLICY).is_file()
 
 
 DAMAGE = {

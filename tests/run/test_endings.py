@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from ppo_mpi import Trainer, train
+from ppo_mpi import Trainer, UsageError, train
 from ppo_mpi.config.flags import run_command
-from ppo_mpi.errors import TrainingError, UsageError
+from ppo_mpi.errors import TrainingError
 from ppo_mpi.run import inbox, saving, steering
 from ppo_mpi.tasks.gym.task import EnvTask
 from tests.support.endings import fail, kill, leave_request, saved_iteration, weights

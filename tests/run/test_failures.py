@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from ppo_mpi import Trainer, replay
-from ppo_mpi.errors import TrainingError, UsageError
+from ppo_mpi import Trainer, UsageError, replay
+from ppo_mpi.errors import TrainingError
 from tests.support.endings import files, saved_iteration
 from tests.support.faulty import Drift, Faulty
 from tests.support.jobs import command, python

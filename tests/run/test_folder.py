@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ppo_mpi import Trainer
-from ppo_mpi.errors import UsageError
+from ppo_mpi import Trainer, UsageError
 from tests.support.endings import fail, files, kill, saved_iteration
 from tests.support.runs import assert_same_run, summary, tiny
 

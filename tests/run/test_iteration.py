@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 from ppo_mpi import Trainer, UsageError, load_policy
-from ppo_mpi.config.resolve import resolve
 from ppo_mpi.errors import TrainingError
-from tests.support.runs import assert_same_run, heard, rows, tiny
+from tests.support.runs import assert_same_run, rows, tiny
 
 
 class Doors(gym.Env):
@@ -67,18 +66,17 @@ def test_a_kl_limit_cannot_freeze_a_run_whose_proximal_policy_lags(lagging):
     ],
 )
 def test_an_id_finds_its_preset_however_it_is_written_and_a_factory_finds_none(env, preset):
-    assert resolve({"env": env}, 1).preset == preset
+    assert Trainer(env).preset == preset
 
 
 def test_a_presets_option_gives_way_to_a_given_one_that_excludes_it():
-    assert resolve({"env": "Hopper-v5"}, 1).recompute_advantages
-    assert not resolve({"env": "Hopper-v5", "recurrent": "gru"}, 1).recompute_advantages
+    assert Trainer("Hopper-v5").recompute_advantages
+    assert not Trainer("Hopper-v5", recurrent="gru").recompute_advantages
 
 
-def test_an_option_with_no_effect_is_named():
-    said = []
-    with heard(said.append):
-        resolve({"aux_epochs": 3, "algo": "ppo-ewma", "ewma_decay": 0.5}, 1)
+def test_an_option_with_no_effect_is_named(capsys):
+    tiny("run", aux_epochs=3, algo="ppo-ewma", ewma_decay=0.5, quiet=False).fit()
+    said = [line for line in capsys.readouterr().out.splitlines() if "no effect" in line]
     assert said == ["aux_epochs has no effect without a ppg algo."]
 
 

@@ -4,9 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ppo_mpi import Trainer
-from ppo_mpi.errors import UsageError
-from ppo_mpi.run.checkpoints import list_checkpoints, read_latest
+from ppo_mpi import Trainer, UsageError
+from ppo_mpi.run.checkpoints import read_latest
 from tests.support.endings import fail, files, kill
 from tests.support.faulty import Drift
 from tests.support.runs import TINY, assert_same_run, rows, summary, tiny, wait_for_all
@@ -175,7 +174,7 @@ def test_a_flag_overrides_only_when_it_differs_from_the_value_last_given():
 def test_an_override_keeps_its_moment_when_an_older_checkpoint_is_used():
     tiny("run", checkpoint_every=128).fit(stop_at(4))
     kill(Trainer(resume="run", lr=1e-4), 5)
-    for path in list_checkpoints(Path("run"))[1:]:
+    for path in sorted(Path("run/checkpoints").iterdir())[1:]:
         (path / "state.json").write_text("")
     Trainer(resume="run", lr=1e-4).fit()
     assert summary("run")["resumes"][-1]["iteration"] == 1

@@ -5,8 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ppo_mpi import Trainer
-from ppo_mpi.errors import UsageError
+from ppo_mpi import Trainer, UsageError
 from tests.support.losses import watch_shares
 from tests.support.runs import assert_same_run, rows, summary, tiny
 from tests.support.steering import GROWING, Clock, Wide, asking, column, sources

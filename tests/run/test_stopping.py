@@ -4,8 +4,7 @@ import time
 
 import pytest
 
-from ppo_mpi import Trainer
-from ppo_mpi.errors import UsageError
+from ppo_mpi import Trainer, UsageError
 from tests.support.jobs import python
 from tests.support.runs import assert_same_run, summary, tiny
 

@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ppo_mpi import Trainer, load_policy
+from ppo_mpi import Trainer, UsageError, load_policy
 from ppo_mpi.base.files import FORMAT
-from ppo_mpi.errors import UsageError
 from ppo_mpi.run.checkpoints import read_latest
 from tests.support.runs import rows, summary
 from tests.support.stored_run import FIXTURES
