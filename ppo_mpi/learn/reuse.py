@@ -57,7 +57,6 @@ class ReplayPpo(Ppo):
     def _pooled(self, position: int, rollout: Rollout) -> Rollout:
         """Store the rollout, and return all that the shard's buffer now holds."""
         buffer, window = self._buffers[position], self.context.plan.replay_iterations
-        assert rollout.tails
         steps = {name: field for name, field in rollout.steps.items() if name not in _NOT_REPLAYED}
         steps["next_obs"] = rollout.next_obs()
         if "valid" in rollout.steps:
@@ -72,9 +71,8 @@ class ReplayPpo(Ppo):
         if not self.context.plan.has_rollout_hook:
             del steps["next_obs"]
         tails, shape = Tails(rollout.tails.actor, rows, after), (1, len(steps["cut"]))
-        pool = Rollout(
-            steps | {"ratio": None}, rollout.report, shape, tails=tails, codec=rollout.codec
-        )
+        pool = Rollout(steps | {"ratio": None}, rollout.report, shape, codec=rollout.codec)
+        pool.tails = tails
         logp = pool.reassess()
         if not self.context.plan.has_ewma:
             pool.steps["logp_proximal"] = logp

@@ -6,6 +6,7 @@ every kind of task: it cuts the episodes, bootstraps, finishes the rewards and f
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from itertools import chain
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
@@ -119,18 +120,23 @@ class Rollout:
     # has one entry a row, such as the memory that the sequence starts from.
     row_steps: int | None = None
     context: Tree = field(default_factory=dict)
-    tails: Tails | None = None
+    # Most runs never ask for the tails again, so they are found only on demand.
+    find_tails: Callable[[], Tails] | None = None
     codec: ObservationCodec | None = None
     seconds_in_env: float = 0.0
     # Whose it is, where a run has several policies.
     policy: str = ""
+
+    @cached_property
+    def tails(self) -> Tails:
+        assert self.find_tails
+        return self.find_tails()
 
     def next_obs(self) -> Observations:
         """The observation after each step. After a terminated one it is right only if a hook
         had the environments keep it."""
         if "next_obs" in self.steps:
             return self.steps["next_obs"]
-        assert self.tails
         following = {name: np.roll(self.steps["obs"][name], -1, 0) for name in self.tails.obs}
         for name, obs in self.tails.obs.items():
             following[name][self.tails.rows] = obs
@@ -139,7 +145,6 @@ class Rollout:
     def reassess(self) -> np.ndarray:
         """Give the steps the present network's values. Returns its log-probabilities."""
         steps = self.steps
-        assert self.tails
         logp, steps["value"] = self.tails.actor.score(steps["obs"], steps["action"])
         steps["next_value"] = self.tails.next_values(steps["value"])
         if "valid" in steps:  # padding must add nothing to a hook's sum over the steps
@@ -183,10 +188,10 @@ def build_rollouts(
     tracks: Tracks, plan: Config, extra_rewards: ExtraRewards | None = None
 ) -> list[Rollout]:
     """One for each of the tracks' shards, with the bits that it would have alone."""
-    count, valid, is_whole = len(tracks.shards), tracks.valid, tracks.valid.all()
-    whole = tracks.steps | _episode_marks(tracks) | {"next_value": _next_values(tracks, plan)}
-    steps, context = _dealt(whole, count), _dealt(tracks.context, count)
-    tails, rollouts = _dealt_tails(tracks), []
+    count, valid, all_real = len(tracks.shards), tracks.valid, tracks.valid.all()
+    fields = tracks.steps | _episode_marks(tracks) | {"next_value": _next_values(tracks, plan)}
+    steps, context = _dealt(fields, count), _dealt(tracks.context, count)
+    tails, rollouts = tracks.tails, []
     for position, shard in enumerate(tracks.shards):
         own = slice(position, None, count)
         rollout = Rollout(
@@ -195,12 +200,12 @@ def build_rollouts(
             shape=(len(valid[own]), tracks.length),
             row_steps=tracks.row_steps,
             context=context[position],
-            tails=tails[position],
+            find_tails=tails and partial(_dealt_tails, tails, valid.shape[1], position, count),
             codec=tracks.codec,
             seconds_in_env=tracks.seconds_in_env / count,
             policy=tracks.policy,
         )
-        if not (is_whole or valid[own].all()):
+        if not (all_real or valid[own].all()):
             rollout.steps["valid"] = valid[own].ravel()
         if tracks.discounted is not None:
             terms = extra_rewards(rollout, shard) if extra_rewards else {}
@@ -213,9 +218,10 @@ def _episode_marks(tracks: Tracks) -> Tree:
     """`done`, `cut` and `first`."""
     done = tracks.steps["terminated"] | tracks.truncated
     going_on = tracks.valid & ~done
-    cut = np.ones(done.shape, bool)
-    cut[:, :-1] = ~(going_on[:, :-1] & tracks.valid[:, 1:])
-    first = ~np.column_stack([tracks.under_way, going_on[:, :-1]])
+    cut, first = ~going_on, np.empty_like(done)
+    cut[:, :-1] |= ~tracks.valid[:, 1:]
+    cut[:, -1] = True
+    first[:, 0], first[:, 1:] = ~tracks.under_way, ~going_on[:, :-1]
     if not tracks.resets_when_idle:
         first &= tracks.valid
     return {"done": done, "cut": cut, "first": first}
@@ -249,18 +255,12 @@ def _dealt(steps: Any, shards: int) -> list[Any]:
     return [np.ascontiguousarray(steps[j::shards]).reshape(shape) for j in range(shards)]
 
 
-def _dealt_tails(tracks: Tracks) -> Sequence[Tails | None]:
-    """Several shards' lose their memory: only a policy with none is ever reassessed."""
-    tails, shards, length = tracks.tails, len(tracks.shards), tracks.valid.shape[1]
-    if tails is None or shards == 1:
-        return [tails] * shards
+def _dealt_tails(tails: Tails, length: int, position: int, shards: int) -> Tails:
+    """One shard's part of the tails of tracks that have `length` steps."""
     track, step = np.divmod(tails.rows, length)
-    order = np.argsort(track % shards, kind="stable")
-    rows = (track // shards * length + step)[order]
-    obs = {name: array[order] for name, array in tails.obs.items()}
-    ends = np.bincount(track % shards, minlength=shards).cumsum().tolist()
-    spans = map(slice, [0, *ends], ends)
-    return [Tails(tails.actor, rows[s], {k: a[s] for k, a in obs.items()}) for s in spans]
+    own = track % shards == position
+    obs, memory = tree_map(itemgetter(own), (tails.obs, tails.memory))
+    return Tails(tails.actor, (track // shards * length + step)[own], obs, memory)
 
 
 def _finish(

@@ -6,6 +6,7 @@ does, and what it adds to a recording's `steps` reaches the loss.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from operator import itemgetter
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import numpy as np
 
 from ppo_mpi.base.messages import log
-from ppo_mpi.base.trees import Tree, tree_map
+from ppo_mpi.base.trees import Tree
 from ppo_mpi.errors import TrainingError
 from ppo_mpi.learn.rollout import Tails
 from ppo_mpi.learn.state import Call
@@ -202,12 +203,13 @@ class CompiledPlayer(Player):
                 array = np.concatenate([array, padding])
             return array.swapaxes(0, 1)
 
-        obs = {"vector": record.obs[:-1]} | ({"mask": record.mask[:-1]} if record.mask.size else {})
-        steps = {name: getattr(record, name) for name in ("action", "logp", "value", "reward")}
-        ending, ended = by_env(record.ending), np.argwhere(record.ending).tolist()
+        obs = {"vector": by_env(record.obs[:-1])}
+        obs |= {"mask": by_env(record.mask[:-1])} if record.mask.size else {}
+        steps = {key: by_env(getattr(record, key)) for key in ("action", "logp", "value", "reward")}
+        ending, ended = by_env(record.ending), record.ending.nonzero()
         kept = step, env = self._compiled.has_final(record).nonzero()
         return Recording(
-            steps=tree_map(by_env, {"obs": obs, **steps}) | {"terminated": ending == TERMINATED},
+            steps={"obs": obs, **steps, "terminated": ending == TERMINATED},
             truncated=ending == TRUNCATED,
             valid=by_env(np.ones(record.ending.shape, bool)),
             finals=Tails(
@@ -216,7 +218,7 @@ class CompiledPlayer(Player):
                 {"vector": record.final_obs[kept]},
                 record.final_memory[kept] if has_memory else None,
             ),
-            games=[(t, position, {}) for t, position in ended],
+            games=list(zip(ended[0].tolist(), ended[1].tolist(), repeat({}))),
             last_obs={"vector": record.obs[-1]},
             last_memory=record.memory if has_memory else None,
             memory_starts=record.memory_starts.swapaxes(0, 1) if has_memory else None,
