@@ -28,6 +28,8 @@ FORMAT = 1
 _ENCODER = json.JSONEncoder(allow_nan=False)
 # UTF-16 and UTF-32 need their mark: without it, almost any short file can be read as one of them.
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
+# Almost any bytes can be read as these, so they count only for a file that has their NULs.
+_UNMARKED = ["utf_16_le", "utf_16_be"]
 # By charset_normalizer's measure. Another alphabet that is read as Windows-1252 is mostly above it.
 _MOST_CHAOS = 0.5
 
@@ -47,19 +49,23 @@ def read_text(path: str | Path) -> str:
         data = Path(path).read_bytes()
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    encodings = _ENCODINGS + (_UNMARKED if data.count(0) > 1 else [])
     # With a threshold, or by the library's own ranking, odd but valid UTF-8 loses to Windows-1252.
     readings = from_bytes(
-        data, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+        data, threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False
     )
-    reading = min(readings, key=lambda it: it.encoding == "cp1252", default=None)
+    reading = min(
+        readings,
+        key=lambda it: ("\n" not in str(it), "\0" in str(it), it.encoding == "cp1252"),
+        default=None,
+    )
     if reading is None or (reading.encoding == "cp1252" and reading.chaos > _MOST_CHAOS):
         raise UsageError(f"{path} is in an encoding that cannot be told. Save the file as UTF-8.")
     text = str(reading).replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
         line = text.partition("\0")[0].count("\n") + 1
         raise UsageError(
-            f"{path}, line {line}: it holds a NUL, as UTF-16 with no byte-order mark does. "
-            "Remove that, or save the file as UTF-8."
+            f"{path}, line {line}: it holds a NUL. Remove that, or save the file as UTF-8."
         )
     if reading.encoding == "cp1252":
         log.warning(f"{path} is read as Windows-1252. If it is not that, save it as UTF-8.")

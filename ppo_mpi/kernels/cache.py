@@ -40,11 +40,15 @@ def caching_in(folder: Path, name: str) -> Iterator[bool]:
         if not ready.exists():
             from filelock import FileLock  # slow to import, and a warm start takes no lock
 
-            with FileLock(folder / f"{name}.lock"):
-                if not ready.exists():
-                    yield True
-                    ready.touch()
-                    return
+            lock = FileLock(folder / f"{name}.lock")
+            undo.callback(lock.release)
+            with suppress(OSError):  # without locks, several compile; Numba writes atomically
+                lock.acquire()
+            if not ready.exists():
+                yield True
+                ready.touch()
+                return
+            lock.release()
         yield False
 
 

@@ -28,8 +28,8 @@ from ppo_mpi.tasks.policy_file import StoredPolicy
 from ppo_mpi.tasks.task import Task
 
 Row = dict[str, Any]
-# A snapshot is a checkpoint that was saved because that was cheap. It never pushes out a kept one,
-# which the user asked for, while there is an older snapshot to remove.
+# A snapshot is a checkpoint that was saved because that was cheap. Earlier snapshots are removed
+# before any kept checkpoint, which the user asked for.
 Due = Literal["snapshot", "kept"]
 # Snapshots take at most this share of the time, and come at most this often.
 SHARE, LEAST_SECONDS = 0.02, 1.0

@@ -23,7 +23,9 @@ def read(content):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
 def test_encodings_and_line_ends_give_the_clean_files_options(encoding, newline):
     assert read(CLEAN.replace("\n", newline).encode(encoding)) == MEANING
 
@@ -65,8 +67,6 @@ def test_other_spellings_give_the_clean_files_options(clean, typed):
         (r'out = "runs\new"', "single quotes"),
         (r'out = "a\u0000"', "null character"),
         ('out = "прогоны/первый"'.encode("cp1251"), "Save the file as UTF-8"),
-        (CLEAN.encode("utf-16-le"), "Save the file as UTF-8"),
-        ("lr = 1".encode("utf-16-be"), "UTF-16 with no byte-order mark"),
         (" \n", "is empty"),
     ],
     ids=lambda value: str(value)[:30],

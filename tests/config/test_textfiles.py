@@ -15,6 +15,10 @@ from tests.support.runs import heard
 @example("Ã©Ã©\n\n", "utf-8")
 @example("# coding: cp1252\ncafé", "utf-8")
 @example("", "utf-8-sig")
+@example("上", "utf-16")
+@example("lr = 1", "utf-16-be")
+@example("lr = 1", "utf-16-le")
+@example("上海\n北京\n", "utf-16-le")
 def test_unicode_is_read_as_it_was_written_however_odd_it_looks(text, encoding):
     Path("file").write_bytes(text.encode(encoding))
     with heard(pytest.fail):
