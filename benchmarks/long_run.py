@@ -23,7 +23,7 @@ def resident_megabytes() -> float:
 
 
 def time_saves() -> list[float]:
-    """A list that gets the seconds of each checkpoint, with the policy files that follow it."""
+    """A list that gets the seconds of each checkpoint before the last, with its policy files."""
     seconds: list[float] = []
     save = Saver.save
 
@@ -41,11 +41,10 @@ def measure(env: str, times: float, out: Path) -> None:
     steps = round(times * Trainer(env).total_steps)
     saves, memory = time_saves(), []
     trainer = Trainer(env, out=out, total_steps=steps, quiet=True)
-    start = time.perf_counter()
     for _ in trainer.fitter():
         if trainer.env_steps + trainer.num_envs > steps * (len(memory) + 1) / SAMPLES:
             memory.append(resident_megabytes())
-    seconds = time.perf_counter() - start
+    seconds = trainer.metrics["seconds"]
     ranks = COMM_WORLD.gather(memory)
     if not ranks:
         return
