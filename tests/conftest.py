@@ -34,8 +34,8 @@ _paths = [str(ROOT), str(ROOT / "tests/support/startup"), os.environ.get("PYTHON
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 
 # These start first, so that no worker is left with a long one at the end. Workers take whole files.
-LONGEST = {"test_mpi_suite", "test_watchdog", "test_docs", "test_any_network", "test_examples"}
-LONGEST |= {"test_export", "test_feature_pairs", "test_seams", "test_sweep", "test_train_command"}
+LONGEST = ["test_mpi_suite", "test_watchdog", "test_any_network", "test_examples", "test_docs"]
+LONGEST += ["test_export", "test_feature_pairs", "test_seams", "test_sweep", "test_train_command"]
 
 
 def under_mpi(config):
@@ -83,7 +83,8 @@ def pytest_collection_modifyitems(config, items):
         elsewhere = list(marked)
     config.hook.pytest_deselected(items=elsewhere)
     items[:] = [item for item in items if item not in elsewhere]
-    items.sort(key=lambda item: item.path.stem not in LONGEST)
+    places = {name: place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 def pytest_collection_finish():
