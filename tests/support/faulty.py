@@ -12,7 +12,7 @@ from ppo_mpi.tasks.gym.group import Seeds
 
 
 class Drift(gym.Env):
-    """A point that the actions push and noise shakes. It can be restored by replay alone."""
+    """A point that the actions push and noise shakes. It can be restored by its actions alone."""
 
     observation_space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float32)
     action_space = gym.spaces.Discrete(3)
@@ -38,7 +38,7 @@ class Drift(gym.Env):
 
 
 class Ageing(Drift):
-    """Each episode starts further out, which a replay of one episode cannot know."""
+    """Each episode starts further out, which re-enacting one episode cannot know."""
 
     def __init__(self):
         super().__init__(length=11)
@@ -75,7 +75,7 @@ class Unloadable(SavedAgeing):
 
 
 class Brittle(Drift):
-    """Once a flag is set, the next step raises, as an illegal action in a replay would."""
+    """Once a flag is set, the next step raises, as a recorded action that is illegal would."""
 
     breaks = False
 

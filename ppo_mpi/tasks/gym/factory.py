@@ -214,7 +214,7 @@ def logging_warnings() -> Iterator[None]:
     finder: Any = SimpleNamespace(find_spec=catch_from_libraries)
     catch_from_libraries()
     sys.meta_path.insert(0, finder)
-    show, warnings.showwarning = warnings.showwarning, _warn
+    show, warnings.showwarning = warnings.showwarning, _warn_for_python
     try:
         yield
     finally:
@@ -230,13 +230,13 @@ def _has_our_handler(mujoco: Any) -> bool:
 
 
 def _warn_for_mujoco(message: str) -> None:
-    _warn(f"MuJoCo: {message}")
-
-
-def _warn(message: Any, *where: Any, **more: Any) -> None:
     # Gymnasium's own model files earn these, and no user can act on them.
-    if not ("is deprecated" in str(message) and _is_loading_gymnasiums_model()):
-        log.warning(_DECORATION.sub("", str(message)))
+    if not ("is deprecated" in message and _is_loading_gymnasiums_model()):
+        log.warning(f"MuJoCo: {message}")
+
+
+def _warn_for_python(message: Any, *where: Any, **more: Any) -> None:
+    log.warning(_DECORATION.sub("", str(message)))
 
 
 def _is_loading_gymnasiums_model() -> bool:

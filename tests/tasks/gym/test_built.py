@@ -82,6 +82,13 @@ def test_a_stable_baselines3_vec_env_gives_the_run_of_the_gymnasium_form(make, c
     assert summary("theirs")["pay"] == summary("ours")["pay"]
 
 
+def test_a_built_environment_with_an_unknown_autoreset_mode_is_refused():
+    env = four()
+    env.autoreset_mode = "Sometimes"
+    with pytest.raises(UsageError, match="autoreset_mode is 'Sometimes'"):
+        tiny("run", env=env, num_envs=4).fit()
+
+
 def test_vec_normalize_earns_the_warnings_of_a_normalising_wrapper(capsys):
     from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 

@@ -5,7 +5,7 @@ from gymnasium import wrappers
 from ppo_mpi import Trainer
 from ppo_mpi.tasks.gym import sync
 from tests.support import faulty
-from tests.support.runs import assert_same_run, tiny
+from tests.support.runs import assert_same_run, rows, tiny
 
 
 def stop_after_three_iterations(trainer, epoch, step):
@@ -50,6 +50,20 @@ def test_calls_are_made_again_at_their_moments_in_the_episode():
     tiny("straight", **options).fit(blow)
     tiny("run", **options).fit(lambda *now: blow(*now) or stop_after_three_iterations(*now))
     Trainer(resume="run").fit()
+    assert_same_run("run", "straight")
+
+
+def test_episodes_that_outlast_a_change_of_num_envs_are_restored(capsys):
+    def resize(trainer, epoch, step):
+        if epoch in (1, 3):
+            trainer.set_params(num_envs=5 if epoch == 1 else 11)
+
+    options = {"env": faulty.Drift, "env_kwargs": {"length": 60}, "total_steps": 768}
+    tiny("straight", **options).fit(resize)
+    tiny("run", **options).fit(lambda *now: resize(*now) or stop_after_three_iterations(*now))
+    Trainer(resume="run").fit()
+    assert "not exact" not in capsys.readouterr().err
+    assert [row["num_envs"] for row in rows("run", "metrics")][:3] == [8, 5, 11]
     assert_same_run("run", "straight")
 
 
