@@ -72,7 +72,7 @@ def test_the_best_model_is_that_of_the_best_evaluation_and_outlives_a_resume(lm)
         for folder in ("second/model", "copy/best_model", "copy/model")
     )
     assert second == best != latest
-    with pytest.raises(UsageError, match="Name it with `reward`"):
+    with pytest.raises(UsageError, match="Name it with reward"):
         evaluate_policy("copy", best=True)
 
 
