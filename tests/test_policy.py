@@ -171,7 +171,7 @@ def test_a_model_with_no_name_is_passed_again_and_must_be_the_same():
     from torch import nn
 
     sampled("a", "choices", model=lambda o, a: nn.Linear(3, 6))
-    with pytest.raises(UsageError, match=r"pass model=\.\.\."):
+    with pytest.raises(UsageError, match="Name it with model="):
         load_policy("a")
     with pytest.raises(UsageError, match=r"\(6, 3\) in the file and \(7, 3\) in the network"):
         load_policy("a", model=lambda o, a: nn.Linear(3, 7))

@@ -123,7 +123,7 @@ class StoredPolicy:
         if is_placeholder(spec.config.model):
             raise UsageError(
                 f"This run's model is {spec.config.model}, which cannot be imported by name. "
-                "Name it with --model module:factory, or from Python pass model=..."
+                "Name it with --model module:factory."
             )
         return spec
 

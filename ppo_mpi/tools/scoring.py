@@ -153,7 +153,7 @@ def _spec(stored: StoredPolicy, env: Any, env_kwargs: Any, **given: Any) -> Mode
     if is_placeholder(config.env):
         raise UsageError(
             f"This run's env is {config.env}, which cannot be imported by name. "
-            "Name it with --env module:factory, or from Python pass env=..."
+            "Name it with --env module:factory."
         )
     if env_kwargs:
         more = read_options({"env_kwargs": env_kwargs})["env_kwargs"]

@@ -144,7 +144,7 @@ def _config(run: Path, which: str, given: dict[str, Any]) -> Config:
     for reward in filter(is_placeholder, rewards):
         raise UsageError(
             f"This run's reward is {reward}, which cannot be imported by name. "
-            "Name it with --reward module:function, or from Python pass reward=..."
+            "Name it with --reward module:function."
         )
     device = config.device if torch.cuda.is_available() else "cpu"
     return replace(config, lm=config.lm if which == "start" else str(model), device=device)
