@@ -142,7 +142,7 @@ def _surrogate(
     advantage: Columns,
     weight: Columns,
     settings: Scalars,
-    loss: Columns,
+    figure: Columns,
     kl: Columns,
     beyond: Columns,
     d_logp: Columns,
@@ -159,7 +159,7 @@ def _surrogate(
         importance = exp(where(clipped, proximal[row, 0], logp[row, 0]) - older)
         gained = gain * importance * where(clipped, bound, 1)
         gained = where(settings[0, AT.has_surrogate] > 0, gained, 0)
-        loss[row, 0] = 0.5 * kl_coef * log_ratio * log_ratio - gained
+        figure[row, 0] = 0.5 * kl_coef * log_ratio * log_ratio - gained
         d_logp[row, 0] = weight[row, 0] * (kl_coef * log_ratio - where(clipped, 0, gained))
         kl[row, 0] = where(ratio - 1 < log_ratio, 0, ratio - 1 - log_ratio)
         beyond[row, 0] = where(abs(ratio - 1) > clip, 1, 0)
@@ -173,7 +173,7 @@ def _value_error(
     old: Columns,
     weight: Columns,
     settings: Scalars,
-    loss: Columns,
+    figure: Columns,
     d_value: Columns,
 ) -> None:
     clip = settings[0, AT.value_clip]
@@ -181,7 +181,7 @@ def _value_error(
         error, change = value[row, 0] - target[row, 0], value[row, 0] - old[row, 0]
         held = old[row, 0] + where(change > 0, clip, -clip) - target[row, 0]
         clipped = (abs(change) > clip) & (abs(held) > abs(error))
-        loss[row, 0] = where(clipped, held * held, error * error)
+        figure[row, 0] = where(clipped, held * held, error * error)
         d_value[row, 0] = weight[row, 0] * settings[0, AT.vf_coef] * where(clipped, 0, 2 * error)
 
 

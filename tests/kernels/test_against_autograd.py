@@ -39,6 +39,13 @@ def test_gradient_and_loss_sums_equal_autograd(head, masked, loss):
     assert 0 < sums["clip_fraction"] < 150
 
 
+@pytest.mark.parametrize("loss", LOSSES)
+def test_the_same_holds_in_the_auxiliary_phase_which_shares_kernels_with_that_one(loss):
+    pair, plan = Pair("gaussian", algo="ppg"), Config(**LOSSES[loss][0])
+    sums = pair.assert_same_gradient(pair.minibatch(150, {"old_params"}), plan)
+    assert sums["loss_clone"] > 0
+
+
 @pytest.mark.parametrize("head", ["categorical", "gaussian"])
 @pytest.mark.parametrize(
     ("count", "options"),
