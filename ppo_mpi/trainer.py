@@ -93,9 +93,10 @@ def _learn(run: Run, callback: AfterStep) -> Generator[Row, None, bool]:
             pulse.stage = None
             callback()
             pulse.stage = IN_UPDATE
-        run.steering.look()
+        if is_long:
+            run.steering.look()
 
-    pulse.stage, is_whole = IN_UPDATE, True
+    pulse.stage, is_whole, is_long = IN_UPDATE, True, False
     while due := {name: data for name, own in learners.items() if (data := own.next_epoch())}:
         run.steering.agree(before_rollout=False)
         if state.out_of_grad_steps or not is_whole:

@@ -59,8 +59,16 @@ def read_text(path: str | Path) -> str:
         key=lambda it: ("\n" not in str(it), "\0" in str(it), it.encoding == "cp1252"),
         default=None,
     )
-    if reading is None or (reading.encoding == "cp1252" and reading.chaos > _MOST_CHAOS):
-        raise UsageError(f"{path} is in an encoding that cannot be told. Save the file as UTF-8.")
+    # A file that is UTF-8 in part, or in another alphabet, would be garbled as Windows-1252.
+    as_utf8 = data.decode(errors="replace")
+    is_partly_utf8 = not as_utf8.replace("\ufffd", "").isascii()
+    if reading is None or (
+        reading.encoding == "cp1252" and (is_partly_utf8 or reading.chaos > _MOST_CHAOS)
+    ):
+        line = as_utf8.partition("\ufffd")[0].count("\n") + 1
+        raise UsageError(
+            f"{path}, line {line}: its encoding cannot be told. Save the file as UTF-8."
+        )
     text = str(reading).replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
         line = text.partition("\0")[0].count("\n") + 1

@@ -41,6 +41,7 @@ class Console:
         self._unprinted: tuple[dict[str, Any], int | None] | None = None
 
     def __enter__(self) -> "Console":
+        log.disabled = False  # a script's dictConfig disables every logger that it does not name
         _CONSOLES.append(self)
         return self
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from ppo_mpi.config.options import LIVE_OPTIONS, Config
+from ppo_mpi.config.schedule import points_of
 from ppo_mpi.errors import UsageError
 
 MAX_ROLLOUT = 2**31 - 1
@@ -99,7 +100,8 @@ def batch_rows(batch_size: int, config: Config) -> int:
 def most_steps_ahead(plan: Config, stored: int) -> int:
     """A bound on the next iteration's gradient steps, with `stored` env steps held for replay."""
     rows = plan.num_envs * math.ceil(plan.rollout_steps / row_samples(plan))
-    size = batch_rows(plan.batch_size, plan)
+    scheduled = (int(size) for _, size in points_of(plan.batch_schedule))  # from any epoch on
+    size = batch_rows(min([plan.batch_size, *scheduled]), plan)
     steps = plan.epochs * math.ceil((rows + (stored if plan.replay_iterations > 1 else 0)) / size)
     if plan.has_auxiliary_phase:
         steps += plan.aux_epochs * math.ceil(rows * plan.phase_iterations / size)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ppo_mpi.base.files import CHANGES
@@ -125,6 +126,7 @@ class Run:
         reason = limit or self.steering.stop or ""
         self._record_end("finished" if limit else "stopped", reason)
         self.logs.facts = self.world.broadcast(self.logs.facts)
+        self._start.out = Path(self.logs.facts["out"])  # the folder may have moved
         log.info(
             f"{'Finished at' if limit else 'Stopped by'} {reason}, after {state.env_steps:,} "
             f"steps. The run is in {self.logs.facts['out']}"

@@ -231,14 +231,17 @@ def _continue(
 
 
 def _what_is_saved(run: Path, summary: dict[str, Any]) -> dict[str, Any]:
-    """A summary's `saved`. Where an older run or a lost summary has none, the logs must tell."""
+    """A summary's `saved`. Older runs have it in a file of its own, or only their logs to tell."""
     if "saved" in summary:
         return dict(summary["saved"])
-    has_ended = summary.get("status") in ("finished", "stopped")
-    has_ended &= summary.get("reason") != "a second SIGINT"
-    steps = max((row.get("grad_steps", 0) for row, _ in read_rows(run / METRICS)), default=0)
-    iteration = summary.get("iteration") if has_ended else None
-    return {"checkpoint_iteration": iteration, "policy_grad_steps": steps}
+    if not (older := read_json(run / ".saved.json")):
+        has_ended = summary.get("status") in ("finished", "stopped")
+        steps = (row.get("grad_steps", 0) for row, _ in read_rows(run / METRICS))
+        older = {
+            "checkpointed": has_ended and summary.get("reason") != "a second SIGINT",
+            "policy_grad_steps": max(steps, default=0),
+        }
+    return older | {"checkpoint_iteration": 0 if older["checkpointed"] else None}
 
 
 def _check_known(checkpoint: dict[str, Any], path: Path | None) -> None:

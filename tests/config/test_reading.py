@@ -67,6 +67,7 @@ def test_other_spellings_give_the_clean_files_options(clean, typed):
         (r'out = "runs\new"', "single quotes"),
         (r'out = "a\u0000"', "null character"),
         ('out = "прогоны/первый"'.encode("cp1251"), "Save the file as UTF-8"),
+        ('out = "café"\n# na'.encode() + b"\xefve\n", "line 2: its encoding cannot be told"),
         (" \n", "is empty"),
     ],
     ids=lambda value: str(value)[:30],

@@ -1,5 +1,6 @@
 """When a run saves, by a clock that the tests move."""
 
+import logging
 from types import SimpleNamespace
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from ppo_mpi import Trainer
 from ppo_mpi.run import saving
 from tests.support.endings import fail, saved_iteration, saved_iterations, weights
-from tests.support.runs import assert_same_run, summary, tiny
+from tests.support.runs import assert_same_on_one_rank, assert_same_run, summary, tiny
 
 
 @pytest.fixture
@@ -82,3 +83,24 @@ def test_a_live_run_can_be_copied_though_its_snapshots_are_replaced_meanwhile(mo
     assert 1 not in saved_iterations("run")
     assert copies[0].fit()["resumes"][0]["iteration"] == 1
     assert_same_run("copy", "run")
+
+
+def test_a_step_limit_is_foreseen_though_a_schedule_shrinks_the_batch_inside_the_iteration():
+    # 8 steps in the first iteration, then 32 in each.
+    tiny("run", batch_schedule="256:8", max_grad_steps=30).fit()
+    assert saved_iteration("run") == 1
+
+
+def test_a_scripts_logging_setup_does_not_silence_the_warnings(capsys):
+    tiny("run", total_steps=128).fit()
+    logging.getLogger("ppo_mpi").disabled = True  # as logging.config.dictConfig does
+    Trainer(resume="run", shards=2)
+    assert "warning: Re-sharding from 1 to 2" in capsys.readouterr().err
+
+
+@pytest.mark.mpi(min_size=2, max_size=2)
+def test_a_callback_on_rank_0_alone_changes_no_bit(comm, shared_path):
+    def train(out, comm):  # 16 steps an epoch, which is when a run first looks for a stop
+        tiny(out, comm=comm, shards=2, batch_size=8).fit(None if comm.rank else lambda *_: None)
+
+    assert_same_on_one_rank(comm, shared_path, train)
