@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
+from ppo_mpi import UsageError
 from ppo_mpi.buffers import ReplayBuffer, merge_reports
-from ppo_mpi.errors import UsageError
 from tests.support.jobs import python
 
 

@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
+from ppo_mpi import UsageError
 from ppo_mpi.buffers.prefetch import prefetched
-from ppo_mpi.errors import UsageError
 
 
 def workers():

@@ -8,10 +8,10 @@ import threading
 import numpy as np
 import pytest
 
+from ppo_mpi import UsageError
 from ppo_mpi.base.trees import tree_map
 from ppo_mpi.buffers import ReplayBuffer
 from ppo_mpi.buffers.sampling import Sampler
-from ppo_mpi.errors import UsageError
 
 
 def rows(start, stop):

@@ -2,12 +2,11 @@ import re
 
 import pytest
 
-from ppo_mpi import Trainer, train
+from ppo_mpi import Trainer, UsageError, train
 from ppo_mpi.config import values
 from ppo_mpi.config.flags import run_command
 from ppo_mpi.config.options import OPTIONS
 from ppo_mpi.config.values import flag_of
-from ppo_mpi.errors import UsageError
 
 HINTS = {
     "n_steps": "rollout_steps",

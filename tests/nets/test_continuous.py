@@ -3,10 +3,9 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from ppo_mpi import UsageError, load_policy
+from ppo_mpi import UsageError, export, load_policy
 from ppo_mpi.nets.actions import ActionCodec
 from ppo_mpi.nets.distributions import Distribution
-from ppo_mpi.tools.onnx_file import export_onnx
 from tests.support.runs import tiny
 from tests.support.seams import Normal, Wager
 
@@ -50,7 +49,7 @@ def test_a_user_s_normal_has_the_default_s_density_gradient_and_mode():
 
 
 @pytest.mark.parametrize("family", ["tanh", "beta", Normal])
-def test_a_policy_learns_to_aim_low_and_exports(family, tmp_path):
+def test_a_policy_learns_to_aim_low_and_exports(family):
     options = {
         "lr": 0.02,
         "gamma": 0,
@@ -60,7 +59,7 @@ def test_a_policy_learns_to_aim_low_and_exports(family, tmp_path):
     tiny("run", env=Wager, distribution=family, **options).fit()
     obs = {"prize": np.float32([2]), "seen": np.float32([0, 0.1])}
     assert load_policy("run").predict(obs)[1].max() < 1.6
-    export_onnx(tmp_path / "run", tmp_path / "policy.onnx")  # it checks itself against predict
+    assert export.main(["run", "--onnx", "policy.onnx"]) == 0  # it checks itself against predict
 
 
 @pytest.mark.parametrize("family", ["gaussian", "tanh", "beta"])

@@ -3,13 +3,12 @@ import onnxruntime
 import pytest
 import torch
 
-from ppo_mpi import UsageError, evaluate_policy, load_policy
-from ppo_mpi.tools.onnx_file import export_onnx
+from ppo_mpi import UsageError, evaluate_policy, export, load_policy
 from tests.support.runs import rows, summary, tiny
 from tests.support.seams import Wager
 
 
-def test_a_gru_learns_with_a_hidden_key_that_reaches_no_action_and_no_export(tmp_path):
+def test_a_gru_learns_with_a_hidden_key_that_reaches_no_action_and_no_export():
     memory = {
         "recurrent": "gru",
         "memory_size": 16,
@@ -22,7 +21,7 @@ def test_a_gru_learns_with_a_hidden_key_that_reaches_no_action_and_no_export(tmp
     # The prize is nearly all of the return's variance.
     assert rows("run", "metrics")[-1]["explained_variance"] > 0.9
 
-    export_onnx(tmp_path / "run", tmp_path / "policy.onnx")
+    assert export.main(["run", "--onnx", "policy.onnx"]) == 0
     session = onnxruntime.InferenceSession("policy.onnx")
     assert [port.name for port in session.get_inputs()] == ["observation.seen", "state"]
     policy, state = load_policy("run"), np.zeros((2, 32), np.float32)

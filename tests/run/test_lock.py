@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ppo_mpi import Trainer
-from ppo_mpi.errors import UsageError
+from ppo_mpi import Trainer, UsageError
 from ppo_mpi.run import lock
 from tests.support.endings import files, kill
 from tests.support.runs import assert_same_run, tiny

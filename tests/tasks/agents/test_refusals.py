@@ -1,11 +1,9 @@
 import numpy as np
 import pytest
 
-from ppo_mpi import UsageError
-from ppo_mpi.config.flags import parse_flags
-from ppo_mpi.config.values import read_options
+from ppo_mpi import UsageError, train
 from tests.support.games import Meadow, Nim, Scripted
-from tests.support.runs import rows, tiny
+from tests.support.runs import rows, tiny, tiny_flags
 
 
 def meadow_where(change):
@@ -103,7 +101,7 @@ def test_options_that_cannot_work_are_refused(options, words, tmp_path):
 
 
 def test_a_table_from_the_command_line_groups_the_agents():
-    flags = parse_flags(["--policies", "fox_1=young", "fox*=old", "*=prey"])
-    tiny("run", env=Meadow, **read_options(flags)).fit()
+    flags = tiny_flags(env="tests.support.games:Meadow", out="run")
+    assert train.main([*flags, "--policies", "fox_1=young", "fox*=old", "*=prey"]) == 0
     names = {name.partition("/")[2] for name in rows("run", "epochs")[0]}
     assert names == {"", "young", "old", "prey"}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from ppo_mpi.errors import UsageError
+from ppo_mpi import UsageError
 from ppo_mpi.tasks.text.model import Decoder, TextPolicy, draw, fitted
 from ppo_mpi.tasks.text.tokens import completion_text, right_padded, stop_tokens
 from tests.support.text import tiny_model, tiny_tokenizer

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
+from ppo_mpi import UsageError
 from ppo_mpi.config.options import Config
 from ppo_mpi.config.resolve import resolve
-from ppo_mpi.errors import UsageError
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.tasks.text.backend import TextBackend
 from ppo_mpi.tasks.text.tokens import right_padded

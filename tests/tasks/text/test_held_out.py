@@ -5,8 +5,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from ppo_mpi import Trainer, evaluate, evaluate_policy
-from ppo_mpi.errors import UsageError, WriteError
+from ppo_mpi import Trainer, UsageError, evaluate, evaluate_policy
+from ppo_mpi.errors import WriteError
 from tests.support.text import column, text_trainer, tiny_model, tiny_tokenizer, write_records
 
 HELD_OUT = [{"question": q, "answer": a} for q, a in [("j", "good"), ("i h", "h"), ("b a", "a")]]

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppo_mpi.errors import UsageError
+from ppo_mpi import UsageError
 from ppo_mpi.tasks.text.prompts import read_prompts
 from tests.support.runs import heard
 

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 
+from ppo_mpi import UsageError
 from ppo_mpi.config.flags import parse_flags
 from ppo_mpi.config.options import Config
 from ppo_mpi.config.values import read_options
-from ppo_mpi.errors import TrainingError, UsageError
+from ppo_mpi.errors import TrainingError
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.tasks.text.prompts import Prompt
 from ppo_mpi.tasks.text.rewards import Classifier, RewardFunction, Rewards

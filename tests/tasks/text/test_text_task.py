@@ -12,8 +12,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ppo_mpi import Trainer, load_policy
-from ppo_mpi.errors import TrainingError, UsageError
+from ppo_mpi import Trainer, UsageError, load_policy
+from ppo_mpi.errors import TrainingError
 from ppo_mpi.tasks.text import hub
 from tests.support.runs import rows, summary
 from tests.support.text import (
