@@ -9,10 +9,9 @@ import numpy as np
 
 from ppo_mpi.config.options import Named
 from ppo_mpi.errors import UsageError
-from ppo_mpi.nets.actions import ActionCodec
-from ppo_mpi.nets.codecs import misfit, parts_of
+from ppo_mpi.nets.codecs import ActionCodec, Observations
 from ppo_mpi.nets.network import ModelSpec
-from ppo_mpi.nets.observations import Observations
+from ppo_mpi.nets.spaces import misfit, parts_of
 from ppo_mpi.nets.torch_backend import actor_critic_backend
 from ppo_mpi.tasks.policy_file import StoredPolicy
 

@@ -13,8 +13,8 @@ from ppo_mpi.kernels.losses import MOST_FIGURES, Learning
 from ppo_mpi.kernels.passes import Model
 from ppo_mpi.kernels.weights import Weights
 from ppo_mpi.nets.backend import Acted, Slots, Update, Vector, lacks_proximal
+from ppo_mpi.nets.codecs import Observations
 from ppo_mpi.nets.network import Graph, ModelSpec
-from ppo_mpi.nets.observations import Observations
 
 if TYPE_CHECKING:
     from ppo_mpi.nets.actor_critic import ActorCritic

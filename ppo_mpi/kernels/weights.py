@@ -10,9 +10,8 @@ from ppo_mpi.kernels.compiler import LANES, Kernel
 from ppo_mpi.kernels.lanes import clamp, lanes, sqrt, total
 from ppo_mpi.kernels.matrix import Rows, Scalars, section, transpose
 from ppo_mpi.kernels.tape import Matrix, Parameter, Tape, aligned_rows
-from ppo_mpi.nets.actions import LOG_STD_BOUNDS
 from ppo_mpi.nets.backend import ADAM_BETAS, Update, Vector
-from ppo_mpi.nets.network import LOG_STD, Graph
+from ppo_mpi.nets.network import LOG_STD, LOG_STD_BOUNDS, Graph
 
 _NORM, _COUNT, _MAX_NORM, _STEP_SIZE, _EPSILON, _KEPT, _SHARE = range(7)
 # A layer whose outputs are Columns reads its weight as it lies.

@@ -15,8 +15,8 @@ from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.rollout import ExtraRewards, Rollout
 from ppo_mpi.learn.state import PolicyState, RunState
+from ppo_mpi.nets.codecs import MASK_KEY, Observations
 from ppo_mpi.nets.network import OBSERVATION_CLIP
-from ppo_mpi.nets.observations import MASK_KEY, Observations
 from ppo_mpi.nets.user_modules import load_hook
 
 

@@ -19,7 +19,7 @@ from ppo_mpi.config.options import Config
 from ppo_mpi.learn.advantages import running_returns
 from ppo_mpi.learn.state import WINDOW, Call, Episode
 from ppo_mpi.nets.backend import Actor
-from ppo_mpi.nets.observations import ObservationCodec, Observations
+from ppo_mpi.nets.codecs import ObservationCodec, Observations
 from ppo_mpi.parallel.world import World
 
 NOT_RESTORED = (

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from ppo_mpi.base.trees import Tree
 from ppo_mpi.config.naming import check_signature, load_named, name_of
 from ppo_mpi.errors import UsageError
+from ppo_mpi.nets.codecs import MASK_KEY
 from ppo_mpi.nets.distributions import Distribution
 from ppo_mpi.nets.layers import Encoder, Memory, orthogonal
 from ppo_mpi.nets.network import OBSERVATION_CLIP, POLICY_GAIN, VALUE_GAIN, ModelSpec, Torso
-from ppo_mpi.nets.observations import MASK_KEY
 
 
 class Assessor(nn.Module, ABC):

@@ -8,7 +8,7 @@ import numpy as np
 
 from ppo_mpi.base.trees import Tree
 from ppo_mpi.config.options import Config
-from ppo_mpi.nets.observations import Observations
+from ppo_mpi.nets.codecs import Observations
 
 if TYPE_CHECKING:
     from torch import Tensor, nn

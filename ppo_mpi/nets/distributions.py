@@ -11,7 +11,8 @@ from torch.nn.functional import softplus
 from ppo_mpi.config.naming import check_signature, load_named, name_of
 from ppo_mpi.config.options import Named
 from ppo_mpi.errors import UsageError
-from ppo_mpi.nets.actions import LOG_STD_BOUNDS, ActionCodec
+from ppo_mpi.nets.codecs import ActionCodec
+from ppo_mpi.nets.network import LOG_STD_BOUNDS
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 # Gauss-Hermite quadrature: E[f(z)] ≈ Σ weight·f(node), for a standard normal z.

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ppo_mpi.errors import UsageError
+from ppo_mpi.nets.codecs import ImageLeaf
 from ppo_mpi.nets.network import HIDDEN_GAIN, LAYER_NORM_EPSILON, ModelSpec, Torso
-from ppo_mpi.nets.observations import ImageLeaf
 from ppo_mpi.nets.products import linear
 
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU, "gelu": nn.GELU}

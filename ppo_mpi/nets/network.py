@@ -19,8 +19,7 @@ from ppo_mpi.base.streams import stream
 from ppo_mpi.config.files import storable
 from ppo_mpi.config.options import OPTIONS, Config, Named
 from ppo_mpi.config.values import read_options
-from ppo_mpi.nets.codecs import Codecs
-from ppo_mpi.nets.observations import ObservationCodec
+from ppo_mpi.nets.codecs import Codecs, ObservationCodec
 from ppo_mpi.nets.spaces import space_from_json, space_to_json
 
 OBSERVATION_CLIP = 10.0
@@ -28,6 +27,7 @@ _STORED = [name for name, option in OPTIONS.items() if option.builds]
 HIDDEN_GAIN, POLICY_GAIN, VALUE_GAIN = math.sqrt(2), 0.01, 1.0
 LAYER_NORM_EPSILON = 1e-5
 LOG_STD = "distribution.log_std"
+LOG_STD_BOUNDS = (-10.0, 1.0)
 _GAINS = {"policy_head": POLICY_GAIN, "value_head": VALUE_GAIN, "auxiliary_head": VALUE_GAIN}
 
 Shapes = dict[str, tuple[int, ...]]

@@ -21,10 +21,10 @@ from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.losses import Loss
 from ppo_mpi.nets.actor_critic import ActorCritic, Assessor
 from ppo_mpi.nets.backend import Acted, Slots, Update, Vector, lacks_proximal
+from ppo_mpi.nets.codecs import Observations
 from ppo_mpi.nets.devices import pick_device
 from ppo_mpi.nets.layers import keep_recurrent_layers_from_cudnn, steps_at_once
 from ppo_mpi.nets.network import ModelSpec, initial_tensors
-from ppo_mpi.nets.observations import Observations
 from ppo_mpi.nets.optimizers import UserOptimizer, adam_for
 from ppo_mpi.nets.user_modules import hook_modules
 

@@ -20,9 +20,9 @@ from ppo_mpi.nets.network import ModelSpec, graph_of, initial_tensors
 # digest here: `python -m ppo_mpi.tasks.backends` prints them.
 RESTATED = {
     "learn.losses": "25d0c74e652d",
-    "nets.distributions": "11fb5bd62363",
-    "nets.actor_critic": "07ae814002a3",
-    "nets.layers": "c756dc8afe2a",
+    "nets.distributions": "dffbb2447956",
+    "nets.actor_critic": "d66a7a0d17f3",
+    "nets.layers": "cd3b89725ea4",
 }
 _OWN_HOMES = ("ppo_mpi", "torch", "builtins", "types", "typing", "collections", "abc")
 

@@ -14,8 +14,8 @@ from ppo_mpi.config.sb3_model import Sb3Model, read_sb3_model
 from ppo_mpi.config.values import flag_of
 from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.state import PolicyState
-from ppo_mpi.nets.actions import LOG_STD_BOUNDS, ActionCodec
-from ppo_mpi.nets.network import ModelSpec
+from ppo_mpi.nets.codecs import ActionCodec
+from ppo_mpi.nets.network import LOG_STD_BOUNDS, ModelSpec
 from ppo_mpi.parallel.world import World
 from ppo_mpi.tasks.policy_file import StoredPolicy, first_misfit
 

@@ -19,9 +19,8 @@ from ppo_mpi.base.moments import Moments
 from ppo_mpi.base.streams import stream
 from ppo_mpi.config.options import VERSION, Named
 from ppo_mpi.errors import UsageError, import_extra
-from ppo_mpi.nets.actions import ActionLeaf
+from ppo_mpi.nets.codecs import MASK_KEY, ActionLeaf, VectorLeaf
 from ppo_mpi.nets.network import ModelSpec
-from ppo_mpi.nets.observations import MASK_KEY, VectorLeaf
 from ppo_mpi.nets.spaces import Path as LeafPath
 from ppo_mpi.nets.spaces import leaves, nest, pick, space_to_json
 from ppo_mpi.policy import Policy

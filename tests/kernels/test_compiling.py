@@ -7,7 +7,7 @@ import pytest
 
 from ppo_mpi import UsageError
 from ppo_mpi.kernels import compiler
-from ppo_mpi.kernels.cache import cache_folder
+from ppo_mpi.kernels.compiler import cache_folder
 from ppo_mpi.kernels.layers import ACTIVATIONS, standardize
 from ppo_mpi.tasks.backends import choose_backend
 from tests.support.both_backends import spec_of

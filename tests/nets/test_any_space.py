@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ppo_mpi import UsageError, load_policy
-from ppo_mpi.nets.actions import ActionCodec
-from ppo_mpi.nets.observations import ObservationCodec
+from ppo_mpi.nets.codecs import ActionCodec, ObservationCodec
 from ppo_mpi.nets.spaces import space_from_json, space_to_json
 from tests.support.puzzles import AnySpaces, Spot
 from tests.support.runs import rows, tiny

@@ -4,7 +4,7 @@ import torch
 from gymnasium import spaces
 
 from ppo_mpi import UsageError, export, load_policy
-from ppo_mpi.nets.actions import ActionCodec
+from ppo_mpi.nets.codecs import ActionCodec
 from ppo_mpi.nets.distributions import Distribution
 from tests.support.runs import tiny
 from tests.support.seams import Normal, Wager

@@ -4,7 +4,7 @@ from gymnasium import spaces
 from torch.distributions import Categorical, Normal, kl_divergence
 from torch.testing import assert_close
 
-from ppo_mpi.nets.actions import ActionCodec
+from ppo_mpi.nets.codecs import ActionCodec
 from ppo_mpi.nets.distributions import Distribution
 
 CODEC = ActionCodec(spaces.Tuple([spaces.MultiDiscrete([3, 4]), spaces.Box(-1, 1, (2,))]))

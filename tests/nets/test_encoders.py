@@ -8,11 +8,9 @@ from gymnasium import spaces
 
 from ppo_mpi import UsageError
 from ppo_mpi.config.options import Config
-from ppo_mpi.nets.actions import ActionCodec
-from ppo_mpi.nets.codecs import Codecs
+from ppo_mpi.nets.codecs import ActionCodec, Codecs, ObservationCodec
 from ppo_mpi.nets.layers import steps_at_once
 from ppo_mpi.nets.network import ModelSpec
-from ppo_mpi.nets.observations import ObservationCodec
 from ppo_mpi.nets.torch_backend import actor_critic_backend
 from tests.support.puzzles import Spot
 from tests.support.runs import tiny

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from ppo_mpi import UsageError
 from ppo_mpi.errors import TrainingError
-from ppo_mpi.nets.actions import ActionCodec
+from ppo_mpi.nets.codecs import ActionCodec
 from ppo_mpi.nets.distributions import Distribution
 from tests.support.puzzles import AnySpaces, Recall, vector_of
 from tests.support.runs import rows, tiny

@@ -8,10 +8,8 @@ from gymnasium import spaces
 
 from ppo_mpi.base.trees import tree_map
 from ppo_mpi.config.options import Config
-from ppo_mpi.nets.actions import ActionCodec
-from ppo_mpi.nets.codecs import Codecs
+from ppo_mpi.nets.codecs import ActionCodec, Codecs, ObservationCodec
 from ppo_mpi.nets.network import ModelSpec
-from ppo_mpi.nets.observations import ObservationCodec
 from ppo_mpi.tasks.backends import make_backend
 
 HEADS = {

@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 
 from ppo_mpi import UsageError
-from ppo_mpi.nets.observations import ObservationCodec
+from ppo_mpi.nets.codecs import ObservationCodec
 from tests.support.core_envs import Counting, watch_the_loss
 from tests.support.runs import rows, summary, tiny
 from tests.support.seams import Wager

@@ -31,8 +31,8 @@ from ppo_mpi.learn.rollout import (
 )
 from ppo_mpi.learn.state import Call, Episode, RunState, info_values
 from ppo_mpi.nets.backend import Acted, Actor
+from ppo_mpi.nets.codecs import Observations
 from ppo_mpi.nets.network import ModelSpec
-from ppo_mpi.nets.observations import Observations
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.tasks.agents.games import Game, Outcome, Seen
 from ppo_mpi.tasks.agents.match import LIVE, Match

@@ -12,10 +12,9 @@ from ppo_mpi.base.messages import log
 from ppo_mpi.base.streams import KEY_STRIDE, borrowed_global_generators, stream
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
-from ppo_mpi.nets.actions import ActionCodec
 from ppo_mpi.nets.backend import Actor
+from ppo_mpi.nets.codecs import CENTRAL_KEY, ActionCodec
 from ppo_mpi.nets.network import ModelSpec
-from ppo_mpi.nets.observations import CENTRAL_KEY
 from ppo_mpi.parallel.world import Pulse, World
 from ppo_mpi.tasks.agents.games import Game, GameFactory
 from ppo_mpi.tasks.agents.roster import Roster, SeparateBackends, Sight

@@ -14,17 +14,18 @@ from ppo_mpi.base.streams import policy_seed
 from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
-from ppo_mpi.nets.actions import ActionCodec
 from ppo_mpi.nets.backend import Actor, Backend
-from ppo_mpi.nets.codecs import Codecs, misfit, parts_of
-from ppo_mpi.nets.network import ModelSpec
-from ppo_mpi.nets.observations import (
+from ppo_mpi.nets.codecs import (
     CENTRAL_KEY,
     MASK_KEY,
     OWN_KEY,
+    ActionCodec,
+    Codecs,
     ObservationCodec,
     Observations,
 )
+from ppo_mpi.nets.network import ModelSpec
+from ppo_mpi.nets.spaces import misfit, parts_of
 from ppo_mpi.tasks.agents.games import Game, Seen
 from ppo_mpi.tasks.backends import make_backend
 

@@ -16,7 +16,7 @@ import numpy as np
 from gymnasium import spaces
 
 from ppo_mpi.errors import UsageError, did_you_mean, import_extra
-from ppo_mpi.nets.actions import ActionCodec
+from ppo_mpi.nets.codecs import ActionCodec
 
 _SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 _ARGUMENTS = {

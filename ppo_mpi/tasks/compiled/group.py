@@ -10,8 +10,7 @@ from gymnasium.spaces import Box
 
 from ppo_mpi.errors import TrainingError, UsageError, spelled
 from ppo_mpi.learn.state import Call
-from ppo_mpi.nets.codecs import Codecs
-from ppo_mpi.nets.observations import Observations
+from ppo_mpi.nets.codecs import Codecs, Observations
 from ppo_mpi.tasks.compiled.env import CompiledEnv
 from ppo_mpi.tasks.compiled.jit import CompiledLoop
 from ppo_mpi.tasks.compiled.kernel import RUNNING, TERMINATED, TRUNCATED, Record

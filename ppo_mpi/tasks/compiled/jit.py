@@ -23,7 +23,7 @@ from numba.core.typing.templates import builtin_registry
 from numba.extending import is_jitted
 
 from ppo_mpi.errors import UsageError
-from ppo_mpi.kernels.cache import cache_folder, caching_in
+from ppo_mpi.kernels.compiler import cache_folder, caching_in
 from ppo_mpi.tasks.compiled import kernel
 from ppo_mpi.tasks.compiled.env import CompiledEnv, params_class
 

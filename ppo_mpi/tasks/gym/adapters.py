@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError, did_you_mean, import_extra
-from ppo_mpi.nets.observations import MASK_KEY
+from ppo_mpi.nets.codecs import MASK_KEY
 from ppo_mpi.tasks.gym.group import Seeds
 from ppo_mpi.tasks.gym.vector import VectorEnvs
 from ppo_mpi.tasks.gym.wrappers import load_wrappers

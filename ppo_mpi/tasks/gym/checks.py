@@ -14,7 +14,7 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from ppo_mpi.base.messages import log
 from ppo_mpi.errors import UsageError
-from ppo_mpi.nets.codecs import is_out_of_bounds, misfit, parts_of
+from ppo_mpi.nets.spaces import is_out_of_bounds, misfit, parts_of
 from ppo_mpi.tasks.gym.wrappers import attribute_of, wrapper_chain
 
 CHECKED_STEPS = 16

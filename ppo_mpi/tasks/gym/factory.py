@@ -19,7 +19,7 @@ from ppo_mpi.base.messages import log
 from ppo_mpi.config.naming import import_named_module, is_placeholder, load_named, name_of
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError, did_you_mean, import_extra, missing_extra
-from ppo_mpi.nets.observations import MASK_KEY
+from ppo_mpi.nets.codecs import MASK_KEY
 from ppo_mpi.tasks.gym.adapters import BuiltEnv, as_vector_env, is_procgen
 from ppo_mpi.tasks.gym.wrappers import FRAME_SKIP, ale_settings, atari_preprocessed, load_wrappers
 

@@ -11,8 +11,7 @@ import numpy as np
 from ppo_mpi.base.streams import derived_seed
 from ppo_mpi.errors import TrainingError, UsageError, spelled
 from ppo_mpi.learn.state import Call
-from ppo_mpi.nets.codecs import Codecs
-from ppo_mpi.nets.observations import Observations
+from ppo_mpi.nets.codecs import Codecs, Observations
 from ppo_mpi.tasks.gym.checks import EnvChecks
 from ppo_mpi.tasks.gym.wrappers import call_env
 

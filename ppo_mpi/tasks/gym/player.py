@@ -18,9 +18,8 @@ from ppo_mpi.base.trees import Tree
 from ppo_mpi.errors import TrainingError
 from ppo_mpi.learn.rollout import Tails
 from ppo_mpi.learn.state import Call
-from ppo_mpi.nets.actions import ActionCodec
 from ppo_mpi.nets.backend import Actor, NativeActor
-from ppo_mpi.nets.observations import Observations
+from ppo_mpi.nets.codecs import ActionCodec, Observations
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.tasks.gym.group import DIVERGED, Ending, EnvGroup
 

@@ -14,8 +14,7 @@ import numpy as np
 
 from ppo_mpi.base.encoding import Unstorable, storable_copy
 from ppo_mpi.learn.state import Call
-from ppo_mpi.nets.codecs import Codecs
-from ppo_mpi.nets.observations import Observations
+from ppo_mpi.nets.codecs import Codecs, Observations
 from ppo_mpi.tasks.gym.wrappers import call_env, wrapper_chain
 
 # An episode of more steps than this is not re-enacted.

@@ -9,7 +9,7 @@ from ppo_mpi.base.trees import Tree
 from ppo_mpi.config.options import Config
 from ppo_mpi.learn.rollout import Report
 from ppo_mpi.learn.state import PolicyState
-from ppo_mpi.nets.observations import ObservationCodec
+from ppo_mpi.nets.codecs import ObservationCodec
 
 _SAMPLED_ROWS = 64
 # The normalisers add 1e-8 to a variance, so they cannot lift a deviation far below 1e-4.

@@ -10,7 +10,7 @@ import numpy as np
 
 from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.state import Call
-from ppo_mpi.nets.observations import MASK_KEY, Observations
+from ppo_mpi.nets.codecs import MASK_KEY, Observations
 from ppo_mpi.tasks.gym.checks import as_float
 from ppo_mpi.tasks.gym.group import Ending, EnvError, EnvGroup, GroupSpec, Reset, Seeds, Step
 from ppo_mpi.tasks.gym.restore import KEPT_ACTIONS, generator_state, restore, saved_states

@@ -13,7 +13,7 @@ from ppo_mpi.base.encoding import storable_copy
 from ppo_mpi.base.messages import log
 from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.state import Call
-from ppo_mpi.nets.observations import MASK_KEY, Observations
+from ppo_mpi.nets.codecs import MASK_KEY, Observations
 from ppo_mpi.tasks.gym.group import Ending, EnvGroup, Reset, Seeds, Step
 from ppo_mpi.tasks.gym.wrappers import holds_singles, members_have
 

@@ -2,9 +2,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from ppo_mpi.nets.actions import ActionCodec
-from ppo_mpi.nets.codecs import Codecs
-from ppo_mpi.nets.observations import ObservationCodec
+from ppo_mpi.nets.codecs import ActionCodec, Codecs, ObservationCodec
 
 
 def codecs(features):
