@@ -123,7 +123,7 @@ class Forward:
             x, spans = heads.log_softmax(tape, x, sizes), ((0, choices), (0, codec.logits))
             parts.append(_Part(heads.CATEGORICAL, x, (sizes,), *spans))
         if codec.continuous:
-            family = FAMILIES[str(self._model.spec.network.distribution)]
+            family = FAMILIES[str(self._model.spec.config.distribution)]
             x = layers.columns(tape, outputs, codec.logits, outputs.width)
             if family is BETA:
                 x = concentrations(tape, x)

@@ -139,8 +139,7 @@ class UserCodeBackend(FusedBackend):
 
     def _traced(self) -> dict[str, Encoded]:
         names = {id(tensor): name for name, tensor in self._trained.items() if tensor.requires_grad}
-        trunks = {name: getattr(self.module, name) for name in ("trunk", "value_trunk")}
-        encoders = {name: trunk.encoder for name, trunk in trunks.items() if trunk}
+        encoders = {name: getattr(self.module, name).encoder for name in self.module.spec.torsos}
         self._attributes = Attributes(*(m for e in encoders.values() for m in e.modules()))
         return {name: trace(encoder, self._obs, names) for name, encoder in encoders.items()}
 

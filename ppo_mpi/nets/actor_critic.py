@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
 from ppo_mpi.base.trees import Tree
@@ -32,19 +31,18 @@ class Assessor(nn.Module, ABC):
 class UserEncoder(nn.Module):
     """Hands the user's module observations in the nesting of their space."""
 
-    def __init__(self, torso: Torso, action_space: spaces.Space) -> None:
+    def __init__(self, torso: Torso, spec: ModelSpec) -> None:
         super().__init__()
-        assert torso.model
         self._codec = torso.reads
-        factory = load_named(torso.model, "model")
+        factory = load_named(spec.config.model, "model")
         if isinstance(factory, nn.Module):
             raise UsageError(
                 "model is a module, but it must be a factory, so that it is built from the seed. "
                 "Pass a function of (observation_space, action_space) that returns the module."
             )
-        name = name_of(torso.model)
+        name = name_of(spec.config.model)
         check_signature(factory, "model", "observation_space", "action_space")
-        self.network = factory(self._codec.input_space, action_space)
+        self.network = factory(self._codec.input_space, spec.codecs.action.space)
         if not isinstance(self.network, nn.Module):
             raise UsageError(
                 f"model={name} returned a {type(self.network).__name__}. "
@@ -69,24 +67,23 @@ class Outputs(NamedTuple):
 
 
 class Trunk(nn.Module):
-    """A Torso, in torch."""
+    """From observations to features: the user's `model` or the built-in layers, then a cell."""
 
     def __init__(
         self, torso: Torso, spec: ModelSpec, example: dict[str, Tensor], outputs: int
     ) -> None:
         super().__init__()
-        self.encoder = (
-            UserEncoder(torso, spec.codecs.action.space) if torso.model else Encoder(torso)
-        )
+        config = spec.config
+        self.encoder = UserEncoder(torso, spec) if config.model else Encoder(torso, config)
         with torch.no_grad():
             output = self.encoder.eval()(example)
         self.has_own_heads = isinstance(output, (tuple, list))
         _check_output(output, spec, outputs)
         self.width = 0 if self.has_own_heads else output.shape[1]
         self.memory = None
-        if torso.cell:
-            self.memory = Memory(torso.cell.kind, self.width, torso.cell.size)
-            self.width = torso.cell.size
+        if config.recurrent:
+            self.memory = Memory(config.recurrent, self.width, config.memory_size)
+            self.width = config.memory_size
 
     def forward(
         self, inputs: dict[str, Tensor], state: Tensor | None, first: Tensor | None
@@ -101,10 +98,9 @@ class ActorCritic(Assessor):
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        network = spec.network
-        self.spec, self._networks = spec, network.sharing
+        self.spec, self._is_detached = spec, spec.sharing == "detached"
         codec, action = spec.codecs.observation, spec.codecs.action
-        self._has_auxiliary_phase = bool(network.auxiliary_value)
+        self._has_auxiliary_phase = spec.config.has_auxiliary_phase
         self._images = [(image.key, image.scale) for image in codec.images]
         self._may_autocast = spec.config.precision == "bf16"
         self.register_buffer("obs_mean", torch.zeros(codec.features))
@@ -112,11 +108,10 @@ class ActorCritic(Assessor):
 
         example = {image.key: torch.zeros(2, *image.shape) for image in codec.images}
         example |= {"vector": torch.zeros(2, codec.features)} if codec.features else {}
-        example |= {"mask": torch.ones(2, action.logits, dtype=torch.bool)} if spec.masked else {}
-        distribution = Distribution(action, spec.config.log_std, network.distribution)
+        distribution = Distribution(action, spec.config.log_std, spec.config.distribution)
         inputs, outputs = self.inputs(example), distribution.outputs
-        self.trunk = Trunk(network.policy, spec, inputs, outputs)
-        self.value_trunk = Trunk(network.value, spec, inputs, outputs) if network.value else None
+        trunks = {name: Trunk(torso, spec, inputs, outputs) for name, torso in spec.torsos.items()}
+        self.trunk, self.value_trunk = trunks["trunk"], trunks.get("value_trunk")
         self.auxiliary_head = None
         if not self.trunk.has_own_heads:
             self.policy_head = orthogonal(nn.Linear(self.trunk.width, outputs), POLICY_GAIN)
@@ -125,8 +120,7 @@ class ActorCritic(Assessor):
             if self._has_auxiliary_phase and self.value_trunk:
                 self.auxiliary_head = orthogonal(nn.Linear(self.trunk.width, 1), VALUE_GAIN)
         self.distribution = distribution  # last, where the flat vector has its parameters
-        trunks = filter(None, [self.trunk, self.value_trunk])
-        self.memory_size = sum(trunk.memory.state_size for trunk in trunks if trunk.memory)
+        self.memory_size = sum(t.memory.state_size for t in trunks.values() if t.memory)
         # Dropout or batch statistics would score a step differently from how it was collected.
         self.eval()
 
@@ -177,7 +171,7 @@ class ActorCritic(Assessor):
         params, auxiliary = self.distribution(self.policy_head(features), mask), None
         if self._has_auxiliary_phase:
             auxiliary = (self.auxiliary_head or self.value_head)(features).squeeze(1)
-        if self._networks == "detached":
+        if self._is_detached:
             value_features = value_features.detach()
         value = self.value_head(value_features).squeeze(1)
         return Outputs(params, value, auxiliary, features, memory)
@@ -231,13 +225,10 @@ def _check_output(output: Any, spec: ModelSpec, wanted: int) -> None:
             f"For a batch of 2, the model returned {shapes}. It must return features [batch, any], "
             f"or a pair of policy outputs [batch, {wanted}] and values [batch]."
         )
-    for name, needs in (
-        ("recurrent", spec.config.recurrent),
-        ("networks", spec.network.sharing == "detached"),
-    ):
-        if needs and not is_features:
-            value = spec.config.recurrent if name == "recurrent" else spec.network.sharing
-            raise UsageError(
-                f"{name}={value} cannot be combined with a model that has its own heads. "
-                "Return features from the model, or choose another value."
-            )
+    recurrent = spec.config.recurrent
+    if not is_features and (recurrent or spec.sharing == "detached"):
+        option = f"recurrent={recurrent}" if recurrent else "networks=detached"
+        raise UsageError(
+            f"{option} cannot be combined with a model that has its own heads. "
+            "Return features from the model, or choose another value."
+        )

@@ -1,6 +1,7 @@
 """One action distribution for every space: categorical choices, and a continuous part."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -183,18 +184,7 @@ def _as_terms(values: Tensor, params: Tensor) -> Tensor:
     return values if values.ndim == params.ndim else values[..., None]
 
 
-Continuous = Gaussian | Beta | UserDistribution
-_BUILT_IN: dict[str, type[Gaussian | Beta]] = {
-    "gaussian": Gaussian,
-    "tanh": TanhGaussian,
-    "beta": Beta,
-}
-
-
-def continuous_distribution(named: Named, size: int) -> Continuous:
-    if isinstance(named, str) and named in _BUILT_IN:
-        return _BUILT_IN[named](size)
-    return UserDistribution(named, size)
+_BUILT_IN: dict[Any, Any] = {"gaussian": Gaussian, "tanh": TanhGaussian, "beta": Beta}
 
 
 class Distribution(nn.Module):
@@ -203,7 +193,9 @@ class Distribution(nn.Module):
     def __init__(self, action: ActionCodec, log_std: float, family: Named = "gaussian") -> None:
         super().__init__()
         self.sizes, self.logits, self.continuous = action.sizes, action.logits, action.continuous
-        self.family = continuous_distribution(family, action.continuous)
+        is_built_in = isinstance(family, str) and family in _BUILT_IN
+        make = _BUILT_IN[family] if is_built_in else partial(UserDistribution, family)
+        self.family: Gaussian | Beta | UserDistribution = make(action.continuous)
         self.outputs = action.logits + self.family.outputs
         deviations = action.continuous if isinstance(self.family, Gaussian) else 0
         self.log_std = nn.Parameter(torch.full((deviations,), log_std))

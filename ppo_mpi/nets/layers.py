@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.nets.codecs import ImageLeaf
 from ppo_mpi.nets.network import HIDDEN_GAIN, LAYER_NORM_EPSILON, ModelSpec, Torso
@@ -106,13 +107,13 @@ def _taken(tensor: Tensor, rows: np.ndarray) -> Tensor:
 class Encoder(nn.Module):
     """Takes `vector` [n, features] and each image as [n, channels, height, width]."""
 
-    def __init__(self, torso: Torso) -> None:
+    def __init__(self, torso: Torso, config: Config) -> None:
         super().__init__()
         codec, self._features = torso.reads, torso.reads.features
         if codec.features:
-            self.vector = mlp(torso)
+            self.vector = mlp(torso, config)
         for image in codec.images:
-            self.add_module(image.key, _image_encoder(image, torso.encoder))
+            self.add_module(image.key, _image_encoder(image, config.encoder))
 
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
         # The columns beyond its own are the critic's.
@@ -137,13 +138,13 @@ def orthogonal(layer: Any, gain: float = HIDDEN_GAIN) -> Any:
     return layer
 
 
-def mlp(torso: Torso) -> nn.Sequential:
+def mlp(torso: Torso, config: Config) -> nn.Sequential:
     layers = nn.Sequential()
     for inputs, outputs in pairwise([torso.reads.features, *torso.hidden]):
         layers.append(orthogonal(nn.Linear(inputs, outputs)))
-        if torso.layer_norm:
+        if config.layer_norm:
             layers.append(nn.LayerNorm(outputs, LAYER_NORM_EPSILON))
-        layers.append(_ACTIVATIONS[torso.activation]())
+        layers.append(_ACTIVATIONS[config.activation]())
     return layers
 
 

@@ -1,8 +1,8 @@
 """A policy's network, described without torch and with no environment at hand.
 
-A `ModelSpec` is all that is needed to build it again, and its `Network` says which parts it has.
-For vector observations, a `Graph` lists its layers and where their tensors lie in the flat vector.
-Names and order there are those of `ActorCritic`, so either backend reads the other's weights.
+A `ModelSpec` is all that is needed to build it again. For vector observations, a `Graph` lists its
+layers and where their tensors lie in the flat vector. Names and order there are those of
+`ActorCritic`, so either backend reads the other's weights.
 """
 
 import math
@@ -17,7 +17,7 @@ import numpy as np
 from ppo_mpi.base.encoding import decode, encode
 from ppo_mpi.base.streams import stream
 from ppo_mpi.config.files import storable
-from ppo_mpi.config.options import OPTIONS, Config, Named
+from ppo_mpi.config.options import OPTIONS, Config
 from ppo_mpi.config.values import read_options
 from ppo_mpi.nets.codecs import Codecs, ObservationCodec
 from ppo_mpi.nets.spaces import space_from_json, space_to_json
@@ -31,75 +31,15 @@ LOG_STD_BOUNDS = (-10.0, 1.0)
 _GAINS = {"policy_head": POLICY_GAIN, "value_head": VALUE_GAIN, "auxiliary_head": VALUE_GAIN}
 
 Shapes = dict[str, tuple[int, ...]]
-# A torso's features, or the policy outputs and the value of a model with its own heads.
+# An encoder's features, or the policy outputs and the value of a model with its own heads.
 Encoded = tuple["Node", ...]
 
 
-class Cell(NamedTuple):
-    kind: str
-    size: int
-
-
-@dataclass(frozen=True)
-class Torso:
-    """From observations to features: the user's `model` or the built-in layers, then a cell."""
+class Torso(NamedTuple):
+    """What the policy's trunk and the value's may differ in."""
 
     reads: ObservationCodec
-    model: Named | None
-    # The dense layers for vectors, and the encoder for images.
     hidden: tuple[int, ...]
-    activation: str
-    layer_norm: bool
-    encoder: str
-    cell: Cell | None
-
-
-@dataclass(frozen=True)
-class Network:
-    policy: Torso
-    # None where the value head reads the policy's torso.
-    value: Torso | None
-    # "dual", "shared", or "detached": shared, but the value's gradient stops at the torso.
-    sharing: str
-    # The algo that also reads a value from the policy's features, if one does.
-    auxiliary_value: str | None
-    # Of the continuous actions.
-    distribution: Named
-
-    @property
-    def has_user_code(self) -> bool:
-        return bool(self.policy.model) or self.has_user_distribution
-
-    @property
-    def has_user_distribution(self) -> bool:
-        return self.distribution not in OPTIONS["distribution"].choices
-
-
-def describe_network(config: Config, codecs: Codecs) -> Network:
-    cell = Cell(config.recurrent, config.memory_size) if config.recurrent else None
-
-    def torso(reads: ObservationCodec, hidden: tuple[int, ...]) -> Torso:
-        layers = hidden, config.activation, config.layer_norm, config.encoder
-        return Torso(reads, config.model, *layers, cell)
-
-    value_hidden = config.hidden if config.value_hidden is None else config.value_hidden
-    sharing = _sharing(config, codecs.observation)
-    return Network(
-        policy=torso(codecs.observation.of_policy, config.hidden),
-        value=torso(codecs.observation, value_hidden) if sharing == "dual" else None,
-        sharing=sharing,
-        auxiliary_value=config.algo if config.has_auxiliary_phase else None,
-        distribution=config.distribution,
-    )
-
-
-def _sharing(config: Config, observation: ObservationCodec) -> str:
-    if config.networks != "auto":
-        return config.networks
-    has_own_critic = config.critic_keys or (config.value_hidden is not None and not config.model)
-    if (observation.images or config.model) and not has_own_critic:
-        return "detached" if config.has_auxiliary_phase else "shared"
-    return "dual"
 
 
 @dataclass(frozen=True)
@@ -108,9 +48,35 @@ class ModelSpec:
     codecs: Codecs
     masked: bool = False
 
-    @cached_property
-    def network(self) -> Network:
-        return describe_network(self.config, self.codecs)
+    @property
+    def sharing(self) -> str:
+        """`networks`, never "auto". "detached" shares the trunk, but not the value's gradient."""
+        config = self.config
+        if config.networks != "auto":
+            return config.networks
+        sizes_critic = config.value_hidden is not None and not config.model
+        has_own_critic = config.critic_keys or sizes_critic
+        if (self.codecs.observation.images or config.model) and not has_own_critic:
+            return "detached" if config.has_auxiliary_phase else "shared"
+        return "dual"
+
+    @property
+    def torsos(self) -> dict[str, Torso]:
+        """By the name of their trunk. With only one, the value head reads the policy's."""
+        config, observation = self.config, self.codecs.observation
+        torsos = {"trunk": Torso(observation.of_policy, config.hidden)}
+        if self.sharing == "dual":
+            hidden = config.hidden if config.value_hidden is None else config.value_hidden
+            torsos["value_trunk"] = Torso(observation, hidden)
+        return torsos
+
+    @property
+    def has_user_code(self) -> bool:
+        return bool(self.config.model) or self.has_user_distribution
+
+    @property
+    def has_user_distribution(self) -> bool:
+        return self.config.distribution not in OPTIONS["distribution"].choices
 
     @cached_property
     def stored(self) -> dict[str, Any]:
@@ -193,35 +159,32 @@ def graph_of(
     spec: ModelSpec, encoded: dict[str, Encoded] | None = None, obs: Node | None = None
 ) -> Graph:
     """`encoded` is what a user's model makes of `obs`, by trunk. `shapes` lacks its tensors."""
-    network, action, builder = spec.network, spec.codecs.action, _Builder(obs or observations(spec))
-    torsos = {"trunk": network.policy, "value_trunk": network.value}
+    config, action = spec.config, spec.codecs.action
+    builder = _Builder(config, obs or observations(spec))
     ends = [
         builder.trunk(name, torso, encoded[name] if encoded else None)
-        for name, torso in torsos.items()
-        if torso
+        for name, torso in spec.torsos.items()
     ]
-    is_beta = network.distribution == "beta"
+    is_beta = config.distribution == "beta"
     if len(ends[0]) == 2:
         outputs, auxiliary, value, features = *ends[0], ends[-1][1], None
     else:
         (features,), (value_features,), auxiliary = ends[0], ends[-1], None
-        outputs = builder.linear(
-            "policy_head", features, action.outputs + is_beta * action.continuous
-        )
-        if network.sharing == "detached":
+        width = action.outputs + is_beta * action.continuous
+        outputs = builder.linear("policy_head", features, width)
+        if spec.sharing == "detached":
             value_features = Node("detach", features.width, (features,))
         value = builder.linear("value_head", value_features, 1)
-        if network.auxiliary_value:
-            auxiliary = builder.linear(
-                "auxiliary_head" if network.value else "value_head", features, 1
-            )
+        if config.has_auxiliary_phase:
+            head = "auxiliary_head" if spec.sharing == "dual" else "value_head"
+            auxiliary = builder.linear(head, features, 1)
     shapes = builder.shapes | {LOG_STD: (0 if is_beta else action.continuous,)}
     return Graph(outputs, value, auxiliary, features, shapes, builder.memory_size)
 
 
 class _Builder:
-    def __init__(self, obs: Node) -> None:
-        self._obs, self.memory_size = obs, 0
+    def __init__(self, config: Config, obs: Node) -> None:
+        self._config, self._obs, self.memory_size = config, obs, 0
         self.shapes: Shapes = {}
 
     def linear(self, name: str, x: Node, width: int) -> Node:
@@ -230,9 +193,9 @@ class _Builder:
 
     def trunk(self, name: str, torso: Torso, encoded: Encoded | None) -> Encoded:
         encoded = encoded or (self._mlp(f"{name}.encoder.vector", torso),)
-        if not torso.cell:
+        if not (kind := self._config.recurrent):
             return encoded
-        (x,), (kind, size), start = encoded, torso.cell, self.memory_size
+        (x,), size, start = encoded, self._config.memory_size, self.memory_size
         gates = size * (4 if kind == "lstm" else 3)
         tensors = {"weight_ih": (gates, x.width), "weight_hh": (gates, size)}
         named = tensors | {"bias_ih": (gates,), "bias_hh": (gates,)}
@@ -242,16 +205,14 @@ class _Builder:
         return (Node("cell", size, (driven,), names[1::2], (start, self.memory_size)),)
 
     def _mlp(self, name: str, torso: Torso) -> Node:
-        x = self._obs.columns(0, torso.reads.features)
+        config, x = self._config, self._obs.columns(0, torso.reads.features)
         for depth, width in enumerate(torso.hidden):
-            index = depth * (3 if torso.layer_norm else 2)
+            index = depth * (3 if config.layer_norm else 2)
             x = self.linear(f"{name}.{index}", x, width)
-            if torso.layer_norm:
-                names = self._declared(
-                    {f"{name}.{index + 1}.{k}": (width,) for k in ("weight", "bias")}
-                )
-                x = Node("layer_norm", width, (x,), names, (LAYER_NORM_EPSILON,))
-            x = Node(torso.activation, width, (x,))
+            if config.layer_norm:
+                tensors: Shapes = {f"{name}.{index + 1}.{k}": (width,) for k in ("weight", "bias")}
+                x = Node("layer_norm", width, (x,), self._declared(tensors), (LAYER_NORM_EPSILON,))
+            x = Node(config.activation, width, (x,))
         return x
 
     def _declared(self, shapes: Shapes) -> tuple[str, ...]:

@@ -306,7 +306,7 @@ def actor_critic_backend(
     device = pick_device(spec.config.device, host_rank)
     with borrowed_global_generators(derived_seed(spec.config.seed, "weights")):
         backend = TorchBackend(ActorCritic(spec), spec.config, device, steps_at_once(spec))
-    if not (spec.network.has_user_code or spec.codecs.observation.images):
+    if not (spec.has_user_code or spec.codecs.observation.images):
         backend.load_tensors(backend.tensors() | initial_tensors(spec))
     if shards and spec.config.shards > 1 and device.type == "cpu":
         most_rows = min(_MOST_ROWS, _MOST_PRODUCTS // backend.size)

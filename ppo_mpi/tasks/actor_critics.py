@@ -16,7 +16,7 @@ from ppo_mpi.learn.hooks import RolloutHooks
 from ppo_mpi.learn.state import PolicyState, RunState
 from ppo_mpi.nets.backend import Backend
 from ppo_mpi.nets.codecs import Codecs
-from ppo_mpi.nets.network import ModelSpec, Torso, describe_network
+from ppo_mpi.nets.network import ModelSpec, Torso
 from ppo_mpi.nets.user_modules import UserModules
 from ppo_mpi.parallel.world import World
 from ppo_mpi.tasks.evaluation import Evaluator, Rules, evaluate
@@ -76,9 +76,8 @@ class Footprint:
         """Without the convolutions and the biases, which are few."""
         if self.weights:
             return self.weights
-        network = describe_network(config, self.codecs)
-        torsos = filter(None, (network.policy, network.value))
-        return sum(_torso_weights(torso, self.codecs.action.outputs) for torso in torsos)
+        torsos = ModelSpec(config, self.codecs).torsos.values()
+        return sum(_torso_weights(torso, config, self.codecs.action.outputs) for torso in torsos)
 
     def _rollout_of_one_env(self, config: Config, plan: Config) -> float:
         codecs, steps = self.codecs, plan.rollout_steps
@@ -141,7 +140,7 @@ class ActorCriticTask:
             if config.model:  # only now is its size known
                 self._footprints[name].weights = backend.size
                 self.check_memory(state.plan)
-            own = backend.module if self._specs[name].network.has_user_code else None
+            own = backend.module if self._specs[name].has_user_code else None
             normalised = backend if config.normalize_obs else None
             self.policies[name] = PolicyState(backend, normalised, UserModules.of(config, own))
             self._hooks[name] = RolloutHooks(config, state, self.policies[name])
@@ -184,9 +183,9 @@ def inert_without(config: Config, **needs: tuple[str, object]) -> Iterator[str]:
             yield f"{name} has no effect without {what}, which this environment does not have."
 
 
-def _torso_weights(torso: Torso, outputs: int) -> int:
+def _torso_weights(torso: Torso, config: Config, outputs: int) -> int:
     weights, features = 0, 0
-    if not torso.model:
+    if not config.model:
         if torso.reads.features:
             weights += sum(a * b for a, b in pairwise([torso.reads.features, *torso.hidden]))
             features += (torso.reads.features, *torso.hidden)[-1]
@@ -194,10 +193,10 @@ def _torso_weights(torso: Torso, outputs: int) -> int:
             # Either encoder's dense layer has at least about this many weights.
             weights += 128 * image.shape[0] * image.shape[1]
             features += 256
-    if torso.cell:
-        gates = 4 if torso.cell.kind == "lstm" else 3
-        weights += gates * torso.cell.size * (features + torso.cell.size)
-        features = torso.cell.size
+    if config.recurrent:
+        gates = 4 if config.recurrent == "lstm" else 3
+        weights += gates * config.memory_size * (features + config.memory_size)
+        features = config.memory_size
     return weights + features * outputs
 
 

@@ -20,9 +20,9 @@ from ppo_mpi.nets.network import ModelSpec, graph_of, initial_tensors
 # digest here: `python -m ppo_mpi.tasks.backends` prints them.
 RESTATED = {
     "learn.losses": "25d0c74e652d",
-    "nets.distributions": "dffbb2447956",
-    "nets.actor_critic": "d66a7a0d17f3",
-    "nets.layers": "cd3b89725ea4",
+    "nets.distributions": "598a3311ce0c",
+    "nets.actor_critic": "caec30bf9ac2",
+    "nets.layers": "93657496642e",
 }
 _OWN_HOMES = ("ppo_mpi", "torch", "builtins", "types", "typing", "collections", "abc")
 
@@ -82,8 +82,8 @@ def choose_backend(spec: ModelSpec) -> tuple[str, str]:
 def _beyond_the_kernels(spec: ModelSpec) -> Iterator[str]:
     if spec.codecs.observation.images:
         yield "image observations"
-    if spec.network.has_user_distribution:
-        yield f"distribution={name_of(spec.network.distribution)}"
+    if spec.has_user_distribution:
+        yield f"distribution={name_of(spec.config.distribution)}"
     for name, option in OPTIONS.items():
         if not option.fused and spec.config.is_set(name):
             yield f"{name}={name_of(getattr(spec.config, name))}" if option.choices else name
@@ -142,7 +142,7 @@ def may_share_passes(spec: ModelSpec) -> bool:
 
     A user's network may mix its rows, and whatever draws numbers needs each shard's own key.
     """
-    is_plain = not spec.network.has_user_code and spec.config.has_log_std
+    is_plain = not spec.has_user_code and spec.config.has_log_std
     return is_plain or spec.config.device != "cpu"  # where equal bits are not promised
 
 

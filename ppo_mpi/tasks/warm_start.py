@@ -83,8 +83,8 @@ def _load(stored: StoredPolicy, spec: ModelSpec, policy: PolicyState) -> None:
     stored_options, options = storable(theirs.config), storable(spec.config)
     settings = {name: (stored_options[name], options[name]) for name in _MUST_MATCH}
     # Shared and detached networks have the same layers, and differ only in their gradients.
-    if (theirs.network.sharing == "dual") != (spec.network.sharing == "dual"):
-        settings["networks"] = theirs.network.sharing, spec.network.sharing
+    if (theirs.sharing == "dual") != (spec.sharing == "dual"):
+        settings["networks"] = theirs.sharing, spec.sharing
     if differing := {name: pair for name, pair in settings.items() if pair[0] != pair[1]}:
         there, here = (
             ", ".join(f"{name}={pair[side]!r}" for name, pair in differing.items())
