@@ -12,7 +12,7 @@ from ppo_mpi.errors import UsageError
 from ppo_mpi.nets.codecs import ActionCodec, Observations
 from ppo_mpi.nets.network import ModelSpec
 from ppo_mpi.nets.spaces import misfit, parts_of
-from ppo_mpi.nets.torch_backend import actor_critic_backend
+from ppo_mpi.nets.torch_backend import TorchBackend
 from ppo_mpi.tasks.policy_file import StoredPolicy
 
 
@@ -37,7 +37,7 @@ class Policy:
     def __init__(self, spec: ModelSpec, stored: StoredPolicy) -> None:
         self.observation_space = spec.codecs.observation.of_policy.space
         self.action_space = spec.codecs.action.space
-        self._codecs, self._backend = spec.codecs.of_policy, actor_critic_backend(spec)
+        self._codecs, self._backend = spec.codecs.of_policy, TorchBackend(spec)
         self._with_blanks = spec.codecs.observation.with_blanks
         stored.load_into(self._backend)
         self._expects_mask = spec.masked

@@ -10,34 +10,29 @@ from ppo_mpi.base.trees import Tree
 from ppo_mpi.config.options import Config
 from ppo_mpi.kernels import blocks, passes
 from ppo_mpi.kernels.losses import MOST_FIGURES, Learning
-from ppo_mpi.kernels.passes import Model
-from ppo_mpi.kernels.weights import Weights
-from ppo_mpi.nets.backend import Acted, Slots, Update, Vector, lacks_proximal
+from ppo_mpi.kernels.weights import Model
+from ppo_mpi.nets.backend import Acted, Slots, Sums, Update, Vector, lacks_proximal
 from ppo_mpi.nets.codecs import Observations
 from ppo_mpi.nets.network import Graph, ModelSpec
+from ppo_mpi.nets.user_modules import UserOptimizer
 
 if TYPE_CHECKING:
     from ppo_mpi.nets.actor_critic import ActorCritic
 
 _NONE = np.zeros(0, np.float32)
-# A share's weight, and its loss sums.
-Sums = tuple[float, dict[str, float]]
 
 
 class FusedBackend:
     def __init__(self, spec: ModelSpec, graph: Graph, vectors: dict[str, np.ndarray]) -> None:
         """Those of its flat vectors that are not given start at zero."""
-        self._spec, self._graph = spec, graph
-        self._weights, features = Weights(graph, vectors), spec.codecs.observation.features
-        self._normalizer = np.array([[0] * features, [1] * features], np.float32)
-        self._model = Model(spec, self._graph, self._weights, self._normalizer)
+        self._spec, self._graph, self._model = spec, graph, Model(spec, graph, vectors)
         self._acting = cache(partial(passes.acting, self._model))
         self._inferring = cache(partial(passes.inferring, self._model))
-        self._learning: dict[tuple[Any, ...], Learning] = {}
+        self._learning = cache(partial(Learning, self._model))
         self._figures = np.zeros((0, MOST_FIGURES), np.float32)
         self._figure_rows = list(self._figures)
         self.size, self._module_is_out = self._graph.size, False
-        self.notices: list[str] = []
+        self.optimizer: UserOptimizer | None = None
         self._compile()
 
     @cached_property
@@ -107,15 +102,8 @@ class FusedBackend:
         tape.run([obs["vector"], obs.get("mask", _NONE), *read, *found.values()])
         return found
 
-    def gradient(self, rows: Tree, plan: Config, out: Vector, key: int) -> Sums:
-        return self.gradients([rows], plan, [out], [key])[0]
-
     def gradients(
-        self,
-        shares: Sequence[Tree],
-        plan: Config,
-        outs: Sequence[Vector],
-        keys: Sequence[int],
+        self, shares: Sequence[Tree], plan: Config, outs: Sequence[Vector], keys: Sequence[int]
     ) -> list[Sums]:
         self._catch_up()
         if len(self._figures) < len(shares):
@@ -127,8 +115,8 @@ class FusedBackend:
         for share, figures, out in zip(shares, self._figure_rows, outs, strict=False):
             obs = share["obs"]
             if share.keys() != fields:
-                fields = share.keys()
-                learning = self._learning_for(_steps_of(obs), "mask" in obs, tuple(share), plan)
+                fields, ewma = share.keys(), lacks_proximal(share, plan)
+                learning = self._learning(_steps_of(obs), "mask" in obs, tuple(share), ewma)
                 arrays = calls.setdefault(learning, [])
             arrays += obs["vector"], obs.get("mask", _NONE), *learning.read(share), figures, out
         for learning, arrays in calls.items():
@@ -143,33 +131,27 @@ class FusedBackend:
         ]
 
     def apply(self, total: Vector, count: float, update: Update) -> float:
-        return self._weights.step(total, count, update)
+        return self._model.step(total, count, update)
 
     def set_normalizer(self, mean: np.ndarray, scale: np.ndarray) -> None:
-        self._normalizer[0], self._normalizer[1] = mean, scale
+        self._model.normalizer[0], self._model.normalizer[1] = mean, scale
 
     def vectors(self) -> dict[str, np.ndarray]:
         config, names = self._spec.config, ["weights", "policy_mean", "policy_square"]
         names += ["proximal"] if config.has_ewma else []
         names += ["auxiliary_mean", "auxiliary_square"] if config.has_auxiliary_phase else []
-        return {name: self._weights.vectors[name] for name in names}
+        return {name: self._model.vectors[name] for name in names}
 
     def load_vectors(self, vectors: dict[str, np.ndarray]) -> None:
         for name, vector in vectors.items():
-            self._weights.vectors[name][:] = vector
-        self._weights.refresh("weights")
+            self._model.vectors[name][:] = vector
+        self._model.refresh("weights")
         if "proximal" in vectors:
-            self._weights.refresh("proximal")
-
-    def optimizer_state(self) -> dict[str, object]:
-        return {}
-
-    def load_optimizer_state(self, state: dict[str, object]) -> None:
-        pass
+            self._model.refresh("proximal")
 
     def tensors(self) -> dict[str, np.ndarray]:
-        normalizer = {"obs_mean": self._normalizer[0], "obs_scale": self._normalizer[1]}
-        return normalizer | self._graph.views(self._weights.vectors["weights"])
+        normalizer = dict(zip(("obs_mean", "obs_scale"), self._model.normalizer, strict=True))
+        return normalizer | self._graph.views(self._model.vectors["weights"])
 
     def load_tensors(self, tensors: dict[str, np.ndarray]) -> None:
         for name, view in self.tensors().items():
@@ -178,23 +160,14 @@ class FusedBackend:
 
     def _catch_up(self) -> None:
         if self._module_is_out:  # whoever holds it may have written to the weights
-            self._weights.refresh("weights")
-
-    def _learning_for(
-        self, steps: int, masked: bool, fields: tuple[str, ...], plan: Config
-    ) -> Learning:
-        key = steps, masked, fields, plan.has_ewma
-        if key not in self._learning:
-            ewma = lacks_proximal(fields, plan)
-            self._learning[key] = Learning(self._model, steps, masked, fields, ewma)
-        return self._learning[key]
+            self._model.refresh("weights")
 
     def _compile(self) -> None:
         """Now, while the run allows for a long wait."""
         config, masked = self._spec.config, self._spec.masked
         self._acting(masked, True)
         self._acting(False, False)
-        self._weights.stepping("policy", config.has_ewma)
+        self._model.stepping("policy", config.has_ewma)
         fields = ["valid"] if config.recurrent else []
         Learning(self._model, 1, masked, fields, ewma=False)
         if config.has_auxiliary_phase:

@@ -17,8 +17,9 @@ from ppo_mpi.kernels.compiler import LANES, Kernel
 from ppo_mpi.kernels.lanes import exp, where
 from ppo_mpi.kernels.layers import add_column_sums
 from ppo_mpi.kernels.matrix import Columns, Scalars
-from ppo_mpi.kernels.passes import Forward, Model
+from ppo_mpi.kernels.passes import Forward
 from ppo_mpi.kernels.tape import Matrix
+from ppo_mpi.kernels.weights import Model
 from ppo_mpi.nets.backend import is_auxiliary
 
 # What `ActorCritic.assess` gives a user's loss. A minibatch may bring "d_" and such a name: the

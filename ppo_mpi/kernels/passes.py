@@ -13,8 +13,8 @@ from ppo_mpi.kernels import heads, layers
 from ppo_mpi.kernels.beta import BETA, concentrations
 from ppo_mpi.kernels.recurrent import cell
 from ppo_mpi.kernels.tape import Matrix, Parameter, Tape
-from ppo_mpi.kernels.weights import Weights
-from ppo_mpi.nets.network import LOG_STD, OBSERVATION_CLIP, Graph, ModelSpec, Node
+from ppo_mpi.kernels.weights import Model
+from ppo_mpi.nets.network import LOG_STD, OBSERVATION_CLIP, Node
 
 FAMILIES = {"gaussian": heads.GAUSSIAN, "tanh": heads.TANH_GAUSSIAN, "beta": BETA}
 # What the kernels cover of the options that name a part of the network. Any other takes torch.
@@ -23,21 +23,6 @@ CHOICES: dict[str, Collection[str | None]] = {
     "distribution": FAMILIES,
     "recurrent": (None, "gru", "lstm"),
 }
-
-
-class Model(NamedTuple):
-    spec: ModelSpec
-    graph: Graph
-    weights: Weights
-    # The observations' mean and scale.
-    normalizer: np.ndarray
-
-    def tape(self, steps: int, masked: bool) -> Tape:
-        """Its first two arrays are always the observations and the mask."""
-        tape, codecs = Tape(steps, self.weights.size), self.spec.codecs
-        tape.array("obs", codecs.observation.features)
-        tape.array("mask", masked * codecs.action.logits, itemsize=1)
-        return tape
 
 
 class _Part(NamedTuple):
@@ -56,7 +41,7 @@ class Forward:
         """If it `acts`, the memory moves on. If not, sequences come with `first`."""
         self._model, self._tape, self._acts = model, tape, acts
         self._graph, self._codec = model.graph, model.spec.codecs.action
-        self._parameter = partial(model.weights.parameter, vector=vector)
+        self._parameter = partial(model.parameter, vector=vector)
         self._values: dict[Node, Matrix] = {}
         self._seen: set[Node] = set()
 
@@ -159,13 +144,12 @@ class Forward:
 
     @cached_property
     def _observations(self) -> Matrix:
-        tape, (spec, _, _, normalizer) = self._tape, self._model
+        tape, spec = self._tape, self._model.spec
         width = spec.codecs.observation.features
         limit = tape.constant(OBSERVATION_CLIP if spec.config.normalize_obs else np.inf)
-        mean, scale = (Matrix(row, width, 0) for row in normalizer)
-        tape.call(
-            layers.standardize, tape.array("obs", width), mean, scale, limit, x := tape.rows(width)
-        )
+        mean, scale = (Matrix(row, width, 0) for row in self._model.normalizer)
+        x = tape.rows(width)
+        tape.call(layers.standardize, tape.array("obs", width), mean, scale, limit, x)
         return x
 
     def _cell(

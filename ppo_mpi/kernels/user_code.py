@@ -16,12 +16,12 @@ from torch import Tensor
 from ppo_mpi.base.trees import Tree, tree_map
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
-from ppo_mpi.kernels.backend import FusedBackend, Sums
+from ppo_mpi.kernels.backend import FusedBackend
 from ppo_mpi.kernels.losses import OUTPUTS
 from ppo_mpi.kernels.tracing import Attributes, Obstacle, structure, trace
-from ppo_mpi.nets.backend import Update, Vector, is_auxiliary, lacks_proximal
+from ppo_mpi.nets.backend import Sums, Update, Vector, is_auxiliary, lacks_proximal
 from ppo_mpi.nets.network import Encoded, ModelSpec, graph_of, observations
-from ppo_mpi.nets.torch_backend import actor_critic_backend, seeded
+from ppo_mpi.nets.torch_backend import TorchBackend, seeded
 
 # A model may also read what is no attribute of its own, so it is traced again now and then.
 _STEPS_BETWEEN_TRACES = 500
@@ -30,7 +30,7 @@ _STEPS_BETWEEN_TRACES = 500
 class UserCodeBackend(FusedBackend):
     def __init__(self, spec: ModelSpec) -> None:
         """Raises an Obstacle if the kernels cannot run the model."""
-        self._torch = actor_critic_backend(spec)
+        self._torch = TorchBackend(spec)
         self.module, self._trained = self._torch.module, self._torch.trained
         self._obs, self._steps = observations(spec), count(1)
         self._encoded = self._traced() if spec.config.model else {}
@@ -39,17 +39,13 @@ class UserCodeBackend(FusedBackend):
         if spec.config.has_ewma:
             self._torch.load_vectors({"proximal": np.zeros(graph.size, np.float32)})
         super().__init__(spec, graph, self._torch.vectors())
-        for buffer, row in zip(("obs_mean", "obs_scale"), self._normalizer, strict=True):
+        for buffer, row in zip(("obs_mean", "obs_scale"), self._model.normalizer, strict=True):
             getattr(self.module, buffer).data = torch.from_numpy(row)
-        self._module_is_out, self.notices = True, self._torch.notices
+        self._module_is_out, self.optimizer = True, self._torch.optimizer
         self._outputs = [name for name in OUTPUTS if getattr(graph, name, True)]
 
     def gradients(
-        self,
-        shares: Sequence[Tree],
-        plan: Config,
-        outs: Sequence[Vector],
-        keys: Sequence[int],
+        self, shares: Sequence[Tree], plan: Config, outs: Sequence[Vector], keys: Sequence[int]
     ) -> list[Sums]:
         if self._encoded:
             self._check_unchanged()
@@ -59,21 +55,15 @@ class UserCodeBackend(FusedBackend):
         return [self._with_hooks(share, plan, out, key) for share, out, key in each]
 
     def apply(self, total: Vector, count: float, update: Update) -> float:
-        if self._spec.config.optimizer == "adam":
+        if not self.optimizer:
             return super().apply(total, count, update)
         norm = self._torch.apply(total, count, update)
         if update.ewma_share:
-            self._weights.refresh("proximal")
+            self._model.refresh("proximal")
         return norm
 
     def vectors(self) -> dict[str, np.ndarray]:
-        return super().vectors() if self._spec.config.optimizer == "adam" else self._torch.vectors()
-
-    def optimizer_state(self) -> dict[str, object]:
-        return self._torch.optimizer_state()
-
-    def load_optimizer_state(self, state: dict[str, object]) -> None:
-        self._torch.load_optimizer_state(state)
+        return self._torch.vectors() if self.optimizer else super().vectors()
 
     def tensors(self) -> dict[str, np.ndarray]:
         return self._torch.tensors()

@@ -1,4 +1,4 @@
-"""The flat vectors, and the optimiser's step on them."""
+"""A network as the kernels hold it, in flat vectors, and the optimiser's step on those."""
 
 import math
 from dataclasses import replace
@@ -11,7 +11,7 @@ from ppo_mpi.kernels.lanes import clamp, lanes, sqrt, total
 from ppo_mpi.kernels.matrix import Rows, Scalars, section, transpose
 from ppo_mpi.kernels.tape import Matrix, Parameter, Tape, aligned_rows
 from ppo_mpi.nets.backend import ADAM_BETAS, Update, Vector
-from ppo_mpi.nets.network import LOG_STD, LOG_STD_BOUNDS, Graph
+from ppo_mpi.nets.network import LOG_STD, LOG_STD_BOUNDS, Graph, ModelSpec
 
 _NORM, _COUNT, _MAX_NORM, _STEP_SIZE, _EPSILON, _KEPT, _SHARE = range(7)
 # A layer whose outputs are Columns reads its weight as it lies.
@@ -19,10 +19,13 @@ _NEVER_FLIPPED = "policy_head.weight", "value_head.weight", "auxiliary_head.weig
 _NAMES = "weights", "proximal", "policy_mean", "policy_square", "auxiliary_mean", "auxiliary_square"
 
 
-class Weights:
-    def __init__(self, graph: Graph, given: dict[str, np.ndarray]) -> None:
+class Model:
+    def __init__(self, spec: ModelSpec, graph: Graph, given: dict[str, np.ndarray]) -> None:
         """It works on the vectors that are `given` in place, and makes the others."""
-        self._graph, self.size = graph, graph.size
+        self.spec, self.graph, self.size = spec, graph, graph.size
+        features = spec.codecs.observation.features
+        # The observations' mean and scale.
+        self.normalizer = np.array([[0] * features, [1] * features], np.float32)
         stack = aligned_rows(len(_NAMES) + 2, self.size)
         self.vectors = dict(zip(_NAMES, stack, strict=False)) | given
         # Each weight's transpose, at the same place.
@@ -31,9 +34,16 @@ class Weights:
         self.stepping, self._flipping = cache(self._stepping), cache(self._flips)
 
     def parameter(self, name: str, vector: str = "weights") -> Parameter:
-        start, shape = self._graph.starts[name], self._graph.shapes[name]
+        start, shape = self.graph.starts[name], self.graph.shapes[name]
         value = Matrix(self.vectors[vector], shape[-1], shape[-1] * (len(shape) - 1), offset=start)
         return Parameter(value, Matrix(self._flipped[vector], shape[0], shape[0], offset=start))
+
+    def tape(self, steps: int, masked: bool) -> Tape:
+        """For a pass of the network. Its first two arrays are the observations and the mask."""
+        tape, codecs = Tape(steps, self.size), self.spec.codecs
+        tape.array("obs", codecs.observation.features)
+        tape.array("mask", masked * codecs.action.logits, itemsize=1)
+        return tape
 
     def refresh(self, vector: str) -> None:
         """After a write to the weights or to their average."""
@@ -51,7 +61,7 @@ class Weights:
         gradient, moments = tape.array("total", self.size), (f"{phase}_mean", f"{phase}_square")
         tape.call(_norm, gradient, settings)
         tape.call(_adam, gradient, settings, whole["weights"], *(whole[m] for m in moments))
-        if self._graph.shapes[LOG_STD][0]:
+        if self.graph.shapes[LOG_STD][0]:
             tape.call(_constrain, settings, self.parameter(LOG_STD).value)
         if has_average:
             tape.call(_average, settings, whole["weights"], whole["proximal"])
@@ -64,7 +74,7 @@ class Weights:
         return self._add_flips(tape, vector).link()
 
     def _add_flips(self, tape: Tape, vector: str) -> Tape:
-        for name, shape in self._graph.shapes.items():
+        for name, shape in self.graph.shapes.items():
             if len(shape) == 2 and all(shape) and name not in _NEVER_FLIPPED:
                 value, flipped = self.parameter(name, vector)
                 target = replace(flipped, width=shape[1], row_stride=1, column_stride=shape[0])

@@ -48,7 +48,7 @@ class NoiseMeter:
         if self._scratch is None:
             self._scratch = whole + 0  # a copy, whether it is an array or a tensor
         first = tree_map(lambda tensor: tensor[:rows], share)
-        first_weight, _ = self._context.backend.gradient(first, plan, self._scratch, key)
+        [(first_weight, _)] = self._context.backend.gradients([first], plan, [self._scratch], [key])
         with np.errstate(all="ignore"):
             return variance_from_halves(self._scratch, first_weight, whole, weight)
 

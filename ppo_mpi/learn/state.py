@@ -131,14 +131,15 @@ class PolicyState:
         figures = {name: getattr(self, name) for name in POLICY_FIELDS}
         users = {
             "modules": self.user_modules.state_dict(),
-            "optimizer": self.backend.optimizer_state(),
+            "optimizer": self.backend.optimizer.state_dict() if self.backend.optimizer else {},
         }
         return {"run": figures, "vectors": self.backend.vectors()} | users
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.user_modules.load_state_dict(saved.get("modules", {}))
         self.backend.load_vectors(saved["vectors"])
-        self.backend.load_optimizer_state(saved.get("optimizer", {}))
+        if self.backend.optimizer:
+            self.backend.optimizer.load_state_dict(saved.get("optimizer", {}))
         for name in saved["run"].keys() & POLICY_FIELDS:
             value, kind = saved["run"][name], type(getattr(self, name))
             setattr(self, name, kind(*value) if isinstance(value, tuple) else value)

@@ -9,6 +9,7 @@ import numpy as np
 from ppo_mpi.base.trees import Tree
 from ppo_mpi.config.options import Config
 from ppo_mpi.nets.codecs import Observations
+from ppo_mpi.nets.user_modules import UserOptimizer
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -19,6 +20,8 @@ ADAM_BETAS = (0.9, 0.999)
 Vector: TypeAlias = "np.ndarray | Tensor"
 # Contiguous arrays for an Acted's action, logp and value.
 Slots = tuple[np.ndarray, np.ndarray, np.ndarray]
+# A share's weight, and its loss sums.
+Sums = tuple[float, dict[str, float]]
 
 
 class CompileError(RuntimeError):
@@ -102,35 +105,27 @@ class Trainable(Protocol):
     """A network, as the learner sees it."""
 
     size: int  # of the flat vector of trained weights
-    # What a user should be told once, as the run starts.
-    notices: list[str]
+    # None for Adam, whose state is among the `vectors`.
+    optimizer: UserOptimizer | None
 
     @property
     def module(self) -> "nn.Module":
         """Its parameters view the flat vector."""
 
     def place(self, rows: Tree) -> Tree:
-        """A tensordict of arrays in the form, and on the device, that `gradient` reads."""
+        """A tensordict of arrays in the form, and on the device, that `gradients` reads."""
 
     def infer(self, rows: Tree, *names: str) -> dict[str, np.ndarray]:
         """Those of the network's outputs that the losses read, for any number of rows."""
 
-    def gradient(
-        self, rows: Tree, plan: Config, out: Vector, key: int
-    ) -> tuple[float, dict[str, float]]:
-        """Write the sum of the rows' gradients to `out`. Returns their weight and loss sums.
-
-        The loss is that of `learn/losses.py`, with the coefficients of `plan`.
-        """
-
     def gradients(
-        self,
-        shares: Sequence[Tree],
-        plan: Config,
-        outs: Sequence[Vector],
-        keys: Sequence[int],
-    ) -> list[tuple[float, dict[str, float]]]:
-        """`gradient` of each share, with the same bits. An `out` may be longer than `size`."""
+        self, shares: Sequence[Tree], plan: Config, outs: Sequence[Vector], keys: Sequence[int]
+    ) -> list[Sums]:
+        """Write the sum of each share's gradients to its `out`, which may be longer than `size`.
+
+        The loss is that of `learn/losses.py`, with the coefficients of `plan`. A share's bits do
+        not depend on the other shares.
+        """
 
     def apply(self, total: Vector, count: float, update: Update) -> float:
         """Divide once, clip, and step. Returns the norm; if that is not finite, nothing changed."""
@@ -140,11 +135,6 @@ class Trainable(Protocol):
 
     def load_vectors(self, vectors: dict[str, np.ndarray]) -> None:
         """Set those that are given."""
-
-    def optimizer_state(self) -> dict[str, object]:
-        """That of a user's optimiser. Adam's is among the vectors."""
-
-    def load_optimizer_state(self, state: dict[str, object]) -> None: ...
 
     def tensors(self) -> dict[str, np.ndarray]:
         """The module's state by name, as a policy file holds it. They may be views."""

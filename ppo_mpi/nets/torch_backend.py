@@ -4,9 +4,9 @@
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import itemgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -20,13 +20,12 @@ from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.losses import Loss
 from ppo_mpi.nets.actor_critic import ActorCritic, Assessor
-from ppo_mpi.nets.backend import Acted, Slots, Update, Vector, lacks_proximal
+from ppo_mpi.nets.backend import ADAM_BETAS, Acted, Slots, Sums, Update, Vector, lacks_proximal
 from ppo_mpi.nets.codecs import Observations
 from ppo_mpi.nets.devices import pick_device
 from ppo_mpi.nets.layers import keep_recurrent_layers_from_cudnn, steps_at_once
 from ppo_mpi.nets.network import ModelSpec, initial_tensors
-from ppo_mpi.nets.optimizers import UserOptimizer, adam_for
-from ppo_mpi.nets.user_modules import hook_modules
+from ppo_mpi.nets.user_modules import UserOptimizer, hook_modules
 
 # Bounds the activations of a pass that needs no gradient.
 _ROWS_AT_ONCE = 256
@@ -59,6 +58,42 @@ def download(tensors: Sequence[Tensor]) -> list[np.ndarray]:
     joined = torch.cat([tensor.reshape(-1) for tensor in tensors]).cpu()
     parts = joined.split([tensor.numel() for tensor in tensors])
     return [part.view(tensor.shape).numpy() for part, tensor in zip(parts, tensors, strict=True)]
+
+
+def adam_for(device: torch.device) -> Callable[..., None]:
+    """`plain_step`, or torch's one-pass kernel. That is private, so it must first pass a trial."""
+    # At this step the kernel's own bias corrections are 1.
+    fused: Callable[..., None] = partial(_fused_step, torch.tensor(1e9, device=device))
+    start = torch.linspace(0.1, 2, 4 * 19, device=device).view(4, 19)
+    expected, found = start.clone(), start.clone()
+    plain_step(list(expected), 0.5, 0.1)
+    try:
+        fused(list(found), 0.5, 0.1)
+    except (AttributeError, TypeError, RuntimeError):
+        return plain_step
+    return fused if torch.allclose(found, expected, rtol=1e-4, atol=1e-6) else plain_step
+
+
+def plain_step(vectors: list[Tensor], size: float, epsilon: float) -> None:
+    weights, gradient, mean, square = vectors
+    mean.lerp_(gradient, 1 - ADAM_BETAS[0])
+    square.lerp_(gradient.square(), 1 - ADAM_BETAS[1])
+    weights.addcdiv_(mean, square.sqrt().add_(epsilon), value=-size)
+
+
+def _fused_step(late: Tensor, vectors: list[Tensor], size: float, epsilon: float) -> None:
+    # What torch.optim.Adam(fused=True) calls. Constructing that takes seconds.
+    weights, gradient, mean, square = vectors
+    torch._fused_adam_(
+        *([weights], [gradient], [mean], [square], [], [late]),
+        lr=size,
+        beta1=ADAM_BETAS[0],
+        beta2=ADAM_BETAS[1],
+        weight_decay=0.0,
+        eps=epsilon,
+        amsgrad=False,
+        maximize=False,
+    )
 
 
 class Autograd(Generic[M]):
@@ -94,10 +129,7 @@ class Autograd(Generic[M]):
         self._views = {"weights": self._split(weights), "gradient": self._split(self._gradient)}
         self._view("weights")
         self._adam_step = adam_for(device)
-        self._optimizer = None
-        if config.optimizer != "adam":
-            self._optimizer = UserOptimizer(config, named)
-        self.notices = self._optimizer.notices if self._optimizer else []
+        self.optimizer = None if config.optimizer == "adam" else UserOptimizer(config, named)
 
     def infer(self, rows: Tree, *names: str) -> dict[str, np.ndarray]:
         """Entries of the module's `assess`, for any number of rows."""
@@ -115,9 +147,8 @@ class Autograd(Generic[M]):
     def place(self, rows: Tree) -> Tree:
         return tree_map(lambda array: torch.from_numpy(array).to(self.device), rows)
 
-    def gradient(
-        self, rows: Tree, plan: Config, out: Vector, key: int
-    ) -> tuple[float, dict[str, float]]:
+    def gradient(self, rows: Tree, plan: Config, out: Vector, key: int) -> Sums:
+        """One share's part of `gradients`."""
         total = torch.as_tensor(out)
         for index, part in enumerate(self._micro_batches(rows)):
             part_key = key + index * KEY_STRIDE
@@ -134,12 +165,8 @@ class Autograd(Generic[M]):
         return figures.pop(_WEIGHT, rows["target"].numel()), figures
 
     def gradients(
-        self,
-        shares: Sequence[Tree],
-        plan: Config,
-        outs: Sequence[Vector],
-        keys: Sequence[int],
-    ) -> list[tuple[float, dict[str, float]]]:
+        self, shares: Sequence[Tree], plan: Config, outs: Sequence[Vector], keys: Sequence[int]
+    ) -> list[Sums]:
         each = zip(shares, outs, keys, strict=True)
         return [self.gradient(rows, plan, out[: self.size], key) for rows, out, key in each]
 
@@ -149,8 +176,8 @@ class Autograd(Generic[M]):
         if not math.isfinite(norm):
             return norm
         gradient.mul_(min(1.0, update.max_norm / (norm + 1e-6)) / count)
-        if self._optimizer:
-            self._optimizer.step(self._views["gradient"], update)
+        if self.optimizer:
+            self.optimizer.step(self._views["gradient"], update)
         else:
             self._adam(gradient, update)
         self.module.constrain()
@@ -164,13 +191,6 @@ class Autograd(Generic[M]):
     def load_vectors(self, vectors: dict[str, np.ndarray]) -> None:
         for name, vector in vectors.items():
             self._vector(name).copy_(torch.as_tensor(vector))
-
-    def optimizer_state(self) -> dict[str, object]:
-        return self._optimizer.state_dict() if self._optimizer else {}
-
-    def load_optimizer_state(self, state: dict[str, object]) -> None:
-        if self._optimizer:
-            self._optimizer.load_state_dict(state)
 
     def tensors(self) -> dict[str, np.ndarray]:
         return {name: t.cpu().numpy() for name, t in self.module.state_dict().items()}
@@ -186,7 +206,7 @@ class Autograd(Generic[M]):
         mean, square = (self._vector(f"{update.phase}_{name}") for name in ("mean", "square"))
         if update.weight_decay:
             weights.mul_(1 - update.lr * update.weight_decay)
-        self._adam_step(weights, gradient, mean, square, step_size, epsilon)
+        self._adam_step([weights, gradient, mean, square], step_size, epsilon)
 
     def _micro_batches(self, rows: Tree) -> list[Tree]:
         """The parts of a share that go through the network at once."""
@@ -250,8 +270,19 @@ class Autograd(Generic[M]):
 
 
 class TorchBackend(Autograd[ActorCritic]):
-    # What `passes` needs to know of the rank's shards.
-    layout: tuple[range, int, int] | None = None
+    def __init__(self, spec: ModelSpec, host_rank: int = 0, shards: range | None = None) -> None:
+        """`shards` are those whose environments come to `act_into` together, if they do."""
+        config, has_images = spec.config, spec.codecs.observation.images
+        device = pick_device(config.device, host_rank)
+        with borrowed_global_generators(derived_seed(config.seed, "weights")):
+            super().__init__(ActorCritic(spec), config, device, steps_at_once(spec))
+        if not (spec.has_user_code or has_images):
+            self.load_tensors(self.tensors() | initial_tensors(spec))
+        # What `passes` needs to know of the rank's shards.
+        self._layout = None
+        if shards and config.shards > 1 and device.type == "cpu":
+            most_rows = 0 if has_images else min(_MOST_ROWS, _MOST_PRODUCTS // self.size)
+            self._layout = shards, config.shards, most_rows
 
     def initial_memory(self, count: int) -> np.ndarray | None:
         size = self.module.memory_size
@@ -276,11 +307,11 @@ class TorchBackend(Autograd[ActorCritic]):
     def act_into(
         self, obs: Observations, noise: np.ndarray, memory: np.ndarray | None, key: int, out: Slots
     ) -> np.ndarray | None:
-        if not self.layout:
+        if not self._layout:
             out[0][:], out[1][:], out[2][:], memory = self.act(obs, noise, memory, key)
             return memory
         following = None if memory is None else np.empty_like(memory)
-        for fill, rows, places in passes(len(noise), *self.layout):
+        for fill, rows, places in passes(len(noise), *self._layout):
             filled = {name: array.take(fill, 0) for name, array in obs.items()}
             state = None if memory is None else memory.take(fill, 0)
             acted = self.act(filled, noise.take(fill, 0), state, key)
@@ -297,22 +328,6 @@ class TorchBackend(Autograd[ActorCritic]):
     def set_normalizer(self, mean: np.ndarray, scale: np.ndarray) -> None:
         self.module.obs_mean.copy_(torch.as_tensor(mean))
         self.module.obs_scale.copy_(torch.as_tensor(scale))
-
-
-def actor_critic_backend(
-    spec: ModelSpec, host_rank: int = 0, shards: range | None = None
-) -> TorchBackend:
-    """`shards` are those whose environments come to `act_into` together, if they do."""
-    device = pick_device(spec.config.device, host_rank)
-    with borrowed_global_generators(derived_seed(spec.config.seed, "weights")):
-        backend = TorchBackend(ActorCritic(spec), spec.config, device, steps_at_once(spec))
-    if not (spec.has_user_code or spec.codecs.observation.images):
-        backend.load_tensors(backend.tensors() | initial_tensors(spec))
-    if shards and spec.config.shards > 1 and device.type == "cpu":
-        most_rows = min(_MOST_ROWS, _MOST_PRODUCTS // backend.size)
-        has_images = spec.codecs.observation.images
-        backend.layout = shards, spec.config.shards, 0 if has_images else most_rows
-    return backend
 
 
 class Pass(NamedTuple):

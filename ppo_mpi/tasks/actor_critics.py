@@ -145,7 +145,7 @@ class ActorCriticTask:
             self.policies[name] = PolicyState(backend, normalised, UserModules.of(config, own))
             self._hooks[name] = RolloutHooks(config, state, self.policies[name])
         if state.iteration == 0:
-            notices = [notice for backend in backends.values() for notice in backend.notices]
+            notices = [n for b in backends.values() if b.optimizer for n in b.optimizer.notices]
             # An option that one of the policies uses has an effect.
             inert = [list(_inert_in_spaces(config, spec.codecs)) for spec in self._specs.values()]
             for text in notices + [text for text in inert[0] if all(text in i for i in inert)]:

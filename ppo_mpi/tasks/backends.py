@@ -151,9 +151,9 @@ def make_backend(
 ) -> Backend:
     config = spec.config
     if name == "torch":
-        from ppo_mpi.nets.torch_backend import actor_critic_backend
+        from ppo_mpi.nets.torch_backend import TorchBackend
 
-        return actor_critic_backend(spec, host_rank, shards)
+        return TorchBackend(spec, host_rank, shards)
     if config.model or config.has_loss_hook or config.optimizer != "adam":
         from ppo_mpi.kernels.user_code import UserCodeBackend
 

@@ -93,7 +93,8 @@ def test_neighbours_change_no_bit_of_a_share_or_of_a_row(network, counts, steps)
         shares.append(tree_map(lambda array: array[1:], share))
     together, alone = np.full((2, len(shares), fused.size + 4), 7, np.float32)
     found = fused.gradients(shares, objective, list(together), [0] * len(shares))
-    assert found == [fused.gradient(s, objective, o, 0) for s, o in zip(shares, alone, strict=True)]
+    each = zip(shares, alone, strict=True)
+    assert found == [fused.gradients([share], objective, [out], [0])[0] for share, out in each]
     np.testing.assert_array_equal(together, alone)
     assert (together[:, fused.size :] == 7).all()
 

@@ -11,7 +11,7 @@ from ppo_mpi.config.options import Config
 from ppo_mpi.nets.codecs import ActionCodec, Codecs, ObservationCodec
 from ppo_mpi.nets.layers import steps_at_once
 from ppo_mpi.nets.network import ModelSpec
-from ppo_mpi.nets.torch_backend import actor_critic_backend
+from ppo_mpi.nets.torch_backend import TorchBackend
 from tests.support.puzzles import Spot
 from tests.support.runs import tiny
 
@@ -30,7 +30,7 @@ def spec_for(shape, **options):
     ids=["nature", "impala"],
 )
 def test_the_encoder_is_picked_from_the_size_of_the_image(shape, weights):
-    assert actor_critic_backend(spec_for(shape)).size == weights
+    assert TorchBackend(spec_for(shape)).size == weights
 
 
 def test_the_nature_encoder_is_refused_for_a_small_image():
@@ -41,7 +41,7 @@ def test_the_nature_encoder_is_refused_for_a_small_image():
 def test_bfloat16_gives_the_float32_value_to_two_digits():
     obs = {"image0": np.random.default_rng(0).integers(256, size=(8, 10, 18, 3), dtype=np.uint8)}
     exact, rough = (
-        actor_critic_backend(spec_for((10, 18, 3), precision=name)).act(obs, None, None, 0).value
+        TorchBackend(spec_for((10, 18, 3), precision=name)).act(obs, None, None, 0).value
         for name in ("fp32", "bf16")
     )
     assert 0 < abs(exact - rough).max() < 0.03 * abs(exact).max()
@@ -63,7 +63,7 @@ def test_a_share_that_takes_several_passes_has_the_sum_of_its_rows_gradients():
     rows = {name: torch.randn(count) for name in ("value", "advantage", "target")}
     rows |= {"logp": torch.full((count,), -1.8), "action": torch.ones(count, 1)}
     rows["obs"] = {"image0": torch.randint(256, (count, 128, 128, 1), dtype=torch.uint8)}
-    backend = actor_critic_backend(spec)
+    backend = TorchBackend(spec)
     summed = np.zeros(backend.size, np.float32)
     weight, _ = backend.gradient(rows, Config(clip=1e9), summed, 0)
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ppo_mpi.nets import products
-from ppo_mpi.nets.optimizers import adam_for, plain_step
+from ppo_mpi.nets.torch_backend import adam_for, plain_step
 from tests.support.runs import tiny
 
 FATES = {

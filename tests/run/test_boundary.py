@@ -75,11 +75,11 @@ def test_the_reduced_gradient_is_that_of_one_process_on_the_whole_batch(
         }
         whole["obs"] = {"vector": np.concatenate([share["obs"]["vector"] for share in everyone])}
         expected = np.zeros_like(total)
-        gradient(backend, whole, Config(), expected, 0)
+        gradients(backend, [whole], Config(), [expected], [0])
         compared.append((count, total.copy(), expected))
         return apply(backend, total, count, update)
 
-    gradient, apply, compared = FusedBackend.gradient, FusedBackend.apply, []
+    gradients, apply, compared = FusedBackend.gradients, FusedBackend.apply, []
     shares = watch_the_loss(monkeypatch)
     monkeypatch.setattr(FusedBackend, "apply", compare_then_apply)
     sizes = {"num_envs": 10, "rollout_steps": 1, "batch_size": 10, "total_steps": 10, "epochs": 1}

@@ -94,7 +94,7 @@ class Pair:
         """`floor` is the rounding allowed of a tensor whose gradient cancels to almost nothing."""
         found = np.full((2, self.fused.size), np.nan, np.float32)
         (count, sums), (true_count, true_sums) = (
-            backend.gradient(backend.place(rows), objective, out, 0)
+            backend.gradients([backend.place(rows)], objective, [out], [0])[0]
             for backend, out in zip(self.both, found, strict=True)
         )
         assert count == true_count == rows.get("valid", np.ones_like(rows["target"])).sum()

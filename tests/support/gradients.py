@@ -14,5 +14,5 @@ def share_by_share(monkeypatch):
         each = zip(shares, outs, keys, strict=True)
         return [self.gradient(share, objective, out[: self.size], key) for share, out, key in each]
 
-    monkeypatch.setattr(FusedBackend, "gradient", gradient)
+    monkeypatch.setattr(FusedBackend, "gradient", gradient, raising=False)
     monkeypatch.setattr(FusedBackend, "gradients", gradients)

@@ -87,7 +87,8 @@ class TextTask:
         self.policy = PolicyState(self._backend, user_modules=UserModules.of(config))
         self.policies = {"": self.policy}
         self.check_memory(self._state.plan)
-        notices = self._backend.notices if self._state.iteration == 0 else []
+        optimizer = self._backend.optimizer
+        notices = optimizer.notices if optimizer and self._state.iteration == 0 else []
         for text in *notices, *_decoder_warnings(config, self._backend.decoder):
             log.warning(text)
 
