@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ppo_mpi.errors import UsageError
-from ppo_mpi.parallel.sums import TreeSum
+from ppo_mpi.parallel.sums import tree_sum
 from ppo_mpi.parallel.world import World, fold, leaves, subtrees
 
 # The watchdog decides when a rank is stuck, and names it. NCCL would give up after ten minutes.
@@ -80,7 +80,7 @@ class StagedSum:
     def __init__(self, world: World, shards: int, length: int, device: str) -> None:
         own = world.shards_of(shards)
         self._nodes = subtrees(range(shards), own)
-        self._on_host = TreeSum(world, shards, length, self._nodes)
+        self._on_host = tree_sum(world, shards, length, self._nodes)
         self._rows = torch.zeros(len(own), length, device=device)
         self._known = dict(zip(leaves(own), self._rows, strict=True))
         self._total = torch.zeros(length, device=device)

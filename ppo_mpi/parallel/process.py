@@ -9,7 +9,8 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import NamedTuple, NoReturn
+from typing import IO, NamedTuple, NoReturn
+from weakref import WeakSet
 
 
 class _Launcher(NamedTuple):
@@ -43,6 +44,17 @@ THREAD_VARIABLES = (
 )
 # The numbers of two of glibc's settings.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+# Files whose closing tells others that this process is dead. A worker that an environment forked
+# must not keep them open.
+CLOSED_IN_FORKS: WeakSet[IO[bytes]] = WeakSet()
+
+
+def _close_inherited() -> None:
+    for file in list(CLOSED_IN_FORKS):
+        file.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)
 
 
 def launcher_size() -> tuple[str, int] | None:

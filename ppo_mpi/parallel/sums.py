@@ -1,13 +1,16 @@
 """Sum one float32 vector from every shard, with the same result on every rank."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 
-from ppo_mpi.parallel.world import Steps, World, additions, leaves, spare_rows, subtrees
+from ppo_mpi.parallel.world import World, children, leaves, subtrees
 
+# Work on buffers that are laid out once, to be repeated at every gradient step.
+Steps = list[Callable[[], object]]
 # Splitting costs one more message, which takes about as long as sending this many floats.
 SPLIT_ABOVE = 4096
 # Up to this many bytes over all shards, every rank adding all of them beats a second wait.
@@ -27,99 +30,101 @@ class ShardSum(Protocol):
         """The sum over all shards, valid until the next call. The rows keep their contents."""
 
 
-def shard_sum(world: World, shards: int, length: int, ordered: bool = True) -> ShardSum:
+class HostSum:
+    """Rows in the host's memory, and the steps that add them. Several such sets take turns."""
+
+    def __init__(self, total: np.ndarray, turns: list[tuple[np.ndarray, Steps]]) -> None:
+        self._total, self._turns = total, deque(turns)
+
+    def rows(self) -> np.ndarray:
+        return self._turns[0][0]
+
+    def total(self) -> np.ndarray:
+        for step in self._turns[0][1]:
+            step()
+        self._turns.rotate()
+        return self._total
+
+
+def shard_sum(world: World, shards: int, length: int, ordered: bool = True) -> HostSum:
     """Collective."""
     if world.size == 1 or not ordered:
-        return NativeSum(world, shards, length)
+        return native_sum(world, shards, length)
     if len(world.block) == world.size and 4 * shards * length <= SHARED_LIMIT:
-        return SharedSum(world, shards, length)
-    return TreeSum(world, shards, length)
+        return shared_sum(world, shards, length)
+    return tree_sum(world, shards, length)
 
 
-class NativeSum:
+def native_sum(world: World, shards: int, length: int) -> HostSum:
     """A rank's own shards by the tree, and the ranks by the library's Allreduce, in its order."""
-
-    def __init__(self, world: World, shards: int, length: int) -> None:
-        own = range(len(world.shards_of(shards)))
-        self._world, self._rows = world, np.zeros((len(own), length), np.float32)
-        self._total = np.zeros(length, np.float32)
-        spare = spare_rows(len(own), min(length, PIECE))
-        self._steps: Steps = []
-        for piece in _pieces(length, PIECE):
-            known = dict(zip(leaves(own), self._rows[:, piece], strict=True))
-            self._steps += additions(own, known, self._total[piece], spare)
-
-    def rows(self) -> np.ndarray:
-        return self._rows
-
-    def total(self) -> np.ndarray:
-        self._world.pulse.beats += 1
-        for step in self._steps:
-            step()
-        self._world.add_native(self._total)
-        return self._total
+    own = range(len(world.shards_of(shards)))
+    rows, total = np.zeros((len(own), length), np.float32), np.zeros(length, np.float32)
+    spare, steps = spare_rows(len(own), min(length, PIECE)), Steps()
+    for piece in _pieces(length, PIECE):
+        known = dict(zip(leaves(own), rows[:, piece], strict=True))
+        steps += additions(own, known, total[piece], spare)
+    return HostSum(total, [(rows, [*steps, partial(world.add_native, total)])])
 
 
-class SharedSum:
+def shared_sum(world: World, shards: int, length: int) -> HostSum:
     """Small vectors on one host: shards write into shared memory, and every rank adds them."""
-
-    def __init__(self, world: World, shards: int, length: int) -> None:
-        assert world.shared
-        self._meet, self._pulse = world.shared.meet, world.pulse
-        root, own, spare = range(shards), world.shards_of(shards), spare_rows(shards, length)
-        copies = np.split(_block_rows(world, 2 * shards, _whole_lines(length))[:, :length], 2)
-        self._total = np.zeros(length, np.float32)
-        self._rows = [copy[own.start : own.stop] for copy in copies]
-        self._steps = [
-            additions(root, dict(zip(leaves(root), copy, strict=True)), self._total, spare)
-            for copy in copies
-        ]
-        self._turn = 0
-
-    def rows(self) -> np.ndarray:
-        return self._rows[self._turn]
-
-    def total(self) -> np.ndarray:
-        with self._pulse:
-            self._meet()
-        for step in self._steps[self._turn]:
-            step()
-        self._turn ^= 1
-        return self._total
+    assert world.shared
+    root, own, spare = range(shards), world.shards_of(shards), spare_rows(shards, length)
+    total, turns = np.zeros(length, np.float32), []
+    meet = partial(_as_a_wait, world, [world.shared.meet])
+    for copy in np.split(_block_rows(world, 2 * shards, _whole_lines(length))[:, :length], 2):
+        steps = additions(root, dict(zip(leaves(root), copy, strict=True)), total, spare)
+        turns.append((copy[own.start : own.stop], [meet, *steps]))
+    return HostSum(total, turns)
 
 
-class TreeSum:
+def tree_sum(world: World, shards: int, length: int, nodes: Sequence[range] = ()) -> HostSum:
     """Each rank adds its own shards, each host its ranks', and the hosts exchange the rest.
 
     `nodes` says what the rows are, if they are sums of this rank's shards already.
     """
+    root, own = range(shards), world.shards_of(shards)
+    nodes = nodes or leaves(own)
+    count = -(-length // PIECE)
+    width = _whole_lines(-(-length // count))
+    slots, piece_total, joint_steps = _joint_sum(world, shards, width)
+    rows, total = np.zeros((len(nodes), length), np.float32), np.zeros(length, np.float32)
+    spare, steps = spare_rows(len(own), width), Steps()
+    for piece in _pieces(length, width):
+        known, out = dict(zip(nodes, rows[:, piece], strict=True)), total[piece]
+        for node in subtrees(root, own):
+            steps += additions(node, known, slots[node][: len(out)], spare)
+        steps += [*joint_steps, partial(np.copyto, out, piece_total[: len(out)])]
+    return HostSum(total, [(rows, [partial(_as_a_wait, world, steps)])])
 
-    def __init__(
-        self, world: World, shards: int, length: int, nodes: Sequence[range] | None = None
-    ) -> None:
-        root, own = range(shards), world.shards_of(shards)
-        nodes = nodes or leaves(own)
-        count = -(-length // PIECE)
-        width = _whole_lines(-(-length // count))
-        slots, piece_total, joint_steps = _joint_sum(world, shards, width)
-        self._pulse, self._rows = world.pulse, np.zeros((len(nodes), length), np.float32)
-        self._total = np.zeros(length, np.float32)
-        spare = spare_rows(len(own), width)
-        self._steps: Steps = []
-        for piece in _pieces(length, width):
-            known, total = dict(zip(nodes, self._rows[:, piece], strict=True)), self._total[piece]
-            for node in subtrees(root, own):
-                self._steps += additions(node, known, slots[node][: len(total)], spare)
-            self._steps += [*joint_steps, partial(np.copyto, total, piece_total[: len(total)])]
 
-    def rows(self) -> np.ndarray:
-        return self._rows
+def additions(
+    node: range, known: Mapping[range, np.ndarray], out: np.ndarray, spare: np.ndarray
+) -> Steps:
+    """The steps of `fold` for vectors, which leave the node's sum in `out`."""
+    if node in known:
+        return [partial(np.copyto, out, known[node])]
+    steps: Steps = []
+    terms: list[np.ndarray] = []
+    free = [out, *spare[:1, : len(out)]]
+    for child in children(node):
+        if child in known:
+            terms.append(known[child])
+        else:
+            terms.append(free.pop(0))
+            steps += additions(child, known, terms[-1], spare if free else spare[1:])
+    return [*steps, partial(np.add, *terms, out)]
 
-    def total(self) -> np.ndarray:
-        with self._pulse:
-            for step in self._steps:
-                step()
-        return self._total
+
+def spare_rows(shards: int, width: int) -> np.ndarray:
+    """Enough for `additions` to hold its partial sums."""
+    return np.empty((shards.bit_length(), width), np.float32)
+
+
+def _as_a_wait(world: World, steps: Steps) -> None:
+    with world.pulse:
+        for step in steps:
+            step()
 
 
 def _joint_sum(

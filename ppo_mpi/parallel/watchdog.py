@@ -8,18 +8,21 @@ alive, which catches a rank that is frozen or cut off and so cannot report itsel
 import atexit
 import faulthandler
 import os
+import stat
+import subprocess
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any, ClassVar, NoReturn
 
 from ppo_mpi.base.messages import inert
-from ppo_mpi.errors import UsageError, WriteError, spelled
+from ppo_mpi.errors import UsageError, WriteError, spelled, worded
+from ppo_mpi.parallel.process import CLOSED_IN_FORKS
 from ppo_mpi.parallel.signals import STOP_SIGNALS
 from ppo_mpi.parallel.world import AgreedUsageError, World
 
@@ -32,6 +35,10 @@ _PATIENCE = 30.0
 _LONGEST_TIMER = 1e9
 _FAILURE, _ALIVE = 1, 2
 _STDERR = 2
+# It has the rank's connection to the launcher as its output, and sends what MPI_Abort sends. The
+# first pause lets a launcher that is ending the job end the shell too; the second lets it print.
+_SENTINEL = """trap '' INT TERM USR1 USR2 HUP
+read -r line || { sleep 0.3; echo "$1" >&2; sleep 0.2; echo cmd=abort exitcode=1; }"""
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,20 @@ class Failure:
     is_a_fault: bool = True
     # What the rank was at, as its `Pulse` says.
     stage: str | None = None
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int) -> "Failure":
+        evidence = getattr(error, "evidence", None)
+        # A loop over epochs lets GeneratorExit through only after a second INT.
+        if isinstance(error, (KeyboardInterrupt, GeneratorExit)):
+            text = "was interrupted again, and stops at once."
+            return cls(rank, text, status=INTERRUPTED, is_a_fault=False)
+        if isinstance(error, (WriteError, AgreedUsageError)):
+            return cls(rank, f"failed: {error}", is_a_fault=False)
+        if isinstance(error, UsageError):
+            return cls(rank, f"failed: {error}", status=2, evidence=evidence)
+        stack = "".join(traceback.format_exception(error))
+        return cls(rank, f"failed: {type(error).__name__}: {error}", stack, evidence=evidence)
 
 
 def end_job_if_script_fails(world: World) -> None:
@@ -81,7 +102,7 @@ class Watchdog:
 
     @contextmanager
     def watching(self, timeout: float | None) -> Iterator[None]:
-        """Collective."""
+        """Collective. It is also `guarding`."""
         self.timeout, self._watched = timeout, threading.get_ident()
         if self._world.size > 1:
             from mpi4py import MPI
@@ -95,7 +116,8 @@ class Watchdog:
         if not had_handler:
             faulthandler.enable(_STDERR)
         try:
-            yield
+            with self.guarding():
+                yield
             self._world.reduce(True, all)  # keep listening until no rank can fail any more
         finally:
             self._closing.set()
@@ -113,32 +135,16 @@ class Watchdog:
 
     @contextmanager
     def guarding(self) -> Iterator[None]:
-        """With several ranks, an exception ends the job. With one, it goes on to the caller."""
+        """An exception ends the job, unless every rank raises it: then it goes on to the caller."""
         try:
             yield
-        except AgreedUsageError as error:  # all ranks go on, so the job need not be ended
-            self._make_report(Failure(0, f"failed: {error}", is_a_fault=False))
-            raise
         except BaseException as error:
-            rank, evidence = self._world.rank, getattr(error, "evidence", None)
-            # A loop over epochs lets GeneratorExit through only after a second INT.
-            interrupted = isinstance(error, (KeyboardInterrupt, GeneratorExit))
-            text = f"failed: {type(error).__name__}: {error}"
-            is_a_fault = not (interrupted or isinstance(error, WriteError))
-            if self._world.size == 1:
-                status = INTERRUPTED if interrupted else 1
-                with self._ending:
-                    self._make_report(Failure(rank, text, "", status, evidence, is_a_fault))
-                raise
-            if isinstance(error, WriteError):
-                self.fail(Failure(rank, f"failed: {error}", is_a_fault=False))
-            if isinstance(error, UsageError):
-                self.fail(Failure(rank, f"failed: {error}", "", 2, evidence))
-            if interrupted:
-                text = "was interrupted again, and stops at once."
-                self.fail(Failure(rank, text, "", INTERRUPTED, is_a_fault=False))
-            stack = "".join(traceback.format_exception(error))
-            self.fail(Failure(rank, text, stack, 1, evidence))
+            failure = Failure.of(error, self._world.rank)
+            if self._world.size > 1 and not isinstance(error, AgreedUsageError):
+                self.fail(failure)
+            with self._ending:
+                self._make_report(failure)
+            raise
 
     def fail(self, failure: Failure) -> NoReturn:
         STOP_SIGNALS.hold_off_interrupts(_PATIENCE)
@@ -246,3 +252,31 @@ class Watchdog:
         frame = self._frame()
         frames = traceback.walk_stack(frame) if frame else ()
         return any(f.f_globals.get("__name__") == "cmd" for f, _ in frames)
+
+
+@contextmanager
+def sentinel(world: World) -> Iterator[None]:
+    """Fail the job if this rank's process exits meanwhile, as launchers other than MPICH's do.
+
+    MPICH's ends the other ranks, but passes on a status of 0 and says nothing. Nothing in the
+    process can act on `_exit`, so a shell waits beside it for its end of a pipe to close.
+    """
+    message = worded(
+        f"error: rank {world.rank} ended in the middle of the run: it was killed, it crashed, or "
+        "code in it called exit. Go on from the last checkpoint with --resume."
+    )
+    shell: Any = None
+    if world.size > 1 and "HYDI_CONTROL_FD" in os.environ:
+        with suppress(OSError, KeyError, ValueError):
+            connection = int(os.environ["PMI_FD"])
+            if stat.S_ISSOCK(os.fstat(connection).st_mode):  # or another job set the variable
+                command = ["/bin/sh", "-c", _SENTINEL, "sh", message]
+                shell = subprocess.Popen(
+                    command, stdin=subprocess.PIPE, stdout=connection, bufsize=0
+                )
+                CLOSED_IN_FORKS.add(shell.stdin)
+    try:
+        yield
+    finally:
+        if shell and not shell.stdin.closed:  # not in a forked child
+            shell.communicate(b"\n")

@@ -11,14 +11,14 @@ import socket
 import threading
 import time
 import uuid
-import weakref
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from ppo_mpi.base.files import read_json
 from ppo_mpi.base.messages import log
 from ppo_mpi.errors import UsageError
+from ppo_mpi.parallel.process import CLOSED_IN_FORKS
 
 LOCK = ".lock"
 # A killed job's ranks take a moment to go, and `is_alive` holds the lock for an instant.
@@ -26,16 +26,6 @@ _PATIENCE_SECONDS = 3.0
 _BEAT_SECONDS, _STALE_SECONDS = 2.0, 30.0
 # Every record has this length, so that one write replaces it and no reader finds the file empty.
 _RECORD_BYTES = 512
-_OPEN: "weakref.WeakSet[BinaryIO]" = weakref.WeakSet()
-
-
-def _close_inherited() -> None:
-    # A worker that an environment forked would otherwise hold the lock after its job has died.
-    for file in list(_OPEN):
-        file.close()
-
-
-os.register_at_fork(after_in_child=_close_inherited)
 
 
 class FolderLock:
@@ -48,7 +38,7 @@ class FolderLock:
             raise UsageError(
                 f"Cannot write in {run}: {error.strerror}. Pass another folder as --out."
             ) from None
-        _OPEN.add(self._file)
+        CLOSED_IN_FORKS.add(self._file)
         self._identity, self._job = os.fstat(self._file.fileno()), uuid.uuid4().hex
         self.taken_over, self._closing = False, threading.Event()
         try:

@@ -20,10 +20,9 @@ from ppo_mpi.errors import UsageError, WriteError, spelled
 from ppo_mpi.learn.learner import TRAILER, Learner
 from ppo_mpi.learn.state import Call, Context, RunState
 from ppo_mpi.parallel.process import available_cores, compute_threads
-from ppo_mpi.parallel.sentinel import sentinel
 from ppo_mpi.parallel.signals import STOP_SIGNALS
 from ppo_mpi.parallel.sums import ShardSum, shard_sum
-from ppo_mpi.parallel.watchdog import DEFAULT_TIMEOUT, INTERRUPTED, Failure, Watchdog
+from ppo_mpi.parallel.watchdog import DEFAULT_TIMEOUT, INTERRUPTED, Failure, Watchdog, sentinel
 from ppo_mpi.parallel.world import AgreedUsageError, World
 from ppo_mpi.run.changes import Changes, Request
 from ppo_mpi.run.failures import DIVERGED, debugging_advice
@@ -80,11 +79,10 @@ class Run:
             sentinel(world),
             world.sharing_memory(),
             watchdog.watching(timeout and max(timeout, _START_UP_TIMEOUT)),
-            # Twice: a failure must end the job before the clean-up, which can also fail.
-            watchdog.guarding(),
             ExitStack() as resources,
         ):
             try:
+                # Again: a failure must end the job before the clean-up, which can also fail.
                 with watchdog.guarding():
                     self._build(resources)
                     STOP_SIGNALS.reclaim()

@@ -86,8 +86,7 @@ def examine() -> Iterator[Finding]:
 
 
 def _of_job(world: World, source: str) -> list[Finding]:
-    watchdog = Watchdog(world)
-    with watchdog.watching(_STUCK_SECONDS), watchdog.guarding():
+    with Watchdog(world).watching(_STUCK_SECONDS):
         return [
             Finding("launcher", f"{world.size} ranks found each other{source}"),
             placement_finding(*survey.hosts_and_blocks(world)),

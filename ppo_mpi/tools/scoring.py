@@ -64,12 +64,10 @@ def evaluate_policy(
     for_envs: dict[str, Any] = {"env": env, "env_kwargs": env_kwargs, "wrappers": wrappers}
     for_envs |= {"env_restarts": env_restarts, "model": model, "distribution": distribution}
     world, run = World(comm), Path(path)
-    watchdog = Watchdog(world)
     with (
         Console(world.is_root),
         world.sharing_memory(),
-        watchdog.watching(DEFAULT_TIMEOUT if world.size > 1 else None),
-        watchdog.guarding(),
+        Watchdog(world).watching(DEFAULT_TIMEOUT if world.size > 1 else None),
         ExitStack() as resources,
     ):
         rules = world.together(lambda: _rules(episodes, seed, max_steps, stochastic))

@@ -8,7 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from ppo_mpi.parallel import sums
-from ppo_mpi.parallel.sums import NativeSum, SharedSum, TreeSum, shard_sum
+from ppo_mpi.parallel.sums import native_sum, shard_sum, shared_sum, tree_sum
 from ppo_mpi.parallel.world import World
 from tests.support.hosts import on_threads, spread
 
@@ -106,12 +106,12 @@ LAYOUTS = {
 def test_real_ranks_give_the_bits_of_the_tree_turn_after_turn(comm, layout, monkeypatch):
     monkeypatch.setattr(sums, "PIECE", 10_000)
     world = World(spread(comm, LAYOUTS[layout](comm.rank)))
-    kinds = [TreeSum, NativeSum] + [SharedSum] * (layout == "one host")
+    kinds = [tree_sum, native_sum] + [shared_sum] * (layout == "one host")
     with world.sharing_memory():
         for kind in kinds:
             for shards, length in (8, 101), (11, 1), (11, 19_001):
                 totals = three_turns(kind(world, shards, length), world, shards, length)
-                tolerance = 1e-6 if kind is NativeSum else 0
+                tolerance = 1e-6 if kind is native_sum else 0
                 np.testing.assert_allclose(totals, expected(shards, length), rtol=tolerance)
 
 
