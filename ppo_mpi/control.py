@@ -12,8 +12,8 @@ from ppo_mpi.config.flags import Parser, run_command
 from ppo_mpi.config.options import LIVE_OPTIONS
 from ppo_mpi.config.values import read_live_values
 from ppo_mpi.errors import UsageError
+from ppo_mpi.run.folder import is_alive
 from ppo_mpi.run.inbox import published_plan, send
-from ppo_mpi.run.lock import is_alive
 
 _STATUS_KEYS = (
     "ranks shards backend iteration epoch env_steps grad_steps episode_return noise_scale"

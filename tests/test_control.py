@@ -14,8 +14,8 @@ from ppo_mpi import Trainer, UsageError, control
 from ppo_mpi.config.flags import run_command
 from ppo_mpi.config.options import LIVE_OPTIONS
 from ppo_mpi.config.values import read_live_values
+from ppo_mpi.run.folder import FolderLock
 from ppo_mpi.run.inbox import Inbox, send
-from ppo_mpi.run.lock import FolderLock
 from tests.support.jobs import command, started
 from tests.support.runs import assert_same_run, rows, summary, tiny, tiny_flags
 from tests.support.steering import column

@@ -79,20 +79,15 @@ class Changes:
         lost_changes: Iterable[dict[str, Any]],
         *,
         check_memory: Callable[[Config], None],
-        record: Callable[[dict[str, Any]], None],
+        record: Callable[[Row], None],
+        publish: Callable[[Row], None],
     ) -> None:
         """`lost_changes` are this run's recorded changes that came after its checkpoint."""
-        self.config, self.state, self.plan = config, state, plan_for(config)
-        self._lost = list(lost_changes)
+        self.state, self._lost = state, list(lost_changes)
         self._waiting: list[Request] = []
         self._curves_were_refused = False
-        (
-            self._check_memory,
-            self._record,
-        ) = (
-            check_memory,
-            record,
-        )
+        self._check_memory, self._record, self._publish = check_memory, record, publish
+        self._adopt(config, plan_for(config))
         self._explain()
 
     def ask(self, request: Request) -> None:
@@ -150,7 +145,7 @@ class Changes:
         if all(value == getattr(self.config, name) for name, value in values.items()):
             return
         try:
-            self.config, self.plan = config, self._checked(config)
+            self._adopt(config, self._checked(config))
         except UsageError as error:
             if not self._curves_were_refused:
                 log.warning(f"The schedule stays where it is while its values are refused. {error}")
@@ -198,9 +193,8 @@ class Changes:
             return
         config = replace(self.config, **values)
         try:
-            if values.get("lr_schedule", "constant") != "constant" and "lr" in scheduled - {
-                *values
-            }:
+            lr_is_scheduled = "lr" in scheduled and "lr" not in values
+            if lr_is_scheduled and values.get("lr_schedule", "constant") != "constant":
                 raise UsageError("lr follows a schedule. Set lr as well, which ends that.")
             plan = self._checked(config)
         except UsageError as error:
@@ -210,7 +204,7 @@ class Changes:
             return
         changed = _describe_change(self.plan, plan, config, values)
         before = {name: getattr(self.config, name) for name in values}
-        self.config, self.plan = config, plan
+        self._adopt(config, plan)
         if changed or not values.keys() <= scheduled:
             log.info(f"From epoch {at.epoch} ({request.source}): {changed}")
         if "batch_size" in values and request.source not in DERIVED_SOURCES:
@@ -226,6 +220,10 @@ class Changes:
                 asdict(at) | {"source": request.source, "values": values, "before": before}
             )
         request.reply({"epoch": at.epoch, "changed": changed})
+
+    def _adopt(self, config: Config, plan: Config) -> None:
+        self.config, self.plan = config, plan
+        self._publish(plan_values(plan))  # before any reply, so that `status` never lags behind it
 
     def _checked(self, config: Config) -> Config:
         plan = plan_for(config)

@@ -112,9 +112,13 @@ def remove_old(run: Path, keep: int, first_to_go: Collection[str]) -> set[str]:
     return {path.name for path in removed}
 
 
-def remove_partial(run: Path) -> None:
+def tidy(run: Path, used: Path | None) -> None:
+    """Before a job goes on from `used`. Later ones are damaged, and are kept for inspection."""
     for path in (run / CHECKPOINTS).glob(f"{_PARTIAL}*"):
         shutil.rmtree(path, ignore_errors=True)
+    for path in list_checkpoints(run):
+        if used and int(path.name) > int(used.name):
+            path.rename(path.with_suffix(".damaged"))
 
 
 def read_latest(run: Path) -> tuple[Path, dict[str, Any]] | None:
@@ -143,13 +147,6 @@ def read_latest(run: Path) -> tuple[Path, dict[str, Any]] | None:
             f"or start a new run from its policy with --warm-start."
         )
     return None
-
-
-def set_aside_later(run: Path, used: Path) -> None:
-    """Damaged checkpoints are kept for inspection, under names that no longer count."""
-    for path in list_checkpoints(run):
-        if int(path.name) > int(used.name):
-            path.rename(path.with_suffix(".damaged"))
 
 
 def _take_place(partial: Path) -> Path:

@@ -13,7 +13,7 @@ from typing import Any
 
 from ppo_mpi.base.files import CONTROL, read_json, write_json, writing
 from ppo_mpi.errors import UsageError
-from ppo_mpi.run.lock import is_alive
+from ppo_mpi.run.folder import is_alive
 
 _MAX_BYTES = 1 << 16
 _POLL_SECONDS = 0.05

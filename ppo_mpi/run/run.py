@@ -1,6 +1,7 @@
 """Put a run together from its parts, and take it apart again however it ends."""
 
 import os
+import shlex
 import sys
 import time
 from collections.abc import Iterator
@@ -9,14 +10,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ppo_mpi.base.files import CHANGES
+from ppo_mpi.base.bundles import write_bundle
+from ppo_mpi.base.encoding import Arrays, encode
+from ppo_mpi.base.files import CHANGES, FAILED_EPISODE
 from ppo_mpi.base.messages import Console, log, show
 from ppo_mpi.base.streams import policy_seed
-from ppo_mpi.config.files import config_text
-from ppo_mpi.config.naming import name_of
-from ppo_mpi.config.options import LIVE_OPTIONS, Config
+from ppo_mpi.config.files import storable
+from ppo_mpi.config.naming import is_placeholder, name_of
+from ppo_mpi.config.options import LIVE_OPTIONS, OPTIONS, Config
 from ppo_mpi.config.plan import plan_for
-from ppo_mpi.errors import UsageError, WriteError, spelled
+from ppo_mpi.errors import WriteError, spelled
 from ppo_mpi.learn.learner import TRAILER, Learner
 from ppo_mpi.learn.state import Call, Context, RunState
 from ppo_mpi.parallel.process import available_cores, compute_threads
@@ -25,21 +28,21 @@ from ppo_mpi.parallel.sums import ShardSum, shard_sum
 from ppo_mpi.parallel.watchdog import DEFAULT_TIMEOUT, INTERRUPTED, Failure, Watchdog, sentinel
 from ppo_mpi.parallel.world import AgreedUsageError, World
 from ppo_mpi.run.changes import Changes, Request
-from ppo_mpi.run.failures import DIVERGED, debugging_advice
 from ppo_mpi.run.folder import RunFolder, new_folder
 from ppo_mpi.run.inbox import Inbox
-from ppo_mpi.run.logs import Logs
+from ppo_mpi.run.logs import Logs, Sinks
 from ppo_mpi.run.provenance import record_provenance
 from ppo_mpi.run.saving import Due, Saver
-from ppo_mpi.run.sinks import Sinks
-from ppo_mpi.run.start import RunStart, progress_of
+from ppo_mpi.run.start import DEBUG_VARIABLE, DIVERGED, RunStart
 from ppo_mpi.run.steering import PendingRequests, Steering
+from ppo_mpi.run.trackers import sink_factories
 from ppo_mpi.tasks.backends import cpu_lacks_bfloat16
 from ppo_mpi.tasks.task import Task
 
 # Imports, downloads and the first compile make no measurable progress, so they get longer.
 _START_UP_TIMEOUT = 300.0
 _SECONDS_FOR_LAST_SAVE = 30.0
+_ENV_OPTIONS = [name for name, option in OPTIONS.items() if option.builds == "environment"]
 
 
 class Run:
@@ -89,7 +92,7 @@ class Run:
                     watchdog.set_timeout(timeout)
                     yield self
             finally:
-                start.out = (self._folder and self._folder.moved_to) or start.out
+                start.out = self._folder.out if self._folder else start.out
 
     def call_envs(self, call: Call) -> None:
         def call_each() -> None:
@@ -100,18 +103,22 @@ class Run:
         self.state.calls.append(call)
 
     def save(self, due: Due) -> None:
-        answer = self.saver.save(due, self._of_steering())
-        if self._folder:
-            with suppress(WriteError):  # the save has warned of it
-                self._write_summary()
-            self.steering.checkpointed(answer)
+        answer = self.saver.save(due)
+        with suppress(WriteError):  # the save has warned of it
+            self._write_summary()
+        self.steering.checkpointed(answer)
 
     def end(self, limit: str | None, due: Due | None = None, at_boundary: bool = True) -> None:
         """At a `limit`, or else because it was stopped. Only a boundary can be checkpointed."""
         state, saver = self.state, self.saver
         STOP_SIGNALS.hold_off_interrupts(_SECONDS_FOR_LAST_SAVE)
         if at_boundary and (due or self._stored_at != (state.iteration, len(state.calls))):
-            self._save_last()
+            try:
+                self.steering.checkpointed(saver.checkpoint("kept"))
+            except WriteError:
+                with suppress(WriteError):
+                    saver.write_policies()  # they are smaller, and may still fit
+                raise
         elif limit and not at_boundary:
             saver.check_replicas()
         # A run that has reached its goal has the policy that was asked for, however early that is.
@@ -129,19 +136,6 @@ class Run:
             f"{'Finished at' if limit else 'Stopped by'} {reason}, after {state.env_steps:,} "
             f"steps. The run is in {self.logs.facts['out']}"
         )
-
-    def _save_last(self) -> None:
-        try:
-            answer = self.saver.checkpoint("kept", self._of_steering())
-        except WriteError:
-            with suppress(WriteError):
-                self.saver.write_policies()  # they are smaller, and may still fit
-            raise
-        if self._folder:
-            self.steering.checkpointed(answer)
-
-    def _of_steering(self) -> dict[str, Any]:
-        return self.steering.state_dict() if self._folder else {}
 
     def _write_summary(self, sync: bool = False, **facts: Any) -> None:
         self.logs.write_summary(sync, saved=self.saver.on_disk, **facts)
@@ -175,7 +169,7 @@ class Run:
             text += spelled("Go on with --resume.")
         with suppress(OSError):
             if failure.is_a_fault and not config.scratch:
-                text += "\n" + debugging_advice(folder.path, config, failure.evidence)
+                text += "\n" + _debugging_advice(folder.path, config, failure.evidence)
             show(text, sys.stderr)
         folder.release()  # an aborted job never closes it
 
@@ -183,7 +177,7 @@ class Run:
         start, state, world = self._start, self.state, self.world
         resources.callback(self._console.end_progress)
         resources.enter_context(compute_threads(start.config.threads))
-        sinks = world.on_root(lambda: Sinks(start.config))
+        sinks = Sinks(world.on_root(lambda: sink_factories(start.config)) or [])
         self.task = task = world.together(lambda: resources.enter_context(closing(self._task())))
         _check_one_backend(task, world)
         resources.enter_context(compute_threads(start.config.threads))  # for what the task loaded
@@ -201,10 +195,10 @@ class Run:
         self.saver.folder = folder = world.on_root(lambda: self._open_folder(config, resources))
         start.out, started_at = world.broadcast((start.out, time.time()))
         self._say_hello(task)
-        if folder and sinks:
+        if folder:
             resources.callback(sinks.close)
-            sinks.open(folder.path, state.env_steps)
-            self.steering.lead(self._changes(folder), Inbox(lambda: folder.path))
+            sinks.open(folder.path, start.config, state.env_steps)
+            self._lead(folder)
             record_provenance(folder, config, state.iteration)
         resume = {"iteration": state.iteration, "env_steps": state.env_steps, "ranks": world.size}
         facts = {name: getattr(config, name) for name in ("shards", "backend", "vector")}
@@ -232,29 +226,22 @@ class Run:
         start = self._start
         start.out = start.out or new_folder(config.lm or name_of(config.env), config.scratch)
         folder = resources.enter_context(closing(RunFolder(start.out)))
-        if start.source is None:
-            folder.create(config_text(config), start.given)
-        elif start.source != start.out:
-            folder.copy_run(start.source)
-        elif progress_of(start.source) != start.progress:
-            raise UsageError(f"Another job wrote to {start.source} meanwhile. Resume it again.")
-        else:
-            folder.reopen(start.checkpoint_path, config_text(config), start.given)
-        folder.rewind(self.state.iteration, start.held_changes + start.lost_changes)
+        start.prepare(folder, config, self.state.iteration)
         return folder
 
-    def _changes(self, folder: RunFolder) -> Changes:
-        start, task = self._start, self.task
-        changes = Changes(
-            task.config,
+    def _lead(self, folder: RunFolder) -> None:
+        start, inbox = self._start, Inbox(lambda: folder.path)
+        self.saver.changes = changes = Changes(
+            self.task.config,
             start.steering,
             start.lost_changes,
-            check_memory=task.check_memory,
+            check_memory=self.task.check_memory,
             record=partial(folder.append, CHANGES),
+            publish=inbox.publish,
         )
         if live := {k: v for k, v in start.overrides.items() if k in LIVE_OPTIONS}:
             changes.ask(Request(live, "resume"))
-        return changes
+        self.steering.lead(changes, inbox)
 
     def _say_hello(self, task: Task) -> None:
         config, state, world = task.config, self.state, self.world
@@ -316,3 +303,50 @@ def _gradient_sum(context: Context, resources: ExitStack) -> ShardSum:
         world.together(lambda: device_sums.check_one_gpu_a_rank(world))
         resources.enter_context(device_sums.process_group(world))
     return device_sums.DeviceSum(world, config.shards, length, config.device)
+
+
+def _debugging_advice(folder: Path, config: Config, episode: dict[str, Any] | None) -> str:
+    lines = [
+        "To reach this failure in one process under pdb, from the last checkpoint and in a "
+        "temporary copy of the run:",
+        f"  {_debug_command(folder)}",
+    ]
+    if isinstance(episode, dict) and episode.get("actions") is not None:
+        with suppress(OSError):
+            command = _save_episode(folder / FAILED_EPISODE, config, episode)
+            lines += [f"To replay environment {episode['index']}'s episode alone:", f"  {command}"]
+    return "\n".join(lines)
+
+
+def _save_episode(path: Path, config: Config, episode: dict[str, Any]) -> str:
+    """Returns the command that replays it."""
+    arrays: Arrays = {}
+    options = storable({name: getattr(config, name) for name in _ENV_OPTIONS})
+    content = {"episode": encode(episode, arrays), "options": encode(options, arrays)}
+    write_bundle(path, arrays, content)
+    env = ["--env", "MODULE:FACTORY"] if is_placeholder(options["env"]) else []
+    return _command([sys.executable, "-m", "ppo_mpi.replay", str(path), *env])
+
+
+def _command(words: list[str]) -> str:
+    """For a shell, with control characters in a form that it reads and a terminal only shows."""
+
+    def quoted(word: str) -> str:
+        if word.isprintable():
+            return shlex.quote(word)
+        plain = {byte: chr(byte) for byte in range(32, 127) if chr(byte) not in "'\\"}
+        return "$'" + "".join(plain.get(b, f"\\{b:03o}") for b in os.fsencode(word)) + "'"
+
+    return " ".join(map(quoted, words))
+
+
+def _debug_command(folder: Path) -> str:
+    pdb = [sys.executable, "-m", "pdb", "-c", "continue"]
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    module = spec.name if spec else Path(sys.argv[0]).name
+    commands, prompts = ("ppo_mpi.train", "ppo_mpi.__main__", "ppo-mpi"), ("-c", "-", "")
+    if module in (*commands, *prompts, "ipykernel_launcher"):
+        return _command([*pdb, "-m", "ppo_mpi.train", f"--resume={folder}", "--scratch"])
+    # A script has callbacks and factories that only the script can supply.
+    script = ["-m", module.removesuffix(".__main__")] if spec else sys.argv[:1]
+    return _command(["env", f"{DEBUG_VARIABLE}={folder}", *pdb, *script, *sys.argv[1:]])

@@ -21,6 +21,7 @@ from ppo_mpi.errors import TrainingError, UsageError, WriteError
 from ppo_mpi.learn.learner import Learner
 from ppo_mpi.learn.state import RunState
 from ppo_mpi.parallel.world import World
+from ppo_mpi.run.changes import Changes
 from ppo_mpi.run.checkpoints import remove_old, split_shards, write_checkpoint
 from ppo_mpi.run.folder import RunFolder
 from ppo_mpi.run.start import RunStart
@@ -42,6 +43,9 @@ _LEAP = 100.0
 class Saver:
     """Every rank has one. Only rank 0's has a folder, and its methods alone say what is due."""
 
+    # On rank 0: the options and the steering that a checkpoint stores.
+    changes: Changes
+
     def __init__(
         self,
         start: RunStart,
@@ -57,9 +61,7 @@ class Saver:
         self.policy_grad_steps = start.policy_grad_steps
         # The latest iteration that showed no divergence, and the largest weight after the latest.
         self.sound_iteration, self._largest, self._has_leapt = state.iteration, math.inf, False
-        # A copy, and options that a resume has changed, are stored before anything else happens.
-        is_copy = start.source not in (None, start.out)
-        self._is_wanted = bool(is_copy or start.overrides or start.resharded or start.undid_changes)
+        self._is_wanted = start.must_save
         self._best: StoredPolicy | None = None
         self._snapshots: set[str] = set()
         self._saved_at = self._kept_at = time.monotonic()
@@ -123,14 +125,14 @@ class Saver:
             present = self._task.stored_policy()
             self._best = replace(present, tensors={k: v.copy() for k, v in present.tensors.items()})
 
-    def save(self, due: Due, of_steering: Row) -> Row:
+    def save(self, due: Due) -> Row:
         """Collective. Returns, on rank 0, the checkpoint's `path`, or why it was `refused`.
 
         A write that fails is a warning: the run is sound, and a later one may succeed.
         """
         began, answer = time.monotonic(), {}
         try:
-            answer = self.checkpoint(due, of_steering)
+            answer = self.checkpoint(due)
         except WriteError as error:
             log.warning(str(error))
             answer = {"refused": str(error)}
@@ -147,12 +149,12 @@ class Saver:
             self._costs.append(self._saved_at - began)
         return answer
 
-    def checkpoint(self, due: Due, of_steering: Row) -> Row:
+    def checkpoint(self, due: Due) -> Row:
         """Collective. Raises WriteError on rank 0 alone."""
         self.check_replicas()
         world, shards = self._world, self._world.shards_of(self._state.plan.shards)
         outline, arrays = split_shards(shards, self._shard_states())
-        record = self._record(of_steering) if self.folder else {}
+        record = self._record() if self.folder else {}
         while True:
             run, failure = self.folder and self.folder.path, None
             with world.gathering(outline) as each:
@@ -247,7 +249,7 @@ class Saver:
         self._snapshots -= remove_old(run, state.plan.keep_checkpoints, self._snapshots)
         return {"path": str(path), "epoch": state.epoch}
 
-    def _record(self, of_steering: Row) -> Row:
+    def _record(self) -> Row:
         """All of a checkpoint but its shards."""
         policies, user_state = self._learners_state(), {}
         for key, value in self._state.user_state.items():
@@ -255,17 +257,14 @@ class Saver:
                 user_state[key] = storable_copy(value)
             except Unstorable as error:
                 log.warning(f"user_state[{key!r}] holds {error}, so it is not checkpointed.")
-        return (
-            policies
-            | of_steering
-            | {
-                "config": storable(of_steering["config"]),
-                "given": self._start.given,
-                "run": policies["run"] | self._state.to_dict() | {"user_state": user_state},
-                # The policy files are written after the checkpoint, and a kill may come between.
-                "task": self._task.state_dict() | {"best": self._best and vars(self._best)},
-            }
-        )
+        return policies | {
+            "config": storable(self.changes.config),
+            "steering": vars(self.changes.state),
+            "given": self._start.given,
+            "run": policies["run"] | self._state.to_dict() | {"user_state": user_state},
+            # The policy files are written after the checkpoint, and a kill may come between.
+            "task": self._task.state_dict() | {"best": self._best and vars(self._best)},
+        }
 
     def _shard_states(self) -> list[Row]:
         collected = [state for one in self._task.collectors for state in one.state_dicts()]

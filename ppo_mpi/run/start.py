@@ -21,7 +21,7 @@ from ppo_mpi.base.files import (
     read_rows,
 )
 from ppo_mpi.base.messages import Console, log
-from ppo_mpi.config.files import read_config, read_given, storable
+from ppo_mpi.config.files import config_text, read_config, read_given, storable
 from ppo_mpi.config.naming import is_placeholder
 from ppo_mpi.config.options import LIVE_OPTIONS, OPTIONS, Config
 from ppo_mpi.config.plan import plan_for
@@ -32,12 +32,15 @@ from ppo_mpi.learn.state import POLICY_FIELDS, RunState
 from ppo_mpi.parallel.world import World
 from ppo_mpi.run import checkpoints
 from ppo_mpi.run.changes import ChangesState, live_values, position_of, script_for, split_record
-from ppo_mpi.run.failures import DEBUG_VARIABLE, DIVERGED, IN_ROLLOUT, IN_UPDATE
-from ppo_mpi.run.folder import check_free
+from ppo_mpi.run.folder import RunFolder, check_free
 from ppo_mpi.tasks.gym.adapters import with_built_env
 from ppo_mpi.tasks.policy_file import StoredPolicy
 
 Row = dict[str, Any]
+# Set to a run folder, it makes a script's Trainer resume that run in a temporary copy.
+DEBUG_VARIABLE = "PPO_MPI_DEBUG"
+# Where a job failed, as its summary's `failed_in` says. It is null for a callback or a log.
+IN_ROLLOUT, IN_UPDATE, DIVERGED = "rollout", "update", "divergence"
 _PYTHON_OBJECTS = [n for n, o in OPTIONS.items() if o.kind in ("callable", "callables", "table")]
 
 
@@ -53,15 +56,15 @@ class RunStart:
     source: Path | None = None
     checkpoint_path: Path | None = None
     checkpoint: dict[str, Any] | None = None
-    # What `progress_of` said as the run was read, which was before its lock was taken.
+    # What `_progress_of` said as the run was read, which was before its lock was taken.
     progress: Any = None
     held_changes: list[dict[str, Any]] = field(default_factory=list)
     lost_changes: list[dict[str, Any]] = field(default_factory=list)
     # Options that this job changes. Live ones are not yet in `config`: they go through the plan.
     overrides: dict[str, Any] = field(default_factory=dict)
     resharded: bool = False
-    # Whether the config differs from the checkpoint's by changes that the run failed after.
-    undid_changes: bool = False
+    # A copy, and options that differ from the checkpoint's, are stored before anything else.
+    must_save: bool = False
     # Set where `auto` picks the backend again.
     backend_before: str | None = None
     resumes: list[dict[str, Any]] = field(default_factory=list)
@@ -77,6 +80,19 @@ class RunStart:
         if evaluated != bool(self.config.eval_every) and state.best_return is not None:
             state.best_return = -math.inf  # returns of training and of evaluation do not compare
         return state
+
+    def prepare(self, folder: RunFolder, config: Config, iteration: int) -> None:
+        """On rank 0: make the folder hold the run as it stood after `iteration`."""
+        if self.source is None:
+            folder.create(config_text(config), self.given)
+        elif self.source != self.out:
+            folder.copy_run(self.source)
+        elif _progress_of(self.source) != self.progress:
+            raise UsageError(f"Another job wrote to {self.source} meanwhile. Resume it again.")
+        else:
+            checkpoints.tidy(folder.path, self.checkpoint_path)
+            folder.reopen(config_text(config), self.given)
+        folder.rewind(iteration, self.held_changes + self.lost_changes)
 
 
 def start_run(typed: dict[str, Any], world: World, console: Console, ranks: int = 0) -> RunStart:
@@ -94,7 +110,7 @@ def start_run(typed: dict[str, Any], world: World, console: Console, ranks: int 
     return shared
 
 
-def progress_of(run: Path) -> tuple[list[Path], int]:
+def _progress_of(run: Path) -> tuple[list[Path], int]:
     """It differs once a job has stored anything that a resume starts from."""
     size = (run / CHANGES).stat().st_size if (run / CHANGES).exists() else 0
     return checkpoints.list_checkpoints(run), size
@@ -144,7 +160,7 @@ def _continue(
 ) -> RunStart:
     summary = read_json(source / SUMMARY)
     check_format(summary.get("format"), source)
-    progress, saved = progress_of(source), _what_is_saved(source, summary)
+    progress, saved = _progress_of(source), _what_is_saved(source, summary)
     path, checkpoint = checkpoints.read_latest(source) or (None, None)
     if checkpoint:
         _check_known(checkpoint, path)
@@ -223,7 +239,7 @@ def _continue(
         lost_changes=lost,
         overrides=overrides,
         resharded=resharded,
-        undid_changes=bool(suspects),
+        must_save=bool(out != source or overrides or resharded or suspects),
         backend_before=stored.backend if picks_again else None,
         resumes=summary.get("resumes", []),
         policy_grad_steps=saved["policy_grad_steps"],

@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -111,6 +110,8 @@ class Steering:
         self._pending, self._console, self._saver = pending, console, saver
         self._agreed, self._has_warned = pending.asked, False
         self._next_look = 0
+        self._awaiting_checkpoint: list[Reply] = []
+        self._awaiting_stop: list[Reply] = []
         # Why the run is to stop at the end of this iteration. The same on every rank.
         self.stop: str | None = None
 
@@ -118,17 +119,14 @@ class Steering:
         self._changes, self._inbox = changes, inbox
         self._abandon, self._started = False, time.monotonic()
         self._last_look, self._steps_between_looks = (0.0, self._state.grad_steps), 16
-        self._awaiting_checkpoint: list[Reply] = []
-        self._awaiting_stop: list[Reply] = []
-        self._asked_of: Any = None
-        self._sent: Config | None = None
-        self._published: Config | None = None
+        # The config and the waiting requests that the ranks last heard of.
+        self._sent: tuple[Config, dict[str, Any]] | None = None
 
     def agree(self, before_rollout: bool) -> Decision:
         """Collective. Rank 0 broadcasts the plan; any rank can add a request to stop."""
         pending, state, leads = self._pending, self._state, self._world.is_root
         decision = self._decide(before_rollout) if leads else ()
-        by_control = leads and self._awaiting_stop and _CONTROL
+        by_control = self._awaiting_stop and _CONTROL
         stop = STOP_SIGNALS.received or by_control or (pending.stop and "stop()")
         asked = {name: value for values in pending.requests for name, value in values.items()}
         requests = [(self._world.rank, asked)] if asked or leads else []
@@ -157,12 +155,7 @@ class Steering:
                 self._world.broadcast(self._listen() if self._world.is_root else Decision())
             )
 
-    def state_dict(self) -> dict[str, Any]:
-        """On rank 0: its parts of a checkpoint."""
-        return {"config": self._changes.config, "steering": vars(self._changes.state)}
-
     def checkpointed(self, answer: dict[str, Any]) -> None:
-        """On rank 0."""
         while self._awaiting_checkpoint:
             self._awaiting_checkpoint.pop()(answer)
 
@@ -188,12 +181,11 @@ class Steering:
             state.epoch + 1, state.iteration + before_rollout, state.env_steps, before_rollout
         )
         plan = changes.decide(at, self._policy.noise)
-        self._publish()
-        if plan is not self._sent:
-            self._sent, decision = plan, decision._replace(plan=plan_values(plan))
-        if (asked_of := (changes.config, changes.waiting_values())) != self._asked_of:
-            asked = {name: getattr(changes.config, name) for name in LIVE_OPTIONS} | asked_of[1]
-            self._asked_of, decision = asked_of, decision._replace(asked=asked)
+        config, waiting = changes.config, changes.waiting_values()
+        if (config, waiting) != self._sent:
+            self._sent = config, waiting
+            asked = {name: getattr(config, name) for name in LIVE_OPTIONS} | waiting
+            decision = decision._replace(plan=plan_values(plan), asked=asked)
         if not before_rollout:
             return decision
         return decision._replace(
@@ -226,21 +218,11 @@ class Steering:
             self._awaiting_checkpoint.append(reply)
         elif command == "set" and isinstance(values, dict):
             try:
-                answer = partial(self._answer, reply)
-                self._changes.ask(Request(read_live_values(values), "control", answer))
+                self._changes.ask(Request(read_live_values(values), "control", reply))
             except UsageError as error:
                 reply({"refused": str(error)})
         else:
             reply({"refused": "The request could not be read. Use the control command."})
-
-    def _answer(self, reply: Reply, answer: dict[str, Any]) -> None:
-        self._publish()  # first, so that `status` never lags behind an answer
-        reply(answer)
-
-    def _publish(self) -> None:
-        if self._changes.plan is not self._published:
-            self._published = self._changes.plan
-            self._inbox.publish(plan_values(self._published))
 
     def _limit_reached(self, plan: Config) -> str | None:
         state, mean = self._state, self._state.settled_return

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from ppo_mpi import Trainer, UsageError
-from ppo_mpi.run import sinks
+from ppo_mpi.run import trackers
 from tests.support.runs import assert_same_run, rows, tiny
 
 
@@ -112,11 +112,11 @@ def test_a_tracker_that_fails_costs_one_warning_and_gets_its_rows_at_the_next_re
 def test_a_tracker_that_never_answers_does_not_hold_up_the_run(monkeypatch, capsys):
     answer = threading.Event()
 
-    class Silent(sinks.Mlflow):
+    class Silent(trackers.Mlflow):
         def _work(self):
             answer.wait()
 
-    monkeypatch.setattr(sinks, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(trackers, "_PATIENCE_SECONDS", 0.01)
     assert tiny("a", sinks=[Silent]).fit()["status"] == "finished"
     answer.set()
     assert "no answer" in capsys.readouterr().err
