@@ -8,10 +8,8 @@ import linecache
 import random
 import re
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from queue import SimpleQueue
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -44,7 +42,7 @@ class CompiledLoop:
         self._env, self._functions = env, Functions()
         own = {name: getattr(env, name) for name in kernel.RUNNING if getattr(env, name)}
         # Only the user's code can loop for ever.
-        self._may_hang = not all(f.__module__.startswith(__package__) for f in own.values())
+        self.may_hang = not all(f.__module__.startswith(__package__) for f in own.values())
         own |= {"clear": env._clear, "settle": env._settle}
         self._compiled = {name: self._functions.compiled(f) for name, f in own.items()}
         self._viewed = [name for name in env._arrays() if name in self._functions.names]
@@ -52,14 +50,12 @@ class CompiledLoop:
         is_int = isinstance(action, Discrete)
         self._seen = np.zeros(observation.shape or 1, observation.dtype)
         self._chosen = np.zeros(action.shape or 1, np.int64 if is_int else action.dtype)
-        self._buffers = self._seen, self._seen.ravel(), self._chosen, self._chosen.ravel()
+        self.buffers = self._seen, self._seen.ravel(), self._chosen, self._chosen.ravel()
         self._constants = {
             "ACTION_IS_INT": is_int,
             "HAS_MASK": bool(env.legal),
             "SQUASHES": squashes,
         }
-        self._play: Any = None
-        self._worker: _Worker | None = None
 
     def row(self, env: CompiledEnv) -> list[int]:
         """The environment's addresses."""
@@ -69,15 +65,14 @@ class CompiledLoop:
         addresses = [array.ctypes.data for array in (env._elapsed, *arrays.values())]
         return kernel.generator_words(env.np_random) + addresses
 
-    def prepare(self, arguments: tuple[Any, ...]) -> None:
-        """Compile for arguments of these types."""
+    def compile(self, arguments: tuple[Any, ...]) -> Callable[..., None]:
+        """For arguments of these types, the last of which are `buffers`."""
         env, functions, views = self._env, self._functions, self._views(self._env)
-        signature = tuple(map(numba.typeof, arguments + self._buffers))
+        signature = tuple(map(numba.typeof, arguments))
         functions.note(self._constants, list(env.params), _layout(views), signature)
         name = f"play_{functions.finish()}"
         if functions.can_be_cached and name in _LOADED:
-            self._play = _LOADED[name]
-            return
+            return _LOADED[name]
         state, elapsed = kernel.type_of_views(views), {"elapsed": env._elapsed}
         scope = vars(kernel) | self._compiled | self._constants
         scope["Params"] = params_class(tuple(env.params))
@@ -87,27 +82,12 @@ class CompiledLoop:
         play.__qualname__ = name
         try:
             with caching_in(cache_folder(_SOURCES), name):
-                self._play = kernel.njit(signature, cache=functions.can_be_cached, nogil=True)(play)
+                compiled = kernel.njit(signature, cache=functions.can_be_cached, nogil=True)(play)
         except (numba.core.errors.NumbaError, numba.core.errors.UnsupportedBytecodeError) as error:
             raise self._explained(state, error) from None
         if functions.can_be_cached:
-            _LOADED[name] = self._play
-
-    def __call__(self, *arguments: Any) -> None:
-        arguments += self._buffers
-        if not self._may_hang:
-            return self._play(*arguments)
-        # A worker that is interrupted may never come back, so it is kept only once it has.
-        worker, self._worker = self._worker or _Worker(), None
-        error = worker.run(self._play, arguments)
-        self._worker = worker
-        if error:
-            raise error
-
-    def close(self) -> None:
-        if self._worker:
-            self._worker.close()
-            self._worker = None
+            _LOADED[name] = compiled
+        return compiled
 
     def _views(self, env: CompiledEnv) -> dict[str, np.ndarray]:
         arrays = env._arrays()
@@ -135,29 +115,6 @@ class CompiledLoop:
         if not (is_pair and all(isinstance(t, (types.Number, types.Boolean)) for t in outcome)):
             return env._wrong_outcome(str(outcome))
         return _typing_error(env, "advance", error)
-
-
-class _Worker:
-    """Python handles signals on the main thread, and only while it is outside compiled code."""
-
-    def __init__(self) -> None:
-        self._calls: SimpleQueue[Any] = SimpleQueue()
-        self._errors: SimpleQueue[Exception | None] = SimpleQueue()
-        threading.Thread(target=self._serve, name="ppo_mpi rollout", daemon=True).start()
-
-    def run(self, function: Callable[..., None], arguments: tuple[Any, ...]) -> Exception | None:
-        self._calls.put((function, arguments))
-        return self._errors.get()
-
-    def close(self) -> None:
-        self._calls.put(None)
-
-    def _serve(self) -> None:
-        while call := self._calls.get():
-            try:
-                self._errors.put(call[0](*call[1]))
-            except Exception as error:
-                self._errors.put(error)
 
 
 def _layout(arrays: dict[str, np.ndarray]) -> list[Any]:

@@ -1,6 +1,6 @@
 """Decide whether a run's environments are compiled, trying a twin against Gymnasium first."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from copy import copy
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import numpy as np
 from ppo_mpi.base.messages import log
 from ppo_mpi.errors import UsageError
 from ppo_mpi.tasks.compiled.env import CompiledEnv, CompiledMujocoEnv
-from ppo_mpi.tasks.compiled.twins import twin_class, twin_maker
+from ppo_mpi.tasks.compiled.twins import TWINS
 from ppo_mpi.tasks.gym.factory import logging_warnings
 from ppo_mpi.tasks.gym.group import EnvGroup, GroupSpec, Seeds
 from ppo_mpi.tasks.gym.source import EnvSource
@@ -28,8 +28,8 @@ _TOLERANCE = 1e-5
 class CompiledSource(NamedTuple):
     spec: GroupSpec
     is_twin: bool
-    # Whether Gymnasium's own environment reports anything that the twin does not.
-    lacks_info: bool = False
+    # Whether `info_keys` asks for what only Gymnasium's own environment reports.
+    needs_info: bool = False
 
     def group(self, indices: Sequence[int], seeds: Seeds) -> EnvGroup:
         from ppo_mpi.tasks.compiled.group import CompiledEnvs  # which imports Numba
@@ -37,54 +37,54 @@ class CompiledSource(NamedTuple):
         return CompiledEnvs(self.spec, indices, seeds)
 
 
+class _Obstacle(Exception):
+    """Why the environment cannot be compiled."""
+
+
 def choose_compiled(source: EnvSource, is_resumed: bool) -> CompiledSource | None:
     """`source` makes the uncompiled environments. Every rank comes to the same answer."""
-    asked = source.config.vector
-    if asked not in ("auto", "compiled"):
+    config, is_own = source.config, own_env(source) is not None
+    if config.vector not in ("auto", "compiled"):
         return None
-    first = source.spares[0] if source.vector == "sync" else None
-    found: CompiledSource | str = "it is neither a CompiledEnv nor a Gymnasium task that has a twin"
-    if is_own := bool(first and isinstance(first.unwrapped, CompiledEnv)):
-        found = _own(source, first)
-    elif first and source.factory and twin_class(source.factory.spec):
-        found = _twin(source, is_resumed)
-    if isinstance(found, CompiledSource) and source.config.env_restarts:
-        if is_resumed:
+    try:
+        compiled = _own(source) if is_own else _twin(source, is_resumed)
+        if config.env_restarts and not is_resumed:
+            raise _Obstacle("env_restarts rebuilds only environments that run in Python")
+        if config.env_restarts:
             log.warning("env_restarts has no effect in this run, whose environments are compiled.")
-        else:
-            found = "env_restarts rebuilds only environments that run in Python"
-    if isinstance(found, CompiledSource):
-        found = _numba_fault() or found
-    if isinstance(found, CompiledSource):
-        return found
-    if asked == "compiled":
-        raise UsageError(f"The environment cannot be compiled: {found}. Use --vector sync.")
-    if is_own:
-        log.warning(f"The environment runs uncompiled, and so slowly: {found}.")
-    return None
+        _check_numba()
+    except _Obstacle as why:
+        if config.vector == "compiled":
+            message = f"The environment cannot be compiled: {why}. Use --vector sync."
+            raise UsageError(message) from None
+        if is_own:
+            log.warning(f"The environment runs uncompiled, and so slowly: {why}.")
+        return None
+    return compiled
 
 
-def params_of(source: EnvSource) -> tuple[str, ...]:
-    """Those of a user's CompiledEnv, whether or not it runs compiled."""
+def own_env(source: EnvSource) -> CompiledEnv | None:
+    """A user's CompiledEnv, whether or not it runs compiled."""
     env = source.spares[0].unwrapped if source.vector == "sync" else None
-    return tuple(env.params) if isinstance(env, CompiledEnv) else ()
+    return env if isinstance(env, CompiledEnv) else None
 
 
-def _numba_fault() -> str | None:
+def _check_numba() -> None:
     try:
         import numba
     except Exception as error:  # as beside a NumPy that is too new for it
-        return f"Numba cannot be imported ({error})"
-    return "NUMBA_DISABLE_JIT is set" if getattr(numba.config, "DISABLE_JIT", False) else None
+        raise _Obstacle(f"Numba cannot be imported ({error})") from None
+    if getattr(numba.config, "DISABLE_JIT", False):
+        raise _Obstacle("NUMBA_DISABLE_JIT is set")
 
 
-def _own(source: EnvSource, env: Any) -> CompiledSource | str:
-    *wrappers, inner = wrapper_chain(env)
+def _own(source: EnvSource) -> CompiledSource:
+    *wrappers, inner = wrapper_chain(source.spares[0])
     if others := [layer for layer in wrappers if type(layer) not in _ADDED]:
-        return f"it is wrapped in {type(others[0]).__name__}"
+        raise _Obstacle(f"it is wrapped in {type(others[0]).__name__}")
     for name in _NOT_COMPILED:
         if getattr(type(inner), name) is not getattr(CompiledEnv, name):
-            return f"it overrides {name}, which compiled code would not call"
+            raise _Obstacle(f"it overrides {name}, which compiled code would not call")
 
     def make() -> CompiledEnv:
         *wrappers, inner = wrapper_chain(source.single())
@@ -97,34 +97,46 @@ def _own(source: EnvSource, env: Any) -> CompiledSource | str:
     return CompiledSource(GroupSpec(make, source.codecs, source.checks), is_twin=False)
 
 
-def _twin(source: EnvSource, is_resumed: bool) -> CompiledSource | str:
-    factory = source.factory
-    assert factory
-    assert factory.spec
-    if factory.is_wrapped:
-        return "wrappers and frame_stack need Gymnasium's own environment"
-    maker = twin_maker(factory.spec, factory.kwargs)
-    if isinstance(maker, str):
-        return maker
-
-    def make() -> CompiledEnv:
-        with logging_warnings():
-            return maker()
-
+def _twin(source: EnvSource, is_resumed: bool) -> CompiledSource:
+    make = _twin_maker(source)
     try:
         twin = make()
     except UsageError as error:  # such as a value of a type that only Gymnasium takes
-        return str(error).rstrip(".")
+        raise _Obstacle(str(error).rstrip(".")) from None
     with closing(twin), closing(source.single()) as env:
-        lacks_info, differing = isinstance(twin, CompiledMujocoEnv), _difference(twin, env)
-    if lacks_info and source.config.info_keys and not is_resumed:
-        return "info_keys needs Gymnasium's own environment"
+        differing = _difference(twin, env)
+    needs_info = isinstance(twin, CompiledMujocoEnv) and bool(source.config.info_keys)
+    if needs_info and not is_resumed:
+        raise _Obstacle("info_keys needs Gymnasium's own environment")
     if differing:
         reason = f"its twin's {differing} differ from those of Gymnasium {gym.__version__}"
         if not is_resumed:
-            return reason
+            raise _Obstacle(reason)
         log.warning(f"This run goes on with its compiled environment, although {reason}.")
-    return CompiledSource(GroupSpec(make, source.codecs, source.checks), True, lacks_info)
+    return CompiledSource(GroupSpec(make, source.codecs, source.checks), True, needs_info)
+
+
+def _twin_maker(source: EnvSource) -> Callable[[], CompiledEnv]:
+    factory = source.factory if source.vector == "sync" else None
+    spec = factory.spec if factory else None
+    twin = TWINS.get(str(spec.entry_point)) if spec else None
+    if not (factory and spec and twin):
+        raise _Obstacle("it is neither a CompiledEnv nor a Gymnasium task that has a twin")
+    if factory.is_wrapped:
+        raise _Obstacle("wrappers and frame_stack need Gymnasium's own environment")
+    kwargs = spec.kwargs | factory.kwargs
+    limit = kwargs.pop("max_episode_steps", None) or spec.max_episode_steps
+    if uncovered := [name for name in kwargs if name not in twin.params]:
+        covered = ", ".join(twin.params) or "none"
+        raise _Obstacle(f"its twin does not take {uncovered[0]}, only {covered}")
+    if spec.additional_wrappers:
+        raise _Obstacle("it is registered with wrappers")
+
+    def make() -> CompiledEnv:
+        with logging_warnings():
+            return twin(max_episode_steps=None if limit == -1 else limit, **kwargs)
+
+    return make
 
 
 def _difference(twin: CompiledEnv, env: Any) -> str | None:

@@ -5,14 +5,11 @@ model files, so that one seed gives one episode in both.
 """
 
 import math
-from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import gymnasium
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Discrete
 
 from ppo_mpi.tasks.compiled.env import CompiledEnv, CompiledMujocoEnv
@@ -350,34 +347,18 @@ class Humanoid(CompiledMujocoEnv):
         _put(obs, at, state.cfrc_ext, 6, math.inf)
 
 
-_TWINS: dict[str, type[CompiledEnv]] = {
-    "classic_control.cartpole:CartPoleEnv": CartPole,
-    "classic_control.pendulum:PendulumEnv": Pendulum,
-    "classic_control.acrobot:AcrobotEnv": Acrobot,
-    "classic_control.mountain_car:MountainCarEnv": MountainCar,
-    "classic_control.continuous_mountain_car:Continuous_MountainCarEnv": MountainCarContinuous,
-    "mujoco.half_cheetah_v5:HalfCheetahEnv": HalfCheetah,
-    "mujoco.hopper_v5:HopperEnv": Hopper,
-    "mujoco.walker2d_v5:Walker2dEnv": Walker2d,
-    "mujoco.ant_v5:AntEnv": Ant,
-    "mujoco.humanoid_v5:HumanoidEnv": Humanoid,
-    "mujoco.swimmer_v5:SwimmerEnv": Swimmer,
+_CLASSIC, _MUJOCO = "gymnasium.envs.classic_control", "gymnasium.envs.mujoco"
+# By the entry point of Gymnasium's task.
+TWINS: dict[str, type[CompiledEnv]] = {
+    f"{_CLASSIC}.cartpole:CartPoleEnv": CartPole,
+    f"{_CLASSIC}.pendulum:PendulumEnv": Pendulum,
+    f"{_CLASSIC}.acrobot:AcrobotEnv": Acrobot,
+    f"{_CLASSIC}.mountain_car:MountainCarEnv": MountainCar,
+    f"{_CLASSIC}.continuous_mountain_car:Continuous_MountainCarEnv": MountainCarContinuous,
+    f"{_MUJOCO}.half_cheetah_v5:HalfCheetahEnv": HalfCheetah,
+    f"{_MUJOCO}.hopper_v5:HopperEnv": Hopper,
+    f"{_MUJOCO}.walker2d_v5:Walker2dEnv": Walker2d,
+    f"{_MUJOCO}.ant_v5:AntEnv": Ant,
+    f"{_MUJOCO}.humanoid_v5:HumanoidEnv": Humanoid,
+    f"{_MUJOCO}.swimmer_v5:SwimmerEnv": Swimmer,
 }
-
-
-def twin_class(spec: EnvSpec | None) -> type[CompiledEnv] | None:
-    name = str(spec.entry_point) if spec else ""
-    is_gymnasiums = name.startswith("gymnasium.envs.")
-    return _TWINS.get(name.removeprefix("gymnasium.envs.")) if is_gymnasiums else None
-
-
-def twin_maker(spec: EnvSpec, kwargs: Mapping[str, Any]) -> Callable[[], CompiledEnv] | str:
-    """Or else what the twin does not cover."""
-    twin, kwargs = twin_class(spec), {**spec.kwargs, **kwargs}
-    assert twin
-    limit = kwargs.pop("max_episode_steps", None) or spec.max_episode_steps
-    if uncovered := [name for name in kwargs if name not in twin.params]:
-        return f"its twin does not take {uncovered[0]}, only {', '.join(twin.params) or 'none'}"
-    if spec.additional_wrappers:
-        return "it is registered with wrappers"
-    return partial(twin, max_episode_steps=None if limit == -1 else limit, **kwargs)

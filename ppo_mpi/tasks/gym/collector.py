@@ -1,18 +1,23 @@
-"""Collect from a group of environments: a track for each, and the episodes that they finish.
+"""Play a group of environments: a track for each, and the episodes that they finish.
 
 Several shards may be played together, but a checkpoint holds each one's state apart.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from time import perf_counter
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ppo_mpi.base import streams
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.streams import stream
-from ppo_mpi.base.trees import tree_map
+from ppo_mpi.base.trees import Tree, tree_map
 from ppo_mpi.config.options import Config
+from ppo_mpi.config.plan import row_samples
+from ppo_mpi.errors import TrainingError
 from ppo_mpi.learn.hooks import RolloutHooks
 from ppo_mpi.learn.rollout import (
     NOT_RESTORED,
@@ -24,41 +29,61 @@ from ppo_mpi.learn.rollout import (
     envs_of,
 )
 from ppo_mpi.learn.state import Call, Episode, RunState, info_values
-from ppo_mpi.nets.codecs import Codecs
-from ppo_mpi.tasks.gym.player import Player, Recording
+from ppo_mpi.nets.backend import Actor
+from ppo_mpi.nets.codecs import Observations
+from ppo_mpi.parallel.world import Pulse
+from ppo_mpi.tasks.gym.group import DIVERGED, Ending, EnvGroup
 from ppo_mpi.tasks.gym.scales import scales_of
 
 _CARRIED = {"under_way": bool, "earned": np.float64, "lasted": np.int64, "discounted": np.float64}
-# In a saved state, these have an item for each environment. Any other is the same in all shards.
-_BY_ENV = {"indices", "carried", "obs", "episodes", "lives"}
+# In a group's saved state, these have an item for each environment.
+_BY_ENV = {"obs", "episodes", "lives"}
 
 
+class Recording(NamedTuple):
+    """Arrays are [envs, steps, ...], with the steps padded to whole chunks."""
+
+    # These three are as in Tracks.
+    steps: Tree
+    truncated: np.ndarray
+    valid: np.ndarray
+    # The last observation of each episode that was truncated; for a hook, of every episode.
+    finals: Tails
+    # The step, environment and last info of each game that ended, by step. A lost life ends none,
+    # and a game that a failure cut short has None.
+    games: list[tuple[int, int, Mapping[str, Any] | None]]
+    # With memory: now, and at each chunk's start [envs, chunks, size].
+    last_memory: np.ndarray | None
+    memory_starts: np.ndarray | None
+    seconds_in_env: float
+
+
+@dataclass
 class EnvCollector:
-    """The player has the environments of all of `shards`, in the order of `envs_of`.
+    """`envs` has the environments of all of `shards`, in the order of `envs_of`.
 
     Several shards can share it only if no row of the actor's depends on other shards or its key.
     """
 
-    def __init__(
-        self,
-        player: Player,
-        shards: range,
-        codecs: Codecs,
-        config: Config,
-        state: RunState,
-        hooks: RolloutHooks,
-    ) -> None:
-        self._player, self._codecs, self._config = player, codecs, config
-        self.shards, self._state, self._hooks = shards, state, hooks
-        self._rngs = [stream(config.seed, "actions", state.generation, shard) for shard in shards]
-        self._indices, self._rollouts = envs_of(shards, config.shards, state.plan.num_envs), 0
+    envs: EnvGroup
+    shards: range
+    actor: Actor
+    config: Config
+    state: RunState
+    hooks: RolloutHooks
+    pulse: Pulse
+
+    def __post_init__(self) -> None:
+        seed, generation = self.config.seed, self.state.generation
+        self._rngs = [stream(seed, "actions", generation, shard) for shard in self.shards]
+        self._rollouts = 0
         # What each environment carries from one rollout into the next.
-        self._carried = {name: np.zeros(len(self._indices), t) for name, t in _CARRIED.items()}
+        self._carried = {name: np.zeros(len(self.envs.indices), t) for name, t in _CARRIED.items()}
 
     def collect(self, num_envs: int, steps: int) -> list[Rollout]:
-        self._resize(envs_of(self.shards, self._config.shards, num_envs))
-        codec = self._codecs.action
-        noise = np.empty((steps, len(self._indices), codec.width), np.float32)
+        self._resize(envs_of(self.shards, self.config.shards, num_envs))
+        codec, count = self.envs.codecs.action, len(self.envs.indices)
+        noise = np.empty((steps, count, codec.width), np.float32)
         for position, rng in enumerate(self._rngs):
             own = noise[:, position :: len(self.shards)]
             own[...] = codec.noise(rng, steps, own.shape[1])
@@ -68,47 +93,84 @@ class EnvCollector:
         # Looking for an environment's faults costs as much as several steps, and they show early.
         is_looking = self._rollouts <= 4 or self._rollouts % 64 == 0
         generators = streams.global_generators() if is_looking else {}
-        memory = self._carried.get("memory", self._player.actor.initial_memory(len(self._indices)))
-        recording = self._player.play(noise, memory, key)
+        memory = self._carried.get("memory", self.actor.initial_memory(count))
+        recording = self._play(noise, memory, key)
         for name in streams.generators_used_since(generators) if is_looking else ():
             log.warning(streams.WARNING.format(name))
 
         tracks = self._tracks(recording, steps, key + steps)
-        rollouts = build_rollouts(tracks, self._state.plan, self._hooks.extra_rewards)
+        rollouts = build_rollouts(tracks, self.state.plan, self.hooks.extra_rewards)
         for rollout in rollouts if is_looking else ():
             rollout.report = rollout.report._replace(extra=scales_of(rollout.steps))
         return rollouts
 
-    def call(self, call: Call) -> None:
-        if self._player.call(call):
-            self._forget(slice(None))
+    def _play(self, noise: np.ndarray, memory: np.ndarray | None, key: int) -> Recording:
+        """One step for each row of `noise`, [steps, envs, width]. Step t acts with `key + t`."""
+        envs, act, (length, count, width) = self.envs, self.actor.act_into, noise.shape
+        chunk = row_samples(self.config)
+        padded = -(-length // chunk) * chunk
+        # Observations are stored by environment from the start: images are too large to reorder.
+        obs = {k: np.zeros((count, padded, *a.shape[1:]), a.dtype) for k, a in envs.obs.items()}
+        action = np.zeros((padded, count, width), np.float32)
+        logp, value = np.zeros((2, padded, count), np.float32)
+        reward, idle = np.zeros((padded, count)), np.zeros((padded, count), bool)
+        idle[length:] = True
+        starts, endings, final_memories, in_env = [], [], [], 0.0
 
-    def state_dicts(self) -> list[dict[str, Any]]:
-        state = {"envs": self._player.envs.state_dict(), "carried": self._carried}
-        parts = _split(state | {"indices": self._indices}, len(self.shards))
-        return [p | {"rng": r.bit_generator.state} for p, r in zip(parts, self._rngs, strict=True)]
+        slots = zip(action, logp, value, strict=True)
+        for t, (draws, out) in enumerate(zip(noise, slots, strict=False)):
+            for name, array in envs.obs.items():
+                obs[name][:, t] = array
+            if memory is not None and t % chunk == 0:
+                starts.append(memory)
+            memory, chosen = act(envs.obs, draws, memory, key + t, out), out[0]
+            before = perf_counter()
+            try:
+                reward[t], ended, resetting = envs.step(chosen)
+            except Exception as error:
+                if not np.isfinite(chosen).all():
+                    raise TrainingError(DIVERGED) from error
+                raise
+            in_env += perf_counter() - before
+            self.pulse.beats += 1
+            if resetting is not None:
+                idle[t] = resetting
+            if ended and envs.keeps_every_final:
+                ended = [
+                    _with_final(ending, envs.obs) for ending in sorted(ended, key=itemgetter(0))
+                ]
+            for ending in ended:
+                endings.append((t, ending))
+            if memory is not None:
+                final_memories += [memory[e.env].copy() for e in ended if e.final is not None]
+                memory[[e.env for e in ended]] = 0
+                memory[idle[t]] = 0
 
-    def load_state_dicts(self, states: Sequence[dict[str, Any]]) -> None:
-        for rng, state in zip(self._rngs, states, strict=True):
-            rng.bit_generator.state = state["rng"]
-        state = _joined(states)
-        self._resize(state["indices"])
-        self._carried = {name: array.copy() for name, array in state["carried"].items()}
-        for position, reason in self._player.restore(state["envs"]).items():
-            log.warning(NOT_RESTORED.format(reason))
-            self._forget(position)
-
-    def _forget(self, envs: int | slice) -> None:
-        for array in self._carried.values():
-            array[envs] = 0
-
-    def _resize(self, indices: list[int]) -> None:
-        if indices == self._indices:
-            return
-        kept, self._indices = self._player.envs.resize(indices), list(indices)
-        for name, old in self._carried.items():
-            self._carried[name] = np.zeros((len(indices), *old.shape[1:]), old.dtype)
-            self._carried[name][:kept] = old[:kept]
+        by_step = {"action": action, "logp": logp, "value": value, "reward": reward, "valid": ~idle}
+        steps = {name: array.swapaxes(0, 1).copy() for name, array in by_step.items()}
+        valid = steps.pop("valid")
+        terminated, truncated = _ends(endings, valid)
+        kept = {e.env * padded + t: e.final for t, e in endings if e.final is not None}
+        final_obs = {
+            name: np.concatenate([array[:0], *(final[name] for final in kept.values())])
+            for name, array in envs.obs.items()
+            if name != "mask"
+        }
+        final_memory = None if memory is None else np.vstack([memory[:0], *final_memories])
+        return Recording(
+            steps={"obs": obs, **steps, "terminated": terminated},
+            truncated=truncated,
+            valid=valid,
+            finals=Tails(self.actor, np.array(list(kept), np.int64), final_obs, final_memory),
+            games=[
+                (t, e.env, None if e.is_failure else e.info)
+                for t, e in endings
+                if e.game_over or e.is_failure
+            ],
+            last_memory=memory,
+            memory_starts=np.stack(starts, axis=1) if starts else None,
+            seconds_in_env=in_env,
+        )
 
     def _tracks(self, recording: Recording, length: int, key: int) -> Tracks:
         carried, steps, valid = self._carried, recording.steps, recording.valid
@@ -126,18 +188,18 @@ class EnvCollector:
             length=length,
             under_way=under_way,
             discounted=carried["discounted"],
-            tails=_tails(recording, going_on, last),
+            tails=_tails(recording, self.envs.obs, going_on, last),
             key=key,
             resets_when_idle=True,
-            row_steps=None if starts is None else self._config.chunk_steps,
+            row_steps=None if starts is None else self.config.chunk_steps,
             context={} if starts is None else {"memory": starts},
-            codec=self._codecs.observation,
+            codec=self.envs.codecs.observation,
             seconds_in_env=recording.seconds_in_env,
         )
 
     def _reports(self, recording: Recording) -> list[Report]:
         """For each shard, its real steps and the whole games that ended."""
-        carried, keys, count = self._carried, self._config.info_keys, len(self.shards)
+        carried, keys, count = self._carried, self.config.info_keys, len(self.shards)
         real = recording.valid.cumsum(axis=1)
         earned = carried["earned"][:, None] + recording.steps["reward"].cumsum(axis=1)
         lasted = carried["lasted"][:, None] + real
@@ -148,15 +210,77 @@ class EnvCollector:
             if info is not None:
                 total, duration = counted[env][0] - before[0], counted[env][1] - before[1]
                 values = info_values(info, keys) if keys else {}
-                episodes[env % count].append((t, self._indices[env], total, duration, values))
+                episodes[env % count].append((t, self.envs.indices[env], total, duration, values))
         carried["earned"] = earned[:, -1] - [total for total, _ in counted]
         carried["lasted"] = lasted[:, -1] - [duration for _, duration in counted]
         env_steps = real[:, -1].tolist()
         return [Report(sum(env_steps[j::count]), own) for j, own in enumerate(episodes)]
 
+    def call(self, call: Call) -> None:
+        self.envs.call(call)
 
-def _tails(recording: Recording, going_on: np.ndarray, last: int) -> Tails:
-    """The episodes' kept last observations, and the present one of those that are `going_on`."""
+    def state_dicts(self) -> list[dict[str, Any]]:
+        whole, states = self.envs.state_dict(), []
+        for position, (shard, rng) in enumerate(zip(self.shards, self._rngs, strict=True)):
+            own = slice(position, None, len(self.shards))
+            envs = whole | {name: _part(whole[name], own) for name in whole.keys() & _BY_ENV}
+            if failures := whole.get("failures"):
+                envs["failures"] = [f for f in failures if f[0] % self.config.shards == shard]
+            state: dict[str, Any] = {"envs": envs, "carried": _part(self._carried, own)}
+            states.append(
+                state | {"indices": self.envs.indices[own], "rng": rng.bit_generator.state}
+            )
+        return states
+
+    def load_state_dicts(self, states: Sequence[dict[str, Any]]) -> None:
+        for rng, state in zip(self._rngs, states, strict=True):
+            rng.bit_generator.state = state["rng"]
+        self._resize(_interleaved([state["indices"] for state in states]))
+        self._carried = _interleaved([state["carried"] for state in states])
+        parts = [state["envs"] for state in states]
+        whole = parts[0] | {"failures": [f for part in parts for f in part.get("failures", ())]}
+        for name in whole.keys() & _BY_ENV:
+            whole[name] = _interleaved([part[name] for part in parts])
+        for position, reason in self._restore(whole).items():
+            log.warning(NOT_RESTORED.format(reason))
+            self._forget(position)
+
+    def _restore(self, envs: dict[str, Any]) -> dict[int, str]:
+        """Returns the positions that begin a new episode instead, each with the reason."""
+        return self.envs.load_state_dict(envs)
+
+    def _forget(self, envs: int | slice) -> None:
+        for array in self._carried.values():
+            array[envs] = 0
+
+    def _resize(self, indices: list[int]) -> None:
+        if indices == self.envs.indices:
+            return
+        kept = self.envs.resize(indices)
+        for name, old in self._carried.items():
+            self._carried[name] = np.zeros((len(indices), *old.shape[1:]), old.dtype)
+            self._carried[name][:kept] = old[:kept]
+
+
+def _with_final(ending: Ending, obs: Observations) -> Ending:
+    """After a lost life the game goes on, so the last observation is the present one."""
+    present = {name: array[ending.env][None].copy() for name, array in obs.items()}
+    return ending._replace(final=ending.final or present)
+
+
+def _ends(endings: list[tuple[int, Ending]], valid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(terminated, truncated), each [envs, steps]."""
+    terminated, truncated = np.zeros((2, *valid.shape), bool)
+    for t, ending in endings:
+        (terminated if ending.terminated else truncated)[ending.env, t] = True
+    # A step in which an environment failed has no outcome, so the one before it is the last.
+    failed = truncated & ~valid
+    truncated[:, :-1] |= failed[:, 1:] & ~terminated[:, :-1]
+    return terminated, truncated & valid
+
+
+def _tails(recording: Recording, obs: Observations, going_on: np.ndarray, last: int) -> Tails:
+    """The episodes' kept last observations, and the present `obs` of those that are `going_on`."""
     finals, ends = recording.finals, going_on.nonzero()[0] * recording.valid.shape[1] + last
 
     def both(final: np.ndarray, present: np.ndarray) -> np.ndarray:
@@ -165,48 +289,18 @@ def _tails(recording: Recording, going_on: np.ndarray, last: int) -> Tails:
     return Tails(
         finals.actor,
         np.concatenate([finals.rows, ends]),
-        tree_map(both, finals.obs, recording.last_obs),
+        tree_map(both, finals.obs, obs),
         tree_map(both, finals.memory, recording.last_memory),
     )
 
 
-def _split(state: dict[str, Any], shards: int) -> list[dict[str, Any]]:
-    """A collector's state, as each of its shards would have it alone."""
-    if shards == 1:
-        return [state]
-    parts = [_part(state, slice(j, None, shards)) for j in range(shards)]
-    for part in parts if state["envs"].get("failures") else ():
-        own = [failure for failure in state["envs"]["failures"] if failure[0] in part["indices"]]
-        part["envs"]["failures"] = own
-    return parts
-
-
-def _joined(states: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The inverse of `_split`."""
-    whole = dict(states[0])
-    for name in whole if len(states) > 1 else ():
-        parts = [state[name] for state in states]
-        if name == "envs":
-            whole[name] = _joined(parts)
-        elif name == "failures":
-            whole[name] = [failure for part in parts for failure in part]
-        elif name in _BY_ENV:
-            whole[name] = _interleaved(parts)
-    return whole
-
-
-def _part(state: dict[str, Any], envs: slice) -> dict[str, Any]:
-    part = dict(state)
-    for name, value in state.items():
-        if name == "envs":
-            part[name] = _part(value, envs)
-        elif name in _BY_ENV:
-            is_dict = isinstance(value, dict)
-            part[name] = {k: array[envs] for k, array in value.items()} if is_dict else value[envs]
-    return part
+def _part(whole: Any, envs: slice) -> Any:
+    """Of a list, an array, or a dict of arrays."""
+    return tree_map(itemgetter(envs), whole) if isinstance(whole, dict) else whole[envs]
 
 
 def _interleaved(parts: list[Any]) -> Any:
+    """The inverse of `_part`, from each shard's in order."""
     if isinstance(parts[0], dict):
         return {key: _interleaved([part[key] for part in parts]) for key in parts[0]}
     is_array = isinstance(parts[0], np.ndarray)

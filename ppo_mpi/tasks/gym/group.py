@@ -114,7 +114,7 @@ class EnvGroup(ABC):
     keeps_every_final = False
 
     def __init__(self, spec: GroupSpec, indices: Sequence[int], seeds: Seeds) -> None:
-        self._spec, self._codecs, self._seeds = spec, spec.codecs, seeds
+        self._spec, self.codecs, self._seeds = spec, spec.codecs, seeds
         self.indices: list[int] = []
         # What the policy acts on next: after an ending, the new episode's first observation.
         self.obs: Observations = {}
@@ -252,7 +252,7 @@ class EnvGroup(ABC):
 
     def _checked(self, obs: Observations, first: int = 0, rewards: Any = ()) -> Observations:
         """Refuse what cannot be trained on. `obs` is of the positions from `first` on."""
-        if fault := self._codecs.fault_in(obs, rewards):
+        if fault := self.codecs.fault_in(obs, rewards):
             raise self._error(first + fault[0], fault[1])
         return obs
 

@@ -98,7 +98,7 @@ class SyncEnvs(EnvGroup):
         self._timed_calls, self._lives = list(state["calls"]), list(state["lives"])
         self._origins = [episode["origin"] for episode in state["episodes"]]
         recorded = [() if e["actions"] is None else e["actions"] for e in state["episodes"]]
-        shape = max(map(len, recorded)), len(recorded), self._codecs.action.width
+        shape = max(map(len, recorded)), len(recorded), self.codecs.action.width
         actions = np.zeros(shape, np.float32)
         for position, own in enumerate(recorded):
             if len(own):
@@ -114,15 +114,15 @@ class SyncEnvs(EnvGroup):
         env.observation_space.seed(seed + 1)
         obs, info = env.reset(seed=seed) if position else self._spec.checks.reset(env, seed)
         self._lives[position] = info.get("lives", 0)
-        if self._codecs.action.logits and env.has_wrapper_attr(_METHOD):
+        if self.codecs.action.logits and env.has_wrapper_attr(_METHOD):
             self._mask_source = _METHOD
-        elif self._codecs.action.logits and MASK_KEY in info:
+        elif self.codecs.action.logits and MASK_KEY in info:
             self._mask_source = MASK_KEY
         return Reset(self._observe([obs], [info], position), obs, info)
 
     def _restore(self, position: int, state: dict[str, Any], obs: Observations) -> str | None:
         env, episode = self._members[position], state["episodes"][position]
-        return restore(env, episode, self._timed_calls, self._codecs, obs)
+        return restore(env, episode, self._timed_calls, self.codecs, obs)
 
     def _discard(self, position: int, error: Exception, actions: Any = ()) -> int:
         """Attach the episode to the exception, which otherwise reaches the caller as it is."""
@@ -176,10 +176,10 @@ class SyncEnvs(EnvGroup):
                 self._encode_one(observation, position)
             raise
         if self._mask_source or (
-            MASK_KEY in infos[0] and self._codecs.action.logits and "mask" not in obs
+            MASK_KEY in infos[0] and self.codecs.action.logits and "mask" not in obs
         ):
             obs["mask"] = self._masks(infos, first)
-        if fault := self._codecs.fault_in(obs, rewards):  # `_checked`, less a call at every step
+        if fault := self.codecs.fault_in(obs, rewards):  # `_checked`, less a call at every step
             raise self._error(first + fault[0], fault[1])
         return obs
 
@@ -197,13 +197,13 @@ class SyncEnvs(EnvGroup):
             else:
                 what = f"info[{MASK_KEY!r}] from only some of its resets and steps"
                 raise self._error(position, what)
-        return np.array([self._codecs.action.flat_mask(mask) for mask in masks])
+        return np.array([self.codecs.action.flat_mask(mask) for mask in masks])
 
     def _encode_one(self, observation: Any, position: int) -> Observations:
         try:
             return self._encode([observation])
         except _MISFITS as error:
-            what = f"an observation that does not fit {self._codecs.observation.space} ({error!r})"
+            what = f"an observation that does not fit {self.codecs.observation.space} ({error!r})"
             raise self._error(position, what) from None
 
     def _final(self, observation: Any, position: int) -> Observations:
@@ -213,7 +213,7 @@ class SyncEnvs(EnvGroup):
 
     def _episodes(self) -> list[dict[str, Any]]:
         """How each one began, and its actions: None if they are no longer all kept."""
-        shape = len(self._actions), len(self.indices), self._codecs.action.width
+        shape = len(self._actions), len(self.indices), self.codecs.action.width
         actions, episodes = np.array(self._actions, np.float32).reshape(shape), []
         for position, (index, origin) in enumerate(zip(self.indices, self._origins, strict=True)):
             length = self._clock - origin[2]

@@ -10,20 +10,19 @@ from ppo_mpi.base.messages import log
 from ppo_mpi.base.ram import typical_growth
 from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import OPTIONS, Config
-from ppo_mpi.config.plan import row_samples
 from ppo_mpi.config.resolve import check_sizes
 from ppo_mpi.errors import UsageError, spelled
 from ppo_mpi.learn.rollout import Report, envs_of
 from ppo_mpi.learn.state import RunState
+from ppo_mpi.nets.backend import Actor
 from ppo_mpi.nets.network import ModelSpec
 from ppo_mpi.parallel.world import World
 from ppo_mpi.tasks.actor_critics import ActorCriticTask, Footprint, inert_without
 from ppo_mpi.tasks.backends import choose_backend, make_backend, may_share_passes
-from ppo_mpi.tasks.compiled.source import choose_compiled, params_of
+from ppo_mpi.tasks.compiled.source import choose_compiled, own_env
 from ppo_mpi.tasks.gym.collector import EnvCollector
 from ppo_mpi.tasks.gym.evaluator import EnvEvaluator
 from ppo_mpi.tasks.gym.group import EnvGroup, Seeds
-from ppo_mpi.tasks.gym.player import CompiledPlayer, Player
 from ppo_mpi.tasks.gym.scales import scale_warnings
 from ppo_mpi.tasks.gym.source import EnvSource, SeedTrial
 
@@ -49,7 +48,7 @@ class EnvTask(ActorCriticTask):
         _check_options(config)
         spec = ModelSpec(config, source.codecs)
         name, self.why_this_backend = choose_backend(spec)
-        self.env_params = params_of(source)
+        self.env_params = tuple(getattr(own_env(source), "params", ()))
         self._compiled = choose_compiled(source, bool(state.iteration))
         shards = world.shards_of(config.shards)
         # A fused row's bits do not depend on its neighbours, nor do a single environment's.
@@ -61,29 +60,29 @@ class EnvTask(ActorCriticTask):
         self.config = config = replace(config, backend=name, vector=vector)
         self._specs[""] = spec = ModelSpec(config, source.codecs, "mask" in self._groups[0].obs)
         joint = shards if is_joint else None
-        self._backend = backend = make_backend(name, spec, world.host_rank, joint)
+        backend = make_backend(name, spec, world.host_rank, joint)
         self._add_policies({"": backend})
-        self.policy, hooks = self.policies[""], self._hooks[""]
+        self.policy = self.policies[""]
         self._evaluator = EnvEvaluator(source, backend, self._rules, world.pulse)
         for own, envs in list(zip(together, self._groups, strict=True)):
-            envs.keeps_every_final = config.has_rollout_hook
-            player = self._player(envs)
-            self.collectors.append(EnvCollector(player, own, source.codecs, config, state, hooks))
+            self.collectors.append(self._collector(envs, own, backend))
         untried = spelled("; --check-env always tests its seeding") if seeds_are_untried else ""
         self.title = f"{name_of(config.env)} ({vector} environments{untried})"
 
-    def _player(self, envs: EnvGroup) -> Player:
-        config, codec, compiled = self.config, self._source.codecs.action, self._compiled
-        parts = envs, self._backend, codec, row_samples(config), self._world.pulse
-        if not compiled:
-            return Player(*parts)
-        originals = partial(self._group, self._source.group) if compiled.is_twin else None
-        needs_info = compiled.lacks_info and bool(config.info_keys)
-        return CompiledPlayer(*parts, originals, needs_info)
+    def _collector(self, envs: EnvGroup, shards: range, actor: Actor) -> EnvCollector:
+        parts = envs, shards, actor, self.config, self._state, self._hooks[""], self._world.pulse
+        if not self._compiled:
+            return EnvCollector(*parts)
+        from ppo_mpi.tasks.compiled.group import CompiledCollector  # which imports Numba
+
+        originals = partial(self._group, self._source.group) if self._compiled.is_twin else None
+        return CompiledCollector(*parts, originals, self._compiled.needs_info)
 
     def _group(self, make: Callable[..., EnvGroup], indices: Sequence[int]) -> EnvGroup:
-        self._groups.append(make(indices, Seeds(self.config.seed, "env", self._state.generation)))
-        return self._groups[-1]
+        envs = make(indices, Seeds(self.config.seed, "env", self._state.generation))
+        envs.keeps_every_final = self.config.has_rollout_hook
+        self._groups.append(envs)
+        return envs
 
     def _make_groups(self, indices: Sequence[list[int]]) -> bool:
         """Returns whether a trial of the seeding was due, but too slow or not safe."""

@@ -37,7 +37,7 @@ class VectorEnvs(EnvGroup):
     def step(self, actions: np.ndarray) -> Step:
         self._clock += 1
         try:
-            decoded = self._codecs.action.decode_batch(actions)
+            decoded = self.codecs.action.decode_batch(actions)
             step = self._checked_step if self._steps_to_check else self._members[0].step
             batch, reward, terminated, truncated, info = step(decoded)
             idle, done = self._resetting, np.logical_or(terminated, truncated)
@@ -128,7 +128,7 @@ class VectorEnvs(EnvGroup):
             final = {key: array[position : position + 1].copy() for key, array in self.obs.items()}
             if same_step:
                 last = self._autoreset.final_observation(info, position)
-                final = self._codecs.observation.encode_each([last])
+                final = self.codecs.observation.encode_each([last])
             final.pop("mask", None)
             self._checked(final, position)
         info = info.get("final_info", info) if same_step else info
@@ -149,15 +149,15 @@ class VectorEnvs(EnvGroup):
         return [Ending(int(position), True, None, {}, False) for position in lost.nonzero()[0]]
 
     def _observe(self, batch: Any, info: Mapping[str, Any]) -> Observations:
-        obs = self._codecs.observation.encode_batch(batch, len(self.indices))
-        if self._codecs.action.logits and (self._ask_masks or MASK_KEY in info):
+        obs = self.codecs.observation.encode_batch(batch, len(self.indices))
+        if self.codecs.action.logits and (self._ask_masks or MASK_KEY in info):
             obs["mask"] = self._masks(info)
         return obs
 
     def _masks(self, info: Mapping[str, Any]) -> np.ndarray:
         masks = self._ask_masks() if self._ask_masks else info[MASK_KEY]
         positions = range(len(self.indices))
-        return np.array([self._codecs.action.flat_mask(_entry(masks, p)) for p in positions])
+        return np.array([self.codecs.action.flat_mask(_entry(masks, p)) for p in positions])
 
     def _send(self, env: Any, call: Call) -> None:
         name, arguments = call[0], storable_copy(call[1])
