@@ -32,8 +32,8 @@ from ppo_mpi.learn.state import Call, Episode, RunState, info_values
 from ppo_mpi.nets.backend import Actor
 from ppo_mpi.nets.codecs import Observations
 from ppo_mpi.parallel.world import Pulse
+from ppo_mpi.tasks.gym.checks import scales_of
 from ppo_mpi.tasks.gym.group import DIVERGED, Ending, EnvGroup
-from ppo_mpi.tasks.gym.scales import scales_of
 
 _CARRIED = {"under_way": bool, "earned": np.float64, "lasted": np.int64, "discounted": np.float64}
 # In a group's saved state, these have an item for each environment.

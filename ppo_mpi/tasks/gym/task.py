@@ -20,10 +20,10 @@ from ppo_mpi.parallel.world import World
 from ppo_mpi.tasks.actor_critics import ActorCriticTask, Footprint, inert_without
 from ppo_mpi.tasks.backends import choose_backend, make_backend, may_share_passes
 from ppo_mpi.tasks.compiled.source import choose_compiled, own_env
+from ppo_mpi.tasks.gym.checks import scale_warnings
 from ppo_mpi.tasks.gym.collector import EnvCollector
 from ppo_mpi.tasks.gym.evaluator import EnvEvaluator
 from ppo_mpi.tasks.gym.group import EnvGroup, Seeds
-from ppo_mpi.tasks.gym.scales import scale_warnings
 from ppo_mpi.tasks.gym.source import EnvSource, SeedTrial
 
 _ENVS_MEASURED = 5
@@ -139,8 +139,10 @@ class EnvTask(ActorCriticTask):
 
     def _warn_of_doubts(self, report: Report) -> None:
         config, checks = self.config, self._source.checks
-        for text in scale_warnings(report, self.policy, config, self._source.codecs.observation):
-            log.warning(text)
+        if report.extra or config.normalize_obs:
+            codec, latest = self._source.codecs.observation, report.observations
+            for text in scale_warnings(report.extra, latest, self.policy, config, codec):
+                log.warning(text)
         if self._state.iteration == 1 and checks.steps:
             lives = "info['lives']", "lives" in checks.info_keys
             for text in inert_without(config, episodic_life=lives):
