@@ -3,12 +3,10 @@
 import math
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise, starmap
-from operator import add
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,17 +54,34 @@ def shard_shares(counts: tuple[int, ...], sizes: tuple[int, ...]) -> np.ndarray:
     return shares
 
 
+def exact_shares(counts: Sequence[int], batch_size: int) -> np.ndarray:
+    """Shares that make global minibatches of exactly `batch_size` rows."""
+    return shard_shares(tuple(counts), tuple(minibatch_sizes(sum(counts), batch_size)))
+
+
 # One shard's share of a minibatch: its rows, its weight, and sums over it by name.
 Entry = tuple[int, float, Mapping[str, float]]
-# Each name's sum, with the weight of the minibatches that reported it.
-Sums = dict[str, tuple[float, float]]
-# An epoch: the rows of each minibatch, their whole weight, and the sums.
-Totals = tuple[list[int], float, Sums]
+# What a step returns: an entry for each of this rank's shards, and whether to halt the epoch.
+StepResult = tuple[Sequence[Entry], bool]
 _NOTHING = 0.0, 0.0
 
 
-def totals_of(entries: Sequence[Entry]) -> Totals:
-    totals: Sums = {}
+class Totals(NamedTuple):
+    """Of an epoch, in one shard or in all."""
+
+    # Rows of each minibatch that reached the loss, measured from the tensors.
+    sizes: list[int]
+    weight: float
+    # Each name's sum, with the weight of the minibatches that reported it.
+    sums: dict[str, tuple[float, float]]
+
+    def means(self) -> dict[str, float]:
+        """Sums over sums of weights: never a mean of means."""
+        return {name: value / weight for name, (value, weight) in self.sums.items() if weight}
+
+
+def _totals_of(entries: Sequence[Entry]) -> Totals:
+    totals: dict[str, tuple[float, float]] = {}
     sizes, whole = [], 0.0
     for rows, weight, sums in entries:
         sizes.append(rows)
@@ -74,24 +89,20 @@ def totals_of(entries: Sequence[Entry]) -> Totals:
         for name, value in sums.items():
             before, reported = totals.get(name, _NOTHING)
             totals[name] = before + value, reported + weight
-    return sizes, whole, totals
+    return Totals(sizes, whole, totals)
 
 
-def merged_totals(shards: list[Totals]) -> Totals:
-    sizes, whole, merged = shards[0][0], shards[0][1], dict(shards[0][2])
+def _merged_totals(shards: list[Totals]) -> Totals:
+    sizes, whole, merged = shards[0].sizes, shards[0].weight, dict(shards[0].sums)
     for rows, weight, sums in shards[1:]:
-        sizes, whole = list(map(add, sizes, rows)), whole + weight
+        sizes, whole = list(map(operator.add, sizes, rows)), whole + weight
         for name, (value, reported) in sums.items():
             before = merged.get(name, _NOTHING)
             merged[name] = before[0] + value, before[1] + reported
-    return sizes, whole, merged
+    return Totals(sizes, whole, merged)
 
 
-def global_means(sums: Sums) -> dict[str, float]:
-    """Sums over sums of weights: never a mean of means."""
-    return {name: value / weight for name, (value, weight) in sums.items() if weight}
-
-
+Minibatches = Generator[Tree, None, None]
 # Below this size, handing a minibatch to a thread costs more than gathering it.
 _PREFETCH_MIN_BYTES = 1 << 16
 # Up to this size, a shuffled copy of a whole epoch stays in the cache.
@@ -110,7 +121,7 @@ def minibatch_gen(
     device: Any = None,
     prefetch: int = 0,
     constant: bool = False,
-) -> Iterator[Tree]:
+) -> Minibatches:
     """Yield shuffled minibatches of a tensordict's rows, each row once an epoch.
 
     Give exactly one of:
@@ -146,7 +157,7 @@ def minibatch_gen(
         gather = _gatherer(data, device)
         return (gather(order[span]) for span in spans)
 
-    def minibatches() -> Iterator[Tree]:
+    def minibatches() -> Minibatches:
         while True:
             order = generator.permutation(count if rows is None else rows)
             epoch = _dealt(data, order, spans) if at_once else gathered(_beside(data, order))
@@ -162,53 +173,18 @@ def minibatch_gen(
     return minibatches()
 
 
-@dataclass
-class Source:
-    """One shard's part of an epoch."""
-
-    data: Mapping[str, Any]
-    rng: np.random.Generator
-    rows: np.ndarray | None = None
-
-    def __len__(self) -> int:
-        return row_count(self.data) if self.rows is None else len(self.rows)
-
-
-# What a step returns: an entry for each of this rank's shards, and whether to halt the epoch.
-StepResult = tuple[Sequence[Entry], bool]
-
-
-@dataclass
-class EpochResult:
-    """The same on every rank."""
-
-    means: dict[str, float]
-    weight: float
-    # Rows of each minibatch that reached the loss, measured from the tensors, over all shards.
-    sizes: list[int]
-
-
 def run_epoch(
     step: Callable[[Sequence[Tree]], StepResult],
-    sources: Sequence[Source],
-    splits: Sequence[Mapping[str, Any]],
+    generators: Sequence[Minibatches],
     world: World,
     shards: int,
-    **gathering: Any,
-) -> EpochResult:
-    """Call `step` on each minibatch: the share of each of this rank's shards.
+) -> Totals:
+    """Call `step` on each minibatch: a share from the `minibatch_gen` of each of the rank's shards.
 
-    `splits` has each source's size argument for `minibatch_gen`. Every shard must yield equally
-    many shares, and `step` must halt on all ranks or none.
+    Every shard must yield equally many shares, and `step` must halt on all ranks or none.
     """
     steps = []
-    generators: list[Any] = []
     try:
-        for source, split in zip(sources, splits, strict=True):
-            arguments = {**split, **gathering}
-            generators.append(
-                minibatch_gen(source.data, rows=source.rows, rng=source.rng, **arguments)
-            )
         for shares in zip(*generators, strict=True):
             entries, halted = step(shares)
             steps.append(entries)
@@ -217,16 +193,9 @@ def run_epoch(
     finally:
         for generator in generators:
             generator.close()
-    own = [totals_of([entries[shard] for entries in steps]) for shard in range(len(sources))]
+    own = [_totals_of([entries[shard] for entries in steps]) for shard in range(len(generators))]
     # The ranks allgather the loss dicts; in a large job they are merged on the way.
-    sizes, weight, sums = world.reduce_shards(own, shards, merged_totals)
-    return EpochResult(global_means(sums), weight, sizes)
-
-
-def exact_splits(counts: Sequence[int], mine: range, batch_size: int) -> list[dict[str, Any]]:
-    """Splits for `run_epoch` that make global minibatches of exactly `batch_size` rows."""
-    shares = shard_shares(tuple(counts), tuple(minibatch_sizes(sum(counts), batch_size)))
-    return [{"sizes": shares[shard].tolist()} for shard in mine]
+    return world.reduce_shards(own, shards, _merged_totals)
 
 
 def minibatch_optimize(
@@ -259,7 +228,7 @@ def minibatch_optimize(
 
     def step(shares: Sequence[Tree]) -> StepResult:
         # A row that is cut in time counts as one row over all its pieces.
-        pieces = split["nminibatch"] / len(source) if "nminibatch" in split else 1
+        pieces = split["nminibatch"] / counts[world.rank] if "nminibatch" in split else 1
         rows, means = row_count(shares[0]), train_fn(**shares[0]) or {}
         weight = rows / pieces
         sums = {name: _mean(value) * weight for name, value in means.items()} if rows else {}
@@ -273,6 +242,12 @@ def minibatch_optimize(
             _positive("batch_size", batch_size)
         return row_count(tensordict)
 
+    def local_split(parts: int) -> dict[str, Any]:
+        if min(counts) > 0 and max(counts) < parts:
+            _pieces_per_row(tensordict, counts[world.rank], parts)
+            return {"nminibatch": parts}
+        return {"sizes": even_sizes(counts[world.rank], parts)}
+
     def next_size(epoch: int, means: dict[str, float]) -> int | None:
         size = resize(epoch, dict(means)) if resize else None
         return batch_size if size is None else _positive("The size that resize returned", size)
@@ -281,15 +256,15 @@ def minibatch_optimize(
     with Watchdog(world).guarding():
         counts = world.allgather(world.together(check))
         world.together(lambda: _positive("The number of rows over all ranks", sum(counts)))
-        source = Source(tensordict, _generator(rng))
+        rng = _generator(rng)
         for epoch in range(1, nepoch + 1):
             if batch_size := world.broadcast(batch_size):
-                (split,) = exact_splits(counts, world.shards_of(world.size), batch_size)
+                split = {"sizes": exact_shares(counts, batch_size)[world.rank].tolist()}
             else:
-                split = world.together(lambda: _local_split(source, counts, nminibatch or 1))
-            gathering = {"device": device, "prefetch": prefetch}
-            result = run_epoch(step, [source], [split], world, world.size, **gathering)
-            means = result.means | (_means_of(epoch_fn() or (), world) if epoch_fn else {})
+                split = world.together(lambda: local_split(nminibatch or 1))
+            own = minibatch_gen(tensordict, **split, rng=rng, device=device, prefetch=prefetch)
+            means = run_epoch(step, [own], world, world.size).means()
+            means |= _means_of(epoch_fn() or (), world) if epoch_fn else {}
             history.append(means)
             if table:
                 table.print_row({"epoch": epoch} | means)
@@ -345,14 +320,7 @@ def _means_of(dicts: Iterable[Mapping[str, Any]], world: World) -> dict[str, flo
         (1, 1, {name: _mean(value) for name, value in figures.items()})
         for figures in ([dicts] if isinstance(dicts, Mapping) else dicts)
     ]
-    return global_means(world.reduce_shards([totals_of(entries)], world.size, merged_totals)[2])
-
-
-def _local_split(source: Source, counts: list[int], nminibatch: int) -> dict[str, Any]:
-    if min(counts) > 0 and max(counts) < nminibatch:
-        _pieces_per_row(source.data, len(source), nminibatch)
-        return {"nminibatch": nminibatch}
-    return {"sizes": even_sizes(len(source), nminibatch)}
+    return world.reduce_shards([_totals_of(entries)], world.size, _merged_totals).means()
 
 
 def _gatherer(data: Any, device: Any) -> Callable[[np.ndarray], Any]:
@@ -439,8 +407,7 @@ def _cut_in_time(minibatch: Tree, pieces: int) -> Iterator[Tree]:
 
 
 def _generator(rng: np.random.Generator | int | None) -> np.random.Generator:
-    if isinstance(rng, np.random.Generator):
-        return rng
+    """A generator is passed through."""
     if rng is None and (torch := sys.modules.get("torch")):
         rng = int(torch.randint(2**62, (), device="cpu"))
     return np.random.default_rng(rng)

@@ -15,7 +15,7 @@ from ppo_mpi.config.options import LIVE_OPTIONS, OPTIONS, Named
 from ppo_mpi.config.plan import batch_rows, steps_to_collect
 from ppo_mpi.errors import UsageError
 from ppo_mpi.launch.caller import Caller, ranks_to_start
-from ppo_mpi.learn.policies import by_policy, over_policies
+from ppo_mpi.learn.learner import by_policy, over_policies
 from ppo_mpi.learn.rollout import Report, Rollout, reduced_report
 from ppo_mpi.learn.state import WINDOW
 from ppo_mpi.parallel.process import launcher_size
@@ -77,7 +77,7 @@ def _collect(run: Run, steps: int) -> dict[str, Report]:
         if not reports:  # the first policy's counts for the run
             state.env_steps_before_rollout = state.env_steps
             state.env_steps += report.env_steps
-            state.episodes.add([report.episodes], episodes)
+            state.episodes.add(report.episodes, episodes)
         reports[name] = report
         learner.begin_iteration(own, report)
     return reports

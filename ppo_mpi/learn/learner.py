@@ -1,8 +1,9 @@
 """Train one policy: each shard's gradient sum, the sum over shards, one division, and Adam."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from itertools import compress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain, compress
 from typing import Any
 
 from ppo_mpi.base.moments import merge_moments
@@ -17,7 +18,7 @@ from ppo_mpi.learn.reuse import PolicyHistory, Ppg, ReplayPpo
 from ppo_mpi.learn.rollout import Report, Rollout
 from ppo_mpi.learn.state import Context
 from ppo_mpi.learn.step_size import StepSize
-from ppo_mpi.minibatch import Entry, Source, StepResult, exact_splits, run_epoch
+from ppo_mpi.minibatch import Entry, StepResult, exact_shares, minibatch_gen, run_epoch
 from ppo_mpi.nets.backend import Update, Vector
 from ppo_mpi.parallel.sums import ShardSum
 
@@ -26,6 +27,16 @@ Row = dict[str, Any]
 # weight, its KL sum, and its estimate of the gradient variance with a 1 if it has one.
 TRAILER = 4
 MAX_SKIPS_IN_A_ROW = 5
+# Columns that all policies' rows have alike; and those that are not joined by a mean.
+_COMMON = ("epoch", "iteration", "env_steps")
+_JOINS: dict[str, Any] = {
+    "samples": sum,
+    "minibatches": sum,
+    "kl_stop": any,
+    "batch_size": max,
+    "lr": max,
+    "phase": max,
+}
 
 
 class Learner:
@@ -93,14 +104,19 @@ class Learner:
                 after_step()
             return losses, state.out_of_grad_steps
 
-        sources = list(map(Source, epoch.data, self._shuffles, epoch.rows))
-        splits = exact_splits(epoch.counts, context.shards, size)
-        gathering = {"prefetch": plan.prefetch, "constant": True}
-        result = run_epoch(step, sources, splits, context.world, plan.shards, **gathering)
+        sizes = exact_shares(epoch.counts, size)
+        gen = partial(minibatch_gen, prefetch=plan.prefetch, constant=True)
+        each = zip(context.shards, epoch.data, epoch.rows, self._shuffles, strict=True)
+        generators = [
+            gen(data, sizes=sizes[shard].tolist(), rows=rows, rng=rng)
+            for shard, data, rows, rng in each
+        ]
+        result = run_epoch(step, generators, context.world, plan.shards)
+        means, explained = result.means(), self._algorithm.explained_variance
         self.cut_short = not kl_stop and sum(result.sizes) < sum(epoch.counts)
         self._measured_batch_size = result.sizes[0] * row_samples(plan) if result.sizes else None
         if in_policy_phase:
-            self._step_size.end_epoch(result.means.get("approx_kl"), len(norms), kl_stop)
+            self._step_size.end_epoch(means.get("approx_kl"), len(norms), kl_stop)
         if kl_stop:
             self._phase = iter(())
         return {
@@ -112,8 +128,8 @@ class Learner:
             "minibatches": len(result.sizes),
             "samples": sum(result.sizes) if plan.lm else int(result.weight),
             "lr": lr,
-            **({"explained_variance": epoch.explained_variance} if in_policy_phase else {}),
-            **result.means,
+            **({"explained_variance": explained} if in_policy_phase else {}),
+            **means,
             "grad_norm": sum(norms) / len(norms) if norms else None,
             **({} if plan.target_kl is None else {"kl_stop": kl_stop}),
         }
@@ -218,3 +234,36 @@ class Learner:
             f"epoch {state.epoch}. Not finite: {where}. Lower --lr; if rewards or observations are "
             "large, pass --normalize-reward and --normalize-obs; check your own model or loss."
         )
+
+
+def over_policies(rows: Mapping[str, Row], weights: Mapping[str, float] | None = None) -> Row:
+    """One learner's row as it is; or of several, the figures over all and then each one's own.
+
+    Means are weighted by each policy's samples.
+    """
+    first, *others = rows.values()
+    if not others:
+        return first
+    weights = weights or {policy: row["samples"] for policy, row in rows.items()}
+    joined: Row = {}
+    for name in dict.fromkeys(chain(*rows.values())):
+        known = {policy: row[name] for policy, row in rows.items() if row.get(name) is not None}
+        if name in _COMMON:
+            joined[name] = first[name]
+        elif name in _JOINS:
+            joined[name] = _JOINS[name](known.values()) if known else None
+        else:
+            total = sum(weights[policy] * value for policy, value in known.items())
+            weight = sum(weights[policy] for policy in known)
+            joined[name] = total / weight if weight else None
+    return joined | by_policy(rows)
+
+
+def by_policy(rows: Mapping[str, Row]) -> Row:
+    """Each one's own figures, as NAME/POLICY."""
+    return {
+        f"{name}/{policy}": value
+        for policy, row in rows.items()
+        for name, value in row.items()
+        if name not in _COMMON
+    }

@@ -68,7 +68,7 @@ def variance_from_halves(first: Any, first_count: float, whole: Any, count: floa
     With g the whole share's mean, g₁ − g₂ = (b/b₂)·(g₁ − g), so the second half needs no pass.
     """
     difference = first / first_count - whole / count
-    return first_count * count / (count - first_count) * squared_norm(difference)
+    return first_count * count / (count - first_count) * float((difference * difference).sum())
 
 
 def updated_noise(
@@ -85,10 +85,6 @@ def updated_noise(
         decay * old.signal + (1 - decay) * signal,
         old.measurements + 1,
     )
-
-
-def squared_norm(vector: Any) -> float:
-    return float((vector * vector).sum())
 
 
 def next_batch_size(config: Config, noise: NoiseEstimate) -> int:

@@ -38,7 +38,6 @@ class EpochData:
     # How many rows each shard of the run brings.
     counts: list[int]
     phase: str = "policy"
-    explained_variance: float | None = None
 
 
 # Epochs of one kind. The learner trains on each before it asks for the next, and may leave early.
@@ -55,6 +54,9 @@ class Ppo:
 
     def phases(self, rollouts: list[Rollout]) -> Iterator[Phase]:
         """What an iteration trains on."""
+        if self.context.plan.staleness and rollouts[0].row_steps is None:
+            for rollout in rollouts:  # an older network gave their values
+                rollout.reassess()
         yield self._epochs(rollouts)
 
     def report(self) -> list[Any]:
@@ -70,20 +72,14 @@ class Ppo:
     def _epochs(self, rollouts: list[Rollout]) -> Phase:
         plan, policy = self.context.plan, self.context.policy
         earlier = policy.advantages
+        prepared = self._prepare(rollouts)
         for epoch in range(plan.epochs):
-            if plan.recompute_advantages if epoch else self._values_are_old(rollouts):
+            if epoch and plan.recompute_advantages:
                 for rollout in rollouts:
                     rollout.reassess()
-            if epoch == 0 or plan.recompute_advantages:
                 policy.advantages = earlier
                 prepared = self._prepare(rollouts)
-            yield self._drawn(prepared, rollouts)
-
-    def _values_are_old(self, rollouts: list[Rollout]) -> bool:
-        return bool(self.context.plan.staleness) and rollouts[0].row_steps is None
-
-    def _drawn(self, epoch: EpochData, rollouts: list[Rollout]) -> EpochData:
-        return epoch
+            yield prepared
 
     def _prepare(self, rollouts: list[Rollout]) -> EpochData:
         plan, policy = self.context.plan, self.context.policy
@@ -109,7 +105,7 @@ class Ppo:
                 advantage = (advantage - mean) / deviation
             rollout.steps["advantage"] = advantage.astype(np.float32)
         data = [self.context.backend.place(training_rows(rollout)) for rollout in rollouts]
-        return EpochData(data, rows, counts, explained_variance=self.explained_variance)
+        return EpochData(data, rows, counts)
 
     def _estimates(self, rollouts: list[Rollout]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each shard's advantages and value targets."""

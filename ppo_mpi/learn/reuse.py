@@ -11,7 +11,6 @@ from ppo_mpi.base.moments import Moments
 from ppo_mpi.base.streams import derived_seed
 from ppo_mpi.base.trees import Tree, tree_map
 from ppo_mpi.buffers import ReplayBuffer
-from ppo_mpi.learn.policies import of_policy
 from ppo_mpi.learn.ppo import EpochData, Phase, Ppo, training_rows
 from ppo_mpi.learn.rollout import Rollout, Tails
 from ppo_mpi.learn.state import Context
@@ -36,10 +35,12 @@ class ReplayPpo(Ppo):
         # The rows of each rollout in each buffer; live resizes make them differ.
         self._lengths: list[list[int]] = [[] for _ in seeds]
         if 0 in context.shards:  # re-sharding drops the rows; other resumes load over this
-            self._buffers[0].continue_totals(of_policy(context.state.metrics, context.name))
+            self._buffers[0].continue_totals(_of_policy(context.state.metrics, context.name))
 
     def phases(self, rollouts: list[Rollout]) -> Iterator[Phase]:
-        return super().phases([self._pooled(*pair) for pair in enumerate(rollouts)])
+        pools = [self._pooled(*pair) for pair in enumerate(rollouts)]
+        epochs = (self._drawn(epoch, pools) for epoch in self._epochs(pools))
+        return iter([epochs])
 
     def report(self) -> list[Any]:
         return [buffer.report() for buffer in self._buffers]
@@ -50,9 +51,6 @@ class ReplayPpo(Ppo):
     def load_shard_state(self, position: int, state: Any) -> None:
         self._buffers[position].load_state_dict(state["buffer"])
         self._lengths[position] = state["lengths"]
-
-    def _values_are_old(self, rollouts: list[Rollout]) -> bool:
-        return False  # `_pooled` has just computed them
 
     def _pooled(self, position: int, rollout: Rollout) -> Rollout:
         """Store the rollout, and return all that the shard's buffer now holds."""
@@ -78,13 +76,13 @@ class ReplayPpo(Ppo):
             pool.steps["logp_proximal"] = logp
         return pool
 
-    def _drawn(self, epoch: EpochData, rollouts: list[Rollout]) -> EpochData:
+    def _drawn(self, epoch: EpochData, pools: list[Rollout]) -> EpochData:
         if not self.context.plan.prioritized:
             for buffer in self._buffers:
                 buffer.count_sampled(buffer.ids())
             return epoch
         drawn = replace(epoch, data=[], rows=[])
-        for buffer, pool, data in zip(self._buffers, rollouts, epoch.data, strict=True):
+        for buffer, pool, data in zip(self._buffers, pools, epoch.data, strict=True):
             if not len(ids := buffer.ids()):  # none of the policy's agents has moved in this shard
                 drawn.data.append(data)
                 drawn.rows.append(ids)
@@ -96,6 +94,12 @@ class ReplayPpo(Ppo):
             drawn.data.append(data | self.context.backend.place({"importance": importance}))
             drawn.rows.append(picked - ids[0])
         return drawn
+
+
+def _of_policy(metrics: dict[str, Any], policy: str) -> dict[str, Any]:
+    """The row with this policy's own figures in place of those over all."""
+    suffix = f"/{policy}"
+    return metrics | {k.removesuffix(suffix): v for k, v in metrics.items() if k.endswith(suffix)}
 
 
 class Ppg(Ppo):

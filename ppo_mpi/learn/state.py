@@ -1,7 +1,7 @@
 """The state that all ranks hold alike. With the shards', it is a checkpoint."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
@@ -29,11 +29,10 @@ class EpisodeWindow:
     count: int = 0
     latest: list[Episode] = field(default_factory=list)
 
-    def add(self, shards: Iterable[Sequence[Episode]], count: int) -> None:
-        """Each shard need bring only its latest WINDOW; `count` is how many finished in all."""
-        finished = sorted(episode for episodes in shards for episode in episodes)
+    def add(self, latest: list[Episode], count: int) -> None:
+        """`count` is how many finished, of which only the latest WINDOW need be given."""
         self.count += count
-        self.latest = (self.latest + finished)[-WINDOW:]
+        self.latest = (self.latest + latest)[-WINDOW:]
 
     def figures(self, info_keys: Sequence[str] = ()) -> dict[str, Any]:
         infos = [episode[4] for episode in self.latest] if info_keys else []
