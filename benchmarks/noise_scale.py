@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from ppo_mpi import Trainer
-from ppo_mpi.learn.noise import NoiseMeter
+from ppo_mpi.learn.adaptive import NoiseMeter
 
 PENDULUM: dict[str, Any] = {"env": "Pendulum-v1", "num_envs": 16, "rollout_steps": 256}
 WORKLOADS: dict[str, dict[str, Any]] = {

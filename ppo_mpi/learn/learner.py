@@ -12,12 +12,11 @@ from ppo_mpi.base.trees import Tree
 from ppo_mpi.buffers.metrics import merge_metrics
 from ppo_mpi.config.plan import batch_rows, row_samples
 from ppo_mpi.errors import TrainingError
-from ppo_mpi.learn.noise import NoiseMeter
+from ppo_mpi.learn.adaptive import NoiseMeter, StepSize
 from ppo_mpi.learn.ppo import EpochData, Phase, Ppo
 from ppo_mpi.learn.reuse import PolicyHistory, Ppg, ReplayPpo
 from ppo_mpi.learn.rollout import Report, Rollout
 from ppo_mpi.learn.state import Context
-from ppo_mpi.learn.step_size import StepSize
 from ppo_mpi.minibatch import Entry, StepResult, exact_shares, minibatch_gen, run_epoch
 from ppo_mpi.nets.backend import Update, Vector
 from ppo_mpi.parallel.sums import ShardSum

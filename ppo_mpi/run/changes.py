@@ -24,7 +24,7 @@ from ppo_mpi.config.plan import (
 from ppo_mpi.config.schedule import batch_sizes_passed, scheduled_values
 from ppo_mpi.config.values import read_live_values
 from ppo_mpi.errors import UsageError
-from ppo_mpi.learn.noise import PATIENCE, next_batch_size
+from ppo_mpi.learn.adaptive import PATIENCE, next_batch_size
 from ppo_mpi.learn.state import NoiseEstimate
 
 Row = dict[str, Any]

@@ -5,7 +5,7 @@ import pytest
 from ppo_mpi import Trainer, UsageError
 from ppo_mpi.config.options import Config
 from ppo_mpi.config.plan import plan_for
-from ppo_mpi.learn.step_size import AdaptiveLr, steered
+from ppo_mpi.learn.adaptive import AdaptiveLr, steered
 from tests.support.games import Nim
 from tests.support.runs import assert_same_on_one_rank, assert_same_run, rows, tiny
 from tests.support.steering import asking, column

@@ -3,7 +3,7 @@ import pytest
 from ppo_mpi import Trainer
 from ppo_mpi.config.options import Config
 from ppo_mpi.config.resolve import resolve
-from ppo_mpi.learn.noise import NoiseEstimate, next_batch_size
+from ppo_mpi.learn.adaptive import NoiseEstimate, next_batch_size
 from tests.support.runs import assert_same_run, heard, rows, tiny
 from tests.support.steering import GROWING, column
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from ppo_mpi.kernels.backend import FusedBackend
-from ppo_mpi.learn.noise import NoiseEstimate, NoiseMeter, updated_noise, variance_from_halves
+from ppo_mpi.learn.adaptive import NoiseEstimate, NoiseMeter, updated_noise, variance_from_halves
 from tests.support.gradients import share_by_share
 from tests.support.runs import rows, tiny
 

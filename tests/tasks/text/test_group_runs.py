@@ -68,7 +68,7 @@ def test_two_steps_on_uneven_shards_equal_those_of_a_plain_computation(algo, mon
         return {}
 
     # Its extra pass would show `note` some rows twice.
-    monkeypatch.setattr("ppo_mpi.learn.noise.NoiseMeter.interval", lambda *_: 0)
+    monkeypatch.setattr("ppo_mpi.learn.adaptive.NoiseMeter.interval", lambda *_: 0)
     seen, lr, beta, clip = {}, 0.02, 0.3, {"grpo": 0.05, "rloo": 0.6}[algo]
     sizes = {"group_size": 3, "num_envs": 15, "batch_size": 15, "total_steps": 15, "shards": 2}
     options = {"optimizer": "torch.optim:SGD", "max_grad_norm": None, "micro_batch_size": 5}
