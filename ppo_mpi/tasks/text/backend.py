@@ -37,8 +37,8 @@ _MAX_LOG_RATIO = 20.0
 
 def load_models(
     config: Config, prompts: list[Prompt], rewards: Rewards, device: torch.device, pulse: Pulse
-) -> tuple[Any, Any, list[np.ndarray]]:
-    """Load the classifiers of `rewards`. Returns `lm`, its tokenizer, and the prompts' tokens.
+) -> tuple[Any, Any, list[Prompt]]:
+    """Load the classifiers of `rewards`. Returns `lm`, its tokenizer, and the encoded prompts.
 
     The model's weights come last, so that no refusal waits for their download.
     """
@@ -49,7 +49,7 @@ def load_models(
     rewards.load_classifiers(config, device, pulse)
     lm = hub.load_model("AutoModelForCausalLM", *source)
     pulse.beats += 1
-    check_vocabulary(prompts, encoded, lm)
+    check_vocabulary(encoded, lm)
     return lm, tokenizer, encoded
 
 
@@ -70,7 +70,7 @@ class TextBackend(Autograd[TextPolicy]):
         super().__init__(TextPolicy(lm, config.temperature, not config.has_groups), config, device)
         self.decoder = fitted(Decoder(self.module, stops, config.decode_batch_size, pulse))
         if config.has_groups:
-            self.loss = _group_loss(config, self.trained.values())
+            self.loss = GroupLoss(config, self.trained.values())
             shares = can_share_prompts(self.decoder)
             for policy in filter(None, (self.module, self._reference)):
                 policy.shares_prompts = shares
@@ -123,42 +123,32 @@ def _checksum(lm: Any) -> int:
     return total
 
 
-class GrpoLoss(Loss):
-    """A mean over tokens. Each pays β·(e^d − d − 1), with d = log π_start − log π."""
+class GroupLoss(Loss):
+    """The usual loss with no value to learn, as GRPO or RLOO completes it."""
+
+    def __init__(self, config: Config, trained: Iterable[Tensor]) -> None:
+        super().__init__(config, lambda batch: batch, trained)
+        self._is_rloo = config.algo == "rloo"
+        if self._is_rloo:
+            self._policy = self._policy or _sequence_surrogate
 
     def __call__(self, batch: Tree, outputs: Tree, plan: Config) -> Terms:
         loss, figures = super().__call__(batch, outputs, replace(plan, vf_coef=0.0))
         del figures["loss_value"]
+        if self._is_rloo:
+            # A mean over completions, each with one ratio. A term for each token is averaged in it.
+            clipped = _sequence_log_ratio(batch, outputs).expm1().abs() > plan.clip
+            figures["clip_fraction"] = clipped.expand_as(loss)
+            share = 1 / batch["valid"].sum(1, keepdim=True)
+            figures = {name: figure * share for name, figure in figures.items()}
+            # Each completion has one first token, so it counts as one sample.
+            return loss * share, figures | {"samples": batch["first"]}
+        # A mean over tokens. Each pays β·(e^d − d − 1), with d = log π_start − log π.
         if "logp_reference" in batch:
             kl = approximate_kl(batch["logp_reference"] - outputs["logp"])
             figures["loss_reference"] = batch["reference_kl_coef"][:, None] * kl
             loss = loss + figures["loss_reference"]
         return loss, figures
-
-
-class RlooLoss(Loss):
-    """A mean over completions, each with one ratio. A term for each token is averaged in it."""
-
-    def __init__(self, config: Config, trained: Iterable[Tensor]) -> None:
-        super().__init__(config, lambda batch: batch, trained)
-        self._policy = self._policy or _sequence_surrogate
-
-    def __call__(self, batch: Tree, outputs: Tree, plan: Config) -> Terms:
-        loss, figures = super().__call__(batch, outputs, replace(plan, vf_coef=0.0))
-        del figures["loss_value"]
-        clipped = _sequence_log_ratio(batch, outputs).expm1().abs() > plan.clip
-        figures["clip_fraction"] = clipped.expand_as(loss)
-        share = 1 / batch["valid"].sum(1, keepdim=True)
-        figures = {name: figure * share for name, figure in figures.items()}
-        # Each completion has one first token, so it counts as one sample.
-        return loss * share, figures | {"samples": batch["first"]}
-
-
-def _group_loss(config: Config, trained: Iterable[Tensor]) -> Loss:
-    """The usual loss, with no value to learn."""
-    if config.algo == "rloo":
-        return RlooLoss(config, trained)
-    return GrpoLoss(config, lambda batch: batch, trained)
 
 
 def _sequence_surrogate(batch: Tree, outputs: Tree) -> Tensor:

@@ -58,7 +58,6 @@ class TextCollector:
     state: RunState
     backend: TextBackend
     prompts: Sequence[Prompt]
-    encoded: Sequence[np.ndarray]
     tokenizer: Any
     rewards: Rewards
     kl_coefficient: Callable[[], float]
@@ -83,13 +82,14 @@ class TextCollector:
         indices = completions_of(shard, config.shards, num_envs, size)
         numbers = [self.state.env_steps + index for index in indices]
         picked = [prompt_index(config.seed, len(self.prompts), n // size) for n in numbers]
-        prompts, encoded = [self.prompts[i] for i in picked], [self.encoded[i] for i in picked]
+        prompts = [self.prompts[index] for index in picked]
+        encoded = [prompt.tokens for prompt in prompts]
         noise = [1 - stream(config.seed, "tokens", n).random(limit, np.float32) for n in numbers]
         found, context = backend.decode(encoded, np.stack(noise))._asdict(), right_padded(encoded)
         reference = backend.reference_logp(found | context) if config.has_reference else None
         log_ratio = found["logp"] - (found["logp"] if reference is None else reference)
 
-        texts = completion_texts(self.tokenizer, encoded, found["action"], found["valid"])
+        texts = completion_texts(self.tokenizer, prompts, found["action"], found["valid"])
         start = perf_counter()
         scores = self.rewards(prompts, texts, derived_seed(config.seed, "reward", numbers[0]))
         seconds = perf_counter() - start

@@ -54,7 +54,6 @@ class TextEvaluator:
     decoder: Decoder
     tokenizer: Any
     prompts: Sequence[Prompt]
-    encoded: Sequence[np.ndarray]
     rewards: Rewards
 
     def batches(self) -> Sequence[range]:
@@ -64,12 +63,13 @@ class TextEvaluator:
 
     def play(self, batch: range) -> list[Result]:
         seed, limit = self.rules.seed, self.rules.max_steps
-        encoded = [self.encoded[row] for row in batch]
+        prompts = self.prompts[batch.start : batch.stop]
+        encoded = [prompt.tokens for prompt in prompts]
         noise = 1 - stream(seed, "held out", batch.start).random((len(batch), limit), np.float32)
         found = self.decoder.decode(encoded, limit, noise if self.rules.stochastic else None)
-        texts = completion_texts(self.tokenizer, encoded, found.action, found.valid)
+        texts = completion_texts(self.tokenizer, prompts, found.action, found.valid)
         key = derived_seed(seed, "held-out reward", batch.start)
-        totals, terms = self.rewards([self.prompts[row] for row in batch], texts, key)
+        totals, terms = self.rewards(prompts, texts, key)
         lengths = found.valid.sum(1)
         ended = (np.isin(found.action, self.decoder.stops) & found.valid).any(1)
         results = []
@@ -120,7 +120,7 @@ def stored_text_evaluator(
             policy = TextPolicy(lm, config.temperature, has_value=False).to(device)
             stops = stop_tokens(tokenizer, lm)
             decoder = fitted(Decoder(policy, stops, config.decode_batch_size, world.pulse))
-            return TextEvaluator(config, rules, decoder, tokenizer, prompts, encoded, rewards)
+            return TextEvaluator(config, rules, decoder, tokenizer, encoded, rewards)
 
         yield world.together(load)
 

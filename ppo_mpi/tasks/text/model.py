@@ -280,16 +280,13 @@ def fitted(decoder: Decoder) -> Decoder:
     one. A short trial finds out, where a list of architectures would go stale.
     """
     policy = TextPolicy(decoder.policy.lm, temperature=1.0).to(decoder.policy.device)
-    prompts = [np.array(tokens) % policy.vocabulary for tokens in ([11, 12, 13, 14], [15], [16])]
-    noise, problem = np.linspace(0.5, 0.99, 9, dtype=np.float32).reshape(3, 3), None
+    prompts, problem = ([11, 12, 13, 14], [15], [16]), None
     for cached, padded in (True, True), (True, False), (False, True), (False, False):
         trial = Decoder(policy, cached=cached, padded=padded)
         try:
             # The first trial tells which token to stop at, so that the second drops a row early.
-            stop = trial.decode(prompts, 1, noise).action[1, 0]
-            found = replace(trial, stops=[stop]).decode(prompts, 3, noise)
-            batch = found._asdict() | right_padded(prompts)
-            batch = {k: torch.tensor(v, device=policy.device) for k, v in batch.items()}
+            stop = int(_trial_rows(trial, prompts, 1)["action"][1, 0])
+            batch = _trial_rows(replace(trial, stops=[stop]), prompts, 3)
             with torch.no_grad():
                 error = (policy.assess(batch, entropy=False)["logp"] - batch["logp"]).abs().max()
         except Exception as failure:  # a model's own code may raise anything
@@ -307,8 +304,6 @@ def can_share_prompts(decoder: Decoder) -> bool:
     if not (decoder.cached and decoder.padded):
         return False
     policy = TextPolicy(decoder.policy.lm, temperature=1.0, has_value=False)
-    prompts = [np.array(tokens) % policy.vocabulary for tokens in ([11, 12, 13], [15], [15])]
-    noise = np.linspace(0.5, 0.99, 9, dtype=np.float32).reshape(3, 3)
     embeddings = policy.lm.get_input_embeddings()
     # Its gradient stands for those of the weights, which would take a model's memory each.
     shift = torch.zeros_like(embeddings.weight[0], requires_grad=True)
@@ -316,8 +311,7 @@ def can_share_prompts(decoder: Decoder) -> bool:
     with embeddings.register_forward_hook(lambda *call: call[2] + shift), torch.enable_grad():
         try:
             policy.shares_prompts = True
-            batch = Decoder(policy).decode(prompts, 3, noise)._asdict() | right_padded(prompts)
-            batch = {name: torch.tensor(v, device=policy.device) for name, v in batch.items()}
+            batch = _trial_rows(Decoder(policy), ([11, 12, 13], [15], [15]), 3)
             for policy.shares_prompts in True, False:
                 logp = policy.assess(batch, entropy=False)["logp"]
                 results.append(torch.autograd.grad(logp.sum(), shift)[0])
@@ -326,6 +320,14 @@ def can_share_prompts(decoder: Decoder) -> bool:
         except Exception:  # a model's own code may raise anything
             return False
     return bool((results[0] - results[1]).norm() <= 1e-3 * results[1].norm())
+
+
+def _trial_rows(decoder: Decoder, tokens: Sequence[list[int]], limit: int) -> Tree:
+    """Three made-up prompts and their completions, as the training pass takes them."""
+    prompts = [np.array(own) % decoder.policy.vocabulary for own in tokens]
+    noise = np.linspace(0.5, 0.99, 9, dtype=np.float32).reshape(3, 3)
+    rows = decoder.decode(prompts, limit, noise)._asdict() | right_padded(prompts)
+    return {name: torch.tensor(array, device=decoder.policy.device) for name, array in rows.items()}
 
 
 def _left_padded(prompts: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ from ppo_mpi.tasks.text.model import halve_frozen_layers
 from ppo_mpi.tasks.text.prompts import Prompt
 from ppo_mpi.tasks.text.tokens import rendered
 
-Scorer = Callable[[Sequence[Prompt], Sequence[str]], Any]
+Scorer: TypeAlias = "RewardFunction | Classifier"
 # The square of a larger one would overflow the value loss in float32.
 _LARGEST = 1e18
 _TEXTS = ("prompts", "completions")
@@ -57,36 +57,32 @@ class Rewards:
         }
         if config.reward_label and len(self._functions) == len(given):
             raise UsageError("reward_label has no effect on a reward function. Leave it out.")
-        self._terms, self._classifiers = self._bound_to(rows), dict[str, Reward]()
-        # The classifiers' chat templates.
-        self.templates: list[object] = []
+        self._bound = self._bound_to(rows)
+        self.classifiers: dict[str, Classifier] = {}
+        self.columns = list(self._given)
 
     def on(self, rows: Sequence[Prompt]) -> "Rewards":
         """The same rewards for another file, whose columns may differ. Classifiers are shared."""
         other = copy.copy(self)
-        other._terms = self._bound_to(rows) if rows else {}
+        other._bound = self._bound_to(rows) if rows else {}
         return other
 
     def load_classifiers(self, config: Config, device: torch.device, pulse: Pulse) -> None:
         for column, name in self._given.items():
             if column not in self._functions:
-                classifier = Classifier(name, config, device, pulse)
-                self._classifiers[column] = Reward(classifier, name)
-                self.templates.append(classifier.template)
+                self.classifiers[column] = Classifier(name, config, device, pulse)
 
-    def _bound_to(self, rows: Sequence[Prompt]) -> dict[str, "Reward"]:
-        names = {column: name_of(self._given[column]) for column in self._functions}
-        return {c: Reward(RewardFunction(self._functions[c], n, rows), n) for c, n in names.items()}
-
-    @property
-    def columns(self) -> list[str]:
-        return list(self._given)
+    def _bound_to(self, rows: Sequence[Prompt]) -> dict[str, "RewardFunction"]:
+        return {
+            column: RewardFunction(function, name_of(self._given[column]), rows)
+            for column, function in self._functions.items()
+        }
 
     def __call__(self, prompts: Sequence[Prompt], completions: Sequence[str], seed: int) -> Scores:
         generators = streams.global_generators()
         with seeded(seed):
-            every = self._terms | self._classifiers
-            terms = {column: every[column](prompts, completions) for column in self._given}
+            every = self._bound | self.classifiers
+            terms = {column: _scored(every[column], prompts, completions) for column in self._given}
         for name in streams.generators_used_since(generators):
             log.warning(
                 f"The reward function draws from the global generator of {name}, so results depend "
@@ -102,54 +98,51 @@ class Rewards:
         return Scores(np.where(unscored, np.nan, np.nansum(weighted, 0)), terms)
 
 
-class Reward:
-    """Holds a function or a classifier to one finite number, or None, for each completion."""
-
-    def __init__(self, score: Scorer, name: str) -> None:
-        self._score, self._name = score, f"reward={name}"
-
-    def __call__(self, prompts: Sequence[Prompt], completions: Sequence[str]) -> np.ndarray:
-        batch = f"{len(prompts)} completions, the first for {prompts[0].described}"
-        try:
-            returned = self._call(prompts, completions)
-        except Exception as error:
-            where = self._culprit(prompts, completions, type(error)) or f"a batch of {batch}"
+def _scored(score: Scorer, prompts: Sequence[Prompt], completions: Sequence[str]) -> np.ndarray:
+    """Holds a reward to one finite number, or None, for each completion."""
+    name = f"reward={score.name}"
+    batch = f"{len(prompts)} completions, the first for {prompts[0].described}"
+    try:
+        returned = _listed(score(prompts, completions))
+    except Exception as error:
+        where = _culprit(score, prompts, completions, type(error)) or f"a batch of {batch}"
+        raise TrainingError(
+            f"{name} raised {error!r} on {where}. Fix the function, then resume."
+        ) from error
+    if not isinstance(returned, list) or len(returned) != len(prompts):
+        found = f"{len(returned)} values" if isinstance(returned, list) else f"{returned!r:.60}"
+        raise TrainingError(
+            f"{name} returned {found} for {batch}. Return a list with one float each."
+        )
+    rewards = np.array([_number(item) for item in returned])
+    for row in np.flatnonzero(~(np.abs(rewards) <= _LARGEST)).tolist():
+        if returned[row] is not None:
             raise TrainingError(
-                f"{self._name} raised {error!r} on {where}. Fix the function, then resume."
-            ) from error
-        if not isinstance(returned, list) or len(returned) != len(prompts):
-            found = f"{len(returned)} values" if isinstance(returned, list) else f"{returned!r:.60}"
-            raise TrainingError(
-                f"{self._name} returned {found} for {batch}. Return a list with one float each."
+                f"{name} returned {returned[row]!r:.60} for "
+                f"{_pair(prompts[row], completions[row])}. Return a finite float within "
+                f"±{_LARGEST:g}, or None where the reward does not apply."
             )
-        rewards = np.array([_number(item) for item in returned])
-        for row in np.flatnonzero(~(np.abs(rewards) <= _LARGEST)).tolist():
-            if returned[row] is not None:
-                raise TrainingError(
-                    f"{self._name} returned {returned[row]!r:.60} for "
-                    f"{_pair(prompts[row], completions[row])}. Return a finite float within "
-                    f"±{_LARGEST:g}, or None where the reward does not apply."
-                )
-        return rewards
+    return rewards
 
-    def _call(self, prompts: Sequence[Prompt], completions: Sequence[str]) -> Any:
-        """A list, if the function returns anything like one."""
-        returned = self._score(prompts, completions)
-        returned = returned.tolist() if hasattr(returned, "tolist") else returned
-        listed = isinstance(returned, Iterable) and not isinstance(returned, (str, bytes, Mapping))
-        return list(returned) if listed else returned
 
-    def _culprit(
-        self, prompts: Sequence[Prompt], completions: Sequence[str], kind: type
-    ) -> str | None:
-        """The first pair on which the function fails alike when it is given that pair alone."""
-        for prompt, completion in zip(prompts, completions, strict=True):
-            try:
-                self._call([prompt], [completion])
-            except Exception as error:
-                if type(error) is kind:
-                    return _pair(prompt, completion)
-        return None
+def _culprit(
+    score: Scorer, prompts: Sequence[Prompt], completions: Sequence[str], kind: type
+) -> str | None:
+    """The first pair on which the function fails alike when it is given that pair alone."""
+    for prompt, completion in zip(prompts, completions, strict=True):
+        try:
+            _listed(score([prompt], [completion]))
+        except Exception as error:
+            if type(error) is kind:
+                return _pair(prompt, completion)
+    return None
+
+
+def _listed(returned: Any) -> Any:
+    """A list, if a function returned anything like one."""
+    returned = returned.tolist() if hasattr(returned, "tolist") else returned
+    is_like_one = isinstance(returned, Iterable) and not isinstance(returned, (str, bytes, Mapping))
+    return list(returned) if is_like_one else returned
 
 
 def _names_a_classifier(reward: Named, config: Config) -> bool:
@@ -194,7 +187,7 @@ class RewardFunction:
     """
 
     def __init__(self, function: Callable[..., Any], name: str, rows: Sequence[Prompt]) -> None:
-        self._function, parameters = function, _parameters(function)
+        self.name, self._function, parameters = name, function, _parameters(function)
         columns = list(dict.fromkeys(column for row in rows for column in row.columns))
         places = [p.name for p in parameters if p.kind <= _P.POSITIONAL_OR_KEYWORD][:2]
         named = [p for p in parameters if p.kind in (_P.POSITIONAL_OR_KEYWORD, _P.KEYWORD_ONLY)]
@@ -256,7 +249,7 @@ class Classifier:
     def __init__(self, name: str, config: Config, device: torch.device, pulse: Pulse) -> None:
         source = "reward", name, config.trust_remote_code
         model_config = hub.load_config(*source)
-        self._label = _label_index(model_config.id2label, name, config)
+        self.name, self._label = name, _label_index(model_config.id2label, name, config)
         self._model = hub.load_model("AutoModelForSequenceClassification", *source)
         self._model.requires_grad_(False).to(device)
         self._tokenizer = hub.load_tokenizer(*source)
@@ -265,11 +258,8 @@ class Classifier:
         # RoBERTa's positions start at 2.
         positions = (hub.context_length(model_config) or 2**20) - 2
         self._limit = min(self._tokenizer.model_max_length, positions)
-        can_pad = None not in (
-            self._tokenizer.pad_token,
-            getattr(model_config, "pad_token_id", None),
-        )
-        self._batch_size = config.micro_batch_size if can_pad else 1
+        padding = self._tokenizer.pad_token, getattr(model_config, "pad_token_id", None)
+        self._batch_size = 1 if None in padding else config.micro_batch_size
         self._between, self._date = "\n" if config.chat_template else "", config.template_date
         self.template = self._tokenizer.chat_template
         self._device, self._pulse, self._bf16 = device, pulse, config.precision == "bf16"

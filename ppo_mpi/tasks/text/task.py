@@ -20,7 +20,7 @@ from ppo_mpi.learn.rollout import Report
 from ppo_mpi.learn.state import PolicyState, RunState
 from ppo_mpi.nets.devices import pick_device
 from ppo_mpi.nets.user_modules import UserModules
-from ppo_mpi.parallel.world import World
+from ppo_mpi.parallel.world import AgreedUsageError, World
 from ppo_mpi.tasks.policy_file import StoredPolicy
 from ppo_mpi.tasks.task import Rules, evaluate
 from ppo_mpi.tasks.text import hub
@@ -73,38 +73,34 @@ class TextTask:
         return prompts, held_out, date.today().isoformat()
 
     def _build(self, config: Config, prompts: list[Prompt], held_out: list[Prompt]) -> None:
-        world, pulse, count = self._world, self._world.pulse, len(prompts)
+        state, world, pulse, count = self._state, self._world, self._world.pulse, len(prompts)
         device = pick_device(config.device, world.host_rank)
         lm, tokenizer, encoded = load_models(
             config, prompts + held_out, self._rewards, device, pulse
         )
-        self._longest_prompt = max(map(len, encoded))
-        self._digests = _digests(prompts, encoded[:count])
-        self._held_out_digest = _digests(held_out, encoded[count:])["rows"]
+        prompts, held_out = encoded[:count], encoded[count:]
+        self._longest_prompt = max(len(prompt.tokens) for prompt in encoded)
+        self._digests, self._held_out_digest = _digests(prompts), _digests(held_out)["rows"]
         self._note_templates(config, tokenizer.chat_template)
         self._check_weights_fit(lm.num_parameters())
-        self._backend = TextBackend(lm, stop_tokens(tokenizer, lm), config, device, pulse)
-        self.policy = PolicyState(self._backend, user_modules=UserModules.of(config))
-        self.policies = {"": self.policy}
-        self.check_memory(self._state.plan)
-        optimizer = self._backend.optimizer
-        notices = optimizer.notices if optimizer and self._state.iteration == 0 else []
-        for text in *notices, *_decoder_warnings(config, self._backend.decoder):
+        self._backend = backend = TextBackend(lm, stop_tokens(tokenizer, lm), config, device, pulse)
+        self.policies = {"": PolicyState(backend, user_modules=UserModules.of(config))}
+        self.check_memory(state.plan)
+        notices = backend.optimizer.notices if backend.optimizer and state.iteration == 0 else []
+        for text in *notices, *_decoder_warnings(config, backend.decoder):
             log.warning(text)
 
         shards = world.shards_of(config.shards)
         collector = TextCollector(
-            *(shards, config, self._state, self._backend, prompts, encoded[:count], tokenizer),
-            *(self._rewards, self._kl_coefficient),
+            shards, config, state, backend, prompts, tokenizer, self._rewards, self._kl_coefficient
         )
         self.collectors = [collector]
         rules = Rules(len(held_out), config.seed, config.max_new_tokens)
         self._evaluator = TextEvaluator(
-            *(config, rules, self._backend.decoder, tokenizer),
-            *(held_out, encoded[count:], self._held_out_rewards),
+            config, rules, backend.decoder, tokenizer, held_out, self._held_out_rewards
         )
         self._export = Export(
-            *(self._backend.module.lm, tokenizer, bool(config.lora_rank)),
+            *(backend.module.lm, tokenizer, bool(config.lora_rank)),
             writes_adapters=not hub.adapter_base("lm", str(config.lm)),
             scoring=storable({name: getattr(self.config, name) for name in SCORING_OPTIONS}),
         )
@@ -113,7 +109,8 @@ class TextTask:
 
     def _note_templates(self, with_date: Config, own: object) -> None:
         is_used = self.config.chat_template
-        if any(map(reads_the_clock, [is_used and own, *self._rewards.templates])):
+        of_rewards = [classifier.template for classifier in self._rewards.classifiers.values()]
+        if any(map(reads_the_clock, [is_used and own, *of_rewards])):
             self.config = with_date
         elif self.config.template_date:
             log.warning("template_date has no effect: no chat template here asks for the date.")
@@ -156,15 +153,14 @@ class TextTask:
             log.warning(text)
         if target := self.config.reference_kl_target:
             self._kl_scale = adapted_scale(self._kl_scale, kl, target, count)
-        samples = dict(extra.samples)
-        self._samples = [samples[index] for index in sorted(samples)]
+        self._samples = [row for _, row in sorted(extra.samples)]
         return columns
 
     def log_rows(self) -> list[tuple[str, dict[str, Any]]]:
         return [(SAMPLES, {"iteration": self._state.iteration} | row) for row in self._samples]
 
     def stored_policy(self) -> StoredPolicy:
-        moments = self.policy.observations, self.policy.returns
+        moments = self.policies[""].observations, self.policies[""].returns
         return StoredPolicy(self._backend.tensors(), {"lm": self.config.lm}, *moments)
 
     def state_dict(self) -> dict[str, Any]:
@@ -206,7 +202,10 @@ class TextTask:
 
     def _check_same_start(self, checksum: int, whose: str) -> None:
         if not self._world.reduce(checksum == self._backend.start_checksum, all):
-            self._world.together(lambda: _refuse_other_weights(self.config, whose))
+            raise AgreedUsageError(
+                f"lm={self.config.lm!r} holds other weights than {whose}. Put the same model "
+                "there, on every host, or start a new run."
+            )
 
     def _check_weights_fit(self, weights: int) -> None:
         config, world = self.config, self._world
@@ -221,19 +220,12 @@ class TextTask:
         )
 
 
-def _refuse_other_weights(config: Config, whose: str) -> None:
-    raise UsageError(
-        f"lm={config.lm!r} holds other weights than {whose}. Put the same model there, on every "
-        "host, or start a new run."
-    )
-
-
-def _digests(prompts: Sequence[Prompt], encoded: Sequence[np.ndarray]) -> dict[str, str]:
+def _digests(prompts: Sequence[Prompt]) -> dict[str, str]:
     """Of the prompts alone, which older checkpoints hold too, and of their columns and tokens."""
     texts, rows = hashlib.sha256(), hashlib.sha256()
-    for prompt, tokens in zip(prompts, encoded, strict=True):
+    for prompt in prompts:
         texts.update(ascii((prompt.text, prompt.messages)).encode())
-        rows.update(ascii((prompt.columns, tokens.tolist())).encode())
+        rows.update(ascii((prompt.columns, prompt.tokens.tolist())).encode())
     return {"prompts": texts.hexdigest(), "rows": rows.hexdigest()}
 
 

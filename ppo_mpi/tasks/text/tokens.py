@@ -25,7 +25,7 @@ _FIXED_CLOCK = (
 
 def encode_prompts(
     prompts: Sequence[Prompt], tokenizer: Any, config: Config, context: int | None, pulse: Pulse
-) -> list[np.ndarray]:
+) -> list[Prompt]:
     if config.chat_template and not tokenizer.chat_template:
         raise UsageError(f"lm={config.lm!r} has no chat template. Leave out --chat-template.")
     if context and config.max_new_tokens >= context:
@@ -46,7 +46,7 @@ def encode_prompts(
                 f"{config.max_new_tokens} it passes the model's {context} positions. "
                 "Shorten it, or lower --max-new-tokens."
             )
-        encoded.append(np.array(tokens, np.int32))
+        encoded.append(prompt._replace(tokens=np.array(tokens, np.int32)))
         pulse.beats += 1
     return encoded
 
@@ -61,10 +61,10 @@ def completion_text(tokenizer: Any, prompt: np.ndarray, completion: np.ndarray) 
 
 
 def completion_texts(
-    tokenizer: Any, prompts: Sequence[np.ndarray], action: np.ndarray, valid: np.ndarray
+    tokenizer: Any, prompts: Sequence[Prompt], action: np.ndarray, valid: np.ndarray
 ) -> list[str]:
     rows = zip(prompts, action, valid, strict=True)
-    return [completion_text(tokenizer, prompt, tokens[real]) for prompt, tokens, real in rows]
+    return [completion_text(tokenizer, prompt.tokens, taken[real]) for prompt, taken, real in rows]
 
 
 def stop_tokens(tokenizer: Any, model: Any) -> list[int]:
@@ -82,12 +82,12 @@ def right_padded(sequences: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
     return {"prompt": tokens, "prompt_length": lengths}
 
 
-def check_vocabulary(prompts: Sequence[Prompt], encoded: Sequence[np.ndarray], lm: Any) -> None:
+def check_vocabulary(prompts: Sequence[Prompt], lm: Any) -> None:
     known = len(lm.get_input_embeddings().weight)
-    for prompt, tokens in zip(prompts, encoded, strict=True):
-        if tokens.max() >= known:
+    for prompt in prompts:
+        if (highest := prompt.tokens.max()) >= known:
             raise UsageError(
-                f"The prompt {prompt.described} has token {tokens.max()}, but the model knows "
+                f"The prompt {prompt.described} has token {highest}, but the model knows "
                 f"only {known}. Give the model its own tokenizer."
             )
 
