@@ -29,19 +29,17 @@ from ppo_mpi.learn.rollout import (
     build_rollouts,
     envs_of,
 )
-from ppo_mpi.learn.state import Call, Episode, RunState, info_values
+from ppo_mpi.learn.state import Call, Episode, RunState
 from ppo_mpi.nets.backend import Acted, Actor
 from ppo_mpi.nets.codecs import Observations
-from ppo_mpi.nets.network import ModelSpec
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.tasks.agents.games import Game, Outcome, Seen
-from ppo_mpi.tasks.agents.match import LIVE, Match
+from ppo_mpi.tasks.agents.match import LIVE, Chosen, Match
 from ppo_mpi.tasks.agents.roster import OpponentPool, Roster, Sight
 from ppo_mpi.tasks.gym.group import Seeds
 
-AGAINST_POOL = "return_against_pool"
-# A game's position in the shard, and one of its agents.
-Seat = tuple[int, int]
+# One agent of one game.
+Seat = tuple[Match, int]
 
 
 @dataclass(frozen=True)
@@ -71,11 +69,8 @@ class AgentsCollector:
         config, generation = table.config, table.state.generation
         self._rng = stream(config.seed, "actions", generation, shard)
         self._seeds = Seeds(config.seed, "env", generation)
-        self._moves = {
-            name: Moves(spec, table.actors[name]) for name, spec in self._roster.specs.items()
-        }
+        self._moves = {policy: Moves(table, policy) for policy in self._roster.specs}
         self._matches: list[Match] = []
-        self._calls: list[Call] = []
         # Steps taken by each game. An episode is numbered by the one at which it begins.
         self._clock = 0
 
@@ -89,13 +84,13 @@ class AgentsCollector:
         for t in range(steps):
             chosen = self._choose(key + t)
             self._clock += 1
-            for position, match in enumerate(self._matches):
+            for match in self._matches:
                 began = perf_counter()
-                outcome = match.step(chosen[position])
+                outcome = match.step(chosen[match])
                 in_env += perf_counter() - began
-                self._credit(position, outcome)
+                self._credit(match, outcome)
                 if not match.game.acting:
-                    episodes.append(self._episode(t, match))
+                    episodes.append(match.episode(t, table.config.info_keys))
                     began = perf_counter()
                     self._begin(match)
                     in_env += perf_counter() - began
@@ -106,41 +101,36 @@ class AgentsCollector:
         # Whoever is to act now has earned all that their last move will.
         for policy, seats in self._acting().items():
             moves = self._moves[policy]
-            if due := [seat for seat in seats if moves.is_open(self._track(seat))]:
-                seen = [self._matches[position].game.acting[agent] for position, agent in due]
-                moves.close(list(map(self._track, due)), self._after(policy, due, seen))
-        report, (first, *others) = Report(steps * len(self._matches), episodes), self._moves
+            if due := [(m, agent) for m, agent in seats if moves.is_open(m.tracks[agent])]:
+                seen = [match.game.acting[agent] for match, agent in due]
+                moves.close(_tracks_of(due), self._after(policy, due, seen))
+        report = Report(steps * len(self._matches), episodes)
+        first, *others = self._moves.values()
         return [
-            self._rollout(first, key + steps, report, in_env),
-            *(self._rollout(policy, key + steps, Report(0, []), 0.0) for policy in others),
+            first.take_rollout(self.shards, key + steps, report, in_env),
+            *(moves.take_rollout(self.shards, key + steps, Report(0, []), 0.0) for moves in others),
         ]
 
     def call(self, call: Call) -> None:
         for match in self._matches:
             match.call(call)
-        self._calls.append(call)
 
     def state_dicts(self) -> list[dict[str, Any]]:
-        state = {
-            "matches": {match.index: match.state_dict() for match in self._matches},
-            "tracks": {policy: moves.state_dict() for policy, moves in self._moves.items()},
-        }
-        return [
-            state
-            | {"rng": self._rng.bit_generator.state, "clock": self._clock, "calls": self._calls}
-        ]
+        matches = {match.index: match.state_dict() for match in self._matches}
+        tracks = {policy: moves.state_dict() for policy, moves in self._moves.items()}
+        own = {"rng": self._rng.bit_generator.state, "clock": self._clock}
+        return [{"matches": matches, "tracks": tracks, **own, "calls": self._table.state.calls}]
 
     def load_state_dicts(self, states: Sequence[dict[str, Any]]) -> None:
         (state,) = states
         self._rng.bit_generator.state, self._clock = state["rng"], state["clock"]
-        self._calls = state["calls"]
         for policy, moves in self._moves.items():
             moves.load_state_dict(state["tracks"][policy])
-        for position, (index, saved) in enumerate(state["matches"].items()):
+        for index, saved in state["matches"].items():
             match = self._add_match(index)
             if reason := match.load_state_dict(saved):
                 log.warning(NOT_RESTORED.format(reason))
-                self._forget(range(position, position + 1))
+                self._forget([match])
                 self._begin(match)
 
     def close(self) -> None:
@@ -148,58 +138,53 @@ class AgentsCollector:
             self._matches.pop().game.env.close()
 
     def _resize(self, indices: list[int]) -> None:
-        self._forget(range(len(indices), len(self._matches)))
+        self._forget(self._matches[len(indices) :])
         while len(self._matches) > len(indices):
             self._matches.pop().game.env.close()
         for index in indices[len(self._matches) :]:
             match = self._add_match(index)
-            for call in self._calls:
+            for call in self._table.state.calls:
                 match.call(call)
             self._begin(match)
 
     def _add_match(self, index: int) -> Match:
-        self._matches.append(Match(self._table.make_game(), index, self._roster, self._seeds))
+        game, position = self._table.make_game(), len(self._matches)
+        self._matches.append(Match(game, index, position, self._roster, self._seeds))
         return self._matches[-1]
 
-    def _forget(self, positions: range) -> None:
-        for moves in self._moves.values() if positions else ():
-            moves.forget(lambda track: track // len(self._roster.names) in positions)
+    def _forget(self, matches: list[Match]) -> None:
+        for moves in self._moves.values() if matches else ():
+            moves.forget({track for match in matches for track in match.tracks})
 
     def _begin(self, match: Match) -> None:
-        players, rng, share = (
-            [LIVE] * len(self._roster.names),
-            self._rng,
-            self._table.config.self_play,
-        )
+        rng, share = self._rng, self._table.config.self_play
+        players = [LIVE] * len(self._roster.names)
         if share and rng.random() < share:
             sides, slot = self._roster.sides, int(rng.integers(len(self._table.pool)))
             side = sides[rng.integers(len(sides))]
             players = [LIVE if agent in side else slot for agent in range(len(players))]
         match.begin(self._clock, players)
 
-    def _track(self, seat: Seat) -> int:
-        return seat[0] * len(self._roster.names) + seat[1]
-
     def _acting(self) -> dict[str, list[Seat]]:
         seats: dict[str, list[Seat]] = {}
-        for position, match in enumerate(self._matches):
+        for match in self._matches:
             for agent in match.game.acting:
-                seats.setdefault(self._roster.policy_of[agent], []).append((position, agent))
+                seats.setdefault(self._roster.policy_of[agent], []).append((match, agent))
         return seats
 
-    def _choose(self, key: int) -> list[dict[int, tuple[Any, list[float]]]]:
+    def _choose(self, key: int) -> dict[Match, Chosen]:
         """Each game's moves. Those of the live policies go into their tracks."""
-        matches, table = self._matches, self._table
-        chosen: list[dict[int, tuple[Any, list[float]]]] = [{} for _ in matches]
+        table = self._table
+        chosen: dict[Match, Chosen] = {match: {} for match in self._matches}
         for policy, seats in self._acting().items():
             codec = self._roster.specs[policy].codecs.action
-            sights = [Sight(matches[p].game, a, matches[p].game.acting[a]) for p, a in seats]
+            sights = [Sight(match.game, agent, match.game.acting[agent]) for match, agent in seats]
             inputs = (
                 self._roster.encode(policy, sights),
                 codec.noise(self._rng, 1, len(seats))[0],
                 self._memory(policy, seats),
             )
-            players = np.array([matches[position].players[agent] for position, agent in seats])
+            players = np.array([match.players[agent] for match, agent in seats])
             action = np.empty((len(seats), codec.width), np.float32)
             for player in sorted(set(players.tolist())):
                 rows = (players == player).nonzero()[0]
@@ -211,73 +196,50 @@ class AgentsCollector:
                 key += KEY_STRIDE  # or networks that draw from it would all explore alike
                 acted = actor.act(obs, noise, tree_map(np.copy, memory), key)
                 action[rows] = acted.action
-                self._remember(own, acted)
+                if acted.memory is not None:
+                    for (match, agent), after in zip(own, acted.memory, strict=True):
+                        match.memory[agent] = after
                 if player == LIVE:
-                    self._moves[policy].add(list(map(self._track, own)), obs, memory, acted)
-            for (position, agent), *move in zip(
-                seats, codec.decode_each(action), action.tolist(), strict=True
-            ):
-                chosen[position][agent] = move[0], move[1]
+                    self._moves[policy].add(_tracks_of(own), obs, memory, acted)
+            moves = zip(codec.decode_each(action), action.tolist(), strict=True)
+            for (match, agent), move in zip(seats, moves, strict=True):
+                chosen[match][agent] = move
         return chosen
 
     def _memory(self, policy: str, seats: list[Seat]) -> np.ndarray | None:
         memory = self._table.actors[policy].initial_memory(len(seats))
         if memory is not None:
-            for row, (position, agent) in enumerate(seats):
-                memory[row] = self._matches[position].memory.get(agent, 0)
+            for row, (match, agent) in enumerate(seats):
+                memory[row] = match.memory.get(agent, 0)
         return memory
 
-    def _remember(self, seats: list[Seat], acted: Acted) -> None:
-        if acted.memory is not None:
-            for (position, agent), memory in zip(seats, acted.memory, strict=True):
-                self._matches[position].memory[agent] = memory
-
     def _after(self, policy: str, seats: list[Seat], seen: list[Seen]) -> After:
-        sights = [Sight(self._matches[p].game, a, s) for (p, a), s in zip(seats, seen, strict=True)]
+        sights = [Sight(m.game, agent, own) for (m, agent), own in zip(seats, seen, strict=True)]
         return After(self._roster.encode(policy, sights, to_act=False), self._memory(policy, seats))
 
-    def _credit(self, position: int, outcome: Outcome) -> None:
+    def _credit(self, match: Match, outcome: Outcome) -> None:
         policy_of = self._roster.policy_of
         for agent, reward in outcome.rewards.items():
             if reward:
-                self._moves[policy_of[agent]].earn(self._track((position, agent)), reward)
+                self._moves[policy_of[agent]].earn(match.tracks[agent], reward)
         for agent, (terminated, last) in outcome.left.items():
-            seat, moves = (position, agent), self._moves[policy_of[agent]]
-            if moves.is_open(self._track(seat)):
-                after = None if last.obs is None else self._after(policy_of[agent], [seat], [last])
-                moves.end(self._track(seat), terminated, after)
-            self._matches[position].memory.pop(agent, None)
-            self._matches[position].earned.setdefault(agent, 0.0)
-
-    def _episode(self, t: int, match: Match) -> Episode:
-        earned, table = match.earned, self._table
-        live = {agent: total for agent, total in earned.items() if match.players[agent] == LIVE}
-        values = {return_column(self._roster.names[agent]): total for agent, total in live.items()}
-        if live and len(set(match.players)) > 1:
-            values[AGAINST_POOL] = sum(live.values()) / len(live)
-        values |= info_values(match.info, table.config.info_keys)
-        return t, match.index, sum(earned.values()) / len(earned), match.length, values
-
-    def _rollout(self, policy: str, key: int, report: Report, seconds_in_env: float) -> Rollout:
-        table, moves = self._table, self._moves[policy]
-        tracks, names = moves.take_closed(self.shards, report, key)
-        tracks.policy, tracks.seconds_in_env = policy, seconds_in_env
-        (rollout,) = build_rollouts(tracks, table.state.plan, table.hooks[policy].extra_rewards)
-        assert tracks.discounted is not None
-        moves.discounted.update(zip(names, tracks.discounted.tolist(), strict=False))
-        return rollout
+            policy, track = policy_of[agent], match.tracks[agent]
+            if self._moves[policy].is_open(track):
+                after = None if last.obs is None else self._after(policy, [(match, agent)], [last])
+                self._moves[policy].end(track, terminated, after)
+            match.memory.pop(agent, None)
 
 
-def return_column(agent: str) -> str:
-    return f"episode_return/{agent}"
+def _tracks_of(seats: list[Seat]) -> list[int]:
+    return [match.tracks[agent] for match, agent in seats]
 
 
 class Moves:
     """One policy's moves in one shard, in the order in which they were made."""
 
-    def __init__(self, spec: ModelSpec, actor: Actor) -> None:
-        self._spec, self._actor = spec, actor
-        codecs = spec.codecs
+    def __init__(self, table: Table, policy: str) -> None:
+        self._table, self._policy, spec = table, policy, table.roster.specs[policy]
+        codecs, actor = spec.codecs, table.actors[policy]
         obs = codecs.observation.encode_each([copy.deepcopy(codecs.observation.space).sample()])
         obs |= {"mask": np.ones((1, codecs.action.logits), bool)} if spec.masked else {}
         self._moves: list[Tree] = []
@@ -292,30 +254,18 @@ class Moves:
         self._ended: dict[int, bool] = {}
         self._after: list[tuple[list[int], After]] = []
         # Each track's running return.
-        self.discounted: dict[int, float] = {}
+        self._discounted: dict[int, float] = {}
         # An entry of no rows gives every field its shape, whether or not anyone moves.
         none = np.zeros(0, np.float32)
         acted = Acted(np.zeros((0, codecs.action.width), np.float32), none, none, None)
-        self.add(
-            [], {name: array[:0] for name, array in obs.items()}, actor.initial_memory(0), acted
-        )
+        self.add([], tree_map(lambda array: array[:0], obs), actor.initial_memory(0), acted)
 
     def add(
         self, tracks: list[int], obs: Observations, memory: np.ndarray | None, acted: Acted
     ) -> None:
         """`memory` is what the agents had before they moved."""
-        self._moves.append(
-            {
-                "obs": obs,
-                "action": acted.action,
-                "logp": acted.logp,
-                "value": acted.value,
-                "memory": memory,
-            }
-        )
-        self._open.update(
-            zip(tracks, range(len(self._tracks), len(self._tracks) + len(tracks)), strict=True)
-        )
+        self._moves.append({"obs": obs, **acted._asdict(), "memory": memory})
+        self._open.update({track: row for row, track in enumerate(tracks, len(self._tracks))})
         self._tracks += tracks
         self._first += [track not in self._under_way for track in tracks]
         self._rewards += [0.0] * len(tracks)
@@ -340,21 +290,21 @@ class Moves:
         if after:
             self._after.append((rows, after))
 
-    def forget(self, is_gone: Callable[[int], bool]) -> None:
+    def forget(self, gone: set[int]) -> None:
         """Between rollouts: drop the tracks of games that are abandoned."""
-        state = self.state_dict()
-        kept = [row for row, track in enumerate(self._tracks) if not is_gone(track)]
-        self._keep(state["moves"], kept)
-        self._under_way = {track for track in self._under_way if not is_gone(track)}
+        (moves,) = self._moves
+        self._keep(moves, [row for row, track in enumerate(self._tracks) if track not in gone])
+        self._under_way -= gone
 
-    def take_closed(self, shards: range, report: Report, key: int) -> tuple[Tracks, list[int]]:
-        """The closed moves, laid out by track; and which tracks those are."""
+    def take_rollout(self, shards: range, key: int, report: Report, in_env: float) -> Rollout:
+        """Of the closed moves, laid out by track. `in_env` is in seconds."""
+        table, policy = self._table, self._policy
         moves = tree_map(lambda *parts: np.concatenate(parts), *self._moves)
         carried = sorted(self._open.values())
         self._link_to_carried(moves, carried)
         closed = np.ones(len(self._tracks), bool)
         closed[carried] = False
-        chunk = row_samples(self._spec.config)
+        chunk = row_samples(table.config)
         names, places, length = _laid_out(np.array(self._tracks, np.int64), closed, chunk)
         count = max(1, len(names))  # a track of padding stands in for none
 
@@ -370,6 +320,7 @@ class Moves:
         memory = steps.pop("memory")
         rows = places[[row for own, _ in self._after for row in own]]
         after = tree_map(lambda *parts: np.concatenate(parts), *(a for _, a in self._after))
+        discounted = np.array([self._discounted.get(name, 0.0) for name in names] or [0.0])
         tracks = Tracks(
             shards=shards,
             reports=[report],
@@ -378,30 +329,35 @@ class Moves:
             valid=spread(closed),
             length=length,
             under_way=~spread(np.array(self._first, bool))[:, 0],
-            discounted=np.array([self.discounted.get(name, 0.0) for name in names] or [0.0]),
-            tails=Tails(self._actor, rows, *after),
+            discounted=discounted,
+            tails=Tails(table.actors[policy], rows, *after),
             key=key,
             row_steps=None if memory is None else chunk,
             context={} if memory is None else {"memory": memory[:, ::chunk]},
-            codec=self._spec.codecs.observation,
+            codec=table.roster.specs[policy].codecs.observation,
+            seconds_in_env=in_env,
+            policy=policy,
         )
         self._keep(moves, carried)
-        return tracks, names
+        (rollout,) = build_rollouts(tracks, table.state.plan, table.hooks[policy].extra_rewards)
+        self._discounted.update(zip(names, discounted.tolist(), strict=False))
+        return rollout
 
     def state_dict(self) -> dict[str, Any]:
         """Between rollouts, when the only moves are the carried ones."""
         (moves,) = self._moves
-        rows = {
+        return {
             "moves": moves,
             "tracks": self._tracks,
             "first": self._first,
             "rewards": self._rewards,
+            "under_way": sorted(self._under_way),
+            "discounted": self._discounted,
         }
-        return rows | {"under_way": sorted(self._under_way), "discounted": self.discounted}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._tracks, self._first, self._rewards = state["tracks"], state["first"], state["rewards"]
-        self._under_way, self.discounted = set(state["under_way"]), dict(state["discounted"])
+        self._under_way, self._discounted = set(state["under_way"]), dict(state["discounted"])
         self._keep(state["moves"], list(range(len(self._tracks))))
 
     def _link_to_carried(self, moves: Tree, carried: list[int]) -> None:

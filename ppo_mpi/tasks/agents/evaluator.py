@@ -55,11 +55,8 @@ class AgentsEvaluator:
 
     def play(self, batch: range, watch: Watch | None = None) -> list[Result]:
         """`watch` gets a picture before each step, and one at the end."""
-        rules, sides, everyone = (
-            self.rules,
-            self.team.roster.sides,
-            range(len(self.team.roster.names)),
-        )
+        rules, sides = self.rules, self.team.roster.sides
+        everyone = range(len(self.team.roster.names))
         key = Seeds(rules.seed, rules.purpose).of(batch.start)
         own = sides[batch.start % len(sides)] if self.opponent else everyone
         rng, length = stream(key, "played actions"), 0
@@ -172,9 +169,8 @@ def _random_action(
 def _team(game: Game, stored: StoredPolicy, config: Config, backends: SeparateBackends) -> Team:
     names = [str(agent) for agent in game.agents]
     # One policy can play any agents, such as more of them than it trained with.
-    if len(stored.members) > 1 and (
-        unknown := [name for name in names if name not in stored.agents]
-    ):
+    unknown = [name for name in names if name not in stored.agents]
+    if unknown and len(stored.members) > 1:
         raise UsageError(
             f"The environment has the agent {unknown[0]!r}, and the run has policies for "
             f"{', '.join(stored.agents)}. Use the environment that it trained in."

@@ -228,11 +228,9 @@ class TurnBasedGame(Game):
     def _check_reward(self, agent: Any, place: int) -> None:
         summed = self._since_move.pop(place, None)
         told = getattr(self.env, "_cumulative_rewards", {}).get(agent)
-        if (
-            summed is not None
-            and told is not None
-            and abs(summed - told) > 1e-4 * (1 + abs(summed))
-        ):
+        if summed is None or told is None:
+            return
+        if abs(summed - told) > 1e-4 * (1 + abs(summed)):
             fault = "gets another reward from last() than `rewards` have given it since its move"
             log.warning(f"{self.breach(agent, fault)} Training uses `rewards`, after each step.")
 

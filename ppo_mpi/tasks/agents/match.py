@@ -1,11 +1,12 @@
 """One environment's present episode, with the record that brings it back on a resume."""
 
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ppo_mpi.learn.state import Call
+from ppo_mpi.learn.state import Call, Episode, info_values
 from ppo_mpi.tasks.agents.games import Game, Outcome
 from ppo_mpi.tasks.agents.roster import Roster, Sight
 from ppo_mpi.tasks.gym.group import Seeds
@@ -14,13 +15,22 @@ from ppo_mpi.tasks.gym.wrappers import call_env
 
 # In place of a slot of the pool: the policy that is being trained.
 LIVE = -1
+AGAINST_POOL = "return_against_pool"
+# For each acting agent, the environment's action and its encoded row.
+Chosen = dict[int, tuple[Any, list[float]]]
+
+
+def return_column(agent: str) -> str:
+    return f"episode_return/{agent}"
 
 
 class Match:
     """Each episode has a seed of its own, so that seed and its actions are all of its state."""
 
-    def __init__(self, game: Game, index: int, roster: Roster, seeds: Seeds) -> None:
+    def __init__(self, game: Game, index: int, position: int, roster: Roster, seeds: Seeds) -> None:
         self.game, self.index, self._roster, self._seeds = game, index, roster, seeds
+        # Each agent's, numbered by the game's position in its shard.
+        self.tracks = range(position * len(roster.names), (position + 1) * len(roster.names))
         # The number that seeds the episode, and who plays each agent in it.
         self.number = 0
         self.players: list[int] = []
@@ -38,8 +48,7 @@ class Match:
         self._calls = [(-1, call) for _, call in self._calls]
         self.game.reset(self._seeds.of(self.index, number))
 
-    def step(self, moves: dict[int, tuple[Any, list[float]]]) -> Outcome:
-        """For each acting agent, the environment's action and its encoded row."""
+    def step(self, moves: Chosen) -> Outcome:
         if self.length < KEPT_ACTIONS:
             self._actions.append(tuple(x for agent in self.game.acting for x in moves[agent][1]))
         self.length += 1
@@ -50,9 +59,20 @@ class Match:
             raise
         for agent, reward in outcome.rewards.items():
             self.earned[agent] = self.earned.get(agent, 0.0) + reward
-        for left in outcome.left.values():
+        for agent, left in outcome.left.items():
+            self.earned.setdefault(agent, 0.0)
             self.info |= left.last.info
         return outcome
+
+    def episode(self, t: int, info_keys: Sequence[str]) -> Episode:
+        """Of the one that has just ended, at step `t` of the rollout."""
+        earned = self.earned
+        live = {agent: total for agent, total in earned.items() if self.players[agent] == LIVE}
+        values = {return_column(self._roster.names[agent]): total for agent, total in live.items()}
+        if live and len(set(self.players)) > 1:
+            values[AGAINST_POOL] = sum(live.values()) / len(live)
+        values |= info_values(self.info, info_keys)
+        return t, self.index, sum(earned.values()) / len(earned), self.length, values
 
     def call(self, call: Call) -> None:
         call_env(self.game.env, call)
@@ -82,7 +102,7 @@ class Match:
             self.call(call)
         return reason
 
-    def _decoded(self, row: tuple[float, ...]) -> dict[int, tuple[Any, list[float]]]:
+    def _decoded(self, row: tuple[float, ...]) -> Chosen:
         moves, rest = {}, list(row)
         for agent in self.game.acting:
             codec = self._roster.specs[self._roster.policy_of[agent]].codecs.action
@@ -93,9 +113,7 @@ class Match:
     def _digest(self) -> int:
         digest = zlib.crc32(repr(list(self.game.acting)).encode())
         for agent, seen in self.game.acting.items():
-            obs = self._roster.encode(
-                self._roster.policy_of[agent], [Sight(self.game, agent, seen)], False
-            )
-            for array in obs.values():
+            policy, sight = self._roster.policy_of[agent], Sight(self.game, agent, seen)
+            for array in self._roster.encode(policy, [sight], to_act=False).values():
                 digest = zlib.crc32(array.tobytes(), digest)
         return digest

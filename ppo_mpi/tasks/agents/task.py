@@ -16,9 +16,10 @@ from ppo_mpi.nets.backend import Backend
 from ppo_mpi.nets.user_modules import hook_modules
 from ppo_mpi.parallel.world import World
 from ppo_mpi.tasks.actor_critics import ActorCriticTask, Footprint
-from ppo_mpi.tasks.agents.collector import AGAINST_POOL, AgentsCollector, Table, return_column
+from ppo_mpi.tasks.agents.collector import AgentsCollector, Table
 from ppo_mpi.tasks.agents.evaluator import AgentsEvaluator, Team
 from ppo_mpi.tasks.agents.games import Game, GameFactory
+from ppo_mpi.tasks.agents.match import AGAINST_POOL, return_column
 from ppo_mpi.tasks.agents.roster import OpponentPool, Roster, SeparateBackends
 from ppo_mpi.tasks.backends import choose_backend
 from ppo_mpi.tasks.gym.group import Seeds
@@ -75,16 +76,12 @@ class AgentsTask(ActorCriticTask):
 
     def end_iteration(self, report: Report) -> dict[str, Any]:
         config, state = self.config, self._state
-        columns = [
-            *map(return_column, self._roster.names),
-            *[AGAINST_POOL] * bool(config.self_play),
-        ]
-        row = {
-            name: mean for name, mean in state.episodes.figures(columns).items() if name in columns
-        }
+        columns = [return_column(agent) for agent in self._roster.names]
+        columns += [AGAINST_POOL] if config.self_play else []
         if config.self_play and state.iteration % config.pool_every == 0:
             self._pool.add(self._backends)
-        return row
+        figures = state.episodes.figures(columns)
+        return {name: figures[name] for name in columns}
 
     def log_rows(self) -> list[tuple[str, dict[str, Any]]]:
         return []
