@@ -34,6 +34,7 @@ class UserEncoder(nn.Module):
     def __init__(self, torso: Torso, spec: ModelSpec) -> None:
         super().__init__()
         self._codec = torso.reads
+        assert spec.config.model is not None
         factory = load_named(spec.config.model, "model")
         if isinstance(factory, nn.Module):
             raise UsageError(

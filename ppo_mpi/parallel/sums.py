@@ -70,7 +70,8 @@ def shared_sum(world: World, shards: int, length: int) -> HostSum:
     """Small vectors on one host: shards write into shared memory, and every rank adds them."""
     assert world.shared
     root, own, spare = range(shards), world.shards_of(shards), spare_rows(shards, length)
-    total, turns = np.zeros(length, np.float32), []
+    total = np.zeros(length, np.float32)
+    turns: list[tuple[np.ndarray, Steps]] = []
     meet = partial(_as_a_wait, world, [world.shared.meet])
     for copy in np.split(_block_rows(world, 2 * shards, _whole_lines(length))[:, :length], 2):
         steps = additions(root, dict(zip(leaves(root), copy, strict=True)), total, spare)
