@@ -22,8 +22,9 @@ from ppo_mpi.parallel.process import launcher_size
 from ppo_mpi.parallel.signals import STOP_SIGNALS
 from ppo_mpi.parallel.watchdog import Watchdog, end_job_if_script_fails
 from ppo_mpi.parallel.world import World
+from ppo_mpi.run.failures import IN_ROLLOUT, IN_UPDATE
 from ppo_mpi.run.run import Run
-from ppo_mpi.run.start import IN_ROLLOUT, IN_UPDATE, start_run
+from ppo_mpi.run.start import start_run
 from ppo_mpi.run.steering import Abandoned, PendingRequests
 from ppo_mpi.tasks.task import Task
 

@@ -21,7 +21,7 @@ from ppo_mpi.launch.channel import Channel, Definitions, Interpreter, Parcels
 from ppo_mpi.launch.mpirun import Mpirun, find_mpirun
 from ppo_mpi.parallel.signals import STOP_SIGNALS
 from ppo_mpi.parallel.world import World
-from ppo_mpi.run.start import DEBUG_VARIABLE
+from ppo_mpi.run.failures import DEBUG_VARIABLE
 from ppo_mpi.tasks.policy_file import StoredPolicy
 
 # After a failure, the ranks have this long to report it and to end by themselves.

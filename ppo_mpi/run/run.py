@@ -1,7 +1,6 @@
 """Put a run together from its parts, and take it apart again however it ends."""
 
 import os
-import shlex
 import sys
 import time
 from collections.abc import Iterator
@@ -10,14 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ppo_mpi.base.bundles import write_bundle
-from ppo_mpi.base.encoding import Arrays, encode
-from ppo_mpi.base.files import CHANGES, FAILED_EPISODE
+from ppo_mpi.base.files import CHANGES
 from ppo_mpi.base.messages import Console, log, show
 from ppo_mpi.base.streams import policy_seed
-from ppo_mpi.config.files import storable
-from ppo_mpi.config.naming import is_placeholder, name_of
-from ppo_mpi.config.options import LIVE_OPTIONS, OPTIONS, Config
+from ppo_mpi.config.naming import name_of
+from ppo_mpi.config.options import LIVE_OPTIONS, Config
 from ppo_mpi.config.plan import plan_for
 from ppo_mpi.errors import WriteError, spelled
 from ppo_mpi.learn.learner import TRAILER, Learner
@@ -28,12 +24,14 @@ from ppo_mpi.parallel.sums import ShardSum, shard_sum
 from ppo_mpi.parallel.watchdog import DEFAULT_TIMEOUT, INTERRUPTED, Failure, Watchdog, sentinel
 from ppo_mpi.parallel.world import AgreedUsageError, World
 from ppo_mpi.run.changes import Changes, Request
+from ppo_mpi.run.failures import DIVERGED, debugging_advice
 from ppo_mpi.run.folder import RunFolder, new_folder
 from ppo_mpi.run.inbox import Inbox
-from ppo_mpi.run.logs import Logs, Sinks
+from ppo_mpi.run.logs import Logs
 from ppo_mpi.run.provenance import record_provenance
 from ppo_mpi.run.saving import Due, Saver
-from ppo_mpi.run.start import DEBUG_VARIABLE, DIVERGED, RunStart
+from ppo_mpi.run.sinks import Sinks
+from ppo_mpi.run.start import RunStart
 from ppo_mpi.run.steering import PendingRequests, Steering
 from ppo_mpi.run.trackers import sink_factories
 from ppo_mpi.tasks.backends import cpu_lacks_bfloat16
@@ -42,7 +40,6 @@ from ppo_mpi.tasks.task import Task
 # Imports, downloads and the first compile make no measurable progress, so they get longer.
 _START_UP_TIMEOUT = 300.0
 _SECONDS_FOR_LAST_SAVE = 30.0
-_ENV_OPTIONS = [name for name, option in OPTIONS.items() if option.builds == "environment"]
 
 
 class Run:
@@ -169,7 +166,7 @@ class Run:
             text += spelled("Go on with --resume.")
         with suppress(OSError):
             if failure.is_a_fault and not config.scratch:
-                text += "\n" + _debugging_advice(folder.path, config, failure.evidence)
+                text += "\n" + debugging_advice(folder.path, config, failure.evidence)
             show(text, sys.stderr)
         folder.release()  # an aborted job never closes it
 
@@ -303,50 +300,3 @@ def _gradient_sum(context: Context, resources: ExitStack) -> ShardSum:
         world.together(lambda: device_sums.check_one_gpu_a_rank(world))
         resources.enter_context(device_sums.process_group(world))
     return device_sums.DeviceSum(world, config.shards, length, config.device)
-
-
-def _debugging_advice(folder: Path, config: Config, episode: dict[str, Any] | None) -> str:
-    lines = [
-        "To reach this failure in one process under pdb, from the last checkpoint and in a "
-        "temporary copy of the run:",
-        f"  {_debug_command(folder)}",
-    ]
-    if isinstance(episode, dict) and episode.get("actions") is not None:
-        with suppress(OSError):
-            command = _save_episode(folder / FAILED_EPISODE, config, episode)
-            lines += [f"To replay environment {episode['index']}'s episode alone:", f"  {command}"]
-    return "\n".join(lines)
-
-
-def _save_episode(path: Path, config: Config, episode: dict[str, Any]) -> str:
-    """Returns the command that replays it."""
-    arrays: Arrays = {}
-    options = storable({name: getattr(config, name) for name in _ENV_OPTIONS})
-    content = {"episode": encode(episode, arrays), "options": encode(options, arrays)}
-    write_bundle(path, arrays, content)
-    env = ["--env", "MODULE:FACTORY"] if is_placeholder(options["env"]) else []
-    return _command([sys.executable, "-m", "ppo_mpi.replay", str(path), *env])
-
-
-def _command(words: list[str]) -> str:
-    """For a shell, with control characters in a form that it reads and a terminal only shows."""
-
-    def quoted(word: str) -> str:
-        if word.isprintable():
-            return shlex.quote(word)
-        plain = {byte: chr(byte) for byte in range(32, 127) if chr(byte) not in "'\\"}
-        return "$'" + "".join(plain.get(b, f"\\{b:03o}") for b in os.fsencode(word)) + "'"
-
-    return " ".join(map(quoted, words))
-
-
-def _debug_command(folder: Path) -> str:
-    pdb = [sys.executable, "-m", "pdb", "-c", "continue"]
-    spec = getattr(sys.modules["__main__"], "__spec__", None)
-    module = spec.name if spec else Path(sys.argv[0]).name
-    commands, prompts = ("ppo_mpi.train", "ppo_mpi.__main__", "ppo-mpi"), ("-c", "-", "")
-    if module in (*commands, *prompts, "ipykernel_launcher"):
-        return _command([*pdb, "-m", "ppo_mpi.train", f"--resume={folder}", "--scratch"])
-    # A script has callbacks and factories that only the script can supply.
-    script = ["-m", module.removesuffix(".__main__")] if spec else sys.argv[:1]
-    return _command(["env", f"{DEBUG_VARIABLE}={folder}", *pdb, *script, *sys.argv[1:]])

@@ -32,15 +32,12 @@ from ppo_mpi.learn.state import POLICY_FIELDS, RunState
 from ppo_mpi.parallel.world import World
 from ppo_mpi.run import checkpoints
 from ppo_mpi.run.changes import ChangesState, live_values, position_of, script_for, split_record
+from ppo_mpi.run.failures import DEBUG_VARIABLE, DIVERGED, IN_ROLLOUT, IN_UPDATE
 from ppo_mpi.run.folder import RunFolder, check_free
 from ppo_mpi.tasks.gym.adapters import with_built_env
 from ppo_mpi.tasks.policy_file import StoredPolicy
 
 Row = dict[str, Any]
-# Set to a run folder, it makes a script's Trainer resume that run in a temporary copy.
-DEBUG_VARIABLE = "PPO_MPI_DEBUG"
-# Where a job failed, as its summary's `failed_in` says. It is null for a callback or a log.
-IN_ROLLOUT, IN_UPDATE, DIVERGED = "rollout", "update", "divergence"
 _PYTHON_OBJECTS = [n for n, o in OPTIONS.items() if o.kind in ("callable", "callables", "table")]
 
 

@@ -16,7 +16,7 @@ from ppo_mpi.base.files import SUMMARY, read_json, write_json
 from ppo_mpi.config.naming import check_signature, load_named
 from ppo_mpi.config.options import Config, Named
 from ppo_mpi.errors import UsageError, did_you_mean, import_extra
-from ppo_mpi.run.logs import IterationSink
+from ppo_mpi.run.sinks import IterationSink
 
 _PROJECT = "ppo_mpi"
 _SECONDS_BETWEEN_SENDS = 1.0

@@ -19,8 +19,8 @@ from ppo_mpi.nets.codecs import Codecs
 from ppo_mpi.nets.network import ModelSpec, Torso
 from ppo_mpi.nets.user_modules import UserModules
 from ppo_mpi.parallel.world import World
+from ppo_mpi.tasks.evaluation import Evaluator, Rules, evaluate
 from ppo_mpi.tasks.policy_file import StoredPolicy
-from ppo_mpi.tasks.task import Evaluator, Rules, evaluate
 from ppo_mpi.tasks.warm_start import warm_start
 
 # Beside its observation and action, a step holds about this many bytes of scalars at the peak.

@@ -21,10 +21,10 @@ from ppo_mpi.parallel.process import compute_threads
 from ppo_mpi.parallel.watchdog import DEFAULT_TIMEOUT, Watchdog
 from ppo_mpi.parallel.world import World
 from ppo_mpi.tasks.agents.evaluator import stored_agents_evaluator
+from ppo_mpi.tasks.evaluation import Evaluator, Result, Rules, Watch, evaluate
 from ppo_mpi.tasks.gym.adapters import as_factory, is_native_cartpole
 from ppo_mpi.tasks.gym.evaluator import stored_env_evaluator
 from ppo_mpi.tasks.policy_file import StoredPolicy, is_text_run
-from ppo_mpi.tasks.task import Evaluator, Result, Rules, Watch, evaluate
 from ppo_mpi.tools.interval import mean_interval
 from ppo_mpi.tools.video import DEFAULT_FPS, check_video, video_writer, without_display
 

@@ -4,7 +4,7 @@ from ppo_mpi.kernels.backend import FusedBackend
 
 
 def share_by_share(monkeypatch):
-    """The fused backend takes all shares in one call. After this, each passes `gradient`."""
+    """The fused backend takes all shares in one call. This adds a `gradient` that each passes."""
     together = FusedBackend.gradients
 
     def gradient(self, share, objective, out, key):

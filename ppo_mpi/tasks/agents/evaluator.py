@@ -19,9 +19,9 @@ from ppo_mpi.parallel.world import Pulse, World
 from ppo_mpi.tasks.agents.games import Game, GameFactory
 from ppo_mpi.tasks.agents.roster import Roster, SeparateBackends, Sight
 from ppo_mpi.tasks.backends import choose_backend
+from ppo_mpi.tasks.evaluation import OpenVideo, Result, Rules, Watch
 from ppo_mpi.tasks.gym.group import Seeds
 from ppo_mpi.tasks.policy_file import StoredPolicy, check_spaces
-from ppo_mpi.tasks.task import OpenVideo, Result, Rules, Watch
 
 
 class Team(NamedTuple):

@@ -18,10 +18,10 @@ from ppo_mpi.nets.backend import Actor
 from ppo_mpi.nets.network import ModelSpec
 from ppo_mpi.parallel.world import Pulse, World
 from ppo_mpi.tasks.backends import choose_backend, make_backend
+from ppo_mpi.tasks.evaluation import OpenVideo, Result, Rules, Watch
 from ppo_mpi.tasks.gym.group import Seeds
 from ppo_mpi.tasks.gym.source import EnvSource
 from ppo_mpi.tasks.policy_file import StoredPolicy, check_spaces
-from ppo_mpi.tasks.task import OpenVideo, Result, Rules, Watch
 
 _ATARI_FPS = 15
 

@@ -23,7 +23,7 @@ from ppo_mpi.minibatch import even_sizes
 from ppo_mpi.nets.devices import pick_device
 from ppo_mpi.parallel.process import compute_threads
 from ppo_mpi.parallel.world import World
-from ppo_mpi.tasks.task import Result, Rules
+from ppo_mpi.tasks.evaluation import Result, Rules
 from ppo_mpi.tasks.text.backend import load_models
 from ppo_mpi.tasks.text.hub import SCORING, hushed_libraries
 from ppo_mpi.tasks.text.model import Decoder, TextPolicy, fitted

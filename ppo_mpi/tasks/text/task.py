@@ -21,8 +21,8 @@ from ppo_mpi.learn.state import PolicyState, RunState
 from ppo_mpi.nets.devices import pick_device
 from ppo_mpi.nets.user_modules import UserModules
 from ppo_mpi.parallel.world import AgreedUsageError, World
+from ppo_mpi.tasks.evaluation import Rules, evaluate
 from ppo_mpi.tasks.policy_file import StoredPolicy
-from ppo_mpi.tasks.task import Rules, evaluate
 from ppo_mpi.tasks.text import hub
 from ppo_mpi.tasks.text.backend import TextBackend, load_models
 from ppo_mpi.tasks.text.collector import TextCollector, adapted_scale
