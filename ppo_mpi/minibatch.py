@@ -126,7 +126,7 @@ def minibatch_gen(
 
     Give exactly one of:
       nminibatch: that many minibatches. If it exceeds the rows it must be a multiple of them,
-        and each row is cut along axis 1 (time).
+        and each row is cut along axis 1 (time), which all leaves that have one must share.
       batch_size: `max(rows // batch_size, 1)` minibatches, so the size is approximate.
       sizes: the exact number of rows in each minibatch.
 
@@ -389,6 +389,12 @@ def _pieces_per_row(data: Mapping[str, Any], count: int, nminibatch: int) -> int
     if nminibatch <= count:
         return 1
     steps = {leaf.shape[1] for _, leaf in tree_items(data) if leaf.ndim > 1}
+    if len(steps) > 1:
+        raise UsageError(
+            f"nminibatch={nminibatch} is more than the {count} rows, which cuts each along axis 1. "
+            f"That is no time axis here, since its lengths differ: {sorted(steps)}. Lower "
+            "nminibatch."
+        )
     if remainder or max(steps, default=0) < pieces:
         raise UsageError(
             f"nminibatch={nminibatch} is more than the {count} rows, so it must be a multiple of "
