@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -18,7 +19,11 @@ from ppo_mpi.launch.channel import Channel
 from ppo_mpi.parallel.process import child_environment
 
 # By these a launcher finds a scheduler's other hosts, which a Unix socket does not reach.
-_HOST_LISTS = ("SLURM_JOBID", "SLURM_NODELIST", "PBS_NODEFILE", "PBS_JOBID", "LSB_MCPU_HOSTS")
+_HOST_LISTS = re.compile(
+    r"SLURM_(JOBID|\w*(NODELIST|NODES|_PER_NODE|HOSTFILE)\w*)|PBS_JOBID|LSB_(MCPU_)?HOSTS"
+    r"|\w*(NODEFILE|HOST_?FILE|MACHINEFILE)",
+    re.IGNORECASE,
+)
 # Open MPI 4 and 5 would refuse more ranks than cores, and bind every job to the same cores.
 _OPEN_MPI = {
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
@@ -60,7 +65,7 @@ class Mpirun:
         fits = len(os.fsencode(tempfile.gettempdir())) < _LONGEST_SOCKET_FOLDER
         self._folder = tempfile.mkdtemp(prefix="ppo_mpi-", dir=None if fits else "/tmp")
         self._listener = socket.socket(socket.AF_UNIX)
-        variables = {k: v for k, v in child_environment().items() if k not in _HOST_LISTS}
+        variables = {k: v for k, v in child_environment().items() if not _HOST_LISTS.fullmatch(k)}
         # A notebook may have found ppo_mpi through sys.path alone.
         if (home := Path(__file__).parents[2]).name not in ("site-packages", "dist-packages"):
             paths = filter(None, [variables.get("PYTHONPATH"), str(home)])
