@@ -55,7 +55,9 @@ def ours(options: Options, watch: Watcher) -> None:
     fixed = {"preset": "none", "vector": "sync", "total_steps": None, "quiet": True}
     with tempfile.TemporaryDirectory() as folder:
         trainer = Trainer(
-            out=f"{folder}/run", hidden=HIDDEN, **{"backend": "fused"} | fixed | options
+            out=f"{folder}/run",
+            hidden=HIDDEN,
+            **{"backend": "fused", "shards": 1} | fixed | options,
         )
         for epoch, _ in trainer.fitter():
             iteration, is_within = divmod(epoch, options["epochs"])

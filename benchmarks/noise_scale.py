@@ -26,7 +26,8 @@ WORKLOADS: dict[str, dict[str, Any]] = {
 
 
 def trainer(folder: str, **options: Any) -> Trainer:
-    return Trainer(out=tempfile.mkdtemp(dir=folder), preset="none", quiet=True, **options)
+    options = {"preset": "none", "quiet": True, "shards": 1} | options
+    return Trainer(out=tempfile.mkdtemp(dir=folder), **options)
 
 
 def estimate(folder: str, **options: Any) -> float:

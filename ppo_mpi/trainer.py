@@ -204,7 +204,7 @@ class Trainer:
     def _train(self, callback: Callback | None) -> Generator[tuple[int, Row], None, None]:
         state, pending = self._state, self._pending
         after_step = (lambda: callback(self, state.epoch, state.grad_steps)) if callback else None
-        with Run(self._start, state, pending, self._world, self._console).opened() as run:
+        with Run(self._start, state, pending, self._world, self._console, callback).opened() as run:
             self._config, self._task = run.task.config, run.task
             for row in train(run, after_step):
                 try:

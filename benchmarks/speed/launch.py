@@ -89,6 +89,7 @@ def our_command(run: Ours, out: Path) -> list[str]:
     options = {
         "--env": workload.env,
         "--num-envs": workload.num_envs,
+        "--shards": run.ranks,  # a run's own flags come later, and may ask for more
         "--rollout-steps": workload.rollout_steps,
         "--batch-size": workload.batch_size,
         "--epochs": workload.epochs,

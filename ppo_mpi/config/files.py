@@ -48,7 +48,10 @@ def read_given(keywords: dict[str, Any]) -> dict[str, Any]:
 
 def read_config(path: str | Path, flags: Mapping[str, Any] = {}) -> dict[str, Any]:
     """The options in a TOML or YAML file. `flags` pick the entry of an RL Zoo file."""
-    text = read_text(path)
+    return options_in(read_text(path), path, flags)
+
+
+def options_in(text: str, path: str | Path, flags: Mapping[str, Any] = {}) -> dict[str, Any]:
     if not text.strip():
         raise UsageError(f"{path} is empty. Write options into it, or leave out --config.")
     is_yaml = Path(path).suffix.lower() in (".yml", ".yaml")

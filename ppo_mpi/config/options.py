@@ -113,7 +113,7 @@ class Config:
     rollout_steps: int = _sizes(128, "int", "steps of each environment in one iteration", change="iteration", low=1, high=2**24)
     batch_size: int = _sizes(256, "int", "samples in one gradient step", change="epoch", low=1, high=2**24)
     epochs: int = _sizes(4, "int", "passes over each rollout", change="iteration", low=1, high=10_000)
-    shards: int = _sizes(0, "int", "groups of environments that define the result; 0 takes the rank count", change="resume", low=0, high=2**16)
+    shards: int = _sizes(0, "int", "groups of environments that define the result; 0 takes 8, or num_envs if that is fewer", change="resume", low=0, high=2**16)
 
     total_steps: int | None = _limits(1_000_000, "int", "env steps in the run", change="epoch", low=1, high=10**15, optional=True)
     max_grad_steps: int | None = _limits(None, "int", "gradient steps in the run", change="epoch", low=1, high=10**15)

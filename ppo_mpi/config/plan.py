@@ -162,7 +162,7 @@ def check_plan(plan: Config, movers: int | None = None) -> None:
     if plan.num_envs < plan.shards:
         raise UsageError(
             f"num_envs={plan.num_envs} is fewer than the {plan.shards} shards, and each shard "
-            f"needs an environment. Keep it at {plan.shards} or more."
+            f"needs an environment. Keep it at {plan.shards} or more, or use fewer --shards."
         )
     if plan.weight_decay and plan.optimizer != "adam":
         raise UsageError(

@@ -16,6 +16,9 @@ from ppo_mpi.config.schedule import batch_sizes_passed, points_of, scheduled_val
 from ppo_mpi.config.values import read_options
 from ppo_mpi.errors import UsageError, did_you_mean
 
+# Enough for a laptop's or a small server's cores, and few enough to cost little on one.
+DEFAULT_SHARDS = 8
+
 
 def find_preset(
     asked: str | None, task: str, given: Mapping[str, Any] = {}
@@ -91,7 +94,9 @@ def resolve(given: dict[str, Any], ranks: int) -> Config:
         if (option in given and config.is_set(option)) or option in config.schedule:
             log.info(f"{option} has no effect without {needed}.")
     given = given | scheduled_values(config.schedule, 0)
-    config = fit_shards(replace(config, shards=config.shards or ranks), given, ranks)
+    config = fit_shards(
+        replace(config, shards=config.shards or _default_shards(config, given, ranks)), given, ranks
+    )
 
     if at_start := batch_sizes_passed(config, 0):
         (first,) = at_start
@@ -178,6 +183,20 @@ def _at_start_of_schedule(config: Config, given: dict[str, Any]) -> Config:
     if "lr" in first and "lr_schedule" not in given:
         first["lr_schedule"] = "constant"  # a preset's choice gives way
     return replace(config, **first)
+
+
+def _default_shards(config: Config, given: dict[str, Any], ranks: int) -> int:
+    """From the options alone, so that the rank count does not change the result."""
+    if config.lm or config.device != "cpu":  # each shard would be a pass of its own, and a slow one
+        return ranks
+    scheduled = (int(size) for _, size in points_of(config.schedule.get("num_envs")))
+    shards = min(DEFAULT_SHARDS, config.num_envs, *scheduled)
+    if ranks > shards and (ranks <= config.num_envs or "num_envs" not in given):
+        log.warning(
+            f"{ranks} ranks need more shards than the default {shards}, which changes the result. "
+            f"To repeat this run on fewer ranks, give --shards {ranks}."
+        )
+    return max(shards, ranks)
 
 
 def fit_shards(config: Config, given: dict[str, Any], ranks: int) -> Config:

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -59,9 +60,10 @@ class Run:
         pending: PendingRequests,
         world: World,
         console: Console,
+        callback: object = None,
     ) -> None:
         self.state, self.pending, self.world = state, pending, world
-        self._start, self._console = start, console
+        self._start, self._console, self._callback = start, console, callback
         # On rank 0, once the run is built.
         self._folder: RunFolder | None = None
         # Where a resumed run's checkpoint stands.
@@ -179,13 +181,14 @@ class Run:
         _check_one_backend(task, world)
         resources.enter_context(compute_threads(start.config.threads))  # for what the task loaded
         config, state.plan = task.config, plan_for(task.config)
+        start.config = replace(start.config, shards=config.shards)
         self.pending.env_params = getattr(task, "env_params", ())
         contexts = [
             Context(state, policy, world, policy_seed(config.seed, number), name)
             for number, (name, policy) in enumerate(task.policies.items())
         ]
         self.learners = {own.name: Learner(own, _gradient_sum(own, resources)) for own in contexts}
-        self.saver = Saver(start, state, world, task, self.learners)
+        self.saver = Saver(start, state, world, task, self.learners, self._callback)
         self.saver.begin()
         self.steering = Steering(contexts[0], self.pending, self._console, self.saver)
 
@@ -214,7 +217,7 @@ class Run:
         from ppo_mpi.tasks.gym.task import EnvTask
 
         with suppress(SeveralAgents):  # only making the environment tells
-            return EnvTask(*arguments)
+            return EnvTask(*arguments, self._start.has_default_shards)
         from ppo_mpi.tasks.agents.task import AgentsTask
 
         return AgentsTask(*arguments)

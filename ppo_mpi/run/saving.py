@@ -11,9 +11,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ppo_mpi.base.encoding import Arrays, Unstorable, encode, storable_copy
+from ppo_mpi.base.encoding import Arrays, Unstorable, encode
 from ppo_mpi.base.files import BEST_POLICY, POLICY
 from ppo_mpi.base.messages import log
+from ppo_mpi.base.objects import packed, unpacked, with_known_classes
 from ppo_mpi.config.files import storable
 from ppo_mpi.config.options import Config
 from ppo_mpi.config.plan import most_steps_ahead
@@ -53,9 +54,13 @@ class Saver:
         world: World,
         task: Task,
         learners: Mapping[str, Learner],
+        callback: Any,
     ) -> None:
         self._start, self._state, self._world = start, state, world
         self._task, self._learners = task, learners
+        owner = getattr(callback, "__self__", callback)
+        has_state = hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")
+        self._callback: Any = owner if has_state else None
         self.folder: RunFolder | None = None
         self.checkpoint_iteration = state.iteration if start.checkpoint else None
         self.policy_grad_steps = start.policy_grad_steps
@@ -217,6 +222,9 @@ class Saver:
         world.together(lambda: self._check_sizes(saved))
         world.together(lambda: self._load_learners(saved))
         self._task.load_state_dict(saved["task"])
+        self._state.user_state |= with_known_classes(self._state.user_state)
+        if self._callback and saved.get("callback") is not None:
+            self._callback.load_state_dict(unpacked(saved["callback"]))
         self._best = StoredPolicy(**saved["task"]["best"]) if saved["task"].get("best") else None
         if self._start.resharded:
             for collector in self._task.collectors:
@@ -254,17 +262,25 @@ class Saver:
         policies, user_state = self._learners_state(), {}
         for key, value in self._state.user_state.items():
             try:
-                user_state[key] = storable_copy(value)
+                user_state[key] = packed(value)
             except Unstorable as error:
                 log.warning(f"user_state[{key!r}] holds {error}, so it is not checkpointed.")
         return policies | {
             "config": storable(self.changes.config),
             "steering": vars(self.changes.state),
             "given": self._start.given,
+            "config_file": self._start.config_file,
+            "callback": self._callback_state(),
             "run": policies["run"] | self._state.to_dict() | {"user_state": user_state},
             # The policy files are written after the checkpoint, and a kill may come between.
             "task": self._task.state_dict() | {"best": self._best and vars(self._best)},
         }
+
+    def _callback_state(self) -> Any:
+        try:
+            return packed(self._callback.state_dict()) if self._callback else None
+        except Unstorable as error:
+            raise UsageError(f"The callback's state_dict holds {error}. Leave that out.") from None
 
     def _shard_states(self) -> list[Row]:
         collected = [state for one in self._task.collectors for state in one.state_dicts()]

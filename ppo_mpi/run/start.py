@@ -19,8 +19,10 @@ from ppo_mpi.base.files import (
     holds_run,
     read_json,
     read_rows,
+    read_text,
 )
 from ppo_mpi.base.messages import Console, log
+from ppo_mpi.base.objects import unpacked
 from ppo_mpi.config.files import config_text, read_config, read_given, storable
 from ppo_mpi.config.naming import is_placeholder
 from ppo_mpi.config.options import LIVE_OPTIONS, OPTIONS, Config
@@ -32,6 +34,7 @@ from ppo_mpi.learn.state import POLICY_FIELDS, RunState
 from ppo_mpi.parallel.world import World
 from ppo_mpi.run import checkpoints
 from ppo_mpi.run.changes import ChangesState, live_values, position_of, script_for, split_record
+from ppo_mpi.run.edits import edited_options
 from ppo_mpi.run.failures import DEBUG_VARIABLE, DIVERGED, IN_ROLLOUT, IN_UPDATE
 from ppo_mpi.run.folder import RunFolder, check_free
 from ppo_mpi.tasks.gym.adapters import with_built_env
@@ -67,12 +70,19 @@ class RunStart:
     resumes: list[dict[str, Any]] = field(default_factory=list)
     # The gradient steps behind the policy files that an earlier job left.
     policy_grad_steps: int = 0
+    # The text of the run's config.toml. A checkpoint holds it, so that a resume can tell an edit.
+    config_file: str | None = None
+
+    @property
+    def has_default_shards(self) -> bool:
+        return not (self.source or self.given.get("shards"))
 
     def run_state(self) -> RunState:
         if self.checkpoint is None:
             return RunState(plan_for(self.config))
         state = RunState.from_dict(self.checkpoint["run"], plan_for(self.config))
         state.generation += self.resharded
+        state.user_state = unpacked(state.user_state)
         evaluated = bool(self.checkpoint["config"].get("eval_every"))
         if evaluated != bool(self.config.eval_every) and state.best_return is not None:
             state.best_return = -math.inf  # returns of training and of evaluation do not compare
@@ -80,6 +90,7 @@ class RunStart:
 
     def prepare(self, folder: RunFolder, config: Config, iteration: int) -> None:
         """On rank 0: make the folder hold the run as it stood after `iteration`."""
+        self.config_file = self.config_file or config_text(config)
         if self.source is None:
             folder.create(config_text(config), self.given)
         elif self.source != self.out:
@@ -183,7 +194,13 @@ def _continue(
 
     renewed = live_values(suspects).keys() | _forced_options(given)
     last_given = {name: value for name, value in last_given.items() if name not in renewed}
-    asked = _newly_given(given, last_given, stored)
+    text = read_text(source / CONFIG) if (source / CONFIG).exists() else None
+    edits = edited_options(source, text, checkpoint) if text and checkpoint else {}
+    try:
+        edits = _newly_given(edits, {}, stored, "Undo that edit")
+    except UsageError as error:
+        raise UsageError(f"{source / CONFIG} was edited. {error}") from None
+    asked = edits | _newly_given(given, last_given, stored)
     _name_losing_flags(given, asked, live_values(held + lost))
     # A job after this checkpoint may have been given the same value; it then keeps its moment.
     recorded = {k: v for row in lost if row["source"] == "resume" for k, v in row["values"].items()}
@@ -196,18 +213,21 @@ def _continue(
         steering.schedule_points_passed = 0
     if "schedule" in overrides:
         steering.unscheduled = []
-        if "lr" in config.schedule and "lr_schedule" not in last_given | given:
+        if "lr" in config.schedule and "lr_schedule" not in last_given | given | asked:
             config = replace(config, lr_schedule="constant")  # a preset's choice gives way
 
     # Only from the kernels: a run that has gone to torch keeps its bits by staying there.
-    is_auto = (last_given | given).get("backend", "auto") == "auto"
+    is_auto = (last_given | given | asked).get("backend", "auto") == "auto"
     if picks_again := is_auto and stored.backend == "fused":
         config = replace(config, backend="auto")
-    if "shards" not in asked:
-        config = replace(config, shards=max(config.shards, ranks))
+    if "shards" not in asked and ranks > config.shards:
+        raise UsageError(
+            f"The run has {config.shards} shard(s), which are too few for {ranks} ranks. Go on "
+            f"exactly with fewer ranks, or change its random streams with --shards {ranks}."
+        )
     if config.shards > config.num_envs and "num_envs" in live:
         config = replace(config, num_envs=live["num_envs"])
-    config = fit_shards(config, given, ranks)
+    config = fit_shards(config, given | asked, ranks)
     curves = dict(config.schedule)
     if "lr" in steering.unscheduled or not overrides.keys() & {"schedule", "lr_schedule"}:
         curves.pop("lr", None)  # a live change may have put an lr_schedule in its place
@@ -240,6 +260,7 @@ def _continue(
         backend_before=stored.backend if picks_again else None,
         resumes=summary.get("resumes", []),
         policy_grad_steps=saved["policy_grad_steps"],
+        config_file=text,
     )
 
 
@@ -330,7 +351,9 @@ def _not_overruled(changes: list[dict[str, Any]], new: dict[str, Any]) -> list[d
     return [row for row in rows if row["values"]]
 
 
-def _newly_given(given: dict[str, Any], last: dict[str, Any], stored: Config) -> dict[str, Any]:
+def _newly_given(
+    given: dict[str, Any], last: Row, stored: Config, remedy: str = "Leave it out"
+) -> Row:
     """The options that differ from the value last given for them. Unsafe ones are refused."""
     asked = {}
     for name, value in _as_stored(given).items():
@@ -344,7 +367,7 @@ def _newly_given(given: dict[str, Any], last: dict[str, Any], stored: Config) ->
         elif value != "auto" and not _may_be_the_same(value, current):
             raise UsageError(
                 f"{name} cannot change on resume: the run has {getattr(stored, name)!r}, and "
-                f"{given[name]!r} was given. Leave it out, or start a new run."
+                f"{given[name]!r} was given. {remedy}, or start a new run."
             )
     return asked
 

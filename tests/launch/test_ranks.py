@@ -70,13 +70,28 @@ def test_a_script_with_three_ranks_equals_the_same_script_under_mpirun():
     assert [row["steps"] for row in rows("own", "metrics")] == [108, 226, 230]
 
 
+def test_a_schedulers_list_of_hosts_does_not_reach_the_launcher(monkeypatch):
+    lists = ["SLURM_JOB_NODELIST", "SLURM_STEP_NODELIST", "SLURM_NODELIST", "LSB_HOSTS"]
+    counts = ["SLURM_NNODES", "SLURM_JOB_NUM_NODES", "SLURM_TASKS_PER_NODE", "SLURM_JOBID"]
+    given = dict.fromkeys(lists, "localhost") | dict.fromkeys([*counts, "SLURM_ARRAY_TASK_ID"], "2")
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+
+    def callback(trainer, epoch, step):
+        trainer.user_state["seen"] = [name for name in given if name in os.environ]
+
+    trainer = tiny("run", ranks=2, total_steps=128)
+    trainer.fit(callback)
+    assert trainer.user_state["seen"] == ["SLURM_ARRAY_TASK_ID"]
+
+
 def test_the_caller_sees_the_state_the_model_and_the_output_of_its_ranks(capsys):
     def callback(trainer, epoch, step):
         if step == 1:
             print(f"from rank {trainer.rank}")
 
     trainer = tiny(None, ranks=2, quiet=False)
-    assert (trainer.shards, trainer.out) == (2, None)
+    assert (trainer.shards, trainer.out) == (8, None)
     for epoch, row in trainer.fitter(callback):
         assert row == rows(trainer.out, "epochs")[-1]
         if epoch == 8:
@@ -86,7 +101,7 @@ def test_the_caller_sees_the_state_the_model_and_the_output_of_its_ranks(capsys)
     assert all(live[name].equal(tensor) for name, tensor in trainer.model.state_dict().items())
     out = capsys.readouterr().out
     assert [out.count(text) for text in ("from rank 1", "512/512", "Finished at")] == [1, 1, 1]
-    tiny("one", shards=2).fit()
+    tiny("one").fit()
     assert_same_run(trainer.out, "one")
 
 

@@ -56,15 +56,19 @@ def test_a_run_moved_from_8_ranks_to_3_to_1_ends_with_the_same_bits(comm, shared
 
 
 @pytest.mark.mpi(min_size=3, max_size=3)
-def test_more_ranks_than_shards_re_shard_with_one_warning(comm, shared_path, capsys):
+def test_a_run_from_one_rank_goes_on_exactly_on_more_and_is_never_re_sharded(comm, shared_path):
     from mpi4py import MPI
 
     if comm.rank == 0:
-        tiny(shared_path, comm=MPI.COMM_SELF).fit(stop_at(3))
+        tiny(shared_path / "whole", comm=MPI.COMM_SELF).fit()
+        tiny(shared_path / "moved", comm=MPI.COMM_SELF).fit(stop_at(3))
+        tiny(shared_path / "two", comm=MPI.COMM_SELF, shards=2).fit(stop_at(3))
     assert wait_for_all(comm)
-    result = Trainer(resume=shared_path, comm=comm).fit()
-    assert (result["shards"], result["env_steps"]) == (comm.size, 512)
-    assert capsys.readouterr().err.count("random streams change") == (comm.rank == 0)
+    Trainer(resume=shared_path / "moved", comm=comm).fit()
+    assert_same_run(shared_path / "whole", shared_path / "moved")
+    with pytest.raises(UsageError, match=r"2 shard.*too few for 3 ranks.*shards=3"):
+        Trainer(resume=shared_path / "two", comm=comm)
+    assert Trainer(resume=shared_path / "two", comm=comm, shards=3).fit()["shards"] == 3
 
 
 @pytest.mark.mpi(min_size=3, max_size=3)

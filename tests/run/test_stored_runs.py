@@ -54,6 +54,13 @@ def test_it_runs_to_its_end_by_its_schedule_and_its_recorded_change(without):
     assert summary("run")["grad_steps"] == 2 * (2 * 4 + 4 * 2 + 2 * 1)
 
 
+def test_an_edit_of_its_config_is_told_from_its_live_changes():
+    file = Path("run/config.toml")
+    file.write_text(file.read_text().replace("total_steps = 1024", "total_steps = 640"))
+    trainer = Trainer(resume="run")
+    assert (trainer.batch_size, trainer.lr, trainer.fit()["env_steps"]) == (64, 1e-3, 640)
+
+
 def test_without_its_checkpoints_it_is_not_started_over():
     shutil.rmtree("run/checkpoints")
     with pytest.raises(UsageError, match="warm_start='run'"):

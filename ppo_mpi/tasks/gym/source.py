@@ -18,7 +18,6 @@ from ppo_mpi.tasks.gym.adapters import (
     NativeCartPoles,
     PooledEnvs,
     PoolFactory,
-    check_borrowing,
     has_known_attributes,
     is_native_cartpole,
     is_procgen,
@@ -124,8 +123,6 @@ class EnvSource:
         self.spares.append(self._new([0]))
 
     def _open_factory(self, factory: EnvFactory) -> None:
-        if factory.is_borrowed:
-            check_borrowing(self.config)
         self.factory, self._name, began = factory, factory.name, perf_counter()
         with logging_warnings():
             factory.look_at_first()

@@ -10,6 +10,7 @@ from ppo_mpi.base.messages import log
 from ppo_mpi.base.ram import typical_growth
 from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import OPTIONS, Config
+from ppo_mpi.config.plan import plan_for
 from ppo_mpi.config.resolve import check_sizes
 from ppo_mpi.errors import UsageError, spelled
 from ppo_mpi.learn.rollout import Report, envs_of
@@ -20,6 +21,7 @@ from ppo_mpi.parallel.world import World
 from ppo_mpi.tasks.actor_critics import ActorCriticTask, Footprint, inert_without
 from ppo_mpi.tasks.backends import choose_backend, make_backend, may_share_passes
 from ppo_mpi.tasks.compiled.source import choose_compiled, own_env
+from ppo_mpi.tasks.gym.adapters import check_borrowing
 from ppo_mpi.tasks.gym.checks import scale_warnings
 from ppo_mpi.tasks.gym.collector import EnvCollector
 from ppo_mpi.tasks.gym.evaluator import EnvEvaluator
@@ -30,22 +32,37 @@ _ENVS_MEASURED = 5
 
 
 class EnvTask(ActorCriticTask):
-    def __init__(self, config: Config, state: RunState, world: World) -> None:
+    def __init__(
+        self, config: Config, state: RunState, world: World, has_default_shards: bool = False
+    ) -> None:
         super().__init__(config, state, world)
         self.collectors: list[EnvCollector] = []
         self._groups: list[EnvGroup] = []
         self._restart_count, self._restart_rows = 0, list[dict[str, Any]]()
         self._source = EnvSource(config, state.plan.num_envs // config.shards)
         try:
+            if has_default_shards:
+                self._fit_shards_to_size()
             self._build()
         except BaseException:
             self.close()
             raise
 
+    def _fit_shards_to_size(self) -> None:
+        """A vector environment of a fixed size is one shard, so num_envs gives their count."""
+        config, source, factory = self.config, self._source, self._source.factory
+        if factory and factory.fixed_size:
+            wanted = 1 if factory.is_borrowed else config.num_envs // factory.fixed_size
+            shards = max(wanted, self._world.size)
+            self.config = source.config = replace(config, shards=shards)
+            self._state.plan = plan_for(self.config)
+
     def _build(self) -> None:
         config, state, world, source = self.config, self._state, self._world, self._source
         check_sizes(config, state.plan, movers=1, is_new=not state.iteration)
         _check_options(config)
+        if source.factory and source.factory.is_borrowed:
+            check_borrowing(config)
         spec = ModelSpec(config, source.codecs)
         name, self.why_this_backend = choose_backend(spec)
         self.env_params = tuple(getattr(own_env(source), "params", ()))

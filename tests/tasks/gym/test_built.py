@@ -24,7 +24,7 @@ def test_a_built_environment_gives_its_size_and_the_run_of_its_factory_and_is_ha
     envs = SyncVectorEnv([Drift] * 3)
     options = {"rollout_steps": 32, "batch_size": 32, "total_steps": 192, "quiet": True}
     Trainer(envs, out="built", **options).fit()
-    Trainer(vector_of(Drift), out="made", num_envs=3, **options).fit()
+    Trainer(vector_of(Drift), out="made", num_envs=3, shards=1, **options).fit()
     assert rows("built", "epochs") == rows("made", "epochs")
     assert (envs.closed, envs.autoreset_mode) == (False, AutoresetMode.NEXT_STEP)
     assert Trainer(envs, resume="built", total_steps=288).fit()["env_steps"] == 288
@@ -41,6 +41,11 @@ def test_a_factory_of_a_fixed_size_trains_resumes_and_evaluates(factory):
     assert evaluate_policy("run", 6, env=factory)["returns"] == [6] * 6
 
 
+@pytest.mark.parametrize("num_envs", [4, 12])
+def test_each_environment_of_a_fixed_size_is_one_shard_by_default(num_envs):
+    assert tiny("run", env=four, num_envs=num_envs).fit()["shards"] == num_envs // 4
+
+
 def test_a_live_change_of_a_fixed_size_is_refused_and_the_run_goes_on(capsys):
     tiny("run", env=four, num_envs=4).fit(lambda t, _, step: step == 1 and t.set_params(num_envs=6))
     assert (summary("run")["status"], summary("run")["num_envs"]) == ("finished", 4)
@@ -50,7 +55,7 @@ def test_a_live_change_of_a_fixed_size_is_refused_and_the_run_goes_on(capsys):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"env": four}, "fixed size of 4.*num_envs must be 4, not 8"),
+        ({"env": four, "shards": 1}, "fixed size of 4.*num_envs must be 4, not 8"),
         ({"env": four()}, "fixed size of 4"),
         ({"env": four(), "shards": 2}, "several ranks or shards"),
         ({"env": four(), "num_envs": 4, "eval_every": 100}, "eval_every"),
