@@ -109,7 +109,7 @@ def test_a_live_job_obeys_every_command_and_its_record_repeats_it(tell, monkeypa
 
 
 def test_a_killed_job_is_reported_to_a_waiting_command_and_to_later_ones(tell):
-    flags = tiny_flags(**SLOW | {"rollout_steps": 100_000, "hidden": (2,)})
+    flags = tiny_flags(**SLOW | {"rollout_steps": 100_000, "hidden": (2,), "shards": 1})
     with (
         started("-m", "ppo_mpi.train", "--out", "run", *flags) as job,
         ThreadPoolExecutor() as pool,

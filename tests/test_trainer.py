@@ -33,7 +33,7 @@ def by_fitter(trainer):
 
 @pytest.mark.parametrize("resize", [by_set_params, by_assignment, by_fitter])
 def test_a_resize_changes_the_tensors_at_the_loss_from_the_next_epoch(monkeypatch, resize):
-    shares, trainer = watch_the_loss(monkeypatch), tiny("run", total_steps=256)
+    shares, trainer = watch_the_loss(monkeypatch), tiny("run", total_steps=256, shards=1)
     resize(trainer)
     assert [len(share["action"]) for share in shares] == [32] * 4 + [50, 50, 28] * 3
     assert [row["batch_size"] for row in rows("run", "epochs")] == [32, 50, 50, 50]
@@ -101,7 +101,7 @@ def test_the_run_folder_holds_strict_json_with_the_promised_keys():
     assert metrics[0].keys() >= {"env_steps", "grad_steps", "steps_per_second", "noise_scale"}
     assert [row["episode_return"] for row in metrics] == [None, None, 40, 40]
     assert [row["episodes"] for row in metrics] == [0, 0, 8, 8]
-    facts = {"format": 1, "status": "finished", "ranks": 1, "shards": 1, "backend": "fused"}
+    facts = {"format": 1, "status": "finished", "ranks": 1, "shards": 8, "backend": "fused"}
     assert result == summary("run") == result | facts | metrics[-1]
     assert load_policy("run").predict(np.zeros(1)) in (0, 1)
 
@@ -124,7 +124,7 @@ def test_a_runs_config_repeats_it(options):
 def test_the_config_keeps_starting_values_and_no_location():
     by_fitter(tiny("run"))
     stored = tomllib.loads(Path("run/config.toml").read_text())
-    assert (stored["batch_size"], stored["shards"]) == (32, 1)
+    assert (stored["batch_size"], stored["shards"]) == (32, 8)
     assert not stored.keys() & {"out", "resume"}
 
 

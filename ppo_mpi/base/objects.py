@@ -64,7 +64,7 @@ def unpacked(value: Any) -> Any:
 
 def with_known_classes(values: dict[Any, Any]) -> dict[Any, Any]:
     """Those of `values` that hold a stand-in, read again: its class may be defined by now."""
-    again = {}
+    again: dict[Any, Any] = {}
     for key, value in values.items():
         met: list[StandIn] = []
         with suppress(Unstorable, RecursionError):
@@ -115,7 +115,7 @@ def _packed(value: Any, stand_ins: list[StandIn]) -> Any:
 
 
 def _object(parts: dict[str, Any], stored: dict[str, Any], find: _Finder) -> Any:
-    name, value = parts[_KIND], parts.get("value")
+    name, value = parts[_KIND], parts.get("value", ())
     if name in _BY_NAME:
         return _BY_NAME[name](value)
     if name == "type":
@@ -154,11 +154,12 @@ def _defined(name: str) -> type | None:
     named = [kind for kind in _classes(object) if kind.__qualname__ == qualified]
     exact = [kind for kind in named if kind.__module__ == module]
     moved = [kind for kind in named if "__main__" in (module, kind.__module__)]
-    return (exact or moved or [None])[-1]
+    return next(reversed(exact or moved), None)
 
 
 def _classes(base: type) -> Iterator[type]:
-    for kind in type.__subclasses__(base):
+    kinds: list[type] = type.__subclasses__(base)
+    for kind in kinds:
         if kind.__base__ is base:  # or one with several bases would come several times
             yield kind
             yield from _classes(kind)

@@ -116,7 +116,7 @@ def test_a_presets_num_envs_rises_to_the_shards_with_a_notice():
     said = []
     with heard(said.append):
         assert resolve({}, 100).num_envs == 100
-    assert "rises" in said[0]
+    assert "rises" in said[-1]
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Acrobot-v1", "Pendulum-v1", "HalfCheetah-v5"])

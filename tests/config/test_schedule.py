@@ -45,6 +45,7 @@ def test_gamma_and_lambda_change_in_a_live_run(monkeypatch):
         "epochs": 1,
         "batch_size": 128,
         "total_steps": 384,
+        "shards": 1,
     }
     tiny("run", env=Counting, gae_lambda=0, **options).fit(lambda t, *_: t.set_params(gae_lambda=1))
     # An episode's first step has the target 1 + γ.

@@ -13,7 +13,8 @@ from tests.support.runs import rows, tiny
 @pytest.mark.parametrize("backend", ["fused", "torch"])
 def test_the_loss_clips_around_the_weighted_mean_of_all_earlier_weights(monkeypatch, backend):
     shares = watch_shares(monkeypatch, backend)
-    tiny("run", algo="ppo-ewma", ewma_decay=0.8, lr=0.02, clip=0.05, backend=backend).fit()
+    options = {"ewma_decay": 0.8, "lr": 0.02, "clip": 0.05, "shards": 1}
+    tiny("run", algo="ppo-ewma", backend=backend, **options).fit()
     assert len(shares) == 32
     assert max(row["clip_fraction"] for row in rows("run", "epochs")) > 0.1
     for step, share in enumerate(shares):

@@ -15,7 +15,7 @@ def phases(run):
 
 def test_the_auxiliary_phase_covers_its_rollouts_and_clones_the_policy_before_it(monkeypatch):
     shares = watch_shares(monkeypatch)
-    tiny("run", lr=0.02, **PPG).fit()
+    tiny("run", lr=0.02, shards=1, **PPG).fit()
     assert phases("run") == [("p", 128), ("p", 128), ("a", 256), ("a", 256)] * 2
     for start in 0, 12:
         policy, auxiliary = shares[start : start + 4], shares[start + 4 : start + 12]
@@ -44,7 +44,7 @@ def test_the_clone_loss_holds_the_policy_still():
 
 def test_the_proximal_policy_starts_anew_after_an_auxiliary_phase(monkeypatch):
     shares = watch_shares(monkeypatch)
-    tiny("run", lr=0.02, **PPG | {"algo": "ppg-ewma"}).fit()
+    tiny("run", lr=0.02, shards=1, **PPG | {"algo": "ppg-ewma"}).fit()
     kl = {step: shares[step].sums["approx_kl"] for step in (2, 12, 13)}
     assert kl[12] == 0 < min(kl[2], kl[13])
 

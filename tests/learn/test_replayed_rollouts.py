@@ -77,7 +77,7 @@ def test_targets_and_loss_equal_v_trace_worked_out_step_by_step(monkeypatch):
 
 def test_prioritised_rows_are_drawn_by_their_advantage_and_weighted_against_it(monkeypatch):
     shares = watch_shares(monkeypatch)
-    tiny("run", replay_iterations=2, prioritized=True, epochs=1, batch_size=128).fit()
+    tiny("run", replay_iterations=2, prioritized=True, epochs=1, batch_size=128, shards=1).fit()
     advantage, weight = (
         np.concatenate([share.rows[name] for share in shares[-2:]])
         for name in ("advantage", "importance")

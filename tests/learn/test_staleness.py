@@ -17,7 +17,7 @@ STALE = {"staleness": 2, "algo": "ppo-ewma", "lr": 0.02, "normalize_obs": True, 
 )
 def test_actions_come_from_the_policy_of_exactly_n_iterations_ago(monkeypatch, staleness, backend):
     shares = watch_shares(monkeypatch, backend)
-    tiny("run", **STALE | {"staleness": staleness, "backend": backend}).fit()
+    tiny("run", **STALE | {"staleness": staleness, "backend": backend, "shards": 1}).fit()
     firsts = shares[::8]
     assert len(firsts) == 6
     for iteration, share in enumerate(firsts):

@@ -28,7 +28,7 @@ def test_a_network_gets_observations_nested_like_their_space_and_without_the_mas
         return Function(lambda obs: seen.append(obs) or obs["rest"][0])
 
     env = partial(AnySpaces, space, spaces.Discrete(2))
-    tiny("run", env=env, model=factory, total_steps=128).fit()
+    tiny("run", env=env, model=factory, total_steps=128, shards=1).fit()
     assert all(obs.keys() == parts.keys() for obs in seen)
     camera, (category, box) = seen[-1].values()
     assert torch.equal(camera, torch.ones(32, 3, 8, 9))

@@ -120,7 +120,7 @@ def test_every_rank_gets_the_same_metrics_summary_and_weights(comm, shared_path)
     trainer = tiny(shared_path / "run", reduce="native", total_steps=256)
     result = trainer.fit()
     assert comm.allgather(result) == [result] * comm.size
-    assert (result["ranks"], result["shards"]) == (comm.size, comm.size)
+    assert (result["ranks"], result["shards"]) == (comm.size, 8)
     assert trainer.metrics == rows(shared_path / "run", "metrics")[-1]
     saved = load_file(shared_path / "run" / "policy.safetensors")
     for name, tensor in trainer.model.state_dict().items():

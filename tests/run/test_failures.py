@@ -48,7 +48,7 @@ def assert_failed_at_once(result, run, rank):
 
 def test_an_environments_exception_on_one_rank_can_be_reached_again_in_two_ways():
     run = "it's a run"
-    flags = faulty_flags("raises")
+    flags = faulty_flags("raises", shards=3)
     result = command("train", "--out", run, *flags, ranks=3, status=None)
     assert_failed_at_once(result, run, rank=1)
     assert "In environment 1, at its step 50" in result.stderr
@@ -67,7 +67,8 @@ def test_an_environments_exception_on_one_rank_can_be_reached_again_in_two_ways(
 
 
 def test_sys_exit_in_one_ranks_environment_fails_the_job():
-    result = command("train", "--out", "run", *faulty_flags("exits"), ranks=3, status=None)
+    flags = faulty_flags("exits", shards=3)
+    result = command("train", "--out", "run", *flags, ranks=3, status=None)
     assert_failed_at_once(result, "run", rank=1)
     assert "SystemExit" in result.stderr
 
@@ -91,12 +92,13 @@ def test_a_callbacks_exception_on_one_rank_can_be_reached_again_through_the_scri
     assert files("run") == before
 
     Trainer(resume="run").fit()
-    tiny("straight", shards=3).fit()
+    tiny("straight").fit()
     assert_same_run("run", "straight")
 
 
 def test_a_rank_that_exits_with_status_0_in_the_middle_fails_the_job():
-    result = command("train", "--out", "run", *faulty_flags("vanishes"), ranks=2, status=None)
+    flags = faulty_flags("vanishes", shards=2)
+    result = command("train", "--out", "run", *flags, ranks=2, status=None)
     assert result.returncode != 0
     assert re.search(r"rank 1 ended in the middle|process rank 1 with PID", result.stderr)
 

@@ -95,7 +95,7 @@ def test_a_scripts_logging_setup_does_not_silence_the_warnings(capsys):
     tiny("run", total_steps=128).fit()
     logging.getLogger("ppo_mpi").disabled = True  # as logging.config.dictConfig does
     Trainer(resume="run", shards=2)
-    assert "warning: Re-sharding from 1 to 2" in capsys.readouterr().err
+    assert "warning: Re-sharding from 8 to 2" in capsys.readouterr().err
 
 
 @pytest.mark.mpi(min_size=2, max_size=2)

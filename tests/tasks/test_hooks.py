@@ -13,6 +13,7 @@ from tests.support.runs import rows, summary, tiny
 from tests.support.seams import Wager
 
 SIZES = {"num_envs": 2, "rollout_steps": 5, "batch_size": 10, "epochs": 1, "total_steps": 10}
+SIZES["shards"] = 1  # so that one call of a hook sees all of the rollout
 
 
 def seen_by_hook(**options):

@@ -82,7 +82,7 @@ def test_a_stable_baselines3_vec_env_gives_the_run_of_the_gymnasium_form(make, c
     options = {"episodic_life": True, "info_keys": "pay", "total_steps": 256}
     tiny("theirs", env=DummyVecEnv([copying] * 8), **options).fit()
     assert "autoreset" not in capsys.readouterr().err
-    tiny("ours", env=vector_of(make), **options).fit()
+    tiny("ours", env=vector_of(make), shards=1, **options).fit()
     assert rows("theirs", "epochs") == rows("ours", "epochs")
     assert summary("theirs")["pay"] == summary("ours")["pay"]
 

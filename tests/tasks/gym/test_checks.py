@@ -122,7 +122,7 @@ REFUSED = {
 def test_what_would_be_misread_is_refused_before_a_run_folder_is_made(case):
     options, words = REFUSED[case]
     with pytest.raises(UsageError, match=words):
-        short(**options)
+        short(shards=1, **options)
     assert not Path("run").exists()
 
 

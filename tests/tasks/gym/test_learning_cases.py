@@ -14,7 +14,7 @@ from tests.support.core_envs import Counting, Steering, watch_the_loss
 from tests.support.runs import rows, summary, tiny
 
 BACKENDS = ["fused", "torch"]
-ONE_STEP = {"total_steps": 128, "batch_size": 128, "epochs": 1}
+ONE_STEP = {"total_steps": 128, "batch_size": 128, "epochs": 1, "shards": 1}
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -98,7 +98,7 @@ def test_a_vector_environment_without_a_state_resumes_with_one_warning(capsys):
     [
         ({"env": IDLING, "vector": "sync"}, "only a vector form"),
         ({"env": IDLING, "frame_stack": 2}, "Wrap it in its factory"),
-        ({"env": lambda: IDLING(2)}, "fixed size of 2"),
+        ({"env": lambda: IDLING(2), "shards": 1}, "fixed size of 2"),
         ({"env": Count, "vector": "native"}, "no native vector form"),
         ({"env": Count, "vector": "envpool"}, "needs an id"),
         ({"env": Count, "env_kwargs": {"speed": 1}}, "'speed'.*`env_kwargs`"),
