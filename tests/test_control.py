@@ -85,7 +85,7 @@ def test_a_live_job_obeys_every_command_and_its_record_repeats_it(tell, monkeypa
         assert tell("status").startswith("status: running\nranks: 2\n")
         assert "Nothing to change" in tell("set", "batch-size=24")
         assert "larger than the rollout" in tell("set", "batch_size=2000", "lr=1", status=2)
-        assert "fewer than the 2 shards" in tell("set", "num_envs=1", "batch_size=2", status=2)
+        assert "fewer than the 4 shards" in tell("set", "num_envs=1", "batch_size=2", status=2)
         assert "memory" in tell("set", "num_envs=1e6", "rollout_steps=2000", status=2)
         assert Path(tell("checkpoint").split()[1]).exists()
         last = tell("stop")
@@ -109,12 +109,12 @@ def test_a_live_job_obeys_every_command_and_its_record_repeats_it(tell, monkeypa
 
 
 def test_a_killed_job_is_reported_to_a_waiting_command_and_to_later_ones(tell):
-    flags = tiny_flags(**SLOW | {"rollout_steps": 100_000, "hidden": (2,), "shards": 1})
+    flags = tiny_flags(**SLOW | {"rollout_steps": 100_000, "hidden": (2,)})
     with (
         started("-m", "ppo_mpi.train", "--out", "run", *flags) as job,
         ThreadPoolExecutor() as pool,
     ):
-        wait_until(Path("run/control/plan.json").exists)
+        wait_until(lambda: list(Path("run").glob("checkpoints/[0-9]*")))  # past the first boundary
         assert "was withdrawn" in tell("set", "lr=0.1", "--wait", "0.1", status=1)
         waiting = pool.submit(tell, "stop", status=1)
         wait_until(lambda: list(Path("run/control").glob("*.request")))

@@ -120,6 +120,7 @@ def test_logs_go_on_with_no_duplicate_or_torn_row(every):
 def test_a_live_change_holds_from_the_same_epoch_after_a_crash(values, epoch, vector):
     crash = kill if vector == "sync" or epoch == 4 else fail
     change, options = set_at(epoch, **values), {"checkpoint_every": 256, "vector": vector}
+    options["shards"] = 2
     tiny("straight", **options).fit(change)
     crash(tiny("run", **options), 7, change)
     Trainer(resume="run").fit()

@@ -127,7 +127,8 @@ STEERED = {2: {"batch_size": 50, "lr": 0.01}, 3: {"num_envs": 5}, 5: {"clip": 0.
 )
 def test_replaying_the_record_repeats_a_steered_run(options):
     late = 24 if options is GROWING else 0
-    tiny("first", **options).fit(asking({epoch + late: v for epoch, v in STEERED.items()}))
+    steer = asking({epoch + late: v for epoch, v in STEERED.items()})
+    tiny("first", shards=2, **options).fit(steer)
     Trainer(config="first/config.toml", replay_changes="first", out="second").fit()
     assert [source for _, source in sources("first")].count("python") == 3
     assert_same_run("first", "second")

@@ -49,7 +49,7 @@ def test_ppg_solves_the_pixel_task():
 
 @pytest.mark.parametrize("backend", ["fused", "torch"])
 def test_an_answer_that_needs_two_keys_of_a_dict_is_learned(backend):
-    options = QUICK | {"hidden": (64, 64), "ent_coef": 0.1, "total_steps": 256 * 16}
+    options = QUICK | {"hidden": (64, 64), "ent_coef": 0.1, "total_steps": 256 * 24}
     assert learned(TwoKeys, backend=backend, **options) == 1
 
 

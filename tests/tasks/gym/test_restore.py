@@ -58,7 +58,7 @@ def test_episodes_that_outlast_a_change_of_num_envs_are_restored(capsys):
         if epoch in (1, 3):
             trainer.set_params(num_envs=5 if epoch == 1 else 11)
 
-    options = {"env": faulty.Drift, "env_kwargs": {"length": 60}, "total_steps": 768}
+    options = {"env": faulty.Drift, "env_kwargs": {"length": 60}, "total_steps": 768, "shards": 2}
     tiny("straight", **options).fit(resize)
     tiny("run", **options).fit(lambda *now: resize(*now) or stop_after_three_iterations(*now))
     Trainer(resume="run").fit()
