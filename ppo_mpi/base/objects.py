@@ -93,6 +93,8 @@ def _packed(value: Any, stand_ins: list[StandIn]) -> Any:
     if kind is StandIn:
         stand_ins.append(value)
         return value._stored | {"attributes": inner(vars(value))}
+    if getattr(kind, "requires_grad", None) and value.requires_grad and value.is_leaf:
+        return {_KIND: "trainable", "value": value.detach()}
     if isinstance(value, Enum):
         return {_KIND: _name(kind), "member": inner(value.value)}
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
@@ -115,11 +117,14 @@ def _packed(value: Any, stand_ins: list[StandIn]) -> Any:
 
 
 def _object(parts: dict[str, Any], stored: dict[str, Any], find: _Finder) -> Any:
-    name, value = parts[_KIND], parts.get("value", ())
+    name: str = parts[_KIND]
+    value: Any = parts.get("value")
     if name in _BY_NAME:
         return _BY_NAME[name](value)
     if name == "type":
         return _FACTORIES[value]
+    if name == "trainable":
+        return value.requires_grad_()
     if name == "keyed":
         return value[0](value[1])
     kind = find(name)

@@ -69,7 +69,7 @@ class Rank:
     def report_state(self) -> None:
         trainer, user_state, config = self._trainer, {}, {}
         for key, value in list(trainer.user_state.items()):
-            with suppress(Exception):  # the checkpoint warns of what cannot be kept
+            with suppress(Exception):  # the checkpoint names what cannot be kept
                 user_state[key] = self._parcels.pack(value)
         if trainer._task and not self._has_sent_config:
             self._has_sent_config = True

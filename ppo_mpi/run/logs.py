@@ -14,6 +14,7 @@ from ppo_mpi.base.files import (
 )
 from ppo_mpi.base.messages import Console, LossTable, log
 from ppo_mpi.config.plan import plan_values
+from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.state import RunState
 from ppo_mpi.parallel.world import World
 from ppo_mpi.run.folder import RunFolder
@@ -69,10 +70,9 @@ class Logs:
             "steps_per_second": round((state.env_steps - state.env_steps_before_rollout) / lap, 3),
             **{name: round(t / world.size, 6) for name, t in zip(_TIMES, times, strict=True)},
         }
-        for name in sorted(row.keys() & logged.keys()):
-            log.warning(f"log({name}=...) is dropped: the run logs {name} itself.")
-        row |= {name: value for name, value in logged.items() if name not in row}
-        state.metrics = self._log(METRICS, "metrics", row)
+        if taken := row.keys() & logged.keys():
+            raise UsageError(f"The trainer logs {min(taken)} itself. Choose another name.")
+        state.metrics = self._log(METRICS, "metrics", row | logged)
         if self._folder:
             for name, other in others:
                 self._folder.append(name, finite_or_none(other))

@@ -1,12 +1,15 @@
 """The one way to save a run: a checkpoint between iterations, and then the policy files."""
 
 import hashlib
+import io
 import math
 import time
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from statistics import median_low
+from threading import Lock, RLock
+from types import FunctionType
 from typing import Any, Literal
 
 import numpy as np
@@ -39,6 +42,8 @@ SHARE, LEAST_SECONDS = 0.02, 1.0
 _SECONDS_A_WEIGHT = 16 / 100e6
 # Weights that grow by this factor in one iteration have diverged, though they are still finite.
 _LEAP = 100.0
+# These have no state for a resume to lose.
+_HANDLES = io.IOBase, FunctionType, type(Lock()), type(RLock())
 
 
 class Saver:
@@ -261,26 +266,23 @@ class Saver:
         """All of a checkpoint but its shards."""
         policies, user_state = self._learners_state(), {}
         for key, value in self._state.user_state.items():
-            try:
-                user_state[key] = packed(value)
-            except Unstorable as error:
-                log.warning(f"user_state[{key!r}] holds {error}, so it is not checkpointed.")
+            if isinstance(value, _HANDLES):
+                log.warning(f"user_state[{key!r}] is a handle, which a resume must make again.")
+            else:
+                user_state[key] = _packed(value, f"user_state[{key!r}]")
+        callback = None
+        if self._callback is not None:
+            callback = _packed(self._callback.state_dict(), "The callback's state_dict")
         return policies | {
             "config": storable(self.changes.config),
             "steering": vars(self.changes.state),
             "given": self._start.given,
             "config_file": self._start.config_file,
-            "callback": self._callback_state(),
+            "callback": callback,
             "run": policies["run"] | self._state.to_dict() | {"user_state": user_state},
             # The policy files are written after the checkpoint, and a kill may come between.
             "task": self._task.state_dict() | {"best": self._best and vars(self._best)},
         }
-
-    def _callback_state(self) -> Any:
-        try:
-            return packed(self._callback.state_dict()) if self._callback else None
-        except Unstorable as error:
-            raise UsageError(f"The callback's state_dict holds {error}. Leave that out.") from None
 
     def _shard_states(self) -> list[Row]:
         collected = [state for one in self._task.collectors for state in one.state_dicts()]
@@ -303,6 +305,16 @@ class Saver:
                 f"The checkpoint has {then} weights, but the network now has {now}. "
                 "Resume with the run's own model, hooks and environment."
             )
+
+
+def _packed(value: Any, name: str) -> Any:
+    try:
+        return packed(value)
+    except Unstorable as error:
+        raise UsageError(
+            f"{name} holds {error}, and would be lost on a resume. Keep that elsewhere, and its "
+            "state_dict() or its numbers here."
+        ) from None
 
 
 def _may_end_inside_iteration(plan: Config, state: RunState) -> bool:

@@ -148,10 +148,10 @@ def test_environments_do_not_share_the_generator_of_a_space_on_their_class():
 
 def test_columns_that_cannot_be_logged_are_named(capsys):
     trainer = tiny("run", env=Doors, info_keys="sucess", total_steps=1024)
-    trainer.fit(lambda *_: trainer.log(sucess=1))
-    warnings = capsys.readouterr().err
-    assert warnings.count("log(sucess=...) is dropped") == 1
-    assert warnings.count("No recent episode ended with info['sucess']") == 1
+    trainer.fit()
+    assert capsys.readouterr().err.count("No recent episode ended with info['sucess']") == 1
+    with pytest.raises(UsageError, match="logs sucess itself"):
+        tiny("again", env=Doors, info_keys="sucess").fit(lambda own, *_: own.log(sucess=1))
 
 
 def test_a_resumed_trainer_reads_the_size_that_it_was_just_given():

@@ -10,8 +10,10 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
+import pytest
+import torch
 
-from ppo_mpi import Trainer
+from ppo_mpi import Trainer, UsageError
 from tests.support.jobs import python
 from tests.support.runs import TINY, assert_same_run, tiny
 
@@ -56,6 +58,24 @@ def test_objects_come_back_with_their_classes():
     assert back.pop("rng").rand() == np.random.RandomState(3).rand()
     assert back == values
     assert repr(back) == repr(values)
+
+
+def test_a_multiplier_can_still_be_trained_and_a_handle_is_left_out(capsys):
+    trainer = tiny("run", total_steps=128)
+    with open("notes.txt", "w") as notes:
+        trainer.user_state |= {"multiplier": torch.ones(2, requires_grad=True), "notes": notes}
+        trainer.fit()
+    assert "user_state['notes'] is a handle" in capsys.readouterr().err
+    (multiplier,) = Trainer(resume="run").user_state.values()
+    (3 * multiplier).sum().backward()
+    assert multiplier.grad.tolist() == [3, 3]
+
+
+def test_state_that_a_resume_would_lose_is_refused():
+    trainer = tiny("run")
+    trainer.user_state["critic"] = torch.nn.Linear(2, 1)
+    with pytest.raises(UsageError, match=r"user_state\['critic'\] holds.*Linear.*state_dict"):
+        trainer.fit()
 
 
 def test_an_object_outlives_a_job_that_lacks_its_class_and_nothing_is_imported_for_it():
