@@ -3,13 +3,15 @@
 The code is kept in a folder outside the install, which one process fills while the others wait.
 """
 
+import glob
 import hashlib
 import inspect
 import os
+import pickle
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -18,7 +20,10 @@ import numba
 import numpy
 import platformdirs
 from llvmlite import binding
-from numba import cfunc, njit, types
+from numba import njit, types
+from numba.core import serialize
+from numba.core.caching import _cache_log
+from numba.core.ccallback import CFunc
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import typeof_impl
 
@@ -35,6 +40,10 @@ LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES or "+neon" i
 
 # No compiled code comes from these, so an edit to them leaves the cache good.
 _PLAIN_PYTHON = {"backend", "passes", "tape", "tracing", "user_code"}
+# The variables by which a user changes what Numba generates.
+_SETTINGS = "CPU_NAME", "CPU_FEATURES", "ENABLE_AVX", "OPT", "BOUNDSCHECK", "DISABLE_INTEL_SVML"
+# For another process that compiles the same function, and may have been suspended.
+_SECONDS_TO_WAIT = 60
 
 # For a short function that kernels call.
 inlined: Any = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True)  # type: ignore[call-overload]
@@ -64,13 +73,9 @@ class Kernel:
             if isinstance(callee := function.__globals__.get(name), Kernel):
                 binding.add_symbol(callee.name, callee.address)
         try:
-            with caching_in(_kernels_folder(), self.name) as is_first:
-                if is_first and not any(_kernels_folder().glob("*.ready")):
-                    print(
-                        f"Compiling the fused kernels, once, into {_kernels_folder()}",
-                        file=sys.stderr,
-                    )
-                self._code = cfunc(self.signature, cache=True, error_model="numpy")(function)
+            kinds = self.signature.args, self.signature.return_type
+            self._code = CFunc(function, kinds, locals={}, options={"error_model": "numpy"})
+            CodeFile(_kernels_folder(), self.name, _announce).compile(self._code)
         except Exception as error:
             raise CompileError(error) from error
         return cast(int, self._code.address)
@@ -82,17 +87,23 @@ def _kernels_folder() -> Path:
     return cache_folder(sources, (LANES, ADAM_BETAS, LOG_STD_BOUNDS))
 
 
+@cache
+def _announce() -> None:
+    if not glob.glob("*.nbc", root_dir=_kernels_folder()):
+        print(f"Compiling the fused kernels, once, into {_kernels_folder()}", file=sys.stderr)
+
+
 @typeof_impl.register(Kernel)
 def _as_external_function(kernel: Kernel, context: Any) -> Any:
     return types.ExternalFunction(kernel.name, kernel.signature)
 
 
 def cache_folder(sources: Iterable[Path], constants: Any = ()) -> Path:
-    """Numba notices a change only in a function's own file, so the name covers all that it uses."""
-    cpu = [binding.get_host_cpu_name(), get_host_cpu_features()]
-    cpu += [os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")]
-    files = [(str(path), path.stat().st_mtime, path.read_bytes()) for path in sources]
-    facts = [numba.__version__, numpy.__version__, sys.version, cpu, files, constants]
+    """Its name covers all that the code depends on, so nothing in it can go stale."""
+    cpu = binding.get_host_cpu_name(), get_host_cpu_features()
+    settings = [os.environ.get(f"NUMBA_{name}") for name in _SETTINGS]
+    files = [(path.name, path.read_bytes()) for path in sources]
+    facts = [numba.__version__, numpy.__version__, sys.version, cpu, settings, files, constants]
     name = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
     with suppress(OSError, RuntimeError):  # the latter where the user has no home
         root = os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir("ppo_mpi")
@@ -100,28 +111,56 @@ def cache_folder(sources: Iterable[Path], constants: Any = ()) -> Path:
         if os.access(folder, os.W_OK):
             return folder
     # Home is read-only on many clusters' nodes. The cache is code, so its place must be private.
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), suppress(OSError):
         warnings.simplefilter("ignore")  # that a batch job has no XDG_RUNTIME_DIR
         return platformdirs.user_runtime_path("ppo_mpi", version=name, ensure_exists=True)
+    return Path(os.devnull, name)  # where nothing is found, and nothing kept
 
 
-@contextmanager
-def caching_in(folder: Path, name: str) -> Iterator[bool]:
-    """Yields whether this process is the first to compile `name`. Any others wait for that one."""
-    ready = folder / f"{name}.ready"
-    with ExitStack() as undo:
-        undo.callback(setattr, numba.config, "CACHE_DIR", numba.config.CACHE_DIR)  # type: ignore[attr-defined]
-        numba.config.CACHE_DIR = str(folder)  # type: ignore[attr-defined]
-        if not ready.exists():
+class CodeFile:
+    """One function's code on disk, in place of Numba's cache, which trusts whatever it finds.
+
+    The file begins with a digest of its name and code. One that does not match it, or cannot be
+    read or written, costs a compilation and nothing else.
+    """
+
+    def __init__(self, folder: Path, name: str, on_miss: Callable[[], None] = lambda: None) -> None:
+        self._path, self._on_miss, self._held = folder / f"{name}.nbc", on_miss, ExitStack()
+
+    def compile(self, function: Any, *signature: Any) -> None:
+        """Compile a dispatcher or a C function of Numba's, which calls the two methods below."""
+        function._cache = self
+        with self._held:
+            function.compile(*signature)
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        if not (code := self._read()):
             from filelock import FileLock  # slow to import, and a warm start takes no lock
 
-            lock = FileLock(folder / f"{name}.lock")
-            undo.callback(lock.release)
-            with suppress(OSError):  # without locks, several compile; Numba writes atomically
-                lock.acquire()
-            if not ready.exists():
-                yield True
-                ready.touch()
-                return
-            lock.release()
-        yield False
+            with suppress(OSError, NotImplementedError):  # without the lock, several compile
+                lock = FileLock(self._path.with_suffix(".lock"), timeout=_SECONDS_TO_WAIT)
+                self._held.enter_context(lock)
+            code = self._read()
+        with suppress(Exception):  # as when a module that the code names has gone
+            return numba.core.compiler.CompileResult._rebuild(context, *pickle.loads(code))
+        return self._on_miss()
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        if result.library.has_dynamic_globals:  # addresses, which hold only in this process
+            return
+        code = serialize.dumps(result._reduce())
+        with suppress(OSError):
+            self._path.unlink(missing_ok=True)
+            self._path.write_bytes(self._digest(code) + code)
+            _cache_log("[cache] data saved to %r", str(self._path))
+
+    def _read(self) -> bytes:
+        with suppress(OSError):
+            content = self._path.read_bytes()
+            if content[:32] == self._digest(content[32:]):
+                return content[32:]
+        return b""
+
+    def _digest(self, code: bytes) -> bytes:
+        return hashlib.sha256(repr(self._path.parts[-2:]).encode() + code).digest()

@@ -1,17 +1,20 @@
 """What is compiled for a run, and what happens when nothing can be."""
 
+import errno
 import subprocess
 import sys
+from pathlib import Path
 
+import numba
 import pytest
 
-from ppo_mpi import UsageError
+from ppo_mpi import Trainer, UsageError
 from ppo_mpi.kernels import compiler
-from ppo_mpi.kernels.compiler import cache_folder
+from ppo_mpi.kernels.compiler import CodeFile, cache_folder
 from ppo_mpi.kernels.layers import ACTIVATIONS, standardize
 from ppo_mpi.tasks.backends import choose_backend
 from tests.support.both_backends import spec_of
-from tests.support.runs import TINY, summary, tiny
+from tests.support.runs import TINY, assert_same_run, summary, tiny
 
 
 def run_in_new_process(before, after=""):
@@ -42,7 +45,7 @@ def test_a_kernel_that_does_not_compile_sends_auto_to_torch_and_refuses_fused(mo
     def broken(*arguments, **options):
         raise KeyError("Unrecognized options")
 
-    monkeypatch.setattr(compiler, "cfunc", broken)
+    monkeypatch.setattr(compiler, "CFunc", broken)
     monkeypatch.delitem(vars(standardize), "address", raising=False)
     tiny("auto", total_steps=128).fit()
     assert summary("auto")["backend"] == "torch"
@@ -68,6 +71,58 @@ def test_a_home_that_cannot_be_written_leaves_a_private_cache_that_lasts(monkeyp
     assert folder.is_dir()
     assert folder.is_relative_to(tmp_path / "runtime")
     assert cache_folder([]) == folder != cache_folder([], constants=1)
+
+
+def compiled_through(folder, name, factor):
+    """The function's value at 1, and whether it had to be compiled."""
+    function, misses = numba.njit(lambda x: x * factor), []
+    CodeFile(folder, name, lambda: misses.append(name)).compile(function, (numba.int64,))
+    return function(1), bool(misses)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda code, other: b"",
+        lambda code, other: code[: len(code) // 2],
+        lambda code, other: code.replace(b"\x7fELF", b"\x7fELG"),
+        lambda code, other: code[::-1],
+        lambda code, other: other,
+    ],
+    ids=["empty", "truncated", "one byte", "garbage", "swapped"],
+)
+def test_a_damaged_file_in_the_cache_is_compiled_again_and_mended(tmp_path, damage):
+    assert compiled_through(tmp_path, "twice", 2) == (2, True)
+    assert compiled_through(tmp_path, "thrice", 3) == (3, True)
+    file = tmp_path / "twice.nbc"
+    file.write_bytes(damage(file.read_bytes(), (tmp_path / "thrice.nbc").read_bytes()))
+    assert [compiled_through(tmp_path, "twice", 2) for _ in range(2)] == [(2, True), (2, False)]
+
+
+def test_a_cache_that_cannot_be_used_costs_only_the_compilation(tmp_path, monkeypatch):
+    def full_disk(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (tmp_path / "file").touch()
+    for name in "f.nbc", "f.lock":
+        (tmp_path / "folders" / name).mkdir(parents=True)
+    for variable in "NUMBA_CACHE_DIR", "XDG_RUNTIME_DIR":
+        monkeypatch.setenv(variable, str(tmp_path / "file"))
+    for folder in tmp_path / "file", tmp_path / "folders", tmp_path / "deleted", cache_folder([]):
+        assert compiled_through(folder, "f", 2)[0] == 2
+    monkeypatch.setattr(Path, "write_bytes", full_disk)
+    assert compiled_through(tmp_path, "f", 2) == (2, True)
+
+
+def test_a_resume_with_an_emptied_kernel_stays_fused_and_exact(tmp_path, monkeypatch):
+    tiny("whole").fit()
+    tiny("parts", total_steps=256).fit()
+    (tmp_path / f"{standardize.name}.nbc").touch()
+    monkeypatch.setattr(compiler, "_kernels_folder", lambda: tmp_path)
+    monkeypatch.delitem(vars(standardize), "address", raising=False)
+    assert Trainer(resume="parts", total_steps=512).fit()["backend"] == "fused"
+    assert (tmp_path / f"{standardize.name}.nbc").stat().st_size
+    assert_same_run("whole", "parts")
 
 
 def test_an_activation_that_only_torch_has_takes_torch(monkeypatch):

@@ -21,7 +21,7 @@ from numba.core.typing.templates import builtin_registry
 from numba.extending import is_jitted
 
 from ppo_mpi.errors import UsageError
-from ppo_mpi.kernels.compiler import cache_folder, caching_in
+from ppo_mpi.kernels.compiler import CodeFile, cache_folder
 from ppo_mpi.tasks.compiled import kernel
 from ppo_mpi.tasks.compiled.env import CompiledEnv, params_class
 
@@ -80,11 +80,14 @@ class CompiledLoop:
         scope["elapsed_at"] = kernel.viewer(elapsed, types.int64[::1], kernel.ELAPSED)
         play = FunctionType(kernel.play.__code__, scope)
         play.__qualname__ = name
+        compiled = kernel.njit(play, nogil=True)
         try:
-            with caching_in(cache_folder(_SOURCES), name):
-                compiled = kernel.njit(signature, cache=functions.can_be_cached, nogil=True)(play)
+            if functions.can_be_cached:
+                CodeFile(cache_folder(_SOURCES), name).compile(compiled, signature)
+            compiled.compile(signature)
         except (numba.core.errors.NumbaError, numba.core.errors.UnsupportedBytecodeError) as error:
             raise self._explained(state, error) from None
+        compiled.disable_compile()
         if functions.can_be_cached:
             _LOADED[name] = compiled
         return compiled
