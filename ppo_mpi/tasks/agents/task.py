@@ -1,9 +1,13 @@
 """The task with several agents: their policies, their games, and the pool for self-play."""
 
+import math
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import OPTIONS, Config
@@ -11,7 +15,7 @@ from ppo_mpi.config.plan import check_plan
 from ppo_mpi.config.resolve import check_sizes
 from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.rollout import Report
-from ppo_mpi.learn.state import RunState
+from ppo_mpi.learn.state import Episode, RunState
 from ppo_mpi.nets.backend import Backend
 from ppo_mpi.nets.user_modules import hook_modules
 from ppo_mpi.parallel.world import World
@@ -26,6 +30,8 @@ from ppo_mpi.tasks.gym.group import Seeds
 
 
 class AgentsTask(ActorCriticTask):
+    _evaluator: AgentsEvaluator
+
     def __init__(self, config: Config, state: RunState, world: World) -> None:
         super().__init__(config, state, world)
         self._make = GameFactory(config)
@@ -58,9 +64,9 @@ class AgentsTask(ActorCriticTask):
         self.collectors = [
             AgentsCollector(table, shard) for shard in world.shards_of(config.shards)
         ]
-        # In self-play the agents' returns can cancel, so there the opponent is a random player.
-        teams = Team(roster, self._backends), Team(roster, None) if config.self_play else None
-        self._evaluator = AgentsEvaluator(config, self._make, *teams, self._rules, world.pulse)
+        team, pulse = Team(roster, self._backends), world.pulse
+        self._evaluator = AgentsEvaluator(config, self._make, team, None, self._rules, pulse)
+        self._is_contest = False
         kind = "turn-based" if game.is_turn_based else "parallel"
         policies = (f"policy {name} for {n} agent{'s' * (n > 1)}" for name, n in counts.items())
         self.title = f"{name_of(config.env)} ({kind}; {', '.join(policies)})"
@@ -74,12 +80,24 @@ class AgentsTask(ActorCriticTask):
         if self.config.self_play:
             self._pool.add(self._backends)
 
+    def evaluate(self) -> dict[str, float | None]:
+        self._look_for_contest()
+        opponent = Team(self._roster, None) if self._is_contest else None
+        self._evaluator = replace(self._evaluator, opponent=opponent)
+        scores = super().evaluate()
+        if self._is_contest and scores["return"] == self._state.best_return:
+            self._state.best_return = None  # a random player cannot part them, so take the later
+        return scores
+
     def end_iteration(self, report: Report) -> dict[str, Any]:
         config, state = self.config, self._state
         columns = [return_column(agent) for agent in self._roster.names]
         columns += [AGAINST_POOL] if config.self_play else []
         if config.self_play and state.iteration % config.pool_every == 0:
             self._pool.add(self._backends)
+        self._look_for_contest()
+        if self._is_contest and not state.plan.eval_every:
+            state.best_return = None  # so the latest policy is the best
         figures = state.episodes.figures(columns)
         return {name: figures[name] for name in columns}
 
@@ -87,15 +105,23 @@ class AgentsTask(ActorCriticTask):
         return []
 
     def state_dict(self) -> dict[str, Any]:
-        return {"agents": self._roster.names, "pool": self._pool.state_dict()}
+        pool = self._pool.state_dict()
+        return {"agents": self._roster.names, "pool": pool, "is_contest": self._is_contest}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._world.together(lambda: self._check_agents(state.get("agents")))
         self._pool.load_state_dict(state["pool"])
+        self._is_contest = state.get("is_contest", bool(self.config.self_play))
 
     def close(self) -> None:
         for collector in self.collectors:
             collector.close()
+
+    def _look_for_contest(self) -> None:
+        """Where one agent's gain is another's loss, their mean return says nothing of skill."""
+        episodes, names = self._state.episodes.latest, self._roster.names
+        if not self._is_contest and (self.config.self_play or _are_opposed(names, episodes)):
+            self._is_contest, self._state.best_return = True, None
 
     def _backend(self, policy: str) -> Backend:
         return self._maker.make(self.config.backend, self._roster.specs[policy])
@@ -111,6 +137,21 @@ class AgentsTask(ActorCriticTask):
                 f"The run has the agents {saved}, and the environment now has "
                 f"{self._roster.names}. Resume with the run's own environment."
             )
+
+
+def _are_opposed(agents: list[str], episodes: Sequence[Episode]) -> bool:
+    """Whether some agent's return falls as the others' sum rises, beyond what chance would give."""
+    if len(episodes) < 10:
+        return False
+    columns = [return_column(agent) for agent in agents]
+    own = np.array([[episode[4].get(column, 0.0) for column in columns] for episode in episodes])
+    own -= own[0]  # so that a return that never changes is exactly 0
+    own -= own.mean(axis=0)
+    others = own.sum(axis=1, keepdims=True) - own
+    spread = np.sqrt((own**2).sum(axis=0) * (others**2).sum(axis=0))
+    # Four standard errors of a correlation; or among few episodes, returns that cancel exactly.
+    least = min(4 / math.sqrt(len(episodes)), 1 - 1e-9)
+    return bool(((own * others).sum(axis=0) < -least * spread).any())
 
 
 def _check_options(config: Config, roster: Roster) -> None:

@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 from ppo_mpi import UsageError, evaluate, evaluate_policy, export, load_policy, plot
-from tests.support.games import Meadow, Nim, Scripted
+from tests.support.games import Meadow, Nim, Scripted, Secret
 from tests.support.runs import rows, tiny
 
 
@@ -36,6 +36,58 @@ def test_self_play_learns_nim_and_beats_a_random_player_and_an_untrained_run(cap
         assert [own["wins"] + own["losses"] for own in seats.values()] == [20, 20]
         assert all(own["wins"] >= 14 for own in seats.values())
     assert evaluate_policy("untrained", 40, opponent="run")["mean_return"] < -0.4
+
+
+class TiringNim(Nim):
+    """Nearly zero-sum: the loser also pays for each stone that the winner took last."""
+
+    def step(self, action):
+        if action is not None and action + 1 == self.stones:
+            super().step(action)
+            loser = min(self.rewards, key=self.rewards.get)
+            self.rewards[loser] -= 0.1 * action
+            self._cumulative_rewards[loser] -= 0.1 * action
+        else:
+            super().step(action)
+
+
+def policy_files(run):
+    return [Path(run, f"{name}.safetensors").read_bytes() for name in ("best_policy", "policy")]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"self_play": 0.5}, {}, {"policies": "separate"}, {"env": TiringNim, "total_steps": 1024}],
+    ids=str,
+)
+def test_in_a_contest_with_no_evaluation_the_best_policy_is_the_latest(options):
+    tiny("run", **{"env": Nim} | options).fit()
+    best, latest = policy_files("run")
+    assert best == latest
+
+
+def test_a_contest_is_evaluated_against_a_random_player_also_after_a_resume():
+    options = {"env": Nim, "eval_every": 128, "eval_episodes": 9, "seed": 0}
+    tiny("whole", **options).fit()
+    tiny("parts", **options).fit(lambda trainer, epoch, _: epoch == 4 and trainer.stop())
+    tiny("parts", resume="parts", **options).fit()
+    assert policy_files("whole") == policy_files("parts")
+    # Nine wins and losses cannot cancel, as a policy's against itself would.
+    scores = [row["eval_return"] for row in rows("whole", "metrics")]
+    assert all(scores)
+    assert evaluate_policy("whole", 9, best=True, opponent="random")["mean_return"] == max(scores)
+
+
+def test_agents_that_gain_together_keep_the_policy_from_before_their_return_fell():
+    class Fading(Secret):
+        loss = 0
+
+        def step(self, actions):
+            obs, rewards, *others = super().step(actions)
+            return obs, {agent: reward - self.loss for agent, reward in rewards.items()}, *others
+
+    tiny("run", env=Fading, total_steps=256).fit(lambda *_: setattr(Fading, "loss", 100))
+    assert policy_files("run")[0] != policy_files("run")[1]
 
 
 def test_evaluate_gives_each_agent_s_return_and_the_team_s(capsys):
