@@ -358,6 +358,9 @@ class Moves:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._tracks, self._first, self._rewards = state["tracks"], state["first"], state["rewards"]
         self._under_way, self._discounted = set(state["under_way"]), dict(state["discounted"])
+        obs, (own,) = state["moves"]["obs"], self._moves
+        if "mask" in own["obs"]:  # a run may have been stored before its game had masks
+            obs.setdefault("mask", np.ones((len(self._tracks), own["obs"]["mask"].shape[1]), bool))
         self._keep(state["moves"], list(range(len(self._tracks))))
 
     def _link_to_carried(self, moves: Tree, carried: list[int]) -> None:

@@ -6,18 +6,25 @@ An agent is known by its place in `possible_agents`.
 import math
 import sys
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from ppo_mpi.base.messages import log
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
+from ppo_mpi.learn.state import Call
+from ppo_mpi.tasks.agents.masks import GameMasks
+from ppo_mpi.tasks.agents.openspiel import mend_openspiel
 from ppo_mpi.tasks.gym.checks import as_float
 from ppo_mpi.tasks.gym.factory import EnvFactory, logging_warnings
+from ppo_mpi.tasks.gym.wrappers import call_env
 
 # The checks that cost time cover this many of an environment's first steps.
 _CHECKED_STEPS = 200
+# RLlib's key among the terminations and truncations, which ends the game for everyone.
+_ALL = "__all__"
 
 
 class Seen(NamedTuple):
@@ -55,6 +62,18 @@ class Game(ABC):
         self._steps = 0
 
     @property
+    def layers(self) -> list[Any]:
+        """Each wrapper from the outermost in, and then the environment."""
+        layers = [self.env]
+        while (outer := layers[-1]) is not (inner := self.env.unwrapped):
+            layers.append(vars(outer).get("aec_env", vars(outer).get("env", inner)))
+        return layers
+
+    @cached_property
+    def masks(self) -> GameMasks | None:
+        return GameMasks.find(self.layers, self.is_turn_based)
+
+    @property
     def is_new(self) -> bool:
         return self._steps < _CHECKED_STEPS
 
@@ -78,6 +97,11 @@ class Game(ABC):
         """`actions` has one for each of `acting`."""
         self._steps += 1
         return self._step(actions)
+
+    def call(self, call: Call) -> None:
+        call_env(self.env, call)
+        if self.acting and self.masks:
+            self.masks.forget()
 
     @abstractmethod
     def observations(self) -> dict[int, Any]:
@@ -105,9 +129,22 @@ class Game(ABC):
                 agent, f"has no entry in the {name}. Give one for each live agent"
             ) from None
 
+    def _ending(self, agent: Any, terminations: Any, truncations: Any) -> bool | None:
+        """Whether the agent was terminated, if it has finished. Its own flags come first."""
+        if _ALL not in terminations and _ALL not in truncations:
+            self._entry(terminations, agent, "terminations")
+            if not terminations[agent]:
+                self._entry(truncations, agent, "truncations")
+        for key in agent, _ALL:
+            if terminations.get(key) or truncations.get(key):
+                return bool(terminations.get(key))
+        return None
+
     def _rewards(self, table: Any) -> dict[int, float]:
         rewards = {}
         for agent, given in table.items():
+            if agent == _ALL:
+                continue
             try:
                 reward = as_float(given)
             except (TypeError, ValueError, RuntimeError):
@@ -118,6 +155,8 @@ class Game(ABC):
         return rewards
 
     def _look(self) -> None:
+        if self.masks:
+            self.masks.forget()
         self.view = self.viewer(self) if self.viewer else None
 
 
@@ -138,18 +177,16 @@ class ParallelGame(Game):
         for place in actions:
             agent = self.agents[place]
             self._entry(rewards, agent, "rewards")
-            terminated = self._entry(terminations, agent, "terminations")
-            if terminated or self._entry(truncations, agent, "truncations"):
+            if (terminated := self._ending(agent, terminations, truncations)) is not None:
                 is_needed = self.keeps_every_final or not terminated
                 obs = self._entry(self._obs, agent, "observations") if is_needed else None
-                left[place] = Left(bool(terminated), Seen(obs, infos.get(agent, {})))
+                left[place] = Left(terminated, Seen(obs, infos.get(agent, {})))
                 self._finished.add(agent)
-                if agent in live:
-                    fault = "has finished, but stays in `agents`"
-                    log.warning(f"{self.breach(agent, fault)} It no longer acts.")
             elif agent not in live:
                 raise self.breach(agent, "left `agents`, but was neither terminated nor truncated")
         self._finished.intersection_update(live)  # one that has gone may join again
+        if _is_over(terminations, truncations):
+            self._finished.update(live)
         self._find_acting(infos)
         return Outcome(self._rewards(rewards), left)
 
@@ -169,11 +206,17 @@ class TurnBasedGame(Game):
 
     is_turn_based = True
 
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        # What `last()` may be telling. Each of these leaves no doubt that `rewards` is right.
+        self._last_tells = {"since its move", "since the reset", "nothing"}
+
     def observations(self) -> dict[int, Any]:
         return {self._place(agent): self.env.observe(agent) for agent in self.env.agents}
 
     def _begin(self, returned: Any) -> None:
         self._since_move: dict[int, float] = {}
+        self._since_reset: Counter[int] = Counter()
         self._look()
         self._find_acting()
 
@@ -184,13 +227,11 @@ class TurnBasedGame(Game):
         env.step(action)
         rewards = self._rewards(env.rewards)
         if self.is_new:
-            self._since_move[place] = 0.0
-            for other in rewards.keys() & self._since_move.keys():
-                self._since_move[other] += rewards[other]
+            self._check_rewards(place, rewards)
         self._look()
         live, left = env.agents, {}
         for agent in (agent for agent in before if agent not in live):
-            if not (env.terminations.get(agent) or env.truncations.get(agent)):
+            if not any(flags.get(key) for flags in self._flags for key in (agent, _ALL)):
                 raise self.breach(agent, "left `agents`, but was neither terminated nor truncated")
             left[self._places[agent]] = self._left(agent)
         return Outcome(rewards, left | self._find_acting())
@@ -200,16 +241,13 @@ class TurnBasedGame(Game):
         env, left = self.env, {}
         self.acting = {}
         while live := env.agents:
+            if _is_over(*self._flags):
+                return left | {self._place(agent): self._left(agent) for agent in live}
             agent = env.agent_selection
             place = self._place(agent)
             if agent not in live:
                 raise self.breach(agent, "is selected, but is not in `agents`")
-            if self.is_new:
-                self._check_reward(agent, place)
-            if not (
-                self._entry(env.terminations, agent, "terminations")
-                or self._entry(env.truncations, agent, "truncations")
-            ):
+            if self._ending(agent, *self._flags) is None:
                 self.acting = {place: Seen(env.observe(agent), env.infos.get(agent, {}))}
                 break
             left[place] = self._left(agent)
@@ -220,19 +258,38 @@ class TurnBasedGame(Game):
                 )
         return left
 
+    @property
+    def _flags(self) -> tuple[Any, Any]:
+        return self.env.terminations, self.env.truncations
+
     def _left(self, agent: Any) -> Left:
-        terminated = bool(self.env.terminations.get(agent))
+        terminated = bool(self._ending(agent, *self._flags))
         obs = self.env.observe(agent) if self.keeps_every_final or not terminated else None
         return Left(terminated, Seen(obs, self.env.infos.get(agent, {})))
 
-    def _check_reward(self, agent: Any, place: int) -> None:
-        summed = self._since_move.pop(place, None)
-        told = getattr(self.env, "_cumulative_rewards", {}).get(agent)
-        if summed is None or told is None:
+    def _check_rewards(self, mover: int, rewards: dict[int, float]) -> None:
+        """Against what `last()` tells the agent that is up next."""
+        self._since_move[mover] = 0.0
+        self._since_reset.update(rewards)
+        for other in rewards.keys() & self._since_move.keys():
+            self._since_move[other] += rewards[other]
+        agent = self.env.agent_selection
+        told, place = (
+            getattr(self.env, "_cumulative_rewards", {}).get(agent),
+            self._places.get(agent),
+        )
+        if told is None or place not in self._since_move:
             return
-        if abs(summed - told) > 1e-4 * (1 + abs(summed)):
-            fault = "gets another reward from last() than `rewards` have given it since its move"
-            log.warning(f"{self.breach(agent, fault)} Training uses `rewards`, after each step.")
+        told, summed = as_float(told), self._since_move[place]
+        sums = {"since its move": summed, "since the reset": self._since_reset[place], "nothing": 0}
+        self._last_tells &= {k for k, v in sums.items() if abs(v - told) <= 1e-4 * (1 + abs(v))}
+        if not self._last_tells:
+            raise self.breach(
+                agent,
+                f"gets {told:g} from last(), but `rewards` gave it {summed:g} since its move, and "
+                "either may be meant. In each step, set all of `rewards`, zero the mover's "
+                "_cumulative_rewards, and then call _accumulate_rewards",
+            )
 
 
 class GameFactory:
@@ -248,9 +305,16 @@ class GameFactory:
                 f"env={self._factory.name} returned the same object twice, so several games would "
                 "step one environment. Make it return a new one on each call."
             )
+        mend_openspiel(env.unwrapped)
+        if type(env).__name__ == "turn_based_aec_to_parallel_wrapper":
+            env = env.aec_env  # it asks all agents for a move, and plays only one of them
         is_parallel = isinstance(env, sys.modules["pettingzoo"].ParallelEnv)
         self._made[id(env.unwrapped)] = game = (ParallelGame if is_parallel else TurnBasedGame)(env)
         return game
+
+
+def _is_over(terminations: Any, truncations: Any) -> bool:
+    return bool(terminations.get(_ALL) or truncations.get(_ALL))
 
 
 def _dicts(returned: Any, method: str, *names: str) -> Any:

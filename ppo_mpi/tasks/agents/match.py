@@ -11,7 +11,6 @@ from ppo_mpi.tasks.agents.games import Game, Outcome
 from ppo_mpi.tasks.agents.roster import Roster, Sight
 from ppo_mpi.tasks.gym.group import Seeds
 from ppo_mpi.tasks.gym.restore import KEPT_ACTIONS, why_not_reenacted
-from ppo_mpi.tasks.gym.wrappers import call_env
 
 # In place of a slot of the pool: the policy that is being trained.
 LIVE = -1
@@ -75,7 +74,7 @@ class Match:
         return t, self.index, sum(earned.values()) / len(earned), self.length, values
 
     def call(self, call: Call) -> None:
-        call_env(self.game.env, call)
+        self.game.call(call)
         self._calls.append((self.length, call))
 
     def state_dict(self) -> dict[str, Any]:

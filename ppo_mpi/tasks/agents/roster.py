@@ -51,7 +51,7 @@ class Roster:
         infos = getattr(game.env, "infos", None) or dict(
             enumerate(s.info for s in game.acting.values())
         )
-        has_masks = any(MASK_KEY in info for info in infos.values())
+        has_masks = bool(game.masks) or any(MASK_KEY in info for info in infos.values())
         self.specs: dict[str, ModelSpec] = {}
         for number, policy in enumerate(dict.fromkeys(self.policy_of)):
             own = replace(config, seed=policy_seed(config.seed, number))
@@ -229,7 +229,11 @@ class OpponentPool:
 
 
 def _mask(sight: Sight, action: ActionCodec) -> np.ndarray:
-    mask = action.flat_mask(sight.seen.info.get(MASK_KEY))
+    game, info = sight.game, sight.seen.info
+    if game.masks and MASK_KEY not in info:
+        mask = game.masks.of(game.agents[sight.agent], action)
+    else:
+        mask = action.flat_mask(info.get(MASK_KEY))
     if len(mask) != action.logits:
         raise _breach(sight, f"has a mask of {len(mask)} entries, for {action.logits} actions")
     return mask

@@ -67,15 +67,6 @@ def test_a_breach_of_the_api_is_named_with_its_agent(env, words):
         tiny("run", env=env).fit()
 
 
-def test_rewards_that_last_does_not_confirm_earn_a_warning(capsys):
-    class Forgetful(Scripted):
-        def _accumulate_rewards(self):
-            pass
-
-    tiny("run", env=Forgetful).fit()
-    assert "agent 'a' gets another reward from last()" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize(
     ("options", "words"),
     [
