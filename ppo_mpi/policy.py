@@ -1,7 +1,6 @@
 """A trained policy, for use with no MPI and no environment."""
 
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -63,11 +62,9 @@ class Policy:
         count = self._batch_size(observation)
         obs = self._encoded(observation, action_mask, count)
         if self._expects_mask and "mask" not in obs:
-            self._expects_mask = False
-            warnings.warn(
-                "This policy was trained with action masks, but predict was given none, so it may "
-                "choose an illegal action. Pass action_mask=...",
-                stacklevel=2,
+            raise UsageError(
+                "This policy was trained with action masks, and predict was given none, so it "
+                "cannot tell which actions are legal. Pass action_mask=..., all true if all are."
             )
         memory = self._memory_for(count or 1, np.asarray(episode_start, bool))
         action, _, _, self._memory = self._backend.act(self._with_blanks(obs), None, memory, 0)

@@ -180,12 +180,10 @@ def test_a_model_with_no_name_is_passed_again_and_must_be_the_same():
     np.testing.assert_array_equal(weight.detach(), stored)
 
 
-def test_predict_warns_once_if_it_lacks_the_mask_that_training_had(recwarn):
+def test_predict_is_refused_whenever_it_lacks_the_mask_that_training_had():
     tiny("run", env=Recall, env_kwargs={"masks": "info"}, total_steps=128).fit()
     policy, obs = load_policy("run"), np.zeros(2, np.float32)
-    recwarn.clear()
-    policy.predict(obs, action_mask=[0, 0, 1, 1])
-    assert not recwarn
-    policy.predict(obs)
-    policy.predict(obs)
-    assert ["action_mask" in str(warning.message) for warning in recwarn] == [True]
+    for one_or_batch in obs, np.stack([obs, obs]):
+        with pytest.raises(UsageError, match="trained with action masks"):
+            policy.predict(one_or_batch)
+        assert policy.predict(obs, action_mask=[0, 0, 0, 1]) == 3
