@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar
+from urllib.parse import unquote
 
 from ppo_mpi.base.files import SUMMARY, read_json, write_json
 from ppo_mpi.config.naming import check_signature, load_named
@@ -21,6 +22,7 @@ from ppo_mpi.run.sinks import IterationSink
 _PROJECT = "ppo_mpi"
 _SECONDS_BETWEEN_SENDS = 1.0
 _ROWS_A_SEND = 200
+_LOCAL_STORE = re.compile(r"(?P<scheme>sqlite:///|file:(?://)?)?(?P<path>(?!databricks$)[^:]+)")
 # As a run ends, it waits this long for a tracker that makes no progress.
 _PATIENCE_SECONDS = 60.0
 
@@ -58,9 +60,7 @@ class Tracker(IterationSink):
         super().__init__()
         self._folder, self._options = folder, options
         self._record = folder / f"{self.library}.json"
-        known = read_json(self._record)
-        self._id: str | None = known.get("id")
-        self._sent_steps: float = known.get("env_steps", 0)
+        self._known: dict[str, Any] = {"id": None, "env_steps": 0} | read_json(self._record)
         self._waiting: deque[dict[str, float]] = deque()
         self._closing = threading.Event()
         self._error: BaseException | None = None
@@ -71,23 +71,22 @@ class Tracker(IterationSink):
     def write_figures(self, figures: dict[str, float]) -> None:
         if self._error:
             raise self._error
-        if figures["env_steps"] > self._sent_steps:  # a resume after a crash repeats rows
-            self._waiting.append(figures)
+        self._waiting.append(figures)
 
     def close(self) -> None:
         self._closing.set()
         before = None
-        while self._thread.is_alive() and before != self._sent_steps:
-            before = self._sent_steps
+        while self._thread.is_alive() and before != self._known["env_steps"]:
+            before = self._known["env_steps"]
             self._thread.join(_PATIENCE_SECONDS)
         if self._error or self._thread.is_alive():
             raise self._error or TimeoutError(f"no answer in {_PATIENCE_SECONDS:g} s")
 
     def _work(self) -> None:
         try:
-            if (found := self._open(self._id)) != self._id:
-                self._id = found
-                self._remember()
+            if (found := self._open(self._known["id"])) != self._known["id"]:
+                self._known |= {"id": found, "env_steps": 0}
+            self._remember()
             while not self._closing.wait(_SECONDS_BETWEEN_SENDS):
                 self._send_waiting()
             self._send_waiting()
@@ -98,12 +97,14 @@ class Tracker(IterationSink):
     def _send_waiting(self) -> None:
         while self._waiting:
             rows = [self._waiting.popleft() for _ in range(min(len(self._waiting), _ROWS_A_SEND))]
-            self._send(rows)
-            self._sent_steps = rows[-1]["env_steps"]
-            self._remember()
+            # A resume catches up from the first row, and after a crash it repeats some.
+            if rows := [row for row in rows if row["env_steps"] > self._known["env_steps"]]:
+                self._send(rows)
+                self._known["env_steps"] = rows[-1]["env_steps"]
+                self._remember()
 
     def _remember(self) -> None:
-        write_json(self._record, {"id": self._id, "env_steps": self._sent_steps}, sync=False)
+        write_json(self._record, self._known, sync=False)
 
     def _open(self, run_id: str | None) -> str:
         """Go on with the tracker's run, or start one. Returns its id."""
@@ -149,16 +150,36 @@ class Mlflow(Tracker):
     def _open(self, run_id: str | None) -> str:
         import mlflow
         from mlflow.entities import Param
+        from mlflow.exceptions import MlflowException
 
         # The runs of a sweep would all create a new database's tables at once, and spoil them.
         with _one_at_a_time(self._folder.parent):
-            client = self._client = mlflow.MlflowClient()
-        if run_id:
-            client.update_run(run_id, status="RUNNING")
-            return run_id
+            client = self._client = mlflow.MlflowClient(self._store())
+        try:
+            if run_id:
+                client.update_run(run_id, status="RUNNING")
+                return run_id
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
         run_id = client.create_run(self._experiment(), run_name=self._folder.name).info.run_id
         client.log_batch(run_id, params=[Param(k, str(v)[:500]) for k, v in self._options.items()])
         return run_id
+
+    def _store(self) -> str:
+        """MLflow looks for a local store from the working folder, which a resume may not share."""
+        import mlflow
+
+        uri = mlflow.get_tracking_uri()
+        if not (local := _LOCAL_STORE.fullmatch(uri)):
+            return uri
+        scheme, path = local["scheme"] or "", local["path"]
+        last = _LOCAL_STORE.fullmatch(self._known.get("store", ""))
+        is_chosen = mlflow.is_tracking_uri_set() and path.startswith("/")
+        if last and not is_chosen and os.path.exists(unquote(last["path"])):
+            return last[0]
+        self._known["store"] = scheme + os.path.abspath(path)
+        return self._known["store"]
 
     def _experiment(self) -> str:
         from mlflow.exceptions import MlflowException
@@ -182,11 +203,11 @@ class Mlflow(Tracker):
             for row in rows
             for name, value in row.items()
         ]
-        self._client.log_batch(str(self._id), metrics)
+        self._client.log_batch(self._known["id"], metrics)
 
     def _finish(self, status: str) -> None:
         ending = {"finished": "FINISHED", "stopped": "KILLED"}.get(status, "FAILED")
-        self._client.set_terminated(str(self._id), ending)
+        self._client.set_terminated(self._known["id"], ending)
 
 
 @contextmanager

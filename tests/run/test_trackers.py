@@ -125,3 +125,26 @@ def test_a_tracker_that_never_answers_does_not_hold_up_the_run(monkeypatch, caps
 def test_a_mistyped_tracker_is_refused():
     with pytest.raises(UsageError, match="Did you mean wandb"):
         tiny("a", sinks=["wanb"]).fit()
+
+
+@pytest.mark.parametrize("uri", ["", "mlruns"])
+def test_mlflow_keeps_its_local_store_when_a_resume_has_another_working_folder(
+    uri, monkeypatch, tmp_path
+):
+    tiny("earlier", sinks=["mlflow"], total_steps=128).fit()  # so that ./mlruns is the default
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    tiny("a", sinks=["mlflow"], total_steps=128).fit()
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    Trainer(resume="../a", total_steps=256).fit()
+    assert not list(Path().iterdir())
+    monkeypatch.chdir(tmp_path)
+    found = [history for run, history in mlflow_runs() if run.info.run_name == "a"]
+    assert found == [[(128, 8), (256, 16)]]
+
+
+def test_an_mlflow_store_that_lacks_the_run_gets_all_of_its_rows(monkeypatch, tmp_path):
+    tiny("a", sinks=["mlflow"], total_steps=128).fit()
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "other").as_uri())
+    Trainer(resume="a", total_steps=256).fit()
+    assert [history for _, history in mlflow_runs()] == [[(128, 8), (256, 16)]]
