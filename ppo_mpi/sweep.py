@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from ppo_mpi.base.files import GIVEN, SUMMARY, holds_run, read_json
+from ppo_mpi.base.files import CHANGES, GIVEN, SUMMARY, holds_run, read_json, read_rows
 from ppo_mpi.base.messages import Console
 from ppo_mpi.config.flags import Parser, parse_flags, run_command
 from ppo_mpi.config.options import LOCATION_OPTIONS, OPTIONS
@@ -37,6 +37,7 @@ from ppo_mpi.parallel import process
 from ppo_mpi.parallel.signals import STOP_SIGNALS
 
 LOG = "train.log"
+_LIMITS = {name for name, option in OPTIONS.items() if option.group == "Limits"}
 _POLL_SECONDS = 0.05
 _MAX_POINTS = 100_000
 _LONGEST_NAME = 200
@@ -54,12 +55,24 @@ class Point:
     @property
     def is_finished(self) -> bool:
         """A run that finished under other limits is not."""
-        summary = read_json(self.folder / SUMMARY)
-        limits = (name for name in self.options if OPTIONS[name].group == "Limits")
-        plan = summary.get("plan", {})
-        return summary.get("status") == "finished" and all(
-            self.options[name] == plan.get(name) for name in limits
-        )
+        status = read_json(self.folder / SUMMARY).get("status")
+        return status == "finished" and not self.changed_limits()
+
+    def changed_limits(self) -> dict[str, Any]:
+        """Those that differ from the stored run's. One that is no longer given has its default."""
+        from ppo_mpi.config.resolve import resolve
+
+        if not (plan := read_json(self.folder / SUMMARY).get("plan")):
+            return {}
+        was_given = dict.fromkeys(read_json(self.folder / GIVEN), True)
+        for row, _ in read_rows(self.folder / CHANGES):
+            was_given |= dict.fromkeys(row["values"], row["source"] == "resume")
+        limits = {name: value for name, value in self.options.items() if name in _LIMITS}
+        if dropped := [name for name in _LIMITS - limits.keys() if was_given.get(name)]:
+            with Console(is_root=False):  # the run itself says what there is to say
+                defaults = resolve(self.options, 1)
+            limits |= {name: getattr(defaults, name) for name in dropped}
+        return {name: value for name, value in limits.items() if value != plan.get(name)}
 
 
 class Outcome(NamedTuple):
@@ -195,8 +208,8 @@ def _check_same_experiment(folder: Path, options: dict[str, Any]) -> None:
     if not (holds_run(folder) and (folder / GIVEN).is_file()):
         return
     there, here = decode(read_json(folder / GIVEN), {}), json.loads(json.dumps(storable(options)))
-    for name, option in OPTIONS.items():
-        may_change = name in (*INCIDENTAL_OPTIONS, *LOCATION_OPTIONS) or option.group == "Limits"
+    for name in OPTIONS:
+        may_change = name in (*INCIDENTAL_OPTIONS, *LOCATION_OPTIONS, *_LIMITS)
         if repr(there.get(name, ...)) != repr(here.get(name, ...)) and not may_change:
             was, now = (f"{name}={o[name]!r}" if name in o else f"no {name}" for o in (there, here))
             raise UsageError(
@@ -230,17 +243,24 @@ def _train(point: Point, flags: Sequence[str], abandoned: threading.Event) -> tu
     point.folder.mkdir(parents=True, exist_ok=True)
     place = f"--{'resume' if holds_run(point.folder) else 'out'}={point.folder}"
     command = [sys.executable, "-m", process.__name__, "ppo_mpi.train", *flags, *point.flags, place]
+    for name, value in point.changed_limits().items():
+        command += [] if name in point.options else [f"{flag_of(name)}={as_typed(value)}"]
     with (point.folder / LOG).open("a+b") as log:
         start, was_told = log.tell(), False
         # If the sweep is killed, the child's input closes, at which it ends itself.
         with subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=process.child_environment()
+            command,
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            env=process.child_environment(),
+            start_new_session=True,
         ) as child:
             while child.poll() is None and not abandoned.wait(_POLL_SECONDS):
                 if STOP_SIGNALS.received and not was_told:
                     was_told = True
                     child.terminate()
-            child.kill()  # if it was abandoned
+            process.end_family(child.pid)  # it was abandoned, or may have left workers
         log.seek(start)
         return child.returncode, log.read().decode(errors="replace").strip().splitlines()
 

@@ -9,11 +9,11 @@ from ppo_mpi.parallel.process import child_environment
 from ppo_mpi.sweep import grid_points
 from tests.support.jobs import command, started
 from tests.support.processes import all_gone, ranks_of, wait_until
-from tests.support.runs import assert_same_run, rows, summary, tiny, tiny_flags
+from tests.support.runs import TINY, assert_same_run, rows, summary, tiny, tiny_flags
 
 # It holds seed 2's runs in their third iteration for as long as the file "hold" exists.
 GATE = """
-import os, time
+import os, subprocess, time
 
 class Gate:
     def __init__(self, folder, options):
@@ -21,12 +21,25 @@ class Gate:
 
     def write(self, kind, row):
         while self.holds and row["iteration"] == 3 and os.path.exists("hold"):
+            if not (self.folder / "held").exists():
+                self.start_workers()
             (self.folder / "held").touch()
             time.sleep(0.02)
+
+    def start_workers(self):
+        # A child, one with a session of its own, and an orphan.
+        pids = [subprocess.Popen(["sleep", "90"], start_new_session=own).pid for own in (0, 1)]
+        pids.append(int(subprocess.check_output("sleep 90 >&- & echo $!", shell=True)))
+        with open("workers", "a") as file:
+            print(*pids, file=file)
 
     def close(self):
         pass
 """
+
+
+def workers():
+    return list(map(int, Path("workers").read_text().split()))
 
 
 def names(*grid, seeds=(), **shared):
@@ -42,8 +55,8 @@ def test_a_sweep_that_is_killed_halfway_and_run_again_equals_its_runs_made_one_b
         wait_until(lambda: len(list(Path("s").glob("*/held"))) == 2)
         children = ranks_of(process)
         process.kill()
-    assert len(children) == 2
-    wait_until(lambda: all_gone(children))
+    assert (len(children), len(workers())) == (2, 6)
+    wait_until(lambda: all_gone(children + workers()), 20)
     Path("hold").unlink()
 
     assert "4 of 6 runs in s are left" in command("sweep", *words).stdout
@@ -84,7 +97,7 @@ def test_a_second_interrupt_ends_a_run_that_does_not_stop():
         wait_until(Path("s/seed=2/held").exists)
         children = ranks_of(process)
         wait_until(lambda: process.send_signal(signal.SIGINT) or process.poll(), 30, pause=0.5)
-    assert (process.returncode, all_gone(children)) == (130, True)
+    assert (process.returncode, all_gone(children + workers())) == (130, True)
     assert os.listdir("s") == ["seed=2"]
 
 
@@ -97,6 +110,20 @@ def test_a_higher_limit_goes_on_from_a_finished_run_but_other_options_are_refuse
         assert sweep.main([*words, *tiny_flags(total_steps=640, quiet=False)]) == 0
         assert f"{left} of 1 runs" in capsys.readouterr().out.splitlines()[0]
     assert len(rows("s/seed=1", "metrics")) == 5
+
+
+def test_a_limit_that_is_no_longer_given_no_longer_ends_the_run():
+    assert tiny("s/seed=1", seed=1, target_return=1.0).fit()["env_steps"] < 512
+    assert sweep.main(["--seeds", "1", "--out", "s", *tiny_flags()]) == 0
+    tiny("whole", seed=1).fit()
+    assert_same_run("s/seed=1", "whole")
+
+
+def test_a_dropped_limit_gives_way_to_the_default():
+    tiny("s/seed=1", seed=1, total_steps=128, max_grad_steps=500).fit()
+    shared = {name: value for name, value in TINY.items() if name != "total_steps"}
+    (point,) = grid_points([], ["1"], shared, Path("s"))
+    assert point.changed_limits() == {"total_steps": 1_000_000, "max_grad_steps": None}
 
 
 def test_a_points_folder_depends_on_neither_spelling_nor_order():

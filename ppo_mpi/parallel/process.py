@@ -151,10 +151,21 @@ def child_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not _OF_A_JOB.fullmatch(name)}
 
 
+def end_family(pid: int) -> None:
+    """Kill a process's descendants, and then its group if it leads one, which has its orphans."""
+    import psutil
+
+    with suppress(psutil.Error):
+        for descendant in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.Error):
+                descendant.kill()
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
 def end_now() -> NoReturn:
-    """With the workers that its environments started, if this process leads their group."""
-    if os.getpgrp() == os.getpid():
-        os.killpg(0, signal.SIGKILL)
+    """With the workers that its environments started."""
+    end_family(os.getpid())
     os._exit(1)
 
 
