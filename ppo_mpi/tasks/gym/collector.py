@@ -81,19 +81,12 @@ class EnvCollector:
         self._carried = {name: np.zeros(len(self.envs.indices), t) for name, t in _CARRIED.items()}
 
     def collect(self, num_envs: int, steps: int) -> list[Rollout]:
-        self._resize(envs_of(self.shards, self.config.shards, num_envs))
-        codec, count = self.envs.codecs.action, len(self.envs.indices)
-        noise = np.empty((steps, count, codec.width), np.float32)
-        for position, rng in enumerate(self._rngs):
-            own = noise[:, position :: len(self.shards)]
-            own[...] = codec.noise(rng, steps, own.shape[1])
-            key = int(rng.integers(2**62))
+        noise, memory, key = self._draw(num_envs, steps)
 
         self._rollouts += 1
         # Looking for an environment's faults costs as much as several steps, and they show early.
         is_looking = self._rollouts <= 4 or self._rollouts % 64 == 0
         generators = streams.global_generators() if is_looking else {}
-        memory = self._carried.get("memory", self.actor.initial_memory(count))
         recording = self._play(noise, memory, key)
         for name in streams.generators_used_since(generators) if is_looking else ():
             log.warning(streams.WARNING.format(name))
@@ -103,6 +96,17 @@ class EnvCollector:
         for rollout in rollouts if is_looking else ():
             rollout.report = rollout.report._replace(extra=scales_of(rollout.steps))
         return rollouts
+
+    def _draw(self, num_envs: int, steps: int) -> tuple[np.ndarray, np.ndarray | None, int]:
+        """The arguments of `_play`."""
+        self._resize(envs_of(self.shards, self.config.shards, num_envs))
+        codec, count = self.envs.codecs.action, len(self.envs.indices)
+        noise = np.empty((steps, count, codec.width), np.float32)
+        for position, rng in enumerate(self._rngs):
+            own = noise[:, position :: len(self.shards)]
+            own[...] = codec.noise(rng, steps, own.shape[1])
+            key = int(rng.integers(2**62))
+        return noise, self._carried.get("memory", self.actor.initial_memory(count)), key
 
     def _play(self, noise: np.ndarray, memory: np.ndarray | None, key: int) -> Recording:
         """One step for each row of `noise`, [steps, envs, width]. Step t acts with `key + t`."""

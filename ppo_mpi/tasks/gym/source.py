@@ -74,9 +74,11 @@ class EnvSource:
 
     def group(self, indices: Sequence[int], seeds: Seeds, may_restart: bool = True) -> EnvGroup:
         """The environments with these global indices, each at the start of an episode."""
+        return self._adapter(self.group_spec(may_restart), indices, seeds)
+
+    def group_spec(self, may_restart: bool = True) -> GroupSpec:
         life, allowed = self.config.episodic_life, self.config.env_restarts if may_restart else 0
-        spec = GroupSpec(self._make, self.codecs, self.checks, life, allowed, self.restarts.append)
-        return self._adapter(spec, indices, seeds)
+        return GroupSpec(self._make, self.codecs, self.checks, life, allowed, self.restarts.append)
 
     def single(self) -> Any:
         """One environment, from a source whose `vector` is sync."""
