@@ -15,6 +15,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -162,6 +163,27 @@ def grid_points(
         folder = out / _folder_name(",".join(f"{name}={label}" for name, label in chosen.items()))
         _check_same_experiment(folder, options)
         points.append(Point(folder, [f"{flag_of(n)}={text}" for n, text in typed.items()], options))
+    return _with_control_arms(points, names)
+
+
+def _with_control_arms(points: list[Point], varied: Sequence[str]) -> list[Point]:
+    """An option that has an effect at one point of the grid may go without at the others."""
+    from ppo_mpi.config.resolve import resolve
+
+    inert: list[set[str]] = []
+    with Console(is_root=False):  # each run gives its own notices and refusals
+        for point in points:
+            with suppress(UsageError):
+                config = resolve(point.options | {"allow_unused": tuple(OPTIONS)}, 1)
+                inert.append(set(config.inert_options()))
+    nowhere = set(OPTIONS).intersection(*inert)
+    # What an option lacks in one environment shows only when that is made.
+    varies_env = any(OPTIONS[name].builds == "environment" for name in varied)
+    spared = (set(OPTIONS) if varies_env else set().union(*inert)) - nowhere
+    for point in points:
+        given = {*point.options, *point.options.get("schedule", ())}
+        if names := sorted({*(spared & given), *point.options.get("allow_unused", ())}):
+            point.flags.append(f"--allow-unused={','.join(names)}")
     return points
 
 

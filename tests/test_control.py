@@ -34,7 +34,7 @@ SETTINGS = {
     "max_grad_steps": 10**7,
     "max_minutes": 60.0,
     "target_return": 1000.0,
-    "lr_schedule": "linear",
+    "lr_schedule": "adaptive",
     "adaptive_kl": 0.01,
     "value_clip": 5.0,
     "vf_coef": 0.3,
@@ -77,11 +77,10 @@ def test_a_live_job_obeys_every_command_and_its_record_repeats_it(tell, monkeypa
         answer = command("control", "run", "set", "batch_size=16").stdout
         epoch = rows("run", "changes")[0]["epoch"]
         assert answer == f"Took hold at epoch {epoch}: batch_size 32 -> 16\n"
+        assert "no effect without lr_schedule=adaptive" in tell("set", "adaptive_kl=0.02", status=2)
         for name, value in SETTINGS.items():
             assert f": {name} " in tell("set", f"{name}={value}")
             assert value is None or f"\n{name}: {value}\n" in tell("status")
-        assert "(no effect without lr_schedule=adaptive)" in tell("set", "adaptive_kl=0.02")
-        tell("set", f"adaptive_kl={SETTINGS['adaptive_kl']}")
         assert tell("status").startswith("status: running\nranks: 2\n")
         assert "Nothing to change" in tell("set", "batch-size=24")
         assert "larger than the rollout" in tell("set", "batch_size=2000", "lr=1", status=2)
@@ -95,7 +94,7 @@ def test_a_live_job_obeys_every_command_and_its_record_repeats_it(tell, monkeypa
     assert column("run", "batch_size")[epoch - 2 : epoch] == [32, 16]
     assert column("run", "samples")[-1] == 72
     assert summary("run")["plan"].items() >= SETTINGS.items()
-    assert [row["source"] for row in rows("run", "changes")] == ["control"] * (3 + len(SETTINGS))
+    assert [row["source"] for row in rows("run", "changes")] == ["control"] * (1 + len(SETTINGS))
     assert os.listdir("run/control") == ["plan.json"]
     assert "not alive (status: stopped)" in tell("set", "lr=0.1", status=1)
 

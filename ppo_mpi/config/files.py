@@ -24,6 +24,8 @@ _TOML_FORM = 'Write each key once, as key = 0.5, key = "text", key = true or key
 _YAML_FORM = "Write each key once, as key: value, and indent with plain spaces."
 _YAML_NAME = "Write key = value; or, if the file is YAML, end its name in .yml."
 _SWITCHES = ("yes", "no", "on", "off")
+# A file with more options is a run's config.toml. The first release's name none as unused.
+_MOST_TYPED = 100
 # These leave a run's weights as they are.
 INCIDENTAL_OPTIONS = (
     *(name for name, option in OPTIONS.items() if option.group == "Output"),
@@ -34,7 +36,7 @@ INCIDENTAL_OPTIONS = (
 def read_given(keywords: dict[str, Any]) -> dict[str, Any]:
     """Checked keywords, laid over the options of the files that they name."""
     path = keywords.get("config")
-    given = (read_config(path, keywords) if path else {}) | keywords
+    given = _laid_over(read_config(path, keywords), keywords) if path else keywords
     model = Path(given.get("warm_start") or "")
     if kind_of_file(model) != SB3_MODEL:
         return given
@@ -44,6 +46,16 @@ def read_given(keywords: dict[str, Any]) -> dict[str, Any]:
     for note in found.notes:
         log.warning(f"{model}: {note}")
     return found.options | given
+
+
+def _laid_over(file: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """A flag that overrules a line of the file also releases the lines that depend on that."""
+    now, before = (Config(**each).inert_options() for each in (file | flags, flags | file))
+    allowed = (now.keys() - before.keys() - flags.keys()) & file.keys()
+    if "allow_unused" not in file and len(file) > _MOST_TYPED:
+        allowed = file.keys() - flags.keys()
+    allowed |= {*file.get("allow_unused", ()), *flags.get("allow_unused", ())}
+    return file | flags | ({"allow_unused": tuple(sorted(allowed))} if allowed else {})
 
 
 def read_config(path: str | Path, flags: Mapping[str, Any] = {}) -> dict[str, Any]:
@@ -171,6 +183,7 @@ def storable(options: Config | Mapping[str, Any]) -> dict[str, Any]:
 def config_text(config: Config) -> str:
     # TOML has no null. Spelling it out keeps a preset from filling the gap when this is read.
     options = {key: "none" if v is None else v for key, v in storable(config).items()}
+    options["allow_unused"] = config.allow_unused
     try:
         return tomli_w.dumps(options)
     except TypeError:

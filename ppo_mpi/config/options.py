@@ -49,8 +49,14 @@ _GROUPS = Needs("algo=grpo or rloo", lambda config: config.has_groups)
 _VALUES = Needs("an algo that learns values", lambda config: not config.has_groups)
 _ADAM = Needs("optimizer=adam", lambda config: config.optimizer == "adam")
 _ADAPTIVE = Needs("lr_schedule=adaptive", lambda config: config.lr_schedule == "adaptive")
-_GAUSSIAN = Needs("distribution=gaussian or tanh", lambda config: config.has_log_std)
-_BUILT_IN_MODEL = Needs("the built-in model", lambda config: not config.model)
+_GAUSSIAN = Needs("Gaussian actions", lambda config: config.has_log_std and not config.lm)
+_BUILT_IN_MODEL = Needs("the built-in model", lambda config: not (config.model or config.lm))
+_INVARIANT = Needs("batch_scaling=invariant", lambda config: config.batch_scaling == "invariant")
+_REPLAY = Needs("replay_iterations above 1", lambda config: config.replay_iterations > 1)
+_EPOCHS = Needs("a second epoch", lambda config: config.epochs > 1 or "epochs" in config.schedule)
+_DISCOUNTING = Needs(
+    "an algo that learns values", lambda config: not config.has_groups or config.advantages
+)
 _BUILT_IN_DUAL = Needs(
     "the built-in model and networks=dual",
     lambda config: not config.model and config.networks in ("auto", "dual"),
@@ -103,6 +109,7 @@ class Config:
     resume: str | None = _run(None, "path", "run folder to continue; with a different out, a copy of it continues there")
     scratch: bool = _run(False, "bool", "resume in a temporary copy and leave the run folder untouched")
     force: tuple[str, ...] = _run((), "words", "on resume, options whose given value beats a live change")
+    allow_unused: tuple[str, ...] = _run((), "words", "options that may have no effect in this run, as in a control run; any other such is refused")
     warm_start: str | None = _run(None, "path", "run folder, policy file or Stable-Baselines3 .zip whose weights and normaliser start this run", task="gym")
     checkpoint_every: int | None = _run(None, "int", "env steps between checkpoints", change="resume", low=1)
     checkpoint_minutes: float | None = _run(5.0, "float", "longest time between checkpoints", change="resume", above=0, optional=True)
@@ -126,10 +133,10 @@ class Config:
     adaptive_kl: float = _learning(0.03, "float", "approx_kl that the adaptive step size aims at; it falls to 0 over total_steps", change="epoch", above=0, needs=_ADAPTIVE)
     schedule: dict[str, str] = _learning({}, "schedules", "live numbers by env step, linear between the points, such as clip=0:0.2,1e6:0", change="resume")
     optimizer: Named = _learning("adam", "callable", "or module:function(named_parameters) that returns a torch optimiser, or several", choices=("adam",))
-    weight_decay: float = _learning(0.0, "float", "decoupled weight decay, which makes Adam AdamW", change="epoch", low=0)
+    weight_decay: float = _learning(0.0, "float", "decoupled weight decay, which makes Adam AdamW", change="epoch", low=0, needs=_ADAM)
     adam_epsilon: float = _learning(1e-5, "float", "added to Adam's denominator", above=0, needs=_ADAM)
-    gamma: float = _learning(0.99, "float", "discount", change="iteration", low=0, high=1, needs=_VALUES)
-    gae_lambda: float = _learning(0.95, "float", "λ of generalised advantage estimation", change="iteration", low=0, high=1, needs=_VALUES)
+    gamma: float = _learning(0.99, "float", "discount", change="iteration", low=0, high=1, needs=_DISCOUNTING)
+    gae_lambda: float = _learning(0.95, "float", "λ of generalised advantage estimation", change="iteration", low=0, high=1, needs=_DISCOUNTING)
     clip: float = _learning(0.2, "float", "clip range of the probability ratio", change="epoch", above=0)
     value_clip: float | None = _learning(None, "float", "clip range of the value's change", change="epoch", above=0, needs=_VALUES)
     vf_coef: float = _learning(0.5, "float", "weight of the squared value error", change="epoch", low=0, needs=_VALUES)
@@ -141,7 +148,7 @@ class Config:
     normalize_reward: bool = _learning(False, "bool", "divide rewards by the running deviation of the discounted return")
     normalize_advantage: bool = _learning(True, "bool", "standardise advantages over the whole rollout")
     clip_reward: float | None = _learning(None, "float", "learn from rewards clipped to ± this; reported returns stay raw", above=0)
-    recompute_advantages: bool = _learning(False, "bool", "recompute values and advantages before each epoch", task="gym")
+    recompute_advantages: bool = _learning(False, "bool", "recompute values and advantages before each epoch", task="gym", needs=_EPOCHS)
     ewma_decay: float = _learning(8 / 9, "float", "decay of the proximal policy per gradient step (ppo-ewma, ppg-ewma)", low=0, high=0.999999, needs=_EWMA)
     advantage_decay: float = _learning(0.0, "float", "decay of the advantage statistics per iteration", low=0, high=0.999999, needs=_with("normalize_advantage"))
     phase_iterations: int = _learning(32, "int", "policy iterations before each auxiliary phase (ppg)", low=1, high=2**20, needs=_PPG)
@@ -200,11 +207,11 @@ class Config:
     batch_max: int = _resizing(8192, "int", "largest size that batch_auto picks", change="resume", low=1, high=2**24, needs=_with("batch_auto"))
     batch_overhead: float = _resizing(512.0, "float", "r in batch_auto's target √(r × noise scale): a step's fixed cost, in samples", change="resume", above=0, needs=_with("batch_auto"))
     batch_scaling: str = _resizing("none", "choice", "invariant also scales the rollout, step size and decays with the batch", choices=("none", "invariant"))
-    reference_batch_size: int | None = _resizing(None, "int", "size for which the other values are given; by default the starting size", low=1, high=2**24)
+    reference_batch_size: int | None = _resizing(None, "int", "size for which the other values are given; by default the starting size", low=1, high=2**24, needs=_INVARIANT)
     replay_changes: str | None = _resizing(None, "path", "run folder or changes.jsonl whose live changes this run repeats")
 
     replay_iterations: int = _reuse(1, "int", "train on this many latest rollouts, which are then shorter unless rollout_steps is given", low=1, high=1024, task="gym")
-    prioritized: bool = _reuse(False, "bool", "draw replayed steps by the size of their advantage")
+    prioritized: bool = _reuse(False, "bool", "draw replayed steps by the size of their advantage", needs=_REPLAY)
     staleness: int = _reuse(0, "int", "collect with the policy of this many iterations ago", low=0, high=1024)
     prefetch: int = _reuse(0, "int", "minibatches gathered ahead on a thread", change="resume", low=0, high=64)
 
@@ -276,5 +283,5 @@ _DEFAULTS = Config()
 OPTIONS: dict[str, Option] = {item.name: item.metadata["option"] for item in fields(Config)}
 LIVE_OPTIONS = tuple(name for name, o in OPTIONS.items() if o.change in ("epoch", "iteration"))
 HOOKS = ("extra_reward", "advantages", "extra_loss", "policy_loss")
-# These say where a run is read from and written to, so they are no part of what it stores.
-LOCATION_OPTIONS = ("out", "config", "resume", "scratch", "force")
+# These say how one job is started, so they are no part of what defines a run.
+LOCATION_OPTIONS = ("out", "config", "resume", "scratch", "force", "allow_unused")

@@ -164,10 +164,6 @@ def check_plan(plan: Config, movers: int | None = None) -> None:
             f"num_envs={plan.num_envs} is fewer than the {plan.shards} shards, and each shard "
             f"needs an environment. Keep it at {plan.shards} or more, or use fewer --shards."
         )
-    if plan.weight_decay and plan.optimizer != "adam":
-        raise UsageError(
-            "weight_decay is Adam's. Pass it to your own optimizer where you make that."
-        )
     if plan.lr_schedule == "linear" and plan.total_steps is None:
         raise UsageError(
             "lr_schedule=linear decays over total_steps, which is none. "

@@ -5,12 +5,14 @@ import tomllib
 from collections.abc import Mapping
 from dataclasses import replace
 from fnmatch import filter as filter_names
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ppo_mpi.base.messages import log
+from ppo_mpi.config.effects import check_effects, check_kind, with_allowances
 from ppo_mpi.config.naming import EPOCH_COLUMNS, METRIC_COLUMNS
-from ppo_mpi.config.options import OPTIONS, Config
+from ppo_mpi.config.options import Config
 from ppo_mpi.config.plan import FEWEST_FIRST_STEPS, bounded, check_plan, plan_for
 from ppo_mpi.config.schedule import batch_sizes_passed, points_of, scheduled_values
 from ppo_mpi.config.values import read_options
@@ -26,9 +28,7 @@ def find_preset(
     """The preset's name and its options for `task`: an environment id, or "lm" for text."""
     if asked is None:
         return None, {}
-    paths = sorted(Path(__file__).with_name("presets").glob("*.toml"))
-    presets = {path.stem: tomllib.loads(path.read_text(encoding="utf-8")) for path in paths}
-    name, ids = asked.strip().lower(), _spellings(task)
+    presets, name, ids = _presets(), asked.strip().lower(), _spellings(task)
     if name == "auto":
         fits = (n for n, p in presets.items() if any(filter_names(ids, m) for m in p["matches"]))
         name = next(fits, "")
@@ -48,6 +48,12 @@ def find_preset(
         if 2 * _largest_batch(given) > rollout:
             options["rollout_steps"] = longer
     return name, read_options(options)
+
+
+@cache
+def _presets() -> dict[str, Any]:
+    paths = sorted(Path(__file__).with_name("presets").glob("*.toml"))
+    return {path.stem: tomllib.loads(path.read_text(encoding="utf-8")) for path in paths}
 
 
 def _largest_batch(given: Mapping[str, Any]) -> float:
@@ -90,9 +96,6 @@ def resolve(given: dict[str, Any], ranks: int) -> Config:
     if config.batch_auto and "lr_schedule" not in given:
         config = replace(config, lr_schedule="adaptive")
     config = _at_start_of_schedule(config, given)
-    for option, needed in config.inert_options().items():
-        if (option in given and config.is_set(option)) or option in config.schedule:
-            log.info(f"{option} has no effect without {needed}.")
     given = given | scheduled_values(config.schedule, 0)
     config = fit_shards(
         replace(config, shards=config.shards or _default_shards(config, given, ranks)), given, ranks
@@ -112,15 +115,12 @@ def resolve(given: dict[str, Any], ranks: int) -> Config:
         config = replace(
             config, reference_batch_size=config.reference_batch_size or config.batch_size
         )
-    elif config.reference_batch_size:
-        raise UsageError(
-            "reference_batch_size has no effect by itself. Pass --batch-scaling invariant."
-        )
     if config.eval_prompts and "eval_every" not in given:
         config = replace(config, eval_every=max(config.num_envs, (config.total_steps or 0) // 10))
     if config.total_steps is None and config.lr_schedule == "linear" and "lr_schedule" not in given:
         config = replace(config, lr_schedule="constant")
 
+    config = with_allowances(config, given)
     check_config(config)
     check_schedule(config)
     first_size = plan_for(config).num_envs
@@ -245,16 +245,11 @@ def check_config(config: Config) -> None:
         )
     for key in sorted(set(config.info_keys) & (METRIC_COLUMNS | EPOCH_COLUMNS)):
         raise UsageError(f"info_keys: the trainer logs {key} itself. Rename it in the environment.")
-    for name, option in OPTIONS.items():
-        if option.task == "text" and not config.lm and config.is_set(name):
-            raise UsageError(f"{name} has no effect without lm. Name a model with --lm.")
-        if option.task not in (None, "text") and config.lm and config.is_set(name):
-            raise UsageError(f"lm cannot be combined with {name}. Leave out one of them.")
-    if config.prioritized and config.replay_iterations == 1:
-        raise UsageError("prioritized has no effect without replay. Raise --replay-iterations.")
+    check_kind(config, "text" if config.lm else "gym")
     for (first, has_first), (second, has_second) in _exclusive_pairs(config):
         if has_first and has_second:
             raise UsageError(f"{first} cannot be combined with {second}. Leave out one of them.")
+    check_effects(config)
 
 
 def _exclusive_pairs(config: Config) -> list[tuple[tuple[str, Any], tuple[str, Any]]]:

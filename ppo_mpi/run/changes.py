@@ -12,6 +12,7 @@ from typing import Any
 
 from ppo_mpi.base.files import CHANGES, read_rows, read_text
 from ppo_mpi.base.messages import log
+from ppo_mpi.config.effects import changing, check_effects
 from ppo_mpi.config.options import OPTIONS, Config
 from ppo_mpi.config.plan import (
     broken_assumptions,
@@ -106,11 +107,11 @@ class Changes:
             self._follow_noise(at, noise)
         self._repeat_record(at)
         # Requests keep their order: once one waits for the rollout, so do later ones for its keys.
-        waiting, self._waiting = self._waiting, []
+        together, waiting, self._waiting = self.waiting_values(), self._waiting, []
         for request in waiting:
             blocked = request.values.keys() & self.waiting_values().keys()
             if at.before_rollout or not (blocked or self._needs_new_rollout(request.values)):
-                self._apply(request, at)
+                self._apply(request, at, together)
             else:
                 self._waiting.append(request)
         return self.plan
@@ -181,7 +182,8 @@ class Changes:
                 row = rows.pop(0)
                 self._apply(Request(row["values"], row["source"], in_record=in_record), at)
 
-    def _apply(self, request: Request, at: Boundary) -> None:
+    def _apply(self, request: Request, at: Boundary, together: Row | None = None) -> None:
+        """A new request comes `together` with others, which may be what gives it an effect."""
         scheduled = self.config.schedule.keys() - set(self.state.unscheduled)
         values = {
             k: v
@@ -196,6 +198,8 @@ class Changes:
             lr_is_scheduled = "lr" in scheduled and "lr" not in values
             if lr_is_scheduled and values.get("lr_schedule", "constant") != "constant":
                 raise UsageError("lr follows a schedule. Set lr as well, which ends that.")
+            if together and request.source != "resume":
+                check_effects(changing(replace(config, **together), values))
             plan = self._checked(config)
         except UsageError as error:
             asked = ", ".join(f"{name}={value}" for name, value in values.items())
@@ -252,7 +256,6 @@ def _describe_change(old: Config, new: Config, config: Config, asked: dict[str, 
     unused = config.inert_options()
     return ", ".join(
         f"{name} {text(before)} -> {text(getattr(new, name))}"
-        + (f" (no effect without {unused[name]})" if name in unused else "")
         for name, before in sorted(plan_values(old).items(), key=lambda item: item[0] not in asked)
         if before != getattr(new, name) and (name in asked or name not in unused)
     )

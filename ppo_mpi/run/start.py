@@ -23,6 +23,7 @@ from ppo_mpi.base.files import (
 )
 from ppo_mpi.base.messages import Console, log
 from ppo_mpi.base.objects import unpacked
+from ppo_mpi.config.effects import changing
 from ppo_mpi.config.files import config_text, read_config, read_given, storable
 from ppo_mpi.config.naming import is_placeholder
 from ppo_mpi.config.options import LIVE_OPTIONS, OPTIONS, Config
@@ -231,6 +232,7 @@ def _continue(
     curves = dict(config.schedule)
     if "lr" in steering.unscheduled or not overrides.keys() & {"schedule", "lr_schedule"}:
         curves.pop("lr", None)  # a live change may have put an lr_schedule in its place
+    config = changing(config, overrides, given.get("allow_unused", ()))
     check_config(replace(config, schedule=curves, **live))
     # Only a new one: the stored schedule's passed points need no longer fit.
     if overrides.keys() & {"batch_schedule", "schedule"}:

@@ -1,16 +1,16 @@
 """What the tasks with one agent and with several share: policies, their RAM, and notices."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.ram import available_bytes, check_fits
+from ppo_mpi.config.effects import check_effects
 from ppo_mpi.config.files import storable
 from ppo_mpi.config.options import Config
-from ppo_mpi.config.resolve import find_preset
 from ppo_mpi.config.values import flag_of
 from ppo_mpi.learn.hooks import RolloutHooks
 from ppo_mpi.learn.state import PolicyState, RunState
@@ -144,43 +144,29 @@ class ActorCriticTask:
             normalised = backend if config.normalize_obs else None
             self.policies[name] = PolicyState(backend, normalised, UserModules.of(config, own))
             self._hooks[name] = RolloutHooks(config, state, self.policies[name])
-        if state.iteration == 0:
-            notices = [n for b in backends.values() if b.optimizer for n in b.optimizer.notices]
-            # An option that one of the policies uses has an effect.
-            inert = [list(_inert_in_spaces(config, spec.codecs)) for spec in self._specs.values()]
-            for text in notices + [text for text in inert[0] if all(text in i for i in inert)]:
+        _check_effects_in_spaces(config, [spec.codecs for spec in self._specs.values()])
+        for backend in backends.values() if state.iteration == 0 else ():
+            for text in backend.optimizer.notices if backend.optimizer else ():
                 log.warning(text)
 
 
-def _inert_in_spaces(config: Config, codecs: Codecs) -> Iterator[str]:
-    seen = codecs.observation
-    no_vector = "observations other than images", seen.features
-    return inert_without(
+def _check_effects_in_spaces(config: Config, policies: list[Codecs]) -> None:
+    """An option that one of the policies uses has an effect."""
+    seen = [codecs.observation for codecs in policies]
+    vector = "observations other than images", any(own.features for own in seen)
+    # An explicit encoder sets small_images, and answers for it.
+    has_grid = any(own.has_grids for own in seen) or config.is_set("encoder")
+    check_effects(
         config,
-        encoder=("an image observation", seen.images),
-        log_std=("continuous actions", codecs.action.continuous),
-        hidden=no_vector,
-        value_hidden=no_vector,
-        activation=no_vector,
-        layer_norm=no_vector,
-        normalize_obs=no_vector,
-        # An explicit encoder sets it, and answers for it.
-        small_images=("a small grid as the only image", seen.has_grids or config.is_set("encoder")),
+        encoder=("an image observation", any(own.images for own in seen)),
+        small_images=("a small grid as the only image", has_grid),
+        log_std=("continuous actions", any(codecs.action.continuous for codecs in policies)),
+        hidden=vector,
+        value_hidden=vector,
+        activation=vector,
+        layer_norm=vector,
+        normalize_obs=vector,
     )
-
-
-def inert_without(config: Config, **needs: tuple[str, object]) -> Iterator[str]:
-    """Warnings for options that have no effect here, which the config alone cannot tell.
-
-    Each of `needs` is what an option needs, and whether this environment has it. A preset serves
-    many environments, so what it sets is not held against the user.
-    """
-    task = config.env if isinstance(config.env, str) else ""
-    for name, (what, present) in needs.items():
-        if present or not config.is_set(name) or name in config.inert_options():
-            continue
-        if find_preset(config.preset, task)[1].get(name) != getattr(config, name):
-            yield f"{name} has no effect without {what}, which this environment does not have."
 
 
 def _torso_weights(torso: Torso, config: Config, outputs: int) -> int:

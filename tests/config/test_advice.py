@@ -43,7 +43,7 @@ def test_reading_a_policy_advises_keywords(read):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"reference_batch_size": 64}, "Pass batch_scaling='invariant'."),
+        ({"lm": "m", "prompts": "p", "reward": "r", "backend": "fused"}, "Use backend='torch'."),
         ({"atari_preprocessing": True}, "Pass atari_preprocessing=False."),
         ({"zzz": 1}, "docs/options.md lists the options."),
         ({"out": "with --lr 3"}, "with --lr 3 is a file. Pass a folder as `out`."),

@@ -51,13 +51,15 @@ def trains(out, observation_space, action_space, **options):
 
 
 @settings(max_examples=30)
-@given(nested, nested, st.sampled_from([{}, {"backend": "torch"}, {"recurrent": "gru"}]))
+@given(
+    nested,
+    nested,
+    st.sampled_from([{}, {"backend": "torch"}, {"recurrent": "gru", "chunk_steps": 4}]),
+)
 def test_random_nested_spaces_train_with_every_action_in_its_space(
     tmp_path_factory, observation_space, action_space, options
 ):
-    trains(
-        tmp_path_factory.mktemp("run"), observation_space, action_space, chunk_steps=4, **options
-    )
+    trains(tmp_path_factory.mktemp("run"), observation_space, action_space, **options)
 
 
 @given(nested)

@@ -56,7 +56,7 @@ class Unstorable(torch.optim.SGD):
         ({"optimizer": lambda named: torch.optim.SGD([torch.zeros(1)])}, "was not given"),
         ({"optimizer": Exploding}, r"optimizer=.*Exploding.* left .*weight, \[16, 4\], not finite"),
         ({"optimizer": Unstorable}, "cannot be checkpointed"),
-        ({"optimizer": "torch.optim:SGD", "weight_decay": 0.1}, "weight_decay is Adam's"),
+        ({"optimizer": "torch.optim:SGD", "weight_decay": 0.1}, "weight_decay has no effect"),
     ],
 )
 def test_an_optimiser_that_cannot_work_is_refused(options, words):

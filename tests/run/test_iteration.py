@@ -74,12 +74,6 @@ def test_a_presets_option_gives_way_to_a_given_one_that_excludes_it():
     assert not Trainer("Hopper-v5", recurrent="gru").recompute_advantages
 
 
-def test_an_option_with_no_effect_is_named(capsys):
-    tiny("run", aux_epochs=3, algo="ppo-ewma", ewma_decay=0.5, quiet=False).fit()
-    said = [line for line in capsys.readouterr().out.splitlines() if "no effect" in line]
-    assert said == ["aux_epochs has no effect without a ppg algo."]
-
-
 def test_a_passed_schedule_point_that_no_longer_fits_does_not_block_a_resume():
     trainer = tiny("run", batch_schedule="0:128,128:16")
     for epoch, _ in trainer.fitter():

@@ -17,6 +17,7 @@ TINY = {
     "hidden": (16,),
     "total_steps": 512,
     "quiet": True,
+    "allow_unused": ("hidden",),  # for tests with a model of their own, or with images
 }
 _CLOCKED = ("seconds", "steps_per_second", "time_env", "time_act", "time_learn", "time_wait")
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ppo_mpi.config.effects import check_kind
 from ppo_mpi.config.naming import name_of
-from ppo_mpi.config.options import OPTIONS, Config
+from ppo_mpi.config.options import Config
 from ppo_mpi.config.plan import check_plan
 from ppo_mpi.config.resolve import check_sizes
 from ppo_mpi.errors import UsageError
@@ -155,9 +156,7 @@ def _are_opposed(agents: list[str], episodes: Sequence[Episode]) -> bool:
 
 
 def _check_options(config: Config, roster: Roster) -> None:
-    for name, option in OPTIONS.items():
-        if option.task == "one agent" and config.is_set(name):
-            raise UsageError(f"{name} is not for a PettingZoo environment. Leave it out.")
+    check_kind(config, "agents")
     if config.vector not in ("auto", "sync", "pettingzoo"):
         raise UsageError(
             f"vector={config.vector} is not for a PettingZoo environment. Leave it out."

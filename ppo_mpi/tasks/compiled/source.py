@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from ppo_mpi.base.messages import log
+from ppo_mpi.config.effects import check_effects
 from ppo_mpi.errors import UsageError
 from ppo_mpi.tasks.compiled.env import CompiledEnv, CompiledMujocoEnv
 from ppo_mpi.tasks.compiled.twins import TWINS
@@ -50,8 +51,7 @@ def choose_compiled(source: EnvSource, is_resumed: bool) -> CompiledSource | Non
         compiled = _own(source) if is_own else _twin(source, is_resumed)
         if config.env_restarts and not is_resumed:
             raise _Obstacle("env_restarts rebuilds only environments that run in Python")
-        if config.env_restarts:
-            log.warning("env_restarts has no effect in this run, whose environments are compiled.")
+        check_effects(config, env_restarts=("environments that run in Python", False))
         _check_numba()
     except _Obstacle as why:
         if config.vector == "compiled":

@@ -8,8 +8,9 @@ from typing import Any
 from ppo_mpi.base.files import RESTARTS
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.ram import typical_growth
+from ppo_mpi.config.effects import check_effects, check_kind
 from ppo_mpi.config.naming import name_of
-from ppo_mpi.config.options import OPTIONS, Config
+from ppo_mpi.config.options import Config
 from ppo_mpi.config.plan import plan_for
 from ppo_mpi.config.resolve import check_sizes
 from ppo_mpi.errors import UsageError, spelled
@@ -18,7 +19,7 @@ from ppo_mpi.learn.state import RunState
 from ppo_mpi.nets.backend import Actor
 from ppo_mpi.nets.network import ModelSpec
 from ppo_mpi.parallel.world import World
-from ppo_mpi.tasks.actor_critics import ActorCriticTask, Footprint, inert_without
+from ppo_mpi.tasks.actor_critics import ActorCriticTask, Footprint
 from ppo_mpi.tasks.backends import choose_backend, make_backend, may_share_passes
 from ppo_mpi.tasks.compiled.source import choose_compiled, own_env
 from ppo_mpi.tasks.gym.adapters import check_borrowing
@@ -75,6 +76,7 @@ class EnvTask(ActorCriticTask):
         seeds_are_untried = self._make_groups(indices)
         vector = "compiled" if self._compiled else source.vector
         self.config = config = replace(config, backend=name, vector=vector)
+        self._check_lives()
         self._specs[""] = spec = ModelSpec(config, source.codecs, "mask" in self._groups[0].obs)
         joint = shards if is_joint else None
         backend = make_backend(name, spec, world.host_rank, joint)
@@ -134,6 +136,8 @@ class EnvTask(ActorCriticTask):
     def end_iteration(self, report: Report) -> dict[str, Any]:
         if self._world.is_root:
             self._warn_of_doubts(report)
+        if self._state.iteration == 1:
+            self._world.on_root(self._check_lives)
         self._note_restarts("training")
         return {"env_restarts": self._restart_count} if self.config.env_restarts else {}
 
@@ -155,15 +159,17 @@ class EnvTask(ActorCriticTask):
         self._source.close()
 
     def _warn_of_doubts(self, report: Report) -> None:
-        config, checks = self.config, self._source.checks
+        config = self.config
         if report.extra or config.normalize_obs:
             codec, latest = self._source.codecs.observation, report.observations
             for text in scale_warnings(report.extra, latest, self.policy, config, codec):
                 log.warning(text)
-        if self._state.iteration == 1 and checks.steps:
-            lives = "info['lives']", "lives" in checks.info_keys
-            for text in inert_without(config, episodic_life=lives):
-                log.warning(text)
+
+    def _check_lives(self) -> None:
+        """Unless the environment is compiled, only its first steps tell."""
+        checks = self._source.checks
+        may_have = "lives" in checks.info_keys or not (checks.steps or self._compiled)
+        check_effects(self.config, episodic_life=("info['lives']", may_have))
 
     def _note_restarts(self, phase: str) -> None:
         """Collective. Log rows for all ranks' restarts since the last call."""
@@ -182,8 +188,6 @@ class EnvTask(ActorCriticTask):
 
 
 def _check_options(config: Config) -> None:
-    for name, option in OPTIONS.items():
-        if option.task == "agents" and config.is_set(name) and name not in config.inert_options():
-            raise UsageError(f"{name} is for a PettingZoo environment. Leave it out.")
+    check_kind(config, "one agent")
     if config.vector == "pettingzoo":
         raise UsageError("vector=pettingzoo, but the environment has a single agent. Leave it out.")

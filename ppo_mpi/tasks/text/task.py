@@ -13,6 +13,7 @@ import numpy as np
 from ppo_mpi.base.files import BEST_MODEL, BEST_POLICY, MODEL, SAMPLES, holds_run
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.ram import available_bytes, check_fits
+from ppo_mpi.config.effects import check_effects
 from ppo_mpi.config.files import storable
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
@@ -110,10 +111,10 @@ class TextTask:
     def _note_templates(self, with_date: Config, own: object) -> None:
         is_used = self.config.chat_template
         of_rewards = [classifier.template for classifier in self._rewards.classifiers.values()]
-        if any(map(reads_the_clock, [is_used and own, *of_rewards])):
+        is_dated = any(map(reads_the_clock, [is_used and own, *of_rewards]))
+        check_effects(self.config, template_date=("a chat template that prints one", is_dated))
+        if is_dated:
             self.config = with_date
-        elif self.config.template_date:
-            log.warning("template_date has no effect: no chat template here asks for the date.")
         for name in unread_arguments(own, self.config) if is_used else ():
             log.warning(f"chat_template_kwargs: the template does not read {name!r}. Check it.")
 

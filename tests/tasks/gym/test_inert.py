@@ -1,10 +1,10 @@
-"""An option takes effect, or is named."""
+"""An option takes effect, or is refused."""
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 
-from ppo_mpi import Trainer, evaluate_policy, load_policy
+from ppo_mpi import Trainer, UsageError, evaluate_policy, load_policy
 from ppo_mpi.config.options import Config
 from ppo_mpi.nets.codecs import Codecs
 from tests.support.misread import Grid
@@ -15,22 +15,35 @@ SHORT = {"num_envs": 2, "total_steps": 32, "epochs": 1}
 
 
 @pytest.mark.parametrize(
-    ("options", "named"),
+    ("options", "name"),
     [
-        ({"log_std": -1}, ["log_std"]),
-        ({"episodic_life": True}, ["episodic_life"]),
-        ({"encoder": "nature"}, ["encoder"]),
-        ({"small_images": True}, ["small_images"]),
-        ({"env": Spot, "normalize_obs": True}, ["hidden", "normalize_obs"]),
-        ({"env": Count, "episodic_life": True}, []),
-        ({"env": "Pendulum-v1", "log_std": -1}, []),
-        ({"preset": "mujoco"}, []),
+        ({"log_std": -1}, "log_std"),
+        ({"episodic_life": True}, "episodic_life"),
+        ({"episodic_life": True, "vector": "sync"}, "episodic_life"),
+        ({"encoder": "nature"}, "encoder"),
+        ({"small_images": True}, "small_images"),
+        ({"env": Spot, "normalize_obs": True}, "normalize_obs"),
+        ({"env": Spot, "allow_unused": ()}, "hidden"),
     ],
 )
-def test_an_option_that_the_environment_gives_no_effect_is_named(options, named, capsys):
+def test_an_option_that_the_environment_gives_no_effect_is_refused(options, name):
+    with pytest.raises(UsageError, match=f"^{name} has no effect without"):
+        tiny("run", **SHORT | options).fit()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"env": Count, "episodic_life": True},
+        {"env": "Pendulum-v1", "log_std": -1},
+        {"preset": "mujoco"},
+        {"log_std": -1, "allow_unused": "log_std"},
+    ],
+)
+def test_one_that_has_an_effect_or_is_a_presets_or_is_allowed_trains_in_silence(options, capsys):
     tiny("run", **SHORT | options).fit()
-    warnings = capsys.readouterr().err.splitlines()
-    assert [line.split(" has no effect")[0].split()[-1] for line in warnings] == named
+    Trainer(config="run/config.toml", out="again").fit()
+    assert not capsys.readouterr().err
 
 
 def test_an_explicit_encoder_reads_a_small_grid(capsys):

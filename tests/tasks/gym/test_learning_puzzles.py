@@ -26,7 +26,8 @@ def test_a_recurrent_policy_recalls_a_cue_after_8_steps(cell):
 
 
 def test_a_feed_forward_policy_recalls_the_cue_by_chance():
-    assert 0.35 < learned(Recall, **RECALL | {"networks": "dual"}) < 0.65
+    control = {"networks": "dual", "allow_unused": ("chunk_steps", "memory_size")}
+    assert 0.35 < learned(Recall, **RECALL | control) < 0.65
 
 
 @pytest.mark.parametrize("masks", ["method", "info", "key"])
