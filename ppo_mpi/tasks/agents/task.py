@@ -20,13 +20,14 @@ from ppo_mpi.learn.state import Episode, RunState
 from ppo_mpi.nets.backend import Backend
 from ppo_mpi.nets.user_modules import hook_modules
 from ppo_mpi.parallel.world import World
-from ppo_mpi.tasks.actor_critics import ActorCriticTask, Footprint
+from ppo_mpi.tasks.actor_critics import ActorCriticTask
 from ppo_mpi.tasks.agents.collector import AgentsCollector, Table
 from ppo_mpi.tasks.agents.evaluator import AgentsEvaluator, Team
 from ppo_mpi.tasks.agents.games import Game, GameFactory
 from ppo_mpi.tasks.agents.match import AGAINST_POOL, return_column
 from ppo_mpi.tasks.agents.roster import OpponentPool, Roster, SeparateBackends
 from ppo_mpi.tasks.backends import choose_backend
+from ppo_mpi.tasks.footprint import Footprint
 from ppo_mpi.tasks.gym.group import Seeds
 
 
@@ -42,9 +43,6 @@ class AgentsTask(ActorCriticTask):
         # In one step of a turn-based game, only one agent moves.
         self._movers = 1 if game.is_turn_based else len(roster.names)
         _check_options(config, roster)
-        choices = [choose_backend(spec) for spec in roster.specs.values()]
-        name, self.why_this_backend = max(choices, key=lambda choice: choice[0] == "torch")
-        self.config = config = replace(config, backend=name, vector="pettingzoo")
         check_sizes(config, state.plan, self._movers, is_new=not state.iteration)
         self._specs = roster.specs
         self._agents = dict(zip(roster.names, roster.policy_of, strict=True))
@@ -52,6 +50,12 @@ class AgentsTask(ActorCriticTask):
         for policy, spec in roster.specs.items():
             samples = min(self._movers, counts[policy])
             self._footprints[policy] = Footprint(spec.config, spec.codecs, samples)
+        self.check_memory(state.plan)
+        # Each trial builds a network, so policies with equal spaces share one.
+        kinds = {repr(roster.spaces[agent]): p for agent, p in enumerate(roster.policy_of)}
+        choices = [choose_backend(roster.specs[policy]) for policy in kinds.values()]
+        name, self.why_this_backend = max(choices, key=lambda choice: choice[0] == "torch")
+        self.config = config = replace(config, backend=name, vector="pettingzoo")
         self.check_memory(state.plan)
 
         self._maker = SeparateBackends(world.host_rank)

@@ -19,9 +19,10 @@ from ppo_mpi.learn.state import RunState
 from ppo_mpi.nets.backend import Actor
 from ppo_mpi.nets.network import ModelSpec
 from ppo_mpi.parallel.world import World
-from ppo_mpi.tasks.actor_critics import ActorCriticTask, Footprint
+from ppo_mpi.tasks.actor_critics import ActorCriticTask
 from ppo_mpi.tasks.backends import choose_backend, make_backend, may_share_passes
 from ppo_mpi.tasks.compiled.source import choose_compiled, own_env
+from ppo_mpi.tasks.footprint import Footprint
 from ppo_mpi.tasks.gym.adapters import check_borrowing
 from ppo_mpi.tasks.gym.checks import scale_warnings
 from ppo_mpi.tasks.gym.collector import EnvCollector
@@ -64,6 +65,8 @@ class EnvTask(ActorCriticTask):
         _check_options(config)
         if source.factory and source.factory.is_borrowed:
             check_borrowing(config)
+        self._footprints[""] = Footprint(config, source.codecs)
+        self.check_memory(state.plan)
         spec = ModelSpec(config, source.codecs)
         name, self.why_this_backend = choose_backend(spec)
         self.env_params = tuple(getattr(own_env(source), "params", ()))
@@ -106,12 +109,11 @@ class EnvTask(ActorCriticTask):
     def _make_groups(self, indices: Sequence[list[int]]) -> bool:
         """Returns whether a trial of the seeding was due, but too slow or not safe."""
         config, state, world, source = self.config, self._state, self._world, self._source
-        self._footprints[""] = footprint = Footprint(config, source.codecs)
         self.check_memory(state.plan)
         is_sync = source.vector == "sync"
         if is_sync:
             ahead = min(_ENVS_MEASURED, state.plan.num_envs // config.shards - 1)
-            footprint.env_bytes = typical_growth(source.make_ahead, ahead)
+            self._footprints[""].env_bytes = typical_growth(source.make_ahead, ahead)
             self.check_memory(state.plan)
         trial = SeedTrial(source, indices[0], sum(map(len, indices)) if is_sync else len(indices))
         trial.is_due &= world.is_root and not state.iteration
