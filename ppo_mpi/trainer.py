@@ -61,6 +61,7 @@ def _collect(run: Run, steps: int) -> dict[str, Report]:
     Returns each policy's report, which is over all shards. Most runs have one policy.
     """
     state, world, began = run.state, run.world, perf_counter()
+    waited = world.pulse.seconds_waited
     state.iteration, world.pulse.stage = state.iteration + 1, IN_ROLLOUT
     rollouts: list[Rollout] = []
     with ExitStack() as stale:
@@ -68,7 +69,7 @@ def _collect(run: Run, steps: int) -> dict[str, Report]:
             stale.enter_context(learner.history.behaviour_policy())
         for collector in run.task.collectors:
             rollouts += collector.collect(state.plan.num_envs, steps)
-    run.logs.seconds_collecting = perf_counter() - began
+    run.logs.seconds_collecting = perf_counter() - began - (world.pulse.seconds_waited - waited)
     run.logs.seconds_in_env = sum(rollout.seconds_in_env for rollout in rollouts)
 
     reports: dict[str, Report] = {}

@@ -137,6 +137,7 @@ class Run:
         )
 
     def _write_summary(self, sync: bool = False, **facts: Any) -> None:
+        facts["vector"] = getattr(self.task, "vector", self.task.config.vector)
         self.logs.write_summary(sync, saved=self.saver.on_disk, **facts)
 
     def _record_end(self, status: str, reason: str, **details: Any) -> None:
@@ -201,7 +202,7 @@ class Run:
             self._lead(folder)
             record_provenance(folder, config, state.iteration)
         resume = {"iteration": state.iteration, "env_steps": state.env_steps, "ranks": world.size}
-        facts = {name: getattr(config, name) for name in ("shards", "backend", "vector")}
+        facts = {name: getattr(config, name) for name in ("shards", "backend")}
         facts |= {"ranks": world.size, "out": str(start.out), "started_at": started_at}
         facts["resumes"] = [*start.resumes, resume] if start.source else []
         self.logs, self._folder = Logs(state, world, self._console, folder, sinks, facts), folder

@@ -25,6 +25,8 @@ _ARGUMENTS = {
     "observe": ("state", "params", "obs"),
     "legal": ("state", "params", "mask"),
 }
+# Compiled code would not call a subclass's own.
+NOT_COMPILED = "reset", "step", "action_masks"
 _KINDS = {"b": "True or False", "i": "a whole number", "f": "a number"}
 # Those arrays of mjData that keep their address and size.
 _OF_DATA = """qpos qvel act ctrl qacc qfrc_applied xfrc_applied mocap_pos mocap_quat sensordata
@@ -32,7 +34,7 @@ _OF_DATA = """qpos qvel act ctrl qacc qfrc_applied xfrc_applied mocap_pos mocap_
     cfrc_ext qfrc_actuator actuator_force ten_length ten_velocity""".split()  # noqa: SIM905
 _OF_MODEL = "qpos0", "body_mass", "geom_friction", "dof_damping"
 # After the addresses of the model and the data, `handles` has those of these functions.
-MUJOCO_FUNCTIONS = "mj_step", "mj_forward", "mj_resetData", "mj_rnePostConstraint"
+MUJOCO_FUNCTIONS = "step forward resetData rnePostConstraint setConst makeData deleteData".split()  # noqa: SIM905
 
 
 class CompiledEnv(gym.Env):
@@ -220,19 +222,37 @@ class Simulation:
         arrays = {name: getattr(data, name) for name in _OF_DATA}
         arrays |= {name: getattr(model, name) for name in _OF_MODEL} | {"extra": np.zeros(extra)}
         handles = np.array([model._address, data._address, *_function_addresses()], np.int64)
-        vars(self).update(arrays, arrays=arrays, handles=handles, _pair=(model, data))
+        first = _mujoco().mjtWarning.mjWARN_BADQPOS.value
+        # What compiled code needs beside the arrays that the user's functions name.
+        inner = {name: arrays[name] for name in ("body_mass", "qpos0")} | {
+            "handles": handles,
+            # Those two, as they were when the model's constants were computed.
+            "settled": np.concatenate([model.body_mass, model.qpos0]),
+            # How often the positions, velocities and accelerations have diverged.
+            "divergences": data.warning.number[first : first + 3],
+        }
+        vars(self).update(arrays | inner, arrays=arrays, inner=inner, _pair=(model, data))
 
     def step(self, count: int) -> None:
         """`count` steps of the physics, and then the contact forces."""
+        self.refresh()
         _mujoco().mj_step(*self._pair, nstep=count)
         _mujoco().mj_rnePostConstraint(*self._pair)
 
     def forward(self) -> None:
         """Bring all that follows from the positions and velocities up to date."""
+        self.refresh()
         _mujoco().mj_forward(*self._pair)
 
     def reset(self) -> None:
         _mujoco().mj_resetData(*self._pair)
+
+    def refresh(self) -> None:
+        """MuJoCo derives constants from the masses and `qpos0`, in an mjData that it overwrites."""
+        present, model = np.concatenate([self.body_mass, self.qpos0]), self._pair[0]
+        if present.tobytes() != self.settled.tobytes():
+            self.settled[:] = present
+            _mujoco().mj_setConst(model, _mujoco().MjData(model))
 
     def __getattr__(self, name: str) -> Any:
         known = ", ".join(vars(self).get("arrays", ()))
@@ -277,26 +297,21 @@ class CompiledMujocoEnv(CompiledEnv):
             self.mujoco_renderer = None
 
     def state_dict(self) -> dict[str, Any]:
-        mujoco = _mujoco()
-        physics = np.empty(mujoco.mj_stateSize(self.model, mujoco.mjtState.mjSTATE_INTEGRATION))
-        mujoco.mj_getState(self.model, self.data, physics, mujoco.mjtState.mjSTATE_INTEGRATION)
-        # The arrays too: what is derived lags the physics by a step, so it cannot be recomputed.
-        return super().state_dict() | {"physics": physics}
+        return super().state_dict() | physics_of(self.model, self.data)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        mujoco = _mujoco()
         super().load_state_dict(state)
-        whole = mujoco.mjtState.mjSTATE_INTEGRATION
-        mujoco.mj_setState(self.model, self.data, state["physics"], whole)
+        load_physics(self.model, self.data, state)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy's state must view the copy's own model and data."""
-        return vars(self) | {"state": self.state.extra, "mujoco_renderer": None}
+        own = self.state.extra, self.state.settled
+        return vars(self) | {"state": own, "mujoco_renderer": None}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
         self.state = self._new_state()
-        self.state.extra[:] = attributes["state"]
+        self.state.extra[:], self.state.settled[:] = attributes["state"]
 
     @staticmethod
     def _clear(state: Any) -> None:
@@ -315,6 +330,20 @@ class CompiledMujocoEnv(CompiledEnv):
         return self.state.arrays
 
 
+def physics_of(model: Any, data: Any) -> dict[str, np.ndarray]:
+    mujoco = _mujoco()
+    physics = np.empty(mujoco.mj_stateSize(model, mujoco.mjtState.mjSTATE_INTEGRATION))
+    mujoco.mj_getState(model, data, physics, mujoco.mjtState.mjSTATE_INTEGRATION)
+    # The arrays too: what is derived lags the physics by a step, so it cannot be recomputed.
+    return {name: getattr(data, name).copy() for name in _OF_DATA} | {"physics": physics}
+
+
+def load_physics(model: Any, data: Any, state: dict[str, Any]) -> None:
+    for name in _OF_DATA:
+        getattr(data, name)[...] = state[name]
+    _mujoco().mj_setState(model, data, state["physics"], _mujoco().mjtState.mjSTATE_INTEGRATION)
+
+
 @cache
 def _mujoco() -> Any:
     return import_extra("mujoco", "mujoco", "A MuJoCo environment")
@@ -325,6 +354,5 @@ def _function_addresses() -> list[int]:
     """In the library that the Python bindings have loaded."""
     files = Path(_mujoco().__file__).parent.glob("libmujoco.*")
     library = ctypes.CDLL(str(next(files, _mujoco()._functions.__file__)))
-    return [
-        ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0 for name in MUJOCO_FUNCTIONS
-    ]
+    functions = (getattr(library, f"mj_{name}") for name in MUJOCO_FUNCTIONS)
+    return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]

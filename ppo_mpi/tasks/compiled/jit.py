@@ -9,6 +9,7 @@ import random
 import re
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -22,16 +23,19 @@ from numba.extending import is_jitted
 
 from ppo_mpi.errors import UsageError
 from ppo_mpi.kernels.compiler import CodeFile, cache_folder
-from ppo_mpi.tasks.compiled import kernel
-from ppo_mpi.tasks.compiled.env import CompiledEnv, params_class
+from ppo_mpi.tasks.compiled import kernel, marks
+from ppo_mpi.tasks.compiled.env import NOT_COMPILED, CompiledEnv, params_class
+from ppo_mpi.tasks.compiled.watch import Watch
 
-_SOURCES = [Path(__file__), Path(kernel.__file__)]
+_SOURCES = [Path(__file__).with_stem(name) for name in ("env", "jit", "kernel", "marks")]
+_OWN = "advance", "observe", "start", "legal"
 _LOADED: dict[str, Any] = {}
 _PLACE = re.compile(r'(?:File "|Raised from )(.+?)(?:", line | \()(\d+)')
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # Their versions name the cache folder.
 _LIBRARIES = {"numpy", "numba", *sys.stdlib_module_names}
 _PLAIN = type(None), bool, int, float, complex, str, bytes, np.generic, np.dtype, enum.Enum
+_SHAPING = "fastmath", "error_model", "parallel"
 _GENERATORS = np.random.RandomState, np.random.Generator, random.Random
 
 
@@ -39,13 +43,17 @@ class CompiledLoop:
     """`kernel.play` for environments like `env`."""
 
     def __init__(self, env: CompiledEnv, squashes: bool) -> None:
-        self._env, self._functions = env, Functions()
-        own = {name: getattr(env, name) for name in kernel.RUNNING if getattr(env, name)}
+        self._env, self.functions = env, Functions()
+        own = {name: getattr(env, name) for name in _OWN if getattr(env, name)}
+        for name in _OWN:
+            self.functions.watch.add_attribute(env, name)
+        for name in NOT_COMPILED:
+            self.functions.watch.add_attribute(type(env), name)
         # Only the user's code can loop for ever.
         self.may_hang = not all(f.__module__.startswith(__package__) for f in own.values())
         own |= {"clear": env._clear, "settle": env._settle}
-        self._compiled = {name: self._functions.compiled(f) for name, f in own.items()}
-        self._viewed = [name for name in env._arrays() if name in self._functions.names]
+        self._compiled = {name: self.functions.compiled(f) for name, f in own.items()}
+        self._viewed = [name for name in env._arrays() if name in self.functions.names]
         observation, action = env.observation_space, env.action_space
         is_int = isinstance(action, Discrete)
         self._seen = np.zeros(observation.shape or 1, observation.dtype)
@@ -67,10 +75,10 @@ class CompiledLoop:
 
     def compile(self, arguments: tuple[Any, ...]) -> Callable[..., None]:
         """For arguments of these types, the last of which are `buffers`."""
-        env, functions, views = self._env, self._functions, self._views(self._env)
+        env, functions, views = self._env, self.functions, self._views(self._env)
         signature = tuple(map(numba.typeof, arguments))
         functions.note(self._constants, list(env.params), _layout(views), signature)
-        name = f"play_{functions.finish()}"
+        self.name = name = f"play_{functions.finish()}"
         if functions.can_be_cached and name in _LOADED:
             return _LOADED[name]
         state, elapsed = kernel.type_of_views(views), {"elapsed": env._elapsed}
@@ -96,7 +104,7 @@ class CompiledLoop:
         arrays = env._arrays()
         if "state" in arrays:
             return arrays
-        return {"handles": env.state.handles} | {name: arrays[name] for name in self._viewed}
+        return env.state.inner | {name: arrays[name] for name in self._viewed}
 
     def _explained(self, state: Any, error: Exception) -> UsageError:
         """Compiled alone, the function at fault gives an error that is about the user's code."""
@@ -152,12 +160,15 @@ class Functions:
         self.names: set[str] = set()
         # False once the code refers to something whose changes cannot be seen.
         self.can_be_cached = True
+        self.watch = Watch()
+        # How many of `marks.MARKS` the code can use.
+        self.cases = 0
         self._digest = hashlib.sha256()
         self._made: dict[Any, Any] = {}
 
     def compiled(self, value: Any) -> Any:
         """What stands for `value` in compiled code."""
-        function = value.py_func if is_jitted(value) else value
+        function = value.py_func if is_jitted(value) and _has_no_options(value) else value
         if _is_from_library(function):
             self.note(getattr(function, "__module__", None), function.__name__)
         elif isinstance(function, FunctionType) and not _is_overloaded(function):
@@ -182,17 +193,24 @@ class Functions:
             return self._made[function]
         code = function.__code__
         # Under this module's name, which loading the cache can always import.
-        scope: dict[str, Any] = {"__name__": __name__}
+        scope: dict[str, Any] = {"__name__": __name__, marks.FIRST_MARK: self.cases}
+        self.cases += 2 * _length(code)
+        self.watch.add_attribute(function, "__code__")
         cells = {name: CellType() for name in code.co_freevars}
         copy = FunctionType(code, scope, None, function.__defaults__, tuple(cells.values()))
-        self._made[function] = made = kernel.njit(copy, boundscheck=True, no_cpython_wrapper=True)
+        self._made[function] = made = kernel.njit(
+            copy, boundscheck=True, no_cpython_wrapper=True, pipeline_class=marks.MarkingCompiler
+        )
         self._note_constant(function.__defaults__)
         given = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         free = {name: cell.cell_contents for name, cell in given.items()}
+        for name, cell in given.items():
+            self.watch.add(name, partial(getattr, cell, "cell_contents"))
         closed: dict[str, Any] = {}
         for is_global, path, where in self._references(code):
             source, target = (function.__globals__, scope) if is_global else (free, closed)
             if path[0] in source:
+                self.watch.add(path[0], partial(source.get, path[0]))
                 target[path[0]] = self._reached(
                     source[path[0]], path[1:], target.get(path[0]), where
                 )
@@ -218,6 +236,7 @@ class Functions:
         )
         if _is_from_library(value):
             return value
+        self.watch.add_attribute(value, path[0])
         setattr(stand_in, path[0], member)
         return stand_in
 
@@ -245,6 +264,8 @@ class Functions:
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             self.note(value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest())
             # Numba copies only such arrays into the code, and refers to others by their address.
+            if value.nbytes <= 10**6:
+                self.watch.add("an array", value.tobytes)
             self.can_be_cached &= value.nbytes <= 10**6 and value.flags.forc
         elif isinstance(value, tuple):
             self.note(len(value), getattr(value, "_fields", None))
@@ -256,6 +277,16 @@ class Functions:
             self.note(type(value), value.tobytes() if isinstance(value, np.generic) else value)
         else:
             self.can_be_cached = False
+
+
+def _length(code: CodeType) -> int:
+    return len(code.co_code) + sum(_length(c) for c in code.co_consts if isinstance(c, CodeType))
+
+
+def _has_no_options(jitted: Any) -> bool:
+    """A signature, `locals`, `fastmath` or `error_model` shapes the result, so Numba keeps it."""
+    options = {name for name, value in jitted.targetoptions.items() if value}
+    return jitted._can_compile and not jitted.locals and options.isdisjoint(_SHAPING)
 
 
 def _is_from_library(value: Any) -> bool:

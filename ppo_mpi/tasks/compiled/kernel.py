@@ -4,6 +4,7 @@
 """
 
 import ctypes
+import math
 from collections import namedtuple
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from numba.extending import models, overload_method, register_model
 from numba.np.random.generator_core import NumPyRandomGeneratorTypeModel
 
 from ppo_mpi.tasks.compiled.env import MUJOCO_FUNCTIONS
+from ppo_mpi.tasks.compiled.marks import ENDINGS, REWARDS, SIZES
 
 _BOUND_LATER: Any = None
 # The environment's functions, and those that view its arrays at a row's addresses.
@@ -27,8 +29,6 @@ _DRAWS = "next_uint64", "next_uint32", "next_double"
 _GENERATOR_WORDS = 1 + len(_DRAWS)
 # An environment's row of addresses: its generator, its count of steps, then its state's arrays.
 ELAPSED, STATE = _GENERATOR_WORDS, _GENERATOR_WORDS + 1
-# The function that is running is noted, since an exception from compiled code has no traceback.
-RUNNING = "advance", "observe", "start", "legal"
 TERMINATED, TRUNCATED = 1, 2
 
 # Without Numba's annotations, which allow for neither its own typing context nor its other options.
@@ -39,7 +39,9 @@ _WORD = ir.IntType(64)
 _GENERATOR: Any = types.NumPyRandomGeneratorType("generator")
 # `mj_step` leaves these out of date, and only code that reads them pays for `mj_rnePostConstraint`.
 _FORCES = {"cacc", "cfrc_int", "cfrc_ext"}
-_STEP, _FORWARD, _RESET, _UPDATE_FORCES = range(2, 2 + len(MUJOCO_FUNCTIONS))
+_STEP, _FORWARD, _RESET, _UPDATE_FORCES, _SET_CONSTANTS, _MAKE_DATA, _DELETE_DATA = range(
+    2, 2 + len(MUJOCO_FUNCTIONS)
+)
 
 
 class Record(NamedTuple):
@@ -58,20 +60,19 @@ class Record(NamedTuple):
     memory: np.ndarray
     memory_starts: np.ndarray
     final_memory: np.ndarray
-    # The step, the environment, and the index into RUNNING.
-    place: np.ndarray
 
 
 def play(
-    begin: int, end: int, limit: int, chunk: int, act: int, model: int, key: int,
-    noise: Any, table: Any, values: Any, bounds: Any,
+    begin: int, end: int, limit: int, chunk: int, act: int, model: int, key: int, clock: int,
+    noise: Any, marks: Any, table: Any, values: Any, bounds: Any,
     obs: Any, mask: Any, action: Any, logp: Any, value: Any, reward: Any, ending: Any,
-    final_obs: Any, memory: Any, memory_starts: Any, final_memory: Any, place: Any,
+    final_obs: Any, memory: Any, memory_starts: Any, final_memory: Any,
     seen: Any, flat_seen: Any, chosen: Any, flat_chosen: Any,
 ) -> None:  # fmt: skip
     """Steps `begin` to `end` of a Record. If `act` is 0 the actions are given.
 
-    `seen` and `chosen` are the observation and action that the environment's functions get.
+    `seen` and `chosen` are the observation and action that the environment's functions get. In
+    `marks`, the moment of a step is `(clock + t) × environments + position`.
     """
     params, count, size = Params(*values), len(table), memory.shape[1]
     for t in range(begin, end):
@@ -87,7 +88,7 @@ def play(
         for e in range(count):
             row = table[e]
             state, rng, elapsed = state_at(row), generator_at(row), elapsed_at(row)
-            place[0], place[1], place[2] = t, e, 0
+            marks[0] = now = (clock + t) * count + e
             for i in range(len(flat_chosen)):  # ActionLeaf.decode
                 x = np.tanh(action[t, e, i]) if SQUASHES else action[t, e, i]
                 x = bounds[0, i] + bounds[1, i] * x
@@ -99,8 +100,10 @@ def play(
             elapsed[0] += 1
             over = TERMINATED if terminated else TRUNCATED if elapsed[0] >= limit else 0
             ending[t, e] = over
+            size_of_reward = min(max(math.frexp(reward[t, e])[1] + SIZES // 4, 0), SIZES - 1)
+            for case in ENDINGS + over, REWARDS + 2 * size_of_reward + (reward[t, e] > 0):
+                marks[case] = min(marks[case], now)
             while True:
-                place[2] = 1
                 for i in range(len(flat_seen)):
                     flat_seen[i] = 0
                 observe(state, params, seen)
@@ -111,26 +114,24 @@ def play(
                     break
                 for i in range(size):
                     final_memory[t, e, i], memory[e, i] = memory[e, i], 0
-                place[2], elapsed[0], over = 2, 0, 0
+                elapsed[0], over = 0, 0
                 clear(state)
                 start(state, params, rng)
                 settle(state)
             if HAS_MASK:
-                place[2] = 3
                 legal(state, params, mask[t + 1, e])
 
 
 @intrinsic
 def call(_: Any, address: Any, arguments: Any) -> Any:
-    """Call a C function that takes a tuple's integers and addresses, and returns nothing."""
+    """Call a C function that takes a tuple's integers and addresses, and returns one or nothing."""
 
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind = ir.FunctionType(ir.VoidType(), [_WORD] * len(arguments))
+        kind = ir.FunctionType(_WORD, [_WORD] * len(arguments))
         function = builder.inttoptr(values[0], kind.as_pointer())
-        builder.call(function, cgutils.unpack_tuple(builder, values[1]))
-        return context.get_dummy_value()
+        return builder.call(function, cgutils.unpack_tuple(builder, values[1]))
 
-    return types.void(types.int64, arguments), codegen
+    return types.int64(types.int64, arguments), codegen
 
 
 @intrinsic
@@ -144,7 +145,7 @@ def address_of(_: Any, array: Any, row: Any) -> Any:
 
 
 class _Stream(types.NumPyRandomGeneratorType):
-    """A NumPy Generator whose `integers` also takes a single bound, as it does in Python."""
+    """A NumPy Generator whose `integers` takes a single bound, and floats, as in Python."""
 
     def __init__(self) -> None:
         super().__init__("rng")
@@ -187,12 +188,12 @@ def _plain(_: Any, rng: Any) -> Any:
 @overload_method(_Stream, "integers")
 def _integers(rng: Any, low: Any, high: Any = None, size: Any = None) -> Any:
     def up_to(rng: Any, low: Any, high: Any = None, size: Any = None) -> Any:
-        return _plain(rng).integers(0, low, size)
+        return _plain(rng).integers(0, np.int64(low), size)
 
     def between(rng: Any, low: Any, high: Any = None, size: Any = None) -> Any:
-        return _plain(rng).integers(low, high, size)
+        return _plain(rng).integers(np.int64(low), np.int64(high), size)
 
-    return between if isinstance(high, types.Integer) else up_to
+    return up_to if cgutils.is_nonelike(high) else between
 
 
 class _Simulation(types.NamedTuple):
@@ -208,27 +209,53 @@ def _step(state: Any, count: Any) -> Any:
 
     def step(state: Any, count: Any) -> None:
         handles = state.handles
+        state.refresh()
         for _ in range(count):
             call(handles[_STEP], (handles[0], handles[1]))
+        if state.divergences[0] or state.divergences[1] or state.divergences[2]:
+            raise FloatingPointError("the simulation has diverged")
         if reads_forces:
             call(handles[_UPDATE_FORCES], (handles[0], handles[1]))
 
     return step
 
 
-def _add_method(name: str, function: int) -> None:
-    @overload_method(_Simulation, name)
-    def method(state):  # type: ignore[no-untyped-def]
-        return lambda state: call(state.handles[function], (state.handles[0], state.handles[1]))
+@overload_method(_Simulation, "forward")
+def _forward(state: Any) -> Any:
+    def forward(state: Any) -> None:
+        state.refresh()
+        call(state.handles[_FORWARD], (state.handles[0], state.handles[1]))
+
+    return forward
 
 
-_add_method("forward", _FORWARD)
-_add_method("reset", _RESET)
+@overload_method(_Simulation, "reset")
+def _reset(state: Any) -> Any:
+    def reset(state: Any) -> None:
+        call(state.handles[_RESET], (state.handles[0], state.handles[1]))
+
+    return reset
+
+
+@overload_method(_Simulation, "refresh")
+def _refresh(state: Any) -> Any:
+    def refresh(state: Any) -> None:
+        handles, bodies, is_stale = state.handles, len(state.body_mass), False
+        for i in range(len(state.settled)):
+            present = state.body_mass[i] if i < bodies else state.qpos0[i - bodies]
+            is_stale |= present != state.settled[i]
+            state.settled[i] = present
+        if is_stale:
+            scratch = call(handles[_MAKE_DATA], (handles[0],))
+            call(handles[_SET_CONSTANTS], (handles[0], scratch))
+            call(handles[_DELETE_DATA], (scratch,))
+
+    return refresh
 
 
 def type_of_views(arrays: dict[str, np.ndarray]) -> Any:
     """One array, or else a simulation."""
-    kinds = [types.Array(numba.from_dtype(a.dtype), a.ndim, "C") for a in arrays.values()]
+    kinds = list(map(numba.typeof, arrays.values()))
     return kinds[0] if len(kinds) == 1 else _Simulation(kinds, namedtuple("state", arrays))
 
 

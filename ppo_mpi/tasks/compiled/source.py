@@ -9,10 +9,10 @@ import gymnasium as gym
 import numpy as np
 
 from ppo_mpi.base.messages import log
-from ppo_mpi.config.effects import check_effects
 from ppo_mpi.errors import UsageError
-from ppo_mpi.tasks.compiled.env import CompiledEnv, CompiledMujocoEnv
+from ppo_mpi.tasks.compiled.env import NOT_COMPILED, CompiledEnv, CompiledMujocoEnv
 from ppo_mpi.tasks.compiled.twins import TWINS
+from ppo_mpi.tasks.compiled.watch import patch_in
 from ppo_mpi.tasks.gym.factory import logging_warnings
 from ppo_mpi.tasks.gym.group import EnvGroup, GroupSpec, Seeds
 from ppo_mpi.tasks.gym.source import EnvSource
@@ -20,7 +20,8 @@ from ppo_mpi.tasks.gym.wrappers import wrapper_chain
 
 # What `gymnasium.make` adds. Compiled code keeps the time limit, and the others change nothing.
 _ADDED = gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker
-_NOT_COMPILED = "reset", "step", "action_masks"
+UNCOMPILED = "The environment runs uncompiled, and so more slowly: {}."
+_DIFFERS = "its twin's {} differ from Gymnasium's"
 _TRIAL_STEPS = 64
 # Gymnasium computes parts of some tasks in float32.
 _TOLERANCE = 1e-5
@@ -28,9 +29,10 @@ _TOLERANCE = 1e-5
 
 class CompiledSource(NamedTuple):
     spec: GroupSpec
-    is_twin: bool
-    # Whether `info_keys` asks for what only Gymnasium's own environment reports.
-    needs_info: bool = False
+    # For a twin: makes Gymnasium's own environment.
+    original: Callable[[], Any] | None = None
+    # Why a resumed run must leave the compiled environments, once it has loaded them.
+    obstacle: str | None = None
 
     def group(self, indices: Sequence[int], seeds: Seeds) -> EnvGroup:
         from ppo_mpi.tasks.compiled.group import CompiledEnvs  # which imports Numba
@@ -48,17 +50,18 @@ def choose_compiled(source: EnvSource, is_resumed: bool) -> CompiledSource | Non
     if config.vector not in ("auto", "compiled"):
         return None
     try:
-        compiled = _own(source) if is_own else _twin(source, is_resumed)
-        if config.env_restarts and not is_resumed:
-            raise _Obstacle("env_restarts rebuilds only environments that run in Python")
-        check_effects(config, env_restarts=("environments that run in Python", False))
+        compiled = _own(source) if is_own else _twin(source)
         _check_numba()
+        if config.env_restarts:
+            compiled = compiled._replace(obstacle="env_restarts needs environments in Python")
+        if compiled.obstacle and not is_resumed:
+            raise _Obstacle(compiled.obstacle)
     except _Obstacle as why:
         if config.vector == "compiled":
             message = f"The environment cannot be compiled: {why}. Use --vector sync."
             raise UsageError(message) from None
         if is_own:
-            log.warning(f"The environment runs uncompiled, and so slowly: {why}.")
+            log.warning(UNCOMPILED.format(why))
         return None
     return compiled
 
@@ -82,9 +85,9 @@ def _own(source: EnvSource) -> CompiledSource:
     *wrappers, inner = wrapper_chain(source.spares[0])
     if others := [layer for layer in wrappers if type(layer) not in _ADDED]:
         raise _Obstacle(f"it is wrapped in {type(others[0]).__name__}")
-    for name in _NOT_COMPILED:
-        if getattr(type(inner), name) is not getattr(CompiledEnv, name):
-            raise _Obstacle(f"it overrides {name}, which compiled code would not call")
+    kind = type(inner)
+    own = [name for name in NOT_COMPILED if getattr(kind, name) is not getattr(CompiledEnv, name)]
+    obstacle = f"it overrides {own[0]}, which compiled code would not call" if own else None
 
     def make() -> CompiledEnv:
         *wrappers, inner = wrapper_chain(source.single())
@@ -94,26 +97,23 @@ def _own(source: EnvSource) -> CompiledSource:
         )
         return inner
 
-    return CompiledSource(GroupSpec(make, source.codecs, source.checks), is_twin=False)
+    return CompiledSource(source.group_spec()._replace(make=make), None, obstacle)
 
 
-def _twin(source: EnvSource, is_resumed: bool) -> CompiledSource:
+def _twin(source: EnvSource) -> CompiledSource:
     make = _twin_maker(source)
     try:
         twin = make()
     except UsageError as error:  # such as a value of a type that only Gymnasium takes
         raise _Obstacle(str(error).rstrip(".")) from None
     with closing(twin), closing(source.single()) as env:
-        differing = _difference(twin, env)
-    needs_info = isinstance(twin, CompiledMujocoEnv) and bool(source.config.info_keys)
-    if needs_info and not is_resumed:
-        raise _Obstacle("info_keys needs Gymnasium's own environment")
-    if differing:
-        reason = f"its twin's {differing} differ from those of Gymnasium {gym.__version__}"
-        if not is_resumed:
-            raise _Obstacle(reason)
-        log.warning(f"This run goes on with its compiled environment, although {reason}.")
-    return CompiledSource(GroupSpec(make, source.codecs, source.checks), True, needs_info)
+        patch = patch_in(env)
+        obstacle = f"{patch} is patched" if patch else _difference(twin, env)
+    if obstacle and source.config.vector == "auto":  # the options give no hint of these two
+        log.warning(UNCOMPILED.format(obstacle))
+    if isinstance(twin, CompiledMujocoEnv) and source.config.info_keys:
+        obstacle = "info_keys needs Gymnasium's own environment"
+    return CompiledSource(source.group_spec()._replace(make=make), source.single, obstacle)
 
 
 def _twin_maker(source: EnvSource) -> Callable[[], CompiledEnv]:
@@ -145,12 +145,12 @@ def _difference(twin: CompiledEnv, env: Any) -> str | None:
     A classic task is also put into random states, since random actions reach few of them.
     """
     if (twin.observation_space, twin.action_space) != (env.observation_space, env.action_space):
-        return "spaces"
+        return _DIFFERS.format("spaces")
     space, rng = twin.action_space, np.random.default_rng(0)
     states, ended = getattr(twin, "trial_states", None), True
     for step in range(_TRIAL_STEPS if states is None else 4 * _TRIAL_STEPS):
         if ended and not _alike(twin.reset(seed=step)[0], env.reset(seed=step)[0]):
-            return "start states"
+            return _DIFFERS.format("start states")
         if states and step >= _TRIAL_STEPS:
             twin.state[:] = rng.uniform(*states).astype(np.float32)
             env.unwrapped.state = twin.state.copy()
@@ -159,7 +159,7 @@ def _difference(twin: CompiledEnv, env: Any) -> str | None:
         parts = "observations", "rewards", "endings", "time limits"
         for part, first, second in zip(parts, ours, theirs, strict=False):
             if not _alike(first, second):
-                return part
+                return _DIFFERS.format(part)
         ended = ours[2] or ours[3]
     return None
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from ppo_mpi.base.files import RESTARTS
@@ -14,7 +13,7 @@ from ppo_mpi.config.options import Config
 from ppo_mpi.config.plan import plan_for
 from ppo_mpi.config.resolve import check_sizes
 from ppo_mpi.errors import UsageError, spelled
-from ppo_mpi.learn.rollout import Report, envs_of
+from ppo_mpi.learn.rollout import Collector, Report, envs_of
 from ppo_mpi.learn.state import RunState
 from ppo_mpi.nets.backend import Actor
 from ppo_mpi.nets.network import ModelSpec
@@ -38,7 +37,7 @@ class EnvTask(ActorCriticTask):
         self, config: Config, state: RunState, world: World, has_default_shards: bool = False
     ) -> None:
         super().__init__(config, state, world)
-        self.collectors: list[EnvCollector] = []
+        self.collectors: list[Collector] = []
         self._groups: list[EnvGroup] = []
         self._restart_count, self._restart_rows = 0, list[dict[str, Any]]()
         self._source = EnvSource(config, state.plan.num_envs // config.shards)
@@ -86,19 +85,24 @@ class EnvTask(ActorCriticTask):
         self._add_policies({"": backend})
         self.policy = self.policies[""]
         self._evaluator = EnvEvaluator(source, backend, self._rules, world.pulse)
-        for own, envs in list(zip(together, self._groups, strict=True)):
-            self.collectors.append(self._collector(envs, own, backend))
+        self.collectors += self._collectors(together, backend)
         untried = spelled("; --check-env always tests its seeding") if seeds_are_untried else ""
         self.title = f"{name_of(config.env)} ({vector} environments{untried})"
 
-    def _collector(self, envs: EnvGroup, shards: range, actor: Actor) -> EnvCollector:
-        parts = envs, shards, actor, self.config, self._state, self._hooks[""], self._world.pulse
+    def _collectors(self, together: list[range], actor: Actor) -> Sequence[Collector]:
+        shared = actor, self.config, self._state, self._hooks[""], self._world.pulse
+        parts = [(envs, own, *shared) for envs, own in zip(self._groups, together, strict=True)]
         if not self._compiled:
-            return EnvCollector(*parts)
-        from ppo_mpi.tasks.compiled.group import CompiledCollector  # which imports Numba
+            return [EnvCollector(*part) for part in parts]
+        from ppo_mpi.tasks.compiled import collector  # which imports Numba
 
-        originals = partial(self._group, self._source.group) if self._compiled.is_twin else None
-        return CompiledCollector(*parts, originals, self._compiled.needs_info)
+        own = [collector.CompiledCollector(*part) for part in parts]
+        return [collector.AuditedCollector(own, self._compiled, self._world, self._group)]
+
+    @property
+    def vector(self) -> str:
+        """How the environments are stepped now, which the audit may have changed."""
+        return getattr(self.collectors[0], "vector", self.config.vector)
 
     def _group(self, make: Callable[..., EnvGroup], indices: Sequence[int]) -> EnvGroup:
         envs = make(indices, Seeds(self.config.seed, "env", self._state.generation))

@@ -157,8 +157,7 @@ def test_a_registered_environment_with_categories_is_learned_and_evaluated(monke
 def test_an_index_out_of_range_is_an_error_that_names_the_function():
     with pytest.raises(IndexError) as caught:
         tiny("run", env=Walk, env_kwargs={"fault": 1}).fit()
-    assert "Walk.advance (" in caught.value.__notes__[0]
-    assert "compiled_envs.py" in caught.value.__notes__[0]
+    assert caught.traceback[-1].name == "advance"
 
 
 def test_a_bad_reward_is_reported_as_uncompiled():

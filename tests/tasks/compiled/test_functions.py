@@ -23,6 +23,7 @@ def make(scale):
     return advance
 advance = make(2)
 """  # noqa: E501
+TRUNCATING = "njit('int64(float64)')\ndef jitted(x):\n    return x * 5.9"
 HELPERS = "OFFSET = 4\ndef f(x): return x + OFFSET"
 
 
@@ -69,3 +70,8 @@ def test_any_change_gives_another_fingerprint(load, old, new):
 
 def test_code_that_cannot_be_seen_into_is_never_cached(load):
     assert not load("@numba.njit", "@numba.vectorize")[2]
+
+
+def test_a_helper_with_a_signature_keeps_it(load):
+    advance, _, _ = load("njit\ndef jitted(x):\n    return x * 5", TRUNCATING)
+    assert numba.njit(lambda x: advance(x))(1) == 2 * (6 + 0 + 2 + 1 + 5 + 5 + 1 + 7)

@@ -67,7 +67,7 @@ def test_a_twin_gives_gymnasiums_episodes(name):
     ],
 )
 def test_arguments_that_a_twin_covers_pass_the_trial(name, kwargs):
-    assert chosen(name, env_kwargs=kwargs).is_twin
+    assert chosen(name, env_kwargs=kwargs).original
 
 
 @pytest.mark.parametrize(
@@ -87,19 +87,32 @@ def test_what_a_twin_does_not_cover_stays_in_gymnasium(name, options, cause):
         chosen(name, vector="compiled", **options)
 
 
+class Constant:
+    """An attribute that keeps its value, whatever `__init__` assigns."""
+
+    def __init__(self, value):
+        self.value = value
+
+    def __get__(self, *owner):
+        return self.value
+
+    def __set__(self, env, value):
+        pass
+
+
 @pytest.mark.parametrize(
     ("name", "kind", "attribute", "value", "differing"),
     [
         ("CartPole-v1", CartPoleEnv, "gravity", 9.81, "observations"),
-        ("CartPole-v1", CartPoleEnv, "x_threshold", 2.6, "endings"),
+        ("CartPole-v1", CartPoleEnv, "x_threshold", 2.6, "spaces"),
         ("MountainCar-v0", MountainCarEnv, "goal_position", 0.55, "endings"),
     ],
 )
 def test_the_trial_notices_a_changed_gymnasium(
     monkeypatch, name, kind, attribute, value, differing
 ):
-    step = kind.step
-    monkeypatch.setattr(kind, "step", lambda env, a: setattr(env, attribute, value) or step(env, a))
+    # Not a patch of its code, which is seen without a trial.
+    monkeypatch.setattr(kind, attribute, Constant(value), raising=False)
     assert chosen(name) is None
     with pytest.raises(UsageError, match=differing):
         chosen(name, vector="compiled")
@@ -120,6 +133,8 @@ def test_a_call_moves_the_run_into_gymnasiums_environments_and_resumes_there(cap
     tiny("whole", shards=2).fit(steer)
     assert capfd.readouterr().err.count("call_envs needs Gymnasium's own") == 1
     assert rows("whole", "metrics")[-1]["episode_length"] == 1
+    tiny("sync", shards=2, vector="sync").fit(steer)
+    assert rows("whole", "epochs") == rows("sync", "epochs")
     tiny("parts", shards=2, total_steps=256).fit(steer)
     Trainer(resume="parts", total_steps=512).fit()
     assert_same_run("whole", "parts")

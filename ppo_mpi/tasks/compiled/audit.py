@@ -1,0 +1,196 @@
+"""Hold compiled environments to the plain code, on steps of the run's own rollouts.
+
+Which steps depends on the seed, the iteration and the rollouts alone, so it is the same on any rank
+count and after a resume.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ppo_mpi.base.streams import stream
+from ppo_mpi.config.plan import steps_to_collect
+from ppo_mpi.learn.state import RunState
+from ppo_mpi.parallel.world import World
+from ppo_mpi.tasks.compiled.group import CompiledEnvs, Fault
+from ppo_mpi.tasks.compiled.kernel import TERMINATED, TRUNCATED, Record
+from ppo_mpi.tasks.compiled.marks import MARKS, NEVER, OF_FUNCTIONS
+from ppo_mpi.tasks.compiled.plain import Moment, Original, go_to, moment_of
+
+# A step of the rollout, and an environment's index.
+Place = tuple[int, int]
+# A rank's reason to leave, its environments' settings, and where each case first came up.
+Findings = tuple[str | None, set[Any], dict[int, Place]]
+
+# A case is audited in this many of the rollouts in which it comes up.
+_TIMES_A_CASE = 3
+# A sample has this many steps of each environment in it: of 8 at first, and then of 2.
+_STEPS, _ENVS_AT_FIRST, _ENVS_LATER = 16, 8, 2
+_STEPS_AFTER_A_CALL, _LONGEST_PAUSE = 4, 256
+# Python computes in float32 where an action meets a plain number, and Numba in float64.
+_TOLERANCE = 1e-5
+# Of a saved state. What MuJoCo derives from these holds its solver's noise.
+_CARRIED = "state", "extra", "qpos", "qvel", "act", "mocap_pos", "mocap_quat", "body_mass"
+
+
+class Audit:
+    """Of one rank's groups. `original` makes the plain environment, if they hold twins."""
+
+    def __init__(
+        self,
+        groups: list[CompiledEnvs],
+        original: Callable[[], Any] | None,
+        world: World,
+        state: RunState,
+    ) -> None:
+        self._groups, self._world, self._state = groups, world, state
+        self._code, self._watch = groups[0].loop.name, groups[0].loop.functions.watch
+        self._marks = MARKS[: OF_FUNCTIONS + groups[0].loop.functions.cases]
+        self._original = Original(original().unwrapped) if original else None
+        if self._original:
+            self._original.reset(seed=0)
+            self._watch.add_class(type(self._original.unwrapped))
+        # How often each case has been audited, and the run's count of calls at the latest audit.
+        self._times, self._calls = Counter[int](), 0
+
+    def play(
+        self, plays: Sequence[Callable[[], np.ndarray]], starts: list[dict[str, Any]], steps: int
+    ) -> str | None:
+        """Collective. Play each group's rollout; returns why they must be redone in Python, if so.
+
+        `starts` has the groups' states, and each of `plays` returns its actions.
+        """
+        actions: list[np.ndarray] = []
+        found: list[Findings] = []
+        changed = self._watch.changed()
+        reason = changed and f"{changed} has changed since it was compiled"
+        for envs, play, start in zip(self._groups, plays, starts, strict=True):
+            self._marks[:] = NEVER
+            try:
+                actions += [] if reason else [play()]
+            except Fault as fault:
+                reason = f"compiled, it gave {fault}"
+            found.append((reason, envs.settings, self._first_places(envs, start["clock"])))
+        reason, settings, firsts = self._world.reduce(_merged(found), _merged)
+        if len(settings) > 1:
+            return "its instances differ in params or max_episode_steps"
+        if reason or not (places := {*firsts.values(), *self._sample(steps)}):
+            return reason
+        self._times.update(firsts.keys())
+        self._calls = len(self._state.calls)
+        return self._world.reduce(next(self._differences(places, starts, actions), None), _first)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"code": self._code, "times": dict(self._times), "calls": self._calls}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("code") == self._code:  # code that has been edited starts afresh
+            self._times, self._calls = Counter(state["times"]), state["calls"]
+
+    def _first_places(self, envs: CompiledEnvs, clock: int) -> dict[int, Place]:
+        firsts = {}
+        for case in (self._marks != NEVER).nonzero()[0][1:].tolist():
+            if self._times[case] < _TIMES_A_CASE:
+                step, position = divmod(self._marks.item(case), len(envs.indices))
+                firsts[case] = step - clock, envs.indices[position]
+        return firsts
+
+    def _sample(self, steps: int) -> list[Place]:
+        """At first, in iterations 4, 16, 64 and every 256th, in the last, and after a call."""
+        state, plan = self._state, self._state.plan
+        is_last = not steps_to_collect(plan, state.env_steps + steps * plan.num_envs)
+        is_time = state.iteration in (4, 16, 64) or state.iteration % _LONGEST_PAUSE == 0
+        if self._times and not (is_last or is_time):
+            index, is_called = state.iteration % plan.num_envs, self._calls != len(state.calls)
+            return [(t, index) for t in range(min(steps, _STEPS_AFTER_A_CALL)) if is_called]
+        rng = stream(plan.seed, "audit", state.iteration)
+        indices = rng.permutation(plan.num_envs)[: _ENVS_LATER if self._times else _ENVS_AT_FIRST]
+        return [(t, i) for i in indices.tolist() for t in rng.permutation(steps)[:_STEPS].tolist()]
+
+    def _differences(
+        self, places: set[Place], starts: list[dict[str, Any]], actions: list[np.ndarray]
+    ) -> Iterator[str]:
+        steps_of = defaultdict(list)
+        for step, index in sorted(places):
+            steps_of[index].append(step)
+        for envs, start, chosen in zip(self._groups, starts, actions, strict=True):
+            for position, index in enumerate(envs.indices):
+                if steps := steps_of.get(index):
+                    track = start["episodes"][position], chosen[position, : steps[-1] + 1]
+                    if difference := self._difference(envs, position, *track, steps):
+                        yield difference
+
+    def _difference(
+        self, envs: CompiledEnvs, position: int, start: Moment, chosen: np.ndarray, steps: list[int]
+    ) -> str | None:
+        """Replay one track, and take each of `steps` both ways from the same state.
+
+        Rounding then has no time to grow, however chaotic the environment is.
+        """
+        env, record, take = envs.replay(position, chosen)
+        plain, decoded = self._original or env, envs.codecs.action.decode_each(chosen)
+        end, done, pairs = moment_of(env), 0, defaultdict(list)
+        go_to(env, start)
+        for step in steps:
+            take(done, step)
+            before, done = moment_of(env), step + 1
+            take(step, done)
+            after = moment_of(env)
+            go_to(plain, before)
+            try:
+                theirs = _plain_step(plain, decoded[step], record.ending[step, 0] == TRUNCATED)
+            except Exception as error:
+                return f"in Python it raised {error!r}"
+            saved, generator = moment_of(plain)
+            if generator != after[1]:
+                return "compiled, it drew other random numbers than in Python"
+            theirs |= {name: saved[name] for name in _CARRIED if name in saved}
+            ours = _compiled_step(record, step) | after[0]
+            for name, value in theirs.items():
+                pairs[name].append((np.ravel(ours[name]), np.ravel(value)))
+            go_to(env, after)
+            self._world.pulse.beats += 1
+        go_to(env, end)
+        return _first([_unequal(name, np.array(both, float)) for name, both in pairs.items()])
+
+
+def _plain_step(env: Any, action: Any, is_out_of_time: bool) -> dict[str, Any]:
+    with np.errstate(all="ignore"):
+        obs, reward, terminated, _, _ = env.step(action)
+        found = {"reward": reward, "termination": terminated}
+        if terminated or is_out_of_time:
+            found["last observation"], obs = obs, env.reset()[0]
+        mask = {"mask": env.action_masks()} if hasattr(env, "action_masks") else {}
+    return found | {"observation": obs} | mask
+
+
+def _compiled_step(record: Record, step: int) -> dict[str, Any]:
+    return {
+        "reward": record.reward[step],
+        "termination": record.ending[step] == TERMINATED,
+        "last observation": record.final_obs[step],
+        "observation": record.obs[step + 1],
+        "mask": record.mask[step + 1],
+    }
+
+
+def _unequal(name: str, pairs: np.ndarray) -> str | None:
+    """`pairs` is [steps, 2, values]. One near 0 may be the difference of larger ones."""
+    ours, theirs = pairs[:, 0], pairs[:, 1]
+    floor = _TOLERANCE * min(np.nanmax(abs(pairs), initial=0), 1)
+    for at in np.argwhere(~np.isclose(ours, theirs, _TOLERANCE, floor, equal_nan=True)):
+        return f"compiled, its {name} had {ours[*at]:.7g} where Python's had {theirs[*at]:.7g}"
+    return None
+
+
+def _first(reasons: list[str | None]) -> str | None:
+    return next(filter(None, reasons), None)
+
+
+def _merged(parts: list[Findings]) -> Findings:
+    firsts: dict[int, Place] = {}
+    for case, place in (item for part in parts for item in part[2].items()):
+        firsts[case] = min(place, firsts.get(case, place))
+    return _first([part[0] for part in parts]), set().union(*(part[1] for part in parts)), firsts
