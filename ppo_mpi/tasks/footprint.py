@@ -18,8 +18,8 @@ from ppo_mpi.parallel.world import World
 
 # Beside its observation and action, a step holds about this many bytes of scalars at the peak.
 _SCALAR_BYTES = 160
-# Copies of the weights: in a backend; for the best policy and its files; and in a checkpoint.
-_IN_BACKEND, _WHILE_SAVING, _IN_CHECKPOINT = 8, 9, 3
+# Copies of the weights: in a backend; and at a save or a resume, with the best policy.
+_IN_BACKEND, _WHILE_SAVING = 8, 9
 # A backend keeps this many rows of each layer's output, and its Python objects.
 _KEPT_ROWS, _BACKEND_BYTES = 400, 2**17
 # A backward pass in torch holds this many copies of each layer's output.
@@ -105,8 +105,9 @@ def check_footprints(
     pool = slots * (sum(own.backend(plan) for own in each) + 3 * vector)
     envs = plan.num_envs / world.size * max(own.env_bytes for own in each)
     network, rollout = network_of(plan), rollout_of(plan)
-    loaded = 2 * (_IN_CHECKPOINT + stored) * vector if resumed_at else 0
-    needed = (network + pool + envs + rollout - loaded) * world.host_size
+    needed = (network + pool + envs + rollout) * world.host_size
+    if resumed_at:  # the checkpoint has taken its room already, and a run that fitted must go on
+        needed = 0.95 * needed - (_WHILE_SAVING + 2 * stored) * vector * world.host_size
     if needed <= available:
         return
     largest = max(network, pool, envs, rollout)
