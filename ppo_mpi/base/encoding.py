@@ -32,6 +32,23 @@ def storable_copy(value: Any) -> Any:
     return decode(tree, {name: array.copy() for name, array in arrays.items()})
 
 
+def same_values(first: Any, second: Any) -> bool:
+    """Of two storable values. Their types count too, and NaN equals NaN."""
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, np.random.Generator):
+        return same_values(first.bit_generator.state, second.bit_generator.state)
+    if isinstance(first, Mapping):
+        return first.keys() == second.keys() and all(
+            same_values(first[k], second[k]) for k in first
+        )
+    if isinstance(first, (list, tuple, deque)):
+        return len(first) == len(second) and all(map(same_values, first, second))
+    if hasattr(first, "shape"):
+        return first.dtype == second.dtype and np.array_equal(first, second, equal_nan=True)
+    return first == second or repr(first) == repr(second)
+
+
 def encode(value: Any, arrays: Arrays, prefix: str = "") -> Any:
     """The JSON form. Arrays are added to `arrays`, and named in it by `prefix` and a number."""
 

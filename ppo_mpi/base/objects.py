@@ -59,7 +59,7 @@ def packed(value: Any) -> Any:
 
 
 def unpacked(value: Any) -> Any:
-    return _unpacked(value, cache(_defined))
+    return _unpacked(value, cache(defined_class))
 
 
 def with_known_classes(values: dict[Any, Any]) -> dict[Any, Any]:
@@ -96,9 +96,9 @@ def _packed(value: Any, stand_ins: list[StandIn]) -> Any:
     if getattr(kind, "requires_grad", None) and value.requires_grad and value.is_leaf:
         return {_KIND: "trainable", "value": value.detach()}
     if isinstance(value, Enum):
-        return {_KIND: _name(kind), "member": inner(value.value)}
+        return {_KIND: class_name(kind), "member": inner(value.value)}
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
-        return {_KIND: _name(kind), "fields": inner(list(value))}
+        return {_KIND: class_name(kind), "fields": inner(list(value))}
     if isinstance(value, (dict, set, frozenset)) and any(isinstance(k, Enum) for k in value):
         items = value.items() if isinstance(value, dict) else value
         plain = "dict" if isinstance(value, dict) else "set"
@@ -109,10 +109,10 @@ def _packed(value: Any, stand_ins: list[StandIn]) -> Any:
         return deque(map(inner, value), value.maxlen)
     if kind in (list, tuple):
         return kind(map(inner, value))
-    if _is_record(kind):
+    if is_record(kind):
         state: Any = object.__getstate__(value)
         own, slots = state if isinstance(state, tuple) else (state, None)
-        return {_KIND: _name(kind), "attributes": inner((own or {}) | (slots or {}))}
+        return {_KIND: class_name(kind), "attributes": inner((own or {}) | (slots or {}))}
     return value
 
 
@@ -132,7 +132,7 @@ def _object(parts: dict[str, Any], stored: dict[str, Any], find: _Finder) -> Any
         return kind(parts["member"])
     if kind and issubclass(kind, tuple) and hasattr(kind, "_fields"):
         return tuple.__new__(kind, parts["fields"])
-    made: Any = object.__new__(kind if kind and _is_record(kind) else StandIn)
+    made: Any = object.__new__(kind if kind and is_record(kind) else StandIn)
     if type(made) is StandIn:
         made._stored = stored
     for attribute, item in parts.get("attributes", {}).items():
@@ -140,7 +140,7 @@ def _object(parts: dict[str, Any], stored: dict[str, Any], find: _Finder) -> Any
     return made
 
 
-def _is_record(kind: type) -> bool:
+def is_record(kind: type) -> bool:
     """Whether attributes are all that its objects have. A library's may hide a lock or a file."""
     if kind.__new__ is not object.__new__:
         return False
@@ -149,11 +149,11 @@ def _is_record(kind: type) -> bool:
     return is_own or is_dataclass(kind)
 
 
-def _name(kind: type) -> str:
+def class_name(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
-def _defined(name: str) -> type | None:
+def defined_class(name: str) -> type | None:
     """The latest of that name. A script's classes have another module once it is imported."""
     module, _, qualified = name.partition(":")
     named = [kind for kind in _classes(object) if kind.__qualname__ == qualified]

@@ -79,6 +79,10 @@ class Brittle(Drift):
 
     breaks = False
 
+    def __init__(self):
+        super().__init__()
+        self.handle = iter(())
+
     def step(self, action):
         if Brittle.breaks:
             Brittle.breaks = False

@@ -215,7 +215,9 @@ class PooledEnvs(VectorEnvs):
     why_not_saved, known_mode = "EnvPool cannot save its state", AutoresetMode.NEXT_STEP
 
     def _seeded_reset(self, seeds: Seeds) -> tuple[Any, Mapping[str, Any]]:
+        generators = self._generators[0]
         self.close()  # a pool takes its seeds only as it is made
+        self._generators[0] = generators
         return self._member(0, [seeds.of(index, self._clock) for index in self.indices]).reset()
 
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppo_mpi.base import streams
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.streams import stream
 from ppo_mpi.base.trees import Tree, tree_map
@@ -86,10 +85,7 @@ class EnvCollector:
         self._rollouts += 1
         # Looking for an environment's faults costs as much as several steps, and they show early.
         is_looking = self._rollouts <= 4 or self._rollouts % 64 == 0
-        generators = streams.global_generators() if is_looking else {}
         recording = self._play(noise, memory, key)
-        for name in streams.generators_used_since(generators) if is_looking else ():
-            log.warning(streams.WARNING.format(name))
 
         tracks = self._tracks(recording, steps, key + steps)
         rollouts = build_rollouts(tracks, self.state.plan, self.hooks.extra_rewards)

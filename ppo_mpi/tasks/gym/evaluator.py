@@ -9,7 +9,7 @@ from typing import Any
 
 from ppo_mpi.base.files import CONFIG, holds_run
 from ppo_mpi.base.messages import log
-from ppo_mpi.base.streams import borrowed_global_generators, stream
+from ppo_mpi.base.streams import stream
 from ppo_mpi.config.files import read_config
 from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import Config
@@ -45,10 +45,7 @@ class EnvEvaluator:
         key = seeds.of(batch.start)
         memory, rng = self.actor.initial_memory(size), stream(key, "played actions")
         totals, began, ended = [0.0] * size, [0] * size, dict[int, Result]()
-        with (
-            borrowed_global_generators(key),
-            closing(source.group(range(batch.start, batch.start + size), seeds)) as envs,
-        ):
+        with closing(source.group(range(batch.start, batch.start + size), seeds)) as envs:
             for step in range(1, rules.max_steps + 1):
                 if watch:
                     watch(envs.render())

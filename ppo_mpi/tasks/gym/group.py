@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ppo_mpi.base.generators import Generators
 from ppo_mpi.base.streams import derived_seed
 from ppo_mpi.errors import TrainingError, UsageError, spelled
 from ppo_mpi.learn.state import Call
 from ppo_mpi.nets.codecs import Codecs, Observations
 from ppo_mpi.tasks.gym.checks import EnvChecks
+from ppo_mpi.tasks.gym.restore import Unsaved
 from ppo_mpi.tasks.gym.wrappers import call_env
 
 DIVERGED = "The policy produced a non-finite action: it has diverged. Lower --lr."
@@ -102,6 +104,8 @@ class GroupSpec(NamedTuple):
     episodic_life: bool = False
     env_restarts: int = 0
     report: Callable[[Restart], None] = lambda restart: None
+    # Whether it is known to draw only from np_random, and to carry nothing between episodes.
+    is_known: bool = True
 
 
 class EnvGroup(ABC):
@@ -119,6 +123,9 @@ class EnvGroup(ABC):
         # What the policy acts on next: after an ending, the new episode's first observation.
         self.obs: Observations = {}
         self._members: list[Any] = []  # None until it is made, and again after a failure
+        # By position. A member's code runs only with its own generators in use.
+        self._generators: dict[int, Generators] = {}
+        self._unsaved: dict[int, Unsaved] = {}
         self._calls: list[Call] = []
         self._clock, self._steps_to_check = 0, spec.checks.steps
         # The environment's index and its step, for each failure within the window.
@@ -147,8 +154,9 @@ class EnvGroup(ABC):
 
     def call(self, call: Call) -> None:
         """Members that are made later get the call too."""
-        for env in self._members:
-            self._send(env, call)
+        for position, env in enumerate(self._members):
+            with self._generators[position]:
+                self._send(env, call)
         self._calls.append(call)
 
     def render(self) -> np.ndarray | None:
@@ -167,8 +175,10 @@ class EnvGroup(ABC):
         for position in range(len(self._members)):
             try:
                 obs = {key: state["obs"][key][position : position + size] for key in self.obs}
-                if reason := self._restore(position, state, obs):
-                    obs = self._reset(position, self._seeds).obs
+                self._make_as_saved(position, self._saved_rest(position, state))
+                with self._generators[position]:
+                    if reason := self._restore(position, state, obs):
+                        obs = self._reset(position, self._seeds).obs
             except Exception as error:  # it may be left in any state, so another takes its place
                 reason = f"restoring it raised {error!r}"
                 with suppress(Exception):
@@ -192,6 +202,21 @@ class EnvGroup(ABC):
     def _restore(self, position: int, state: dict[str, Any], obs: Observations) -> str | None:
         """Make all calls, and bring the member back to where it showed `obs`, or say why not."""
 
+    def _saved_rest(self, position: int, state: dict[str, Any]) -> dict[str, Any] | None:
+        """The state of the member's `Unsaved`."""
+        return None
+
+    def _make_as_saved(self, position: int, rest: dict[str, Any] | None) -> None:
+        """One that joined the run later was made from another seed, and may have drawn from it."""
+        if rest and rest["seed"] != self._generators[position].seed:
+            self._close(position)
+            calls, self._calls = self._calls, []
+            try:
+                with self._generators.setdefault(position, Generators(rest["seed"])):
+                    self._reset(position, self._seeds)
+            finally:
+                self._calls = calls
+
     def _send(self, env: Any, call: Call) -> None:
         call_env(env, call)
 
@@ -201,6 +226,8 @@ class EnvGroup(ABC):
     def _adopt(self, position: int, env: Any) -> Any:
         self._spec.checks.claim(env)
         self._members[position] = env
+        if not self._spec.is_known:
+            self._unsaved[position] = Unsaved(env, self._generators[position])
         for call in self._calls:
             self._send(env, call)
         return env
@@ -211,6 +238,8 @@ class EnvGroup(ABC):
 
     def _close(self, position: int) -> None:
         env, self._members[position] = self._members[position], None
+        self._generators.pop(position, None)
+        self._unsaved.pop(position, None)
         if env is not None:
             self._spec.checks.release(env)
             # One that has failed may fail to close too, which must not hide the cause.
@@ -220,8 +249,14 @@ class EnvGroup(ABC):
     def _begin(self, position: int, failures: int = 0) -> Reset:
         """Begin a seeded episode, and try again for as long as restarts are allowed."""
         while True:
+            seeds = self._seeds.after(failures)
+            if position not in self._generators:
+                self._generators[position] = Generators(
+                    seeds.of(self.indices[position], self._clock)
+                )
             try:
-                return self._reset(position, self._seeds.after(failures))
+                with self._generators[position]:
+                    return self._reset(position, seeds)
             except Exception as error:
                 failures = self._discard(position, error)
 

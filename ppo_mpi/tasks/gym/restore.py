@@ -1,21 +1,24 @@
 """Bring one environment back to the middle of an episode.
 
 It and each of its wrappers load their state. Where one has none, the episode is first re-enacted:
-reset as it was, and given the same actions.
+reset as it was, and given the same actions. Its attributes and generators are then put right.
 """
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
+from inspect import getattr_static
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from ppo_mpi.base.encoding import Unstorable, storable_copy
+from ppo_mpi.base.attributes import Attributes, Contents
+from ppo_mpi.base.encoding import Unstorable, same_values, storable_copy
+from ppo_mpi.base.generators import Generators, forget_spare_normal
 from ppo_mpi.learn.state import Call
 from ppo_mpi.nets.codecs import Codecs, Observations
-from ppo_mpi.tasks.gym.wrappers import call_env, wrapper_chain
+from ppo_mpi.tasks.gym.wrappers import all_layers, call_env, wrapper_chain
 
 # An episode of more steps than this is not re-enacted.
 KEPT_ACTIONS = 30_000
@@ -31,6 +34,49 @@ _CARRIED: dict[type, tuple[str, ...]] = {
         "discounted_reward",
     ),
 }
+
+
+class Unsaved:
+    """What an environment of any library holds and does not save: attributes, and its generators.
+
+    Make it before the first reset. Call `begin` before every reset, `rewind` before the reset that
+    re-enacts a saved episode, and `load_state_dict` after that episode's steps.
+    """
+
+    def __init__(self, env: Any, generators: Generators) -> None:
+        layers = list(all_layers(env))
+        self._attributes = Attributes(layers, [own for own in layers if has_state_dict(own)])
+        self._generators = generators
+        self._start: tuple[Contents, Any] | None = None
+
+    def begin(self) -> None:
+        self._start = self._attributes.glance(), self._generators.position()
+
+    def state_dict(self) -> dict[str, Any]:
+        def at(contents: Contents | None = None, position: Any = None) -> list[Any]:
+            return [self._attributes.state_dict(contents), self._generators.state_dict(position)]
+
+        return {
+            "seed": self._generators.seed,
+            "now": at(),
+            "start": self._start and at(*self._start),
+        }
+
+    def rewind(self, state: dict[str, Any]) -> None:
+        self._load(*state["start"])
+        self.begin()
+
+    def load_state_dict(self, state: dict[str, Any]) -> bool:
+        """Returns whether that mended all: it changed something, and no handle hides the rest."""
+        return self._load(*state["now"]) and not self.has_handles(state)
+
+    @staticmethod
+    def has_handles(state: dict[str, Any]) -> bool:
+        return state["now"][0]["has_handles"]
+
+    def _load(self, attributes: dict[str, Any], generators: dict[str, Any]) -> bool:
+        self._generators.load_state_dict(generators)
+        return self._attributes.load_state_dict(attributes)
 
 
 def saved_states(env: Any) -> dict[str, Any]:
@@ -50,15 +96,21 @@ def restore(
     calls: list[tuple[int, Call]],
     codecs: Codecs,
     expected: Observations,
+    unsaved: Unsaved | None,
 ) -> str | None:
     """Restore a freshly reset `env`. Returns the reason if that fails. All calls get made."""
     layers, saved = list(wrapper_chain(env)), episode["layers"]
     states = saved["states"] if len(saved["states"] or ()) == len(layers) else [None] * len(layers)
     pairs = list(zip(layers, states, strict=True))
-    reason, waiting = None, list(calls)
+    reason, waiting, rest = None, list(calls), episode.get("unsaved")
+
+    def rewind() -> None:
+        if unsaved and rest:
+            unsaved.rewind(rest)
 
     def arrives() -> bool:
-        for obs, _, ended in reenact(env, episode, waiting, codecs.action.decode_each):  # noqa: B007
+        steps = reenact(env, episode, waiting, codecs.action.decode_each, rewind)
+        for obs, _, ended in steps:  # noqa: B007
             if ended:
                 return False
         seen = codecs.observation.encode_each([obs])
@@ -68,10 +120,12 @@ def restore(
         with _normalizers_held(pairs):
             reason = why_not_reenacted(episode["actions"] is not None, arrives)
         # A state_dict answers for all that it wraps, even where re-enacting goes astray.
-        if any(state is not None and _has_state_dict(layer) for layer, state in pairs):
+        if any(state is not None and has_state_dict(layer) for layer, state in pairs):
             reason = None
     for _, call in waiting:
         call_env(env, call)
+    if unsaved and rest and unsaved.load_state_dict(rest) and "problem" not in saved:
+        reason = None
     try:
         unloaded = [key for layer, state in reversed(pairs) for key in _load_into(layer, state)]
     except Exception as error:
@@ -79,10 +133,7 @@ def restore(
     _set_generator(env, saved.get("generator"))
     if unloaded:
         return f"its load_state_dict does not restore {unloaded[0]!r}, which its state_dict saves"
-    remedy = "give it state_dict and load_state_dict"
-    if episode["actions"] is not None:
-        remedy += ", or draw its randomness from self.np_random"
-    return reason and saved.get("problem", f"{reason}; {remedy}")
+    return reason and saved.get("problem", f"{reason}; give it state_dict and load_state_dict")
 
 
 def why_not_reenacted(has_actions: bool, arrives: Callable[[], bool]) -> str | None:
@@ -100,6 +151,7 @@ def reenact(
     episode: dict[str, Any],
     calls: list[tuple[int, Call]],
     decode: Callable[[np.ndarray], Any],
+    rewind: Callable[[], None] = lambda: None,
 ) -> Iterator[tuple[Any, Any, bool]]:
     """Yield (observation, reward, ended) for the episode's reset and each of its steps.
 
@@ -108,14 +160,16 @@ def reenact(
     seed, generator, clock, calls_before = episode["origin"]
     for _ in range(calls_before):
         call_env(env, calls.pop(0)[1])
-    obs, _ = env.reset(seed=seed)
     if generator is not None:
-        _set_generator(env, generator)
-        obs, _ = env.reset()
+        env.reset(seed=seed)
+    rewind()
+    _set_generator(env, generator)
+    obs, _ = env.reset(seed=seed) if generator is None else env.reset()
     yield obs, 0.0, False
     for now, action in enumerate(decode(episode["actions"]), clock):
         while calls and calls[0][0] <= now:
             call_env(env, calls.pop(0)[1])
+        forget_spare_normal()
         obs, reward, terminated, truncated, _ = env.step(action)
         yield obs, reward, bool(terminated or truncated)
 
@@ -169,13 +223,14 @@ def _set_generator(env: Any, state: Any) -> None:
         generator.bit_generator.state = state
 
 
-def _has_state_dict(layer: Any) -> bool:
-    return hasattr(layer, "state_dict") and hasattr(layer, "load_state_dict")
+def has_state_dict(layer: Any) -> bool:
+    """Its own: some wrappers pass every other name on to what they wrap."""
+    return all(getattr_static(layer, name, None) for name in ("state_dict", "load_state_dict"))
 
 
 def _state_of(layer: Any) -> Any:
     """None if the layer's state is not known."""
-    if _has_state_dict(layer):
+    if has_state_dict(layer):
         return storable_copy(layer.state_dict())
     if (paths := _CARRIED.get(type(layer))) is None:
         return None
@@ -186,7 +241,7 @@ def _load_into(layer: Any, state: Any) -> list[Any]:
     """Returns the entries of `state` on which the layer's `load_state_dict` had no effect."""
     if state is None:
         return []
-    if not _has_state_dict(layer):
+    if not has_state_dict(layer):
         for path in _CARRIED.get(type(layer), ()):
             *owners, name = path.split(".")
             setattr(reduce(getattr, owners, layer), name, storable_copy(state[path]))
@@ -199,23 +254,10 @@ def _load_into(layer: Any, state: Any) -> list[Any]:
         key
         for key in before
         if key in after and isinstance(state, Mapping) and key in state
-        if _equal(before[key], after[key]) and not _equal(after[key], state[key])
+        if same_values(before[key], after[key]) and not same_values(after[key], state[key])
     ]
 
 
 def _entries(layer: Any) -> Mapping[Any, Any]:
     state = _state_of(layer)
     return state if isinstance(state, Mapping) else {}
-
-
-def _equal(first: Any, second: Any) -> bool:
-    if isinstance(first, np.random.Generator) and isinstance(second, np.random.Generator):
-        return _equal(first.bit_generator.state, second.bit_generator.state)
-    if isinstance(first, Mapping) and isinstance(second, Mapping):
-        return first.keys() == second.keys() and all(_equal(first[k], second[k]) for k in first)
-    if isinstance(first, (list, tuple)) and isinstance(second, (list, tuple)):
-        return len(first) == len(second) and all(map(_equal, first, second))
-    try:
-        return np.array_equal(first, second, equal_nan=True)
-    except (TypeError, ValueError):  # not numbers
-        return repr(first) == repr(second)

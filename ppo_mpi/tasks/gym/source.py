@@ -1,16 +1,16 @@
 """Pick the adapter for a run's environment, make groups with it, and try its seeding."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from ppo_mpi.base import streams
+from ppo_mpi.base.generators import Generators
 from ppo_mpi.base.messages import log
-from ppo_mpi.base.streams import borrowed_global_generators, stream
+from ppo_mpi.base.streams import stream
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.nets.codecs import Codecs
@@ -33,7 +33,8 @@ from ppo_mpi.tasks.gym.vector import BorrowedEnvs, VectorEnvs
 _TOO_SLOW, _SECONDS_OF_STEPS = 0.05, 0.02
 _UNSEEDED = (
     "One seed gave two different episodes, so this run cannot be repeated and a resume may not be "
-    "exact. Begin reset with super().reset(seed=seed), and draw only from self.np_random."
+    "exact. The environment depends on something that no seed reaches, such as the clock or a "
+    "simulator's own generator. Seed that in reset, from self.np_random."
 )
 _SHARED = (
     "Stepping one environment changed the episode of another, so the instances share state: a "
@@ -51,16 +52,20 @@ class EnvSource:
         self.seconds_to_make = math.inf
         # Made and not yet used. The one that shows the spaces becomes the first one trained on.
         self.spares: list[Any] = []
+        # Whether making one draws random numbers. A spare is then no use: it had the wrong seed.
+        self._making_draws = False
         # None for EnvPool.
         self.factory: EnvFactory | None = None
         self._adapter: type[EnvGroup] = SyncEnvs
         self._maker: Callable[..., Any]
         self._size_to_play: int | None = None
         try:
-            if config.vector == "envpool" or (config.vector == "auto" and is_procgen(config.env)):
-                self._open_pool(PoolFactory(config, **more_kwargs))
-            else:
-                self._open_factory(EnvFactory(config, **more_kwargs))
+            with Generators(0):  # for what the user's modules draw as they are imported
+                is_pool = config.vector == "auto" and is_procgen(config.env)
+                if is_pool or config.vector == "envpool":
+                    self._open_pool(PoolFactory(config, **more_kwargs))
+                else:
+                    self._open_factory(EnvFactory(config, **more_kwargs))
             prefix = "" if self.vector == "sync" else "single_"
             space = chosen_keys(self._space(f"{prefix}observation_space"), config)
             self.codecs = Codecs.of(space, self._space(f"{prefix}action_space"), config)
@@ -72,13 +77,19 @@ class EnvSource:
         if self.vector == "envpool":
             self.close()
 
+    @property
+    def is_known(self) -> bool:
+        """Whether it is Gymnasium's, ALE's or EnvPool's, with no wrapper of the user's."""
+        return self.factory.is_from_library if self.factory else not self.config.wrappers
+
     def group(self, indices: Sequence[int], seeds: Seeds, may_restart: bool = True) -> EnvGroup:
         """The environments with these global indices, each at the start of an episode."""
         return self._adapter(self.group_spec(may_restart), indices, seeds)
 
     def group_spec(self, may_restart: bool = True) -> GroupSpec:
         life, allowed = self.config.episodic_life, self.config.env_restarts if may_restart else 0
-        return GroupSpec(self._make, self.codecs, self.checks, life, allowed, self.restarts.append)
+        parts = self._make, self.codecs, self.checks, life, allowed, self.restarts.append
+        return GroupSpec(*parts, self.is_known)
 
     def single(self) -> Any:
         """One environment, from a source whose `vector` is sync."""
@@ -86,7 +97,8 @@ class EnvSource:
 
     def make_ahead(self, *size: int) -> None:
         """Make one more environment now, for a later group to take."""
-        self.spares.append(self._new(*size))
+        with self._noting_draws():
+            self.spares.append(self._new(*size))
 
     def check_size(self, num_envs: int) -> None:
         """Refuse a number of environments that a vector environment of a fixed size cannot give."""
@@ -126,7 +138,7 @@ class EnvSource:
 
     def _open_factory(self, factory: EnvFactory) -> None:
         self.factory, self._name, began = factory, factory.name, perf_counter()
-        with logging_warnings():
+        with self._noting_draws(), logging_warnings():
             factory.look_at_first()
         looking = perf_counter() - began
         self.vector = _choose_vector(self.config.vector, factory)
@@ -142,8 +154,15 @@ class EnvSource:
             self.make_ahead()
         self.seconds_to_make += looking
 
+    @contextmanager
+    def _noting_draws(self) -> Iterator[None]:
+        with (generators := Generators(0)):
+            yield
+        self._making_draws |= not (self.is_known or generators.is_untouched)
+
     def _make(self, *size: Any) -> Any:
-        if self.spares and self.vector == "native" and self.spares[0].num_envs != size[0]:
+        is_misfit = self.spares and self.vector == "native" and self.spares[0].num_envs != size[0]
+        if is_misfit or (self.spares and self._making_draws):
             self.close()
         env = self.spares.pop(0) if self.spares else self._new(*size)
         if self.vector == "native" and env.num_envs != size[0]:
@@ -179,9 +198,8 @@ class SeedTrial:
         self._source, self._alone = source, instances == 1
         self._indices = indices[:1] if source.vector == "sync" else indices
         self._seeds, self._hurried = Seeds(config.seed), config.check_env == "auto"
-        is_trusted = factory.is_from_library if factory else not config.wrappers
         # False once it has come to a verdict.
-        self.is_due = config.check_env != "never" and not (self._hurried and is_trusted)
+        self.is_due = config.check_env != "never" and not (self._hurried and source.is_known)
         self.is_due &= not (factory and factory.is_borrowed)
 
     def before_training_envs(self) -> None:
@@ -199,14 +217,13 @@ class SeedTrial:
         if not self.is_due or (self._hurried and self._source.seconds_to_make > _TOO_SLOW):
             return
         try:
-            with borrowed_global_generators(self._seeds.of(0)):
-                self._compare(streams.global_generators())
+            self._compare()
         except UsageError:
             raise
         except Exception:  # training meets such a failure itself, and can then save its episode
             return
 
-    def _compare(self, generators: dict[str, Any]) -> None:
+    def _compare(self) -> None:
         source = self._source
         with ExitStack() as made:
             began, spares = perf_counter(), list(source.spares)
@@ -224,11 +241,9 @@ class SeedTrial:
                 return
             disturb = None if self._alone else lambda: self._step(first, 0)
             repeats = self._repeats(expected, disturb)
-        if streams.generators_used_since(generators):
-            pass  # these are shared by design, and training warns of them
-        elif not repeats and disturb and self._repeats(expected, None):
+        if not repeats and disturb and self._repeats(expected, None):
             raise UsageError(_SHARED)
-        elif not repeats:
+        if not repeats:
             log.warning(_UNSEEDED)
         self.is_due = False
 

@@ -1,7 +1,7 @@
 """Step single environments one after another, resetting each within the step."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -37,14 +37,22 @@ class SyncEnvs(EnvGroup):
         super().__init__(spec, indices, seeds)
 
     def step(self, actions: np.ndarray) -> Step:
+        if self._spec.is_known:
+            return self._step(actions)
+        with self._generators[0]:
+            return self._step(actions)
+
+    def _step(self, actions: np.ndarray) -> Step:
         self._actions.append(actions)
         self._clock += 1
         if self._clock % 256 == 0:
             self._forget_old_actions()
         envs = self._first_checked() if self._steps_to_check else self._members
         observations, rewards, infos, endings = [], [], [], []
-        origins, idle = self._origins.copy(), None
+        origins, idle, is_known = self._origins.copy(), None, self._spec.is_known
         for position, action in enumerate(self._decode(actions)):
+            if not is_known:
+                self._generators[position].take_over()
             try:
                 obs, reward, terminated, truncated, info = envs[position].step(action)
                 reward = float(reward) if isinstance(reward, float) else as_float(reward)
@@ -84,13 +92,17 @@ class SyncEnvs(EnvGroup):
         super().call(call)
         self._timed_calls.append((self._clock, call))
         if self._mask_source == _METHOD:  # the call may have changed what is legal
-            self.obs["mask"] = self._masks([{}] * len(self._members), 0)
+            with self._generators[0]:
+                self.obs["mask"] = self._masks([{}] * len(self._members), 0)
             self._checked(self.obs)
 
     def state_dict(self) -> dict[str, Any]:
         episodes = self._episodes()
-        for episode, env in zip(episodes, self._members, strict=True):
-            episode["layers"] = saved_states(env)
+        for position, episode in enumerate(episodes):
+            with nullcontext() if self._spec.is_known else self._generators[position]:
+                episode["layers"] = saved_states(self._members[position])
+            if unsaved := self._unsaved.get(position):
+                episode["unsaved"] = unsaved.state_dict()
         own = {"calls": self._timed_calls, "lives": self._lives, "episodes": episodes}
         return super().state_dict() | own
 
@@ -112,6 +124,8 @@ class SyncEnvs(EnvGroup):
         env = self._member(position)
         env.action_space.seed(seed)
         env.observation_space.seed(seed + 1)
+        if unsaved := self._unsaved.get(position):
+            unsaved.begin()
         obs, info = env.reset(seed=seed) if position else self._spec.checks.reset(env, seed)
         self._lives[position] = info.get("lives", 0)
         if self.codecs.action.logits and env.has_wrapper_attr(_METHOD):
@@ -122,7 +136,11 @@ class SyncEnvs(EnvGroup):
 
     def _restore(self, position: int, state: dict[str, Any], obs: Observations) -> str | None:
         env, episode = self._members[position], state["episodes"][position]
-        return restore(env, episode, self._timed_calls, self.codecs, obs)
+        unsaved = self._unsaved.get(position)
+        return restore(env, episode, self._timed_calls, self.codecs, obs, unsaved)
+
+    def _saved_rest(self, position: int, state: dict[str, Any]) -> dict[str, Any] | None:
+        return state["episodes"][position].get("unsaved")
 
     def _discard(self, position: int, error: Exception, actions: Any = ()) -> int:
         """Attach the episode to the exception, which otherwise reaches the caller as it is."""
@@ -154,6 +172,8 @@ class SyncEnvs(EnvGroup):
     def _next_episode(self, position: int, ended: _Origin) -> tuple[Any, Mapping[str, Any]]:
         env = self._members[position]
         self._origins[position] = ended[0], generator_state(env), self._clock, len(self._calls)
+        if unsaved := self._unsaved.get(position):
+            unsaved.begin()
         try:
             obs, info = env.reset()
         except Exception as error:
@@ -188,6 +208,8 @@ class SyncEnvs(EnvGroup):
         for position, info in enumerate(infos, first):
             if self._mask_source == _METHOD:
                 try:
+                    if not self._spec.is_known:
+                        self._generators[position].take_over()
                     masks.append(self._members[position].get_wrapper_attr(_METHOD)())
                 except Exception as error:
                     what = f"no action mask, as {_METHOD}() raised {error!r},"

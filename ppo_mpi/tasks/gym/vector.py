@@ -15,7 +15,8 @@ from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.state import Call
 from ppo_mpi.nets.codecs import MASK_KEY, Observations
 from ppo_mpi.tasks.gym.group import Ending, EnvGroup, Reset, Seeds, Step
-from ppo_mpi.tasks.gym.wrappers import holds_singles, members_have
+from ppo_mpi.tasks.gym.restore import Unsaved, has_state_dict
+from ppo_mpi.tasks.gym.wrappers import all_layers, holds_singles, members_have
 
 # Gymnasium's name, its name before version 1, and Stable-Baselines3's.
 _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
@@ -24,7 +25,9 @@ _DECLARE = "Set metadata['autoreset_mode'] to what it does: NextStep, SameStep o
 
 
 class VectorEnvs(EnvGroup):
-    why_not_saved = "its vector environment has no state_dict of arrays and plain values"
+    why_not_saved = (
+        "its vector environment holds a simulator or workers, and no state_dict saves them"
+    )
     # Set where the library's mode is known, and so need not be watched.
     known_mode: AutoresetMode | None = None
     # The environments that spend the next step on a reset.
@@ -35,6 +38,12 @@ class VectorEnvs(EnvGroup):
         return self._members[0]
 
     def step(self, actions: np.ndarray) -> Step:
+        if self._spec.is_known:
+            return self._step(actions)
+        with self._generators[0]:
+            return self._step(actions)
+
+    def _step(self, actions: np.ndarray) -> Step:
         self._clock += 1
         try:
             decoded = self.codecs.action.decode_batch(actions)
@@ -68,14 +77,23 @@ class VectorEnvs(EnvGroup):
         super().call(call)
         if self._ask_masks and "mask" in self.obs:  # the call may have changed what is legal
             acting = slice(None) if self._resetting is None else ~self._resetting
-            self.obs["mask"][acting] = self._masks({})[acting]
+            with self._generators[0]:
+                self.obs["mask"][acting] = self._masks({})[acting]
 
     def render(self) -> np.ndarray | None:
         frames = self._env.render()
         return None if frames is None else frames[0]
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"env": self._saved(), "resetting": self._resetting, "lives": self._lives}
+        with self._generators[0]:
+            own = {"env": self._saved(), "resetting": self._resetting, "lives": self._lives}
+            if unsaved := self._unsaved.get(0):
+                own["unsaved"] = unsaved.state_dict()
+                with suppress(Exception):  # the weights must be saved all the same
+                    own["members"] = {
+                        place: storable_copy(layer.state_dict())
+                        for place, layer in self._saving_layers()
+                    }
         return super().state_dict() | own
 
     def _reset(self, position: int, seeds: Seeds) -> Reset:
@@ -91,12 +109,27 @@ class VectorEnvs(EnvGroup):
     def _restore(self, position: int, state: dict[str, Any], obs: Observations) -> str | None:
         for call in self._calls:
             self._send(self._env, call)
-        if state["env"] is None:
+        rest = state["unsaved"] if self._unsaved and "members" in state else None
+        if state["env"] is not None:
+            self._begin(0)
+        if rest:
+            self._unsaved[0].load_state_dict(rest)
+            for place, layer in self._saving_layers():
+                layer.load_state_dict(state["members"][place])
+        if state["env"] is not None:
+            self._load(state["env"])
+        elif not rest or Unsaved.has_handles(rest) or hasattr(self._env, "load_state_dict"):
             return self.why_not_saved
-        self._begin(0)
-        self._load(state["env"])
         self._resetting, self._lives = state["resetting"], state["lives"]
         return None
+
+    def _saved_rest(self, position: int, state: dict[str, Any]) -> dict[str, Any] | None:
+        return state.get("unsaved")
+
+    def _saving_layers(self) -> list[tuple[int, Any]]:
+        """The inner layers and members that save their own state, unless the outermost does."""
+        layers = [] if has_state_dict(self._env) else list(enumerate(all_layers(self._env)))
+        return [(place, layer) for place, layer in reversed(layers) if has_state_dict(layer)]
 
     def _adopt(self, position: int, env: Any) -> Any:
         super()._adopt(position, env)

@@ -27,6 +27,15 @@ def wrapper_chain(env: Any) -> Iterator[Any]:
         yield env
 
 
+def all_layers(env: Any) -> Iterator[Any]:
+    """The same, going on into a VecEnv's wrappers and a vector environment's members."""
+    yield env
+    held = vars(env)
+    inner = [held[name] for name in ("env", "aec_env", "venv") if name in held]
+    for layer in inner or (held["envs"] if isinstance(held.get("envs"), list) else ()):
+        yield from all_layers(layer) if hasattr(layer, "unwrapped") else ()
+
+
 def attribute_of(env: Any, name: str) -> Any:
     """From the outermost layer that has it, or else from a vector environment's first member."""
     inner = env.unwrapped

@@ -1,5 +1,6 @@
 """What would be misread is refused at the start, and what is doubtful earns one warning."""
 
+import random
 from functools import partial
 from pathlib import Path
 
@@ -51,7 +52,7 @@ class NeedsSeed(Drift):
 class OwnGenerator(Drift):
     def __init__(self):
         super().__init__()
-        self.rng = np.random.default_rng()
+        self.rng = random.SystemRandom()
 
     def step(self, action):
         obs, reward, *rest = super().step(action)

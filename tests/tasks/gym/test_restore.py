@@ -1,3 +1,5 @@
+import itertools
+
 import gymnasium as gym
 import pytest
 from gymnasium import wrappers
@@ -67,10 +69,23 @@ def test_episodes_that_outlast_a_change_of_num_envs_are_restored(capsys):
     assert_same_run("run", "straight")
 
 
+class Hidden(faulty.Drift):
+    """Each episode starts further out, by a count that cannot be read."""
+
+    def __init__(self):
+        super().__init__(length=11)
+        self.episodes = itertools.count()
+
+    def reset(self, **settings):
+        super().reset(**settings)
+        self.x += next(self.episodes)
+        return self.observe(), {}
+
+
 @pytest.mark.parametrize(
     ("env", "reason"),
     [
-        (faulty.Ageing, "taking its episode's actions again gave another observation"),
+        (Hidden, "taking its episode's actions again gave another observation"),
         (faulty.Forgetful, "does not restore 'x'"),
         (faulty.Unsavable, "its state_dict holds a value of type object"),
         (faulty.Unloadable, "its load_state_dict raised NotImplementedError"),
@@ -87,7 +102,9 @@ def test_an_environment_that_cannot_be_restored_says_why_once_and_begins_anew(en
 
 def test_an_episode_longer_than_the_kept_actions_begins_anew(monkeypatch, capsys):
     monkeypatch.setattr(sync, "KEPT_ACTIONS", 40)
-    tiny("run", env=faulty.Drift, env_kwargs={"length": 60}).fit(stop_after_three_iterations)
+    tiny("run", env="Acrobot-v1", vector="sync", env_kwargs={"max_episode_steps": 60}).fit(
+        stop_after_three_iterations
+    )
     # Had the old episodes gone on, all would have ended by step 64.
     assert Trainer(resume="run").fit()["episodes"] == 0
     assert "steps whose actions are kept" in capsys.readouterr().err

@@ -1,4 +1,3 @@
-import random
 import sys
 import warnings
 from pathlib import Path
@@ -137,11 +136,3 @@ def test_a_missing_extra_is_named_with_its_remedy(env, module, extra, monkeypatc
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(UsageError, match=f"scripts/setup {extra}"):
         Trainer(env, out="run").fit()
-
-
-def test_an_environment_that_draws_from_a_global_generator_earns_one_warning(capsys):
-    def noisy(env):
-        return gym.wrappers.TransformReward(env, lambda reward: random.random())
-
-    tiny("run", wrappers=[noisy], shards=2).fit()
-    assert capsys.readouterr().err.count("global generator of random") == 1

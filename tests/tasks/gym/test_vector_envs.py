@@ -88,8 +88,13 @@ def test_a_lost_life_ends_the_episode_for_learning_but_returns_are_whole_and_unc
 
 
 def test_a_vector_environment_without_a_state_resumes_with_one_warning(capsys):
-    tiny("run", env=IDLING, shards=2).fit(lambda trainer, *_: trainer.stop())
-    assert Trainer(resume="run", env=IDLING).fit()["episode_return"] == 6
+    def env(num_envs):
+        made = IDLING(num_envs)
+        made.simulator = iter(())
+        return made
+
+    tiny("run", env=env, shards=2).fit(lambda trainer, *_: trainer.stop())
+    assert Trainer(resume="run", env=env).fit()["episode_return"] == 6
     assert capsys.readouterr().err.count("this resume is not exact") == 1
 
 

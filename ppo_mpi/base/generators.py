@@ -1,0 +1,180 @@
+"""Give each environment the global random generators to itself, as if it had its own process.
+
+These are the generators of `random`, `numpy.random` and torch, and the entropy that seeds any new
+generator which was given no seed.
+"""
+
+import ctypes
+import os
+import random
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+def _memory(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
+
+
+# The states change hands at every step. `getstate` and `get_state` take 17 and 89 µs, and copying
+# the generators' memory 0.2. It holds 624 words and a position, and no pointer.
+_TWISTER_BYTES = 625 * 4
+_PYTHON: Any = random.getstate.__self__  # type: ignore[attr-defined]
+_NUMPY = np.random.MT19937(0)
+_PYTHON_MEMORY = _memory(id(_PYTHON) + object.__basicsize__, _TWISTER_BYTES)
+_NUMPY_MEMORY = _memory(_NUMPY.ctypes.state_address, _TWISTER_BYTES)
+_seed_python = random.Random.seed
+
+
+class Position(NamedTuple):
+    """Where the generators stand."""
+
+    python: bytes
+    spare_normal: float | None
+    numpy: bytes
+    # None until torch is imported.
+    torch: Any
+    # How many generators have been seeded from entropy.
+    seeded: int
+
+
+class Generators:
+    """Inside `with`, all draws come from these. Blocks may nest."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed, self._seeded = seed, 0
+        self._state: tuple[Any, ...] = _PYTHON_MEMORY.tobytes(), None, _NUMPY_MEMORY.tobytes(), None
+        with self:
+            _seed_all(seed)
+        self._first = self.position()
+
+    def __enter__(self) -> None:
+        if not _turns:
+            _turns.append(_Process())
+        _turns.append(_turns[-1])
+        self.take_over()
+
+    def __exit__(self, *error: object) -> None:
+        _turns[-2].take_over()
+        _turns.pop()
+        if len(_turns) == 1:
+            _turns.pop().__exit__()
+
+    def take_over(self) -> None:
+        """Inside another's block: a cheaper way to be in use, until the next or the block's end."""
+        _turns[-1]._keep()
+        _turns[-1] = self
+        _PYTHON_MEMORY[:], _PYTHON.gauss_next, _NUMPY_MEMORY[:], tensor = self._state
+        np.random.set_bit_generator(_NUMPY)  # which also drops another's spare normal value
+        if tensor is not None:
+            sys.modules["torch"].default_generator.set_state(tensor)
+        elif generator := _torch_generator():
+            generator.manual_seed(self.seed + 1)  # with NumPy's seed it would draw NumPy's bits
+
+    def position(self) -> Position:
+        if _turns and _turns[-1] is self:
+            self.take_over()
+        return Position(*self._state, self._seeded)  # type: ignore[call-arg]
+
+    @property
+    def is_untouched(self) -> bool:
+        return len(self.state_dict()) == 1
+
+    def state_dict(self, position: Position | None = None) -> dict[str, Any]:
+        """It leaves out the generators that nothing has drawn from, which most often is all."""
+        now, first = position or self.position(), self._first
+        state: dict[str, Any] = {"seed": self.seed}
+        if now[:2] != first[:2]:
+            state["python"] = np.frombuffer(now.python, np.uint32), now.spare_normal
+        if now.numpy != first.numpy:
+            state["numpy"] = np.frombuffer(now.numpy, np.uint32)
+        if now.torch is not None:
+            fresh = sys.modules["torch"].Generator().manual_seed(self.seed + 1).get_state()
+            state |= {} if now.torch.equal(fresh) else {"torch": now.torch}
+        return state | ({"seeded": now.seeded} if now.seeded else {})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """By the libraries' own setters, which refuse a position outside the words."""
+        with self:
+            _seed_all(self.seed)
+            if "python" in state:
+                (position, *words), spare_normal = state["python"][0].tolist(), state["python"][1]
+                random.setstate((random.Random.VERSION, (*words, position), spare_normal))
+            if "numpy" in state:
+                np.random.set_state(("MT19937", state["numpy"][:-1], min(state["numpy"][-1], 624)))
+            if "torch" in state:
+                sys.modules["torch"].default_generator.set_state(state["torch"])
+        self._seeded = state.get("seeded", 0)
+
+    def _keep(self) -> None:
+        generator = _torch_generator()
+        tensor = generator and generator.get_state()
+        self._state = _PYTHON_MEMORY.tobytes(), _PYTHON.gauss_next, _NUMPY_MEMORY.tobytes(), tensor
+
+
+class _Process(Generators):
+    """The generators that were in use before the outermost block, and their entropy."""
+
+    def __init__(self) -> None:
+        self.seed, numpy = 0, sys.modules["numpy.random.bit_generator"]
+        self._numpy = np.random.get_bit_generator()
+        self._sources = numpy.randbits, random.Random.seed, random.seed
+        _set_sources(_entropy, _seed_from_entropy, _seed_from_entropy.__get__(_PYTHON))
+
+    def __exit__(self, *error: object) -> None:
+        np.random.set_bit_generator(self._numpy)
+        _set_sources(*self._sources)
+
+
+# The process, and then for each open block the generators that are in use in it.
+_turns: list[Generators] = []
+
+
+def forget_spare_normal() -> None:
+    """NumPy makes normal values in pairs. Whoever takes over drops the second, as this does."""
+    np.random.set_bit_generator(np.random.get_bit_generator())
+
+
+def _set_sources(*sources: Any) -> None:
+    numpy: Any = sys.modules["numpy.random.bit_generator"]
+    numpy.randbits, random.Random.seed, random.seed = sources  # type: ignore[method-assign]
+
+
+def _entropy(bits: int = 128) -> int:
+    if not _turns:  # through a reference that was taken inside a block
+        return random.SystemRandom().getrandbits(bits)
+    owner = _turns[-1]
+    owner._seeded += 1
+    return (owner.seed << 64) + owner._seeded
+
+
+def _seed_from_entropy(self: random.Random, a: Any = None, version: int = 2) -> None:
+    _seed_python(self, _entropy() if a is None else a, version)
+
+
+def _torch_generator() -> Any:
+    return getattr(sys.modules.get("torch"), "default_generator", None)
+
+
+def _seed_all(seed: int) -> None:
+    _seed_python(_PYTHON, seed)
+    np.random.seed(seed % 2**32)
+    if generator := _torch_generator():
+        generator.manual_seed(seed + 1)
+
+
+def _before_fork() -> None:
+    if _turns:
+        _entropy()
+
+
+def _in_forked_child() -> None:
+    """An environment's workers would otherwise all go on with one state, and draw alike."""
+    if _turns:
+        owner = _turns[-1]
+        owner.seed = int(np.random.SeedSequence(_entropy()).generate_state(1)[0])
+        _seed_all(owner.seed)
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)
