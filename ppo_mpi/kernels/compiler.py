@@ -39,7 +39,7 @@ LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES or "+neon" i
 
 
 # No compiled code comes from these, so an edit to them leaves the cache good.
-_PLAIN_PYTHON = {"backend", "passes", "tape", "tracing", "user_code"}
+_PLAIN_PYTHON = {"backend", "passes", "tape", "tracing", "user_code", "audited", "edits", "watch"}
 # The variables by which a user changes what Numba generates.
 _SETTINGS = "CPU_NAME", "CPU_FEATURES", "ENABLE_AVX", "OPT", "BOUNDSCHECK", "DISABLE_INTEL_SVML"
 # For another process that compiles the same function, and may have been suspended.
