@@ -4,7 +4,7 @@ It and each of its wrappers load their state. Where one has none, the episode is
 reset as it was, and given the same actions. Its attributes and generators are then put right.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from inspect import getattr_static
@@ -43,8 +43,9 @@ class Unsaved:
     re-enacts a saved episode, and `load_state_dict` after that episode's steps.
     """
 
-    def __init__(self, env: Any, generators: Generators) -> None:
-        layers = list(all_layers(env))
+    def __init__(self, env: Any, generators: Generators, spaces: Sequence[Any] = ()) -> None:
+        """`spaces` are those that it may draw from, if no attribute leads to them."""
+        layers = [*all_layers(env), *spaces]
         self._attributes = Attributes(layers, [own for own in layers if has_state_dict(own)])
         self._generators = generators
         self._start: tuple[Contents, Any] | None = None
@@ -82,7 +83,7 @@ class Unsaved:
 def saved_states(env: Any) -> dict[str, Any]:
     """The state of each wrapper and of the environment, outermost first."""
     try:
-        states = [_state_of(layer) for layer in wrapper_chain(env)]
+        states = [_state_of(layer) for layer in _layers(env)]
     except Unstorable as error:
         return {"states": None, "problem": f"its state_dict holds {error}"}
     except Exception as error:  # the weights must be saved all the same
@@ -99,9 +100,7 @@ def restore(
     unsaved: Unsaved | None,
 ) -> str | None:
     """Restore a freshly reset `env`. Returns the reason if that fails. All calls get made."""
-    layers, saved = list(wrapper_chain(env)), episode["layers"]
-    states = saved["states"] if len(saved["states"] or ()) == len(layers) else [None] * len(layers)
-    pairs = list(zip(layers, states, strict=True))
+    pairs = _with_states(env, episode["layers"])
     reason, waiting, rest = None, list(calls), episode.get("unsaved")
 
     def rewind() -> None:
@@ -119,11 +118,20 @@ def restore(
     if _lacks_state(pairs):
         with _normalizers_held(pairs):
             reason = why_not_reenacted(episode["actions"] is not None, arrives)
-        # A state_dict answers for all that it wraps, even where re-enacting goes astray.
-        if any(state is not None and has_state_dict(layer) for layer, state in pairs):
-            reason = None
     for _, call in waiting:
         call_env(env, call)
+    return load_states(env, episode, unsaved, reason)
+
+
+def load_states(
+    env: Any, episode: dict[str, Any], unsaved: Unsaved | None, reason: str | None
+) -> str | None:
+    """After re-enacting, which failed if there is a `reason`. Returns why it is not restored."""
+    saved, rest = episode["layers"], episode.get("unsaved")
+    pairs = _with_states(env, saved)
+    # A state_dict answers for all that it wraps, even where re-enacting goes astray.
+    if any(state is not None and has_state_dict(layer) for layer, state in pairs):
+        reason = None
     if unsaved and rest and unsaved.load_state_dict(rest) and "problem" not in saved:
         reason = None
     try:
@@ -174,6 +182,16 @@ def reenact(
         yield obs, reward, bool(terminated or truncated)
 
 
+def _layers(env: Any) -> list[Any]:
+    return list(wrapper_chain(env) if isinstance(env, gym.Env) else all_layers(env))
+
+
+def _with_states(env: Any, saved: dict[str, Any]) -> list[tuple[Any, Any]]:
+    layers = _layers(env)
+    states = saved["states"] if len(saved["states"] or ()) == len(layers) else [None] * len(layers)
+    return list(zip(layers, states, strict=True))
+
+
 def _lacks_state(pairs: list[tuple[Any, Any]]) -> bool:
     for layer, state in pairs:
         if state is None:
@@ -206,7 +224,7 @@ def generator_state(env: Any) -> Any:
 
 def _generator(env: Any) -> Any:
     inner = env.unwrapped
-    if type(inner).np_random is gym.Env.np_random:
+    if getattr(type(inner), "np_random", None) is gym.Env.np_random:
         # This property would make an unseeded generator where the environment has none.
         return getattr(inner, "_np_random", None)
     try:
