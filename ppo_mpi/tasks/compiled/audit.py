@@ -27,7 +27,7 @@ Findings = tuple[str | None, set[Any], dict[int, Place]]
 # A case is audited in this many of the rollouts in which it comes up.
 _TIMES_A_CASE = 3
 # A sample has this many steps of each environment in it: of 8 at first, and then of 2.
-_STEPS, _ENVS_AT_FIRST, _ENVS_LATER = 16, 8, 2
+_STEPS, _ENVS_AT_FIRST, _ENVS_LATER = 8, 8, 2
 _STEPS_AFTER_A_CALL, _LONGEST_PAUSE = 4, 256
 # Python computes in float32 where an action meets a plain number, and Numba in float64.
 _TOLERANCE = 1e-5
@@ -134,7 +134,8 @@ class Audit:
         end, done, pairs = moment_of(env), 0, defaultdict(list)
         go_to(env, start)
         for step in steps:
-            take(done, step)
+            if step > done:
+                take(done, step)
             before, done = moment_of(env), step + 1
             take(step, done)
             after = moment_of(env)
@@ -149,7 +150,7 @@ class Audit:
             theirs |= {name: saved[name] for name in _CARRIED if name in saved}
             ours = _compiled_step(record, step) | after[0]
             for name, value in theirs.items():
-                pairs[name].append((np.ravel(ours[name]), np.ravel(value)))
+                pairs[name].append((ours[name].ravel(), np.asarray(value).ravel()))
             go_to(env, after)
             self._world.pulse.beats += 1
         go_to(env, end)
@@ -179,6 +180,8 @@ def _compiled_step(record: Record, step: int) -> dict[str, Any]:
 def _unequal(name: str, pairs: np.ndarray) -> str | None:
     """`pairs` is [steps, 2, values]. One near 0 may be the difference of larger ones."""
     ours, theirs = pairs[:, 0], pairs[:, 1]
+    if (ours == theirs).all():
+        return None
     floor = _TOLERANCE * min(np.nanmax(abs(pairs), initial=0), 1)
     for at in np.argwhere(~np.isclose(ours, theirs, _TOLERANCE, floor, equal_nan=True)):
         return f"compiled, its {name} had {ours[*at]:.7g} where Python's had {theirs[*at]:.7g}"

@@ -110,12 +110,7 @@ class AuditedCollector:
     def collect(self, num_envs: int, steps: int) -> list[Rollout]:
         """Collective."""
         if self._audit:
-            for part in self._parts:
-                part.draw_ahead(num_envs, steps)
-            starts = [part.envs.state_dict() for part in self._parts]
-            plays = [part.play_ahead for part in self._parts]
-            if reason := self._source.obstacle or self._audit.play(plays, starts, steps):
-                self._leave(starts, reason)
+            self._play_audited(self._audit, num_envs, steps)
         return [rollout for part in self._parts for rollout in part.collect(num_envs, steps)]
 
     def call(self, call: Call) -> None:
@@ -137,6 +132,14 @@ class AuditedCollector:
         each = iter(states)
         for part in self._parts:
             part.load_state_dicts([next(each) for _ in part.shards])
+
+    def _play_audited(self, audit: Audit, num_envs: int, steps: int) -> None:
+        for part in self._parts:
+            part.draw_ahead(num_envs, steps)
+        starts = [part.envs.state_dict() for part in self._parts]
+        plays = [part.play_ahead for part in self._parts]
+        if reason := self._source.obstacle or audit.play(plays, starts, steps):
+            self._leave(starts, reason)
 
     def _compiled(self) -> list[CompiledEnvs]:
         return [cast(CompiledEnvs, part.envs) for part in self._parts]

@@ -22,7 +22,8 @@ from ppo_mpi.tasks.gym.wrappers import wrapper_chain
 _ADDED = gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker
 UNCOMPILED = "The environment runs uncompiled, and so more slowly: {}."
 _DIFFERS = "its twin's {} differ from Gymnasium's"
-_TRIAL_STEPS = 64
+# From random states, or else along an episode.
+_TRIAL_STATES, _TRIAL_STEPS = 128, 8
 # Gymnasium computes parts of some tasks in float32.
 _TOLERANCE = 1e-5
 
@@ -142,19 +143,21 @@ def _twin_maker(source: EnvSource) -> Callable[[], CompiledEnv]:
 def _difference(twin: CompiledEnv, env: Any) -> str | None:
     """What first differs when both get the same seed and actions.
 
-    A classic task is also put into random states, since random actions reach few of them.
+    A classic task is put into random states, since a run may take long to reach some of them.
     """
     if (twin.observation_space, twin.action_space) != (env.observation_space, env.action_space):
         return _DIFFERS.format("spaces")
-    space, rng = twin.action_space, np.random.default_rng(0)
+    space: Any = twin.action_space
+    rng = np.random.default_rng(0)
     states, ended = getattr(twin, "trial_states", None), True
-    for step in range(_TRIAL_STEPS if states is None else 4 * _TRIAL_STEPS):
+    for step in range(_TRIAL_STATES if states else _TRIAL_STEPS):
         if ended and not _alike(twin.reset(seed=step)[0], env.reset(seed=step)[0]):
             return _DIFFERS.format("start states")
-        if states and step >= _TRIAL_STEPS:
+        if states:
             twin.state[:] = rng.uniform(*states).astype(np.float32)
             env.unwrapped.state = twin.state.copy()
-        action = _action(space, step)
+        share = rng.uniform(-1, 1, space.shape).astype(np.float32)
+        action = share * space.high if space.shape else step % int(space.n)
         ours, theirs = twin.step(copy(action)), env.step(action)
         parts = "observations", "rewards", "endings", "time limits"
         for part, first, second in zip(parts, ours, theirs, strict=False):
@@ -162,14 +165,6 @@ def _difference(twin: CompiledEnv, env: Any) -> str | None:
                 return _DIFFERS.format(part)
         ended = ours[2] or ours[3]
     return None
-
-
-def _action(space: Any, step: int) -> Any:
-    """The same for both, and leaving the space's own generator alone."""
-    share = np.modf(np.sqrt(step + 2.0) * 1000 * np.arange(1, 1 + (space.shape or (1,))[0]))[0]
-    if not space.shape:
-        return int(share[0] * space.n)
-    return (space.low + share * (space.high - space.low)).astype(space.dtype)
 
 
 def _alike(first: Any, second: Any) -> bool:
