@@ -31,12 +31,12 @@ from ppo_mpi.tasks.gym.vector import BorrowedEnvs, VectorEnvs
 # With check_env=auto: the seconds beyond which making an environment, or its first reset and step,
 # are too slow to repeat; and the seconds that are spent on further steps.
 _TOO_SLOW, _SECONDS_OF_STEPS = 0.05, 0.02
-_UNSEEDED = (
+UNSEEDED = (
     "One seed gave two different episodes, so this run cannot be repeated and a resume may not be "
     "exact. The environment depends on something that no seed reaches, such as the clock or a "
     "simulator's own generator. Seed that in reset, from self.np_random."
 )
-_SHARED = (
+SHARED = (
     "Stepping one environment changed the episode of another, so the instances share state: a "
     "class attribute, a global, or an object from env_kwargs. Give each its own. If they are "
     "meant to share it, pass --check-env never."
@@ -242,9 +242,9 @@ class SeedTrial:
             disturb = None if self._alone else lambda: self._step(first, 0)
             repeats = self._repeats(expected, disturb)
         if not repeats and disturb and self._repeats(expected, None):
-            raise UsageError(_SHARED)
+            raise UsageError(SHARED)
         if not repeats:
-            log.warning(_UNSEEDED)
+            log.warning(UNSEEDED)
         self.is_due = False
 
     def _can_make_another(self, used: list[Any]) -> bool:
