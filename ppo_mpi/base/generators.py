@@ -8,6 +8,8 @@ import ctypes
 import os
 import random
 import sys
+import zlib
+from traceback import walk_stack
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +27,7 @@ _NUMPY = np.random.MT19937(0)
 _PYTHON_MEMORY = _memory(id(_PYTHON) + object.__basicsize__, _TWISTER_BYTES)
 _NUMPY_MEMORY = _memory(_NUMPY.ctypes.state_address, _TWISTER_BYTES)
 _seed_python = random.Random.seed
+_RELAYS = __name__, "random", "gymnasium.utils.seeding"
 
 
 class Position(NamedTuple):
@@ -35,15 +38,15 @@ class Position(NamedTuple):
     numpy: bytes
     # None until torch is imported.
     torch: Any
-    # How many generators have been seeded from entropy.
-    seeded: int
+    # How many generators each function has seeded from entropy.
+    seeded: dict[str, int]
 
 
 class Generators:
     """Inside `with`, all draws come from these. Blocks may nest."""
 
     def __init__(self, seed: int) -> None:
-        self.seed, self._seeded = seed, 0
+        self.seed, self._seeded = seed, dict[str, int]()
         self._state: tuple[Any, ...] = _PYTHON_MEMORY.tobytes(), None, _NUMPY_MEMORY.tobytes(), None
         with self:
             _seed_all(seed)
@@ -105,7 +108,7 @@ class Generators:
                 np.random.set_state(("MT19937", state["numpy"][:-1], min(state["numpy"][-1], 624)))
             if "torch" in state:
                 sys.modules["torch"].default_generator.set_state(state["torch"])
-        self._seeded = state.get("seeded", 0)
+        self._seeded = state.get("seeded", {})
 
     def _keep(self) -> None:
         generator = _torch_generator()
@@ -131,6 +134,10 @@ class _Process(Generators):
 _turns: list[Generators] = []
 
 
+def in_use() -> Generators:
+    return _turns[-1]
+
+
 def forget_spare_normal() -> None:
     """NumPy makes normal values in pairs. Whoever takes over drops the second, as this does."""
     np.random.set_bit_generator(np.random.get_bit_generator())
@@ -144,9 +151,14 @@ def _set_sources(*sources: Any) -> None:
 def _entropy(bits: int = 128) -> int:
     if not _turns:  # through a reference that was taken inside a block
         return random.SystemRandom().getrandbits(bits)
+    # Counted by caller: libraries also make generators, and some only on a process's first call.
+    frames = (frame for frame, _ in walk_stack(sys._getframe(1)))
+    caller = next(
+        f.f_code.co_qualname for f in frames if f.f_globals.get("__name__") not in _RELAYS
+    )
     owner = _turns[-1]
-    owner._seeded += 1
-    return (owner.seed << 64) + owner._seeded
+    owner._seeded = owner._seeded | {caller: owner._seeded.get(caller, 0) + 1}
+    return (owner.seed << 96) + (zlib.crc32(caller.encode()) << 64) + owner._seeded[caller]
 
 
 def _seed_from_entropy(self: random.Random, a: Any = None, version: int = 2) -> None:

@@ -71,8 +71,12 @@ class Seeds:
     seed: int
     purpose: str = "env"
     generation: int = 0
+    # If set, it is every seed.
+    fixed: int | None = None
 
     def of(self, index: int, clock: int = 0) -> int:
+        if self.fixed is not None:
+            return self.fixed
         return derived_seed(self.seed, self.purpose, self.generation, index, clock)
 
     def after(self, failures: int) -> "Seeds":
@@ -213,7 +217,7 @@ class EnvGroup(ABC):
             calls, self._calls = self._calls, []
             try:
                 with self._generators.setdefault(position, Generators(rest["seed"])):
-                    self._reset(position, self._seeds)
+                    self._reset(position, replace(self._seeds, fixed=rest["seed"]))
             finally:
                 self._calls = calls
 

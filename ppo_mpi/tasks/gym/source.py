@@ -1,14 +1,14 @@
 """Pick the adapter for a run's environment, make groups with it, and try its seeding."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from ppo_mpi.base.generators import Generators
+from ppo_mpi.base.generators import Generators, in_use
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.streams import stream
 from ppo_mpi.config.options import Config
@@ -44,7 +44,11 @@ SHARED = (
 
 
 class EnvSource:
-    def __init__(self, config: Config, envs_per_shard: int = 1, **more_kwargs: Any) -> None:
+    def __init__(
+        self, config: Config, envs_per_shard: int = 1, first_seed: int = 0, **more_kwargs: Any
+    ) -> None:
+        """`first_seed` is that of the first environment that a group will ask for."""
+        self._first_seed = first_seed
         self.config, self._envs_per_shard = config, envs_per_shard
         # The failures that groups have recovered from. Whoever logs them empties the list.
         self.restarts: list[Restart] = []
@@ -52,8 +56,8 @@ class EnvSource:
         self.seconds_to_make = math.inf
         # Made and not yet used. The one that shows the spaces becomes the first one trained on.
         self.spares: list[Any] = []
-        # Whether making one draws random numbers. A spare is then no use: it had the wrong seed.
-        self._making_draws = False
+        # By a spare's id: the generators that it was made with.
+        self._drawn: dict[int, Generators] = {}
         # None for EnvPool.
         self.factory: EnvFactory | None = None
         self._adapter: type[EnvGroup] = SyncEnvs
@@ -93,12 +97,14 @@ class EnvSource:
 
     def single(self) -> Any:
         """One environment, from a source whose `vector` is sync."""
-        return self._make()
+        with Generators(self._first_seed):
+            return self._make()
 
-    def make_ahead(self, *size: int) -> None:
+    def make_ahead(self, *size: int, generators: Generators | None = None) -> None:
         """Make one more environment now, for a later group to take."""
-        with self._noting_draws():
+        with (generators := generators or Generators(self._first_seed)):
             self.spares.append(self._new(*size))
+        self._drawn[id(self.spares[-1])] = generators
 
     def check_size(self, num_envs: int) -> None:
         """Refuse a number of environments that a vector environment of a fixed size cannot give."""
@@ -138,7 +144,7 @@ class EnvSource:
 
     def _open_factory(self, factory: EnvFactory) -> None:
         self.factory, self._name, began = factory, factory.name, perf_counter()
-        with self._noting_draws(), logging_warnings():
+        with (generators := Generators(self._first_seed)), logging_warnings():
             factory.look_at_first()
         looking = perf_counter() - began
         self.vector = _choose_vector(self.config.vector, factory)
@@ -146,23 +152,18 @@ class EnvSource:
             self._adapter = BorrowedEnvs if factory.is_borrowed else VectorEnvs
             self._maker = factory.make_vector
             # A library's may be large, and the memory that it needs is not yet checked.
-            self.make_ahead(1 if factory.is_from_library else self._envs_per_shard)
+            self.make_ahead(
+                1 if factory.is_from_library else self._envs_per_shard, generators=generators
+            )
             if is_native_cartpole(factory.spec) and has_known_attributes(self.spares[0]):
                 self._adapter = NativeCartPoles
         if self.vector == "sync":
             self._maker = factory.make
-            self.make_ahead()
+            self.make_ahead(generators=generators)
         self.seconds_to_make += looking
 
-    @contextmanager
-    def _noting_draws(self) -> Iterator[None]:
-        with (generators := Generators(0)):
-            yield
-        self._making_draws |= not (self.is_known or generators.is_untouched)
-
     def _make(self, *size: Any) -> Any:
-        is_misfit = self.spares and self.vector == "native" and self.spares[0].num_envs != size[0]
-        if is_misfit or (self.spares and self._making_draws):
+        if self.spares and not self._adopt_spare(*size):
             self.close()
         env = self.spares.pop(0) if self.spares else self._new(*size)
         if self.vector == "native" and env.num_envs != size[0]:
@@ -172,6 +173,17 @@ class EnvSource:
                 "Make it honour num_envs, or keep each shard at the size that it makes."
             )
         return env
+
+    def _adopt_spare(self, *size: Any) -> bool:
+        """Whether the next spare is what would be made now. If so, its draws count as made."""
+        if self.vector == "native" and self.spares[0].num_envs != size[0]:
+            return False
+        drawn = self._drawn.get(id(self.spares[0]))
+        if drawn is None or self.is_known or drawn.is_untouched or self._adapter is BorrowedEnvs:
+            return True
+        if drawn.seed == in_use().seed:
+            in_use().load_state_dict(drawn.state_dict())
+        return drawn.seed == in_use().seed
 
     def _new(self, *size: Any) -> Any:
         began = perf_counter()

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ppo_mpi.base.files import RESTARTS
+from ppo_mpi.base.generators import Generators
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.ram import typical_growth
 from ppo_mpi.config.effects import check_effects, check_kind
@@ -40,7 +41,9 @@ class EnvTask(ActorCriticTask):
         self.collectors: list[Collector] = []
         self._groups: list[EnvGroup] = []
         self._restart_count, self._restart_rows = 0, list[dict[str, Any]]()
-        self._source = EnvSource(config, state.plan.num_envs // config.shards)
+        self._seeds = Seeds(config.seed, "env", state.generation)
+        first_seed = self._seeds.of(world.shards_of(config.shards).start)
+        self._source = EnvSource(config, state.plan.num_envs // config.shards, first_seed)
         try:
             if has_default_shards:
                 self._fit_shards_to_size()
@@ -105,7 +108,7 @@ class EnvTask(ActorCriticTask):
         return getattr(self.collectors[0], "vector", self.config.vector)
 
     def _group(self, make: Callable[..., EnvGroup], indices: Sequence[int]) -> EnvGroup:
-        envs = make(indices, Seeds(self.config.seed, "env", self._state.generation))
+        envs = make(indices, self._seeds)
         envs.keeps_every_final = self.config.has_rollout_hook
         self._groups.append(envs)
         return envs
@@ -117,7 +120,10 @@ class EnvTask(ActorCriticTask):
         is_sync = source.vector == "sync"
         if is_sync:
             ahead = min(_ENVS_MEASURED, state.plan.num_envs // config.shards - 1)
-            self._footprints[""].env_bytes = typical_growth(source.make_ahead, ahead)
+            later = (Generators(self._seeds.of(index)) for index in indices[0][1:])
+            self._footprints[""].env_bytes = typical_growth(
+                lambda: source.make_ahead(generators=next(later)), ahead
+            )
             self.check_memory(state.plan)
         trial = SeedTrial(source, indices[0], sum(map(len, indices)) if is_sync else len(indices))
         trial.is_due &= world.is_root and not state.iteration
