@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterable
 from types import ModuleType
 
+from ppo_mpi.base.secrets import hidden
 from ppo_mpi.config.options import OPTIONS
 
 
@@ -58,7 +59,7 @@ def _as_keyword(found: re.Match[str]) -> str:
 
 class _Advising(Exception):
     def __init__(self, *arguments: object) -> None:
-        super().__init__(*(worded(it) if isinstance(it, str) else it for it in arguments))
+        super().__init__(*(worded(hidden(it)) if isinstance(it, str) else it for it in arguments))
 
 
 class UsageError(_Advising, ValueError):

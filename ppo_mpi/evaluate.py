@@ -32,6 +32,7 @@ def main(words: Sequence[str]) -> int:
     add("--prompts", metavar="FILE", help="for a text run, in place of its eval_prompts")
     add("--reward", nargs="+", metavar="TEXT", help="for a text run, in place of its own")
     add("--start", action="store_true", help="for a text run, the model that it started from")
+    add("--trust", action="store_true", help="run the code that another user's run names")
     flags = vars(parser.parse_args(words))
     as_json = flags.pop("json")
     start_without_thread_pools()

@@ -16,13 +16,18 @@ def main(words: Sequence[str]) -> int:
     parser.add_argument("--best", action="store_true", help="the run's best policy, not its latest")
     parser.add_argument("--model", help="module:factory, if the run's cannot be imported by name")
     parser.add_argument("--agent", help="whose policy, if the run has several")
+    parser.add_argument(
+        "--trust", action="store_true", help="run the code that another user's run names"
+    )
     flags = parser.parse_args(words)
     if launcher_rank() != 0:
         return 0
 
     from ppo_mpi.tools.onnx_file import export_onnx
 
-    ports, agreement = export_onnx(flags.run, flags.onnx, flags.best, flags.model, flags.agent)
+    ports, agreement = export_onnx(
+        flags.run, flags.onnx, flags.best, flags.model, flags.agent, flags.trust
+    )
     lines = [f"Wrote {flags.onnx} ({flags.onnx.stat().st_size:,} bytes)."]
     lines += [f"  {side:6} {port}" for side, described in ports.items() for port in described]
     lines.append(

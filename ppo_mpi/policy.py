@@ -22,13 +22,14 @@ def load_policy(
     agent: str | None = None,
     model: Named | None = None,
     distribution: Named | None = None,
+    trust: bool = False,
 ) -> "Policy":
     """The latest policy of a run folder, its best one, or a policy file.
 
     `agent` picks one of several policies. Pass `model` or `distribution` again if the run's own
-    cannot be imported by name.
+    cannot be imported by name. `trust` allows the code that another user's run names.
     """
-    stored = StoredPolicy.read(Path(path), best).of_agent(agent)
+    stored = StoredPolicy.read(Path(path), best, trust).of_agent(agent)
     return Policy(stored.model_spec(model=model, distribution=distribution), stored)
 
 

@@ -14,18 +14,29 @@ def main(words: Sequence[str]) -> int:
     parser = Parser("replay", __doc__)
     parser.add_argument("file", type=Path, help="a run's failed_episode.safetensors")
     parser.add_argument("--env", help="module:factory, if the run's cannot be imported by name")
+    parser.add_argument("--env-kwargs", metavar="JSON", help="laid over the run's")
+    parser.add_argument(
+        "--trust", action="store_true", help="run the code that another user's run names"
+    )
     flags = parser.parse_args(words)
 
-    from ppo_mpi.base.bundles import read_bundle
+    from ppo_mpi.base.bundles import NOTED, read_bundle
     from ppo_mpi.base.encoding import decode
     from ppo_mpi.base.files import FAILED_EPISODE
     from ppo_mpi.config.naming import is_placeholder
     from ppo_mpi.config.options import Config
+    from ppo_mpi.config.sharing import check_secrets, revealed
+    from ppo_mpi.config.trust import Origin
+    from ppo_mpi.config.values import read_value
     from ppo_mpi.tasks.gym.source import EnvSource
 
     path = flags.file / FAILED_EPISODE if flags.file.is_dir() else flags.file
     arrays, saved = read_bundle(path, "episode")
-    options = decode(saved["options"], arrays) | ({"env": flags.env} if flags.env else {})
+    given = {"env": flags.env} if flags.env else {}
+    options = revealed(decode(saved["options"], arrays)) | given
+    Origin.of(path, flags.trust, NOTED in saved).check(options, given)
+    options["env_kwargs"] |= read_value("env_kwargs", flags.env_kwargs)
+    check_secrets(options)
     if is_placeholder(options["env"]):
         raise UsageError(
             f"The environment was {options['env']}, which cannot be imported by name. "

@@ -189,6 +189,7 @@ def _with_control_arms(points: list[Point], varied: Sequence[str]) -> list[Point
 
 def _axis(word: str) -> tuple[str, dict[str, str]]:
     """An option, and its values as typed, under labels that do not depend on their spelling."""
+    from ppo_mpi.config.sharing import shareable
 
     key, _, text = word.partition("=")
     if not text.strip():
@@ -197,7 +198,7 @@ def _axis(word: str) -> tuple[str, dict[str, str]]:
     for typed in _split(text):
         if typed[0] + typed[-1] in ('""', "''", *["[]", "()"] * (OPTIONS[name].kind == "ints")):
             typed = typed[1:-1]
-        label = as_typed(read_value(name, typed)).replace(" ", "+")
+        label = as_typed(shareable({name: read_value(name, typed)})[name]).replace(" ", "+")
         if label in values:
             raise UsageError(f"The grid has {name}={label} twice. Keep one.")
         values[label] = typed
@@ -226,10 +227,12 @@ def _check_same_experiment(folder: Path, options: dict[str, Any]) -> None:
     """A resume would take a new step size, say, from the middle of the run on."""
     from ppo_mpi.base.encoding import decode
     from ppo_mpi.config.files import INCIDENTAL_OPTIONS, storable
+    from ppo_mpi.config.sharing import revealed
 
     if not (holds_run(folder) and (folder / GIVEN).is_file()):
         return
-    there, here = decode(read_json(folder / GIVEN), {}), json.loads(json.dumps(storable(options)))
+    there = decode(revealed(read_json(folder / GIVEN)), {})
+    here = json.loads(json.dumps(storable(options)))
     for name in OPTIONS:
         may_change = name in (*INCIDENTAL_OPTIONS, *LOCATION_OPTIONS, *_LIMITS)
         if repr(there.get(name, ...)) != repr(here.get(name, ...)) and not may_change:

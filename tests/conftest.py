@@ -29,6 +29,8 @@ settings.load_profile("seeded")
 # The test processes share the cores, where spinning thread pools would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")  # and so would spinning ranks
+# Runs note their code and secrets there, which is no business of the developer's home.
+os.environ["XDG_STATE_HOME"] = os.path.join(tempfile.gettempdir(), f"ppo_mpi-tests-{os.getuid()}")
 # So that jobs started in a scratch folder find tests.support, and take less time.
 _paths = [str(ROOT), str(ROOT / "tests/support/startup"), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))

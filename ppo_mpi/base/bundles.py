@@ -16,6 +16,8 @@ from ppo_mpi.errors import UsageError
 
 # One key only: safetensors writes several in a random order, and equal runs would differ.
 _KEY = "ppo_mpi"
+# In a description: that its run noted its code as its user's own. See config/trust.py.
+NOTED = "noted"
 
 # What a file of another kind is, by its first bytes or by the members of its archive.
 SB3_MODEL = "a Stable-Baselines3 model"
@@ -44,7 +46,7 @@ _MEMBERS = {
 
 
 def write_bundle(path: Path, arrays: Arrays, description: dict[str, Any]) -> None:
-    text = json.dumps({"format": FORMAT} | description, allow_nan=False)
+    text = json.dumps({"format": FORMAT, NOTED: True} | description, allow_nan=False)
     contiguous = {name: array.copy(order="C") for name, array in arrays.items()}
     write_whole(path, save(contiguous, {_KEY: text}))
 

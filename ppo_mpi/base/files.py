@@ -19,7 +19,7 @@ EPOCHS, METRICS, CHANGES, SAMPLES = (
     "samples.jsonl",
 )
 POLICY, BEST_POLICY = "policy.safetensors", "best_policy.safetensors"
-RESTARTS = "restarts.jsonl"
+RESTARTS, PROVENANCE = "restarts.jsonl", "provenance.jsonl"
 FAILED_EPISODE = "failed_episode.safetensors"
 CHECKPOINTS, CONTROL, MODEL = "checkpoints", "control", "model"
 BEST_MODEL = "best_model"

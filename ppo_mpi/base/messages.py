@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, TextIO
 
+from ppo_mpi.base.secrets import hidden
 from ppo_mpi.errors import worded
 
 _SECONDS_BETWEEN_LINES = 2.0
@@ -22,8 +23,14 @@ class _ToConsole(logging.Handler):
         tell(worded(record.getMessage()))
 
 
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    record.msg, record.args = hidden(record.getMessage()), ()
+    return True
+
+
 log = logging.getLogger("ppo_mpi")
 log.addHandler(_ToConsole())
+log.addFilter(_hide_secrets)
 log.setLevel(logging.INFO)
 log.propagate = False  # a script's own handlers would repeat each line, once for every rank
 

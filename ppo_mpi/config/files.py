@@ -10,10 +10,12 @@ from typing import Any
 import tomli_w
 
 from ppo_mpi.base.bundles import SB3_MODEL, kind_of_file
-from ppo_mpi.base.files import read_text
+from ppo_mpi.base.files import CONFIG, holds_run, read_text
 from ppo_mpi.base.messages import log
 from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import LOCATION_OPTIONS, OPTIONS, Config
+from ppo_mpi.config.sharing import revealed, shareable
+from ppo_mpi.config.trust import Origin
 from ppo_mpi.config.values import read_options
 from ppo_mpi.config.zoo import is_zoo_file, zoo_options
 from ppo_mpi.errors import UsageError
@@ -36,7 +38,7 @@ INCIDENTAL_OPTIONS = (
 def read_given(keywords: dict[str, Any]) -> dict[str, Any]:
     """Checked keywords, laid over the options of the files that they name."""
     path = keywords.get("config")
-    given = _laid_over(read_config(path, keywords), keywords) if path else keywords
+    given = _laid_over(_from_file(Path(path), keywords), keywords) if path else keywords
     model = Path(given.get("warm_start") or "")
     if kind_of_file(model) != SB3_MODEL:
         return given
@@ -56,6 +58,14 @@ def _laid_over(file: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
         allowed = file.keys() - flags.keys()
     allowed |= {*file.get("allow_unused", ()), *flags.get("allow_unused", ())}
     return file | flags | ({"allow_unused": tuple(sorted(allowed))} if allowed else {})
+
+
+def _from_file(path: Path, keywords: dict[str, Any]) -> dict[str, Any]:
+    options = revealed(read_config(path, keywords))
+    if path.name == CONFIG and holds_run(path.parent):  # a run wrote it, and perhaps another's
+        options.pop("trust", None)
+        Origin.of(path, keywords.get("trust", False)).check(options, keywords, edited=options)
+    return options
 
 
 def read_config(path: str | Path, flags: Mapping[str, Any] = {}) -> dict[str, Any]:
@@ -182,7 +192,7 @@ def storable(options: Config | Mapping[str, Any]) -> dict[str, Any]:
 
 def config_text(config: Config) -> str:
     # TOML has no null. Spelling it out keeps a preset from filling the gap when this is read.
-    options = {key: "none" if v is None else v for key, v in storable(config).items()}
+    options = {key: "none" if v is None else v for key, v in shareable(storable(config)).items()}
     options["allow_unused"] = config.allow_unused
     try:
         return tomli_w.dumps(options)

@@ -14,6 +14,7 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from ppo_mpi.base.messages import discard_output, show
+from ppo_mpi.base.secrets import hidden
 from ppo_mpi.config.options import OPTIONS, Config
 from ppo_mpi.config.values import as_typed, flag_of, option_hint
 from ppo_mpi.errors import Audience, UsageError, WriteError
@@ -139,7 +140,7 @@ def _show_exception(
     kind: type[BaseException], error: BaseException, trace: TracebackType | None
 ) -> None:
     """As the interpreter does; but a message can hold anything that an environment read."""
-    show("".join(traceback.format_exception(kind, error, trace)).rstrip("\n"), sys.stderr)
+    show(hidden("".join(traceback.format_exception(kind, error, trace))).rstrip("\n"), sys.stderr)
 
 
 def _reader_has_left() -> bool:

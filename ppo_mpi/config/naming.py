@@ -2,8 +2,10 @@
 
 import importlib
 import inspect
+import sys
 from collections.abc import Callable, Iterable
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 from ppo_mpi.config.options import Named
@@ -38,6 +40,13 @@ def name_of(thing: Any) -> str:
 
 def is_placeholder(name: Any) -> bool:
     return isinstance(name, str) and name.startswith(_UNNAMED)
+
+
+def is_installed(module: str) -> bool:
+    """Whether a loaded module is Python's or a library's, and so not the user's own code."""
+    file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
+    is_packaged = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
+    return is_packaged or module.partition(".")[0] in {*sys.stdlib_module_names, "ppo_mpi"}
 
 
 def import_named_module(name: str, option: str) -> Any:

@@ -110,6 +110,7 @@ class Config:
     scratch: bool = _run(False, "bool", "resume in a temporary copy and leave the run folder untouched")
     force: tuple[str, ...] = _run((), "words", "on resume, options whose given value beats a live change")
     allow_unused: tuple[str, ...] = _run((), "words", "options that may have no effect in this run, as in a control run; any other such is refused")
+    trust: bool = _run(False, "bool", "run the code that a resumed run or its config names, though it is another user's")
     warm_start: str | None = _run(None, "path", "run folder, policy file or Stable-Baselines3 .zip whose weights and normaliser start this run", task="gym")
     checkpoint_every: int | None = _run(None, "int", "env steps between checkpoints", change="resume", low=1)
     checkpoint_minutes: float | None = _run(5.0, "float", "longest time between checkpoints", change="resume", above=0, optional=True)
@@ -284,4 +285,4 @@ OPTIONS: dict[str, Option] = {item.name: item.metadata["option"] for item in fie
 LIVE_OPTIONS = tuple(name for name, o in OPTIONS.items() if o.change in ("epoch", "iteration"))
 HOOKS = ("extra_reward", "advantages", "extra_loss", "policy_loss")
 # These say how one job is started, so they are no part of what defines a run.
-LOCATION_OPTIONS = ("out", "config", "resume", "scratch", "force", "allow_unused")
+LOCATION_OPTIONS = ("out", "config", "resume", "scratch", "force", "allow_unused", "trust")

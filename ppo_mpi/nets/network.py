@@ -18,6 +18,7 @@ from ppo_mpi.base.encoding import decode, encode
 from ppo_mpi.base.streams import stream
 from ppo_mpi.config.files import storable
 from ppo_mpi.config.options import OPTIONS, Config
+from ppo_mpi.config.sharing import revealed, shareable
 from ppo_mpi.config.values import read_options
 from ppo_mpi.nets.codecs import Codecs, ObservationCodec
 from ppo_mpi.nets.spaces import space_from_json, space_to_json
@@ -80,7 +81,7 @@ class ModelSpec:
 
     @cached_property
     def stored(self) -> dict[str, Any]:
-        options = storable({name: getattr(self.config, name) for name in _STORED})
+        options = shareable(storable({name: getattr(self.config, name) for name in _STORED}))
         return {
             "options": encode(options, {}),
             "observation_space": space_to_json(self.codecs.observation.space),
@@ -90,7 +91,7 @@ class ModelSpec:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any], **given: Any) -> "ModelSpec":
-        config = replace(Config(), **read_options(decode(saved["options"], {}) | given))
+        config = replace(Config(), **read_options(revealed(decode(saved["options"], {})) | given))
         seen, actions = (
             space_from_json(saved[f"{role}_space"]) for role in ("observation", "action")
         )

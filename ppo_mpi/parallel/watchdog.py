@@ -21,6 +21,7 @@ from types import FrameType
 from typing import Any, ClassVar, NoReturn
 
 from ppo_mpi.base.messages import inert
+from ppo_mpi.base.secrets import hidden
 from ppo_mpi.errors import UsageError, WriteError, spelled, worded
 from ppo_mpi.parallel.process import CLOSED_IN_FORKS
 from ppo_mpi.parallel.signals import STOP_SIGNALS
@@ -66,8 +67,9 @@ class Failure:
             return cls(rank, f"failed: {error}", is_a_fault=False)
         if isinstance(error, UsageError):
             return cls(rank, f"failed: {error}", status=2, evidence=evidence)
-        stack = "".join(traceback.format_exception(error))
-        return cls(rank, f"failed: {type(error).__name__}: {error}", stack, evidence=evidence)
+        stack = hidden("".join(traceback.format_exception(error)))
+        text = hidden(f"failed: {type(error).__name__}: {error}")
+        return cls(rank, text, stack, evidence=evidence)
 
 
 def end_job_if_script_fails(world: World) -> None:

@@ -10,9 +10,11 @@ from typing import Any
 from ppo_mpi.base.bundles import write_bundle
 from ppo_mpi.base.encoding import Arrays, encode
 from ppo_mpi.base.files import FAILED_EPISODE
+from ppo_mpi.base.secrets import hidden
 from ppo_mpi.config.files import storable
 from ppo_mpi.config.naming import is_placeholder
 from ppo_mpi.config.options import OPTIONS, Config
+from ppo_mpi.config.sharing import shareable
 
 # Set to a run folder, it makes a script's Trainer resume that run in a temporary copy.
 DEBUG_VARIABLE = "PPO_MPI_DEBUG"
@@ -37,7 +39,7 @@ def debugging_advice(folder: Path, config: Config, episode: dict[str, Any] | Non
 def _save_episode(path: Path, config: Config, episode: dict[str, Any]) -> str:
     """Returns the command that replays it."""
     arrays: Arrays = {}
-    options = storable({name: getattr(config, name) for name in _ENV_OPTIONS})
+    options = shareable(storable({name: getattr(config, name) for name in _ENV_OPTIONS}))
     content = {"episode": encode(episode, arrays), "options": encode(options, arrays)}
     write_bundle(path, arrays, content)
     env = ["--env", "MODULE:FACTORY"] if is_placeholder(options["env"]) else []
@@ -65,4 +67,4 @@ def _debug_command(folder: Path) -> str:
         return _command([*pdb, "-m", "ppo_mpi.train", f"--resume={folder}", "--scratch"])
     # A script has callbacks and factories that only the script can supply.
     script = ["-m", module.removesuffix(".__main__")] if spec else sys.argv[:1]
-    return _command(["env", f"{DEBUG_VARIABLE}={folder}", *pdb, *script, *sys.argv[1:]])
+    return _command(["env", f"{DEBUG_VARIABLE}={folder}", *pdb, *script, *hidden(sys.argv[1:])])

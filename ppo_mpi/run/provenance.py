@@ -11,12 +11,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from ppo_mpi.base.files import read_rows
+from ppo_mpi.base.files import PROVENANCE, read_rows
 from ppo_mpi.base.messages import log
+from ppo_mpi.base.private import user_id
 from ppo_mpi.config.options import VERSION, Config
 from ppo_mpi.run.folder import RunFolder
 
-PROVENANCE = "provenance.jsonl"
 # Each package, and the module that is loaded if a run uses it.
 _PACKAGES = {
     "numpy": "numpy",
@@ -48,6 +48,7 @@ def record_provenance(folder: RunFolder, config: Config, iteration: int) -> None
         "versions": {"python": platform.python_version(), "ppo_mpi": VERSION} | versions,
         "cpu": cpu_type(),
         "git": _git_state(),
+        "user": user_id(),
     }
     rows = [row for row, _ in read_rows(folder.path / PROVENANCE)]
     earlier = [row for row in rows if row.get("iteration", 0) < iteration]

@@ -21,6 +21,8 @@ from ppo_mpi.base.objects import packed, unpacked, with_known_classes
 from ppo_mpi.config.files import storable
 from ppo_mpi.config.options import Config
 from ppo_mpi.config.plan import most_steps_ahead
+from ppo_mpi.config.sharing import shareable
+from ppo_mpi.config.trust import code_of_models, note_as_own
 from ppo_mpi.errors import TrainingError, UsageError, WriteError
 from ppo_mpi.learn.learner import Learner
 from ppo_mpi.learn.state import RunState
@@ -198,6 +200,8 @@ class Saver:
             raise WriteError(
                 f"The policy could not be written. {cause} A resume writes it again."
             ) from error
+        if state.plan.trust_remote_code:
+            note_as_own(storable(state.plan), self.folder.path, code_of_models(self.folder.path))
         self._best = None
         self.folder.hold(BEST_POLICY)
         return True
@@ -274,9 +278,9 @@ class Saver:
         if self._callback is not None:
             callback = _packed(self._callback.state_dict(), "The callback's state_dict")
         return policies | {
-            "config": storable(self.changes.config),
+            "config": shareable(storable(self.changes.config)),
             "steering": vars(self.changes.state),
-            "given": self._start.given,
+            "given": shareable(self._start.given),
             "config_file": self._start.config_file,
             "callback": callback,
             "run": policies["run"] | self._state.to_dict() | {"user_state": user_state},

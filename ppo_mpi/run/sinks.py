@@ -17,6 +17,7 @@ from ppo_mpi.base.files import (
     read_rows,
 )
 from ppo_mpi.base.messages import log
+from ppo_mpi.base.secrets import hidden
 from ppo_mpi.config.files import storable
 from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import Config
@@ -46,7 +47,7 @@ class Sinks:
         self._open = [TensorBoardSink(folder, env_steps)] if config.tensorboard else []
         for factory in self._factories:
             try:
-                sink = factory(folder, storable(config))
+                sink = factory(folder, hidden(storable(config)))
                 if not (hasattr(sink, "write") and hasattr(sink, "close")):
                     raise TypeError("it must return an object with write and close methods")
                 self._open.append(sink)

@@ -29,6 +29,8 @@ from ppo_mpi.config.naming import is_placeholder
 from ppo_mpi.config.options import LIVE_OPTIONS, OPTIONS, Config
 from ppo_mpi.config.plan import plan_for
 from ppo_mpi.config.resolve import check_config, check_schedule, fit_shards, resolve
+from ppo_mpi.config.sharing import check_secrets, revealed, shareable, with_other_secrets
+from ppo_mpi.config.trust import Origin, note_as_own
 from ppo_mpi.config.values import flag_of, option_name, read_options
 from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.state import POLICY_FIELDS, RunState
@@ -93,14 +95,15 @@ class RunStart:
         """On rank 0: make the folder hold the run as it stood after `iteration`."""
         self.config_file = self.config_file or config_text(config)
         if self.source is None:
-            folder.create(config_text(config), self.given)
+            folder.create(config_text(config), shareable(self.given))
         elif self.source != self.out:
             folder.copy_run(self.source)
         elif _progress_of(self.source) != self.progress:
             raise UsageError(f"Another job wrote to {self.source} meanwhile. Resume it again.")
         else:
             checkpoints.tidy(folder.path, self.checkpoint_path)
-            folder.reopen(config_text(config), self.given)
+            folder.reopen(config_text(config), shareable(self.given))
+        note_as_own(storable(config), folder.path)
         folder.rewind(iteration, self.held_changes + self.lost_changes)
 
 
@@ -116,6 +119,7 @@ def start_run(typed: dict[str, Any], world: World, console: Console, ranks: int 
     if shared.checkpoint:
         shared.checkpoint["shards"] = shards
     shared.config = replace(shared.config, **own)
+    world.together(lambda: check_secrets(storable(shared.config)))
     return shared
 
 
@@ -185,8 +189,13 @@ def _continue(
         stored, last_given = Config(**read_config(source / CONFIG)), read_json(source / GIVEN)
         steering = ChangesState(script=script_for(stored))
     console.quiet = given.get("quiet", stored.quiet)
+    as_written, last_given = storable(stored), revealed(last_given)
+    stored = replace(stored, **revealed(as_written))
     epochs_done = checkpoint["run"]["epoch"] if checkpoint else 0
     held, lost = split_record(source, epochs_done)
+    for row in *lost, *steering.script:  # no other value may come in behind the check for code
+        for name in row["values"].keys() - LIVE_OPTIONS:
+            raise UsageError(f"{source} records a live change of {name}, which cannot be made.")
     suspects: list[dict[str, Any]] = []
     # A scratch copy is made to meet the failure again, and a repeated record is asked for.
     if not (given.get("scratch") or stored.replay_changes):
@@ -197,6 +206,7 @@ def _continue(
     last_given = {name: value for name, value in last_given.items() if name not in renewed}
     text = read_text(source / CONFIG) if (source / CONFIG).exists() else None
     edits = edited_options(source, text, checkpoint) if text and checkpoint else {}
+    stored = replace(stored, **with_other_secrets(as_written, edits | storable(given)))
     try:
         edits = _newly_given(edits, {}, stored, "Undo that edit")
     except UsageError as error:
@@ -210,6 +220,9 @@ def _continue(
     overrides = {name: value for name, value in new.items() if value != getattr(stored, name)}
     live = {name: value for name, value in overrides.items() if name in LIVE_OPTIONS}
     config = replace(stored, **{k: v for k, v in overrides.items() if k not in live})
+    named = [name for name, value in storable(given).items() if value == getattr(config, name)]
+    origin = Origin.of(source, given.get("trust", False))
+    origin.check(storable(config), named, edited=edits)
     if "batch_schedule" in overrides:
         steering.schedule_points_passed = 0
     if "schedule" in overrides:

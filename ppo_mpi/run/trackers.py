@@ -3,6 +3,7 @@
 import fcntl
 import os
 import re
+import sys
 import threading
 import time
 import uuid
@@ -14,6 +15,7 @@ from typing import Any, ClassVar
 from urllib.parse import unquote
 
 from ppo_mpi.base.files import SUMMARY, read_json, write_json
+from ppo_mpi.base.secrets import hidden
 from ppo_mpi.config.naming import check_signature, load_named
 from ppo_mpi.config.options import Config, Named
 from ppo_mpi.errors import UsageError, did_you_mean, import_extra
@@ -132,7 +134,12 @@ class Wandb(Tracker):
             config=self._options,
             # A run that the user's own code has open stays as it is, and so does the terminal.
             reinit="create_new",
-            settings=wandb.Settings(console="off", silent=self._options["quiet"]),
+            settings=wandb.Settings(
+                console="off",
+                silent=self._options["quiet"],
+                # The metadata hold the command line.
+                **({"x_disable_meta": True} if hidden(sys.argv) != sys.argv else {}),
+            ),
         )
         return self._run.id
 

@@ -1,26 +1,29 @@
 """Policy files: the weights and the normaliser, with what is needed to build the network."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
 
-from ppo_mpi.base.bundles import read_bundle, write_bundle
+from ppo_mpi.base.bundles import NOTED, read_bundle, write_bundle
 from ppo_mpi.base.encoding import Arrays, decode
 from ppo_mpi.base.files import BEST_POLICY, CONFIG, POLICY, holds_run
 from ppo_mpi.base.moments import Moments
-from ppo_mpi.config.files import read_config
+from ppo_mpi.config.files import read_config, storable
 from ppo_mpi.config.naming import is_placeholder
-from ppo_mpi.config.options import Named
+from ppo_mpi.config.options import OPTIONS, Named
+from ppo_mpi.config.trust import Origin
 from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.state import PolicyState
 from ppo_mpi.nets.backend import Trainable
 from ppo_mpi.nets.codecs import Codecs
 from ppo_mpi.nets.network import ModelSpec
 from ppo_mpi.nets.spaces import leaves
+
+_OF_NETWORKS = [name for name, option in OPTIONS.items() if option.builds == "network"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class StoredPolicy:
     # A warm start goes on from these, so that its first rollout does not replace the normalisers.
     observations: Moments
     returns: Moments
+    # Of one that was read from a file.
+    origin: Origin | None = None
 
     @classmethod
     def of(cls, policy: PolicyState, spec: ModelSpec) -> "StoredPolicy":
@@ -59,7 +64,8 @@ class StoredPolicy:
     def of_policy(self, name: str) -> "StoredPolicy":
         parts = ((key.rpartition("/"), array) for key, array in self.tensors.items())
         tensors = {key: array for (policy, _, key), array in parts if policy == name}
-        return self._from_description(tensors, self.spec["policies"][name])
+        own = self._from_description(tensors, self.spec["policies"][name])
+        return replace(own, origin=self.origin)
 
     def of_agent(self, agent: object = None) -> "StoredPolicy":
         """By an agent's name or a policy's. With one policy, neither is needed."""
@@ -96,13 +102,14 @@ class StoredPolicy:
             ) from None
 
     @classmethod
-    def read(cls, path: Path, best: bool = False) -> "StoredPolicy":
+    def read(cls, path: Path, best: bool = False, trust: bool = False) -> "StoredPolicy":
         """`path` is a policy file or a run folder."""
         file = _policy_file(path, best)
         tensors, found = read_bundle(file, "policy")
         if "lm" in found["policy"]:
             raise _text_run(file.parent)
-        return cls._from_description(tensors, found)
+        origin = Origin.of(file, trust, NOTED in found)
+        return replace(cls._from_description(tensors, found), origin=origin)
 
     def _description(self) -> dict[str, Any]:
         moments = {
@@ -117,9 +124,15 @@ class StoredPolicy:
         observations = Moments(weight, np.array(mean), np.array(variance))
         return cls(tensors, found["policy"], observations, Moments(*found["returns"]))
 
-    def model_spec(self, **given: Named | None) -> ModelSpec:
-        """Options that are given, and not None, replace the stored ones."""
-        spec = ModelSpec.from_json(self.spec, **{k: v for k, v in given.items() if v is not None})
+    def model_spec(self, with_env: bool = False, **given: Named | None) -> ModelSpec:
+        """To build the network from, and `with_env` the environment too. Options that are given,
+        and not None, replace the stored ones.
+        """
+        given = {name: value for name, value in given.items() if value is not None}
+        spec = ModelSpec.from_json(self.spec, **given)
+        if self.origin:
+            options = storable(spec.config)
+            self.origin.check(options if with_env else {n: options[n] for n in _OF_NETWORKS}, given)
         if is_placeholder(spec.config.model):
             raise UsageError(
                 f"This run's model is {spec.config.model}, which cannot be imported by name. "

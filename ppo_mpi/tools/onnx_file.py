@@ -50,11 +50,16 @@ class Agreement(NamedTuple):
 
 
 def export_onnx(
-    run: Path, path: Path, best: bool = False, model: Named | None = None, agent: str | None = None
+    run: Path,
+    path: Path,
+    best: bool = False,
+    model: Named | None = None,
+    agent: str | None = None,
+    trust: bool = False,
 ) -> tuple[dict[str, list[str]], Agreement]:
     """Returns a description of each input and output, and the result of the check."""
     check_output(path, "--onnx", (".onnx",))
-    stored = StoredPolicy.read(run, best).of_agent(agent)
+    stored = StoredPolicy.read(run, best, trust).of_agent(agent)
     runtime = import_extra("onnxruntime", "export", "Exporting")
     import_extra("onnxscript", "export", "Exporting")
     spec = stored.model_spec(model=model)

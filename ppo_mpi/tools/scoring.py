@@ -12,8 +12,11 @@ import gymnasium as gym
 import numpy as np
 
 from ppo_mpi.base.messages import Console
+from ppo_mpi.base.secrets import hidden
+from ppo_mpi.config.files import storable
 from ppo_mpi.config.naming import is_placeholder, name_of
 from ppo_mpi.config.options import Config, Named
+from ppo_mpi.config.sharing import check_secrets
 from ppo_mpi.config.values import read_options
 from ppo_mpi.errors import UsageError, import_extra, spelled
 from ppo_mpi.nets.network import ModelSpec
@@ -50,6 +53,7 @@ def evaluate_policy(
     prompts: str | os.PathLike[str] | None = None,
     reward: Named | Sequence[Named] | None = None,
     start: bool = False,
+    trust: bool = False,
     comm: Any = None,
 ) -> dict[str, Any]:
     """Play whole episodes with a run's policy, and return what `evaluate --json` prints.
@@ -60,6 +64,8 @@ def evaluate_policy(
 
     There are 20 episodes by default. A text run completes each of its held-out `prompts` once, or
     the first `episodes` of them; with `start`, by the model that it started from.
+
+    `trust` allows the code that another user's run names.
     """
     for_envs: dict[str, Any] = {"env": env, "env_kwargs": env_kwargs, "wrappers": wrappers}
     for_envs |= {"env_restarts": env_restarts, "model": model, "distribution": distribution}
@@ -83,7 +89,7 @@ def evaluate_policy(
             typed = {"eval_prompts": prompts, "reward": reward, "max_new_tokens": max_steps}
             given = {name: value for name, value in typed.items() if value is not None}
             evaluator = resources.enter_context(
-                stored_text_evaluator(run, which, given, episodes, rules, world)
+                stored_text_evaluator(run, which, given, episodes, rules, world, trust)
             )
         else:
             unused = {"prompts": prompts, "reward": reward, "start": start}
@@ -92,7 +98,7 @@ def evaluate_policy(
                 world.on_root(lambda: check_video(Path(video)))
                 resources.enter_context(without_display())
             # Read once: a live run may replace the file between two ranks' reads.
-            stored = world.from_root(lambda: StoredPolicy.read(run, best))
+            stored = world.from_root(lambda: StoredPolicy.read(run, best, trust))
             spec = world.together(lambda: _spec(stored.members[0], **for_envs))
             facts = {"env": name_of(spec.config.env)} | facts
             facts |= {} if opponent is None else {"opponent": str(opponent)}
@@ -107,7 +113,7 @@ def evaluate_policy(
                 world.on_root(lambda: in_env.record(partial(_video, Path(video))))
         results = evaluate(evaluator, world)
         own = world.together(lambda: evaluator.figures(results))
-    return facts | _figures(results) | own
+    return hidden(facts) | _figures(results) | own
 
 
 def _figures(results: list[Result]) -> dict[str, Any]:
@@ -146,7 +152,7 @@ def _rules(episodes: Any, seed: Any, max_steps: Any, stochastic: bool) -> Rules:
 
 def _spec(stored: StoredPolicy, env: Any, env_kwargs: Any, **given: Any) -> ModelSpec:
     env = as_factory(env)
-    spec = stored.model_spec(env=env, **given)
+    spec = stored.model_spec(with_env=True, env=env, **given)
     config = spec.config
     if is_placeholder(config.env):
         raise UsageError(
@@ -156,6 +162,7 @@ def _spec(stored: StoredPolicy, env: Any, env_kwargs: Any, **given: Any) -> Mode
     if env_kwargs:
         more = read_options({"env_kwargs": env_kwargs})["env_kwargs"]
         config = replace(config, env_kwargs=config.env_kwargs | more)
+    check_secrets(storable(config))
     # The vector CartPole was picked for its speed, which it lacks with one environment.
     registered = gym.registry.get(config.env) if isinstance(config.env, str) else None
     if config.vector != "envpool" and (env or is_native_cartpole(registered)):

@@ -75,15 +75,17 @@ def test_a_copy_of_a_run_is_a_new_run_of_the_tracker_with_the_rows_so_far():
     assert found == {"a": [(128, 8)], "b": [(128, 8), (256, 16)]}
 
 
-def test_wandb_gets_one_run_across_a_resume():
+def test_wandb_gets_one_run_across_a_resume_and_no_secret_of_the_command_line(monkeypatch):
     import wandb
 
+    monkeypatch.setattr("sys.argv", ["train.py", "--env-kwargs", "api_key=k3y-of-mine"])
     try:
         tiny("a", seed=7, sinks=["wandb"], total_steps=256).fit()
         Trainer(resume="a", total_steps=512).fit()
     finally:
         wandb.teardown()
     files = sorted(Path("a/wandb").glob("offline-*/*.wandb"))
+    assert not any(b"k3y-of-mine" in path.read_bytes() for path in Path("a").rglob("*.*"))
     records = [record for file in files for record in wandb_records(file)]
     runs = [record.run for record in records if record.HasField("run")]
     assert {run.run_id for run in runs} == {json.loads(Path("a/wandb.json").read_text())["id"]}

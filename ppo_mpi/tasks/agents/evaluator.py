@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -132,7 +133,8 @@ def stored_agents_evaluator(
     if config.env_restarts:
         log.warning("env_restarts has no effect with several agents.")
     is_run = opponent not in (None, "random")
-    theirs = world.from_root(lambda: StoredPolicy.read(Path(str(opponent)))) if is_run else None
+    read = partial(StoredPolicy.read, trust=bool(stored.origin and stored.origin.trust))
+    theirs = world.from_root(lambda: read(Path(str(opponent)))) if is_run else None
 
     def load() -> AgentsEvaluator:
         if opponent is not None and len(stored.agents) < 2:

@@ -8,6 +8,7 @@ from ppo_mpi.base.files import RESTARTS
 from ppo_mpi.base.generators import Generators
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.ram import typical_growth
+from ppo_mpi.base.secrets import hidden
 from ppo_mpi.config.effects import check_effects, check_kind
 from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import Config
@@ -196,7 +197,7 @@ class EnvTask(ActorCriticTask):
                 f"{RESTARTS} lists each such failure."
             )
         when = {"iteration": self._state.iteration, "phase": phase}
-        self._restart_rows += [when | restart._asdict() for restart in restarts]
+        self._restart_rows += [when | hidden(restart._asdict()) for restart in restarts]
 
 
 def _check_options(config: Config) -> None:

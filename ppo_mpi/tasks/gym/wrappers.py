@@ -10,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from ppo_mpi.base.encoding import storable_copy
+from ppo_mpi.base.secrets import notice
 from ppo_mpi.config.naming import is_placeholder, load_named, name_of
 from ppo_mpi.config.options import Config, Named
 from ppo_mpi.errors import UsageError, import_extra
@@ -82,7 +83,9 @@ def load_wrappers(config: Config) -> list[Wrapper]:
     wrappers = [_load(wrapper) for wrapper in config.wrappers]
     for wrapper in wrappers:
         try:
-            inspect.signature(wrapper.function).bind("env", *wrapper.arguments, **wrapper.keywords)
+            bind = inspect.signature(wrapper.function).bind
+            # Only here does a secret that is given by position get its name.
+            notice(bind(None, *wrapper.arguments, **wrapper.keywords).arguments)
         except TypeError as error:
             given = "these arguments" if wrapper.arguments or wrapper.keywords else "it alone"
             raise UsageError(

@@ -17,6 +17,8 @@ from ppo_mpi.base.streams import derived_seed, stream
 from ppo_mpi.config.files import read_config
 from ppo_mpi.config.naming import is_placeholder
 from ppo_mpi.config.options import Config
+from ppo_mpi.config.sharing import revealed
+from ppo_mpi.config.trust import Origin, code_of_models
 from ppo_mpi.config.values import read_options
 from ppo_mpi.errors import UsageError
 from ppo_mpi.minibatch import even_sizes
@@ -32,6 +34,7 @@ from ppo_mpi.tasks.text.rewards import Rewards
 from ppo_mpi.tasks.text.tokens import completion_texts, dated, stop_tokens
 
 _LARGEST_BATCH = 32
+_NAMING_CODE = ("lm", "reward", "trust_remote_code")
 # What a model's score depends on. They are stored with it, since a resume can change them.
 SCORING_OPTIONS = (
     *("eval_prompts", "prompt_column", "reward", "reward_weights", "reward_label"),
@@ -101,13 +104,19 @@ class TextEvaluator:
 
 @contextmanager
 def stored_text_evaluator(
-    run: Path, which: str, given: dict[str, Any], count: int | None, rules: Rules, world: World
+    run: Path,
+    which: str,
+    given: dict[str, Any],
+    count: int | None,
+    rules: Rules,
+    world: World,
+    trust: bool,
 ) -> Iterator[TextEvaluator]:
     """Collective. `which` is latest, best or start; `given` options replace the run's.
 
     The episodes are the first `count` prompts, or all, and each has at most max_new_tokens steps.
     """
-    config = world.together(lambda: _config(run, which, given))
+    config = world.together(lambda: _config(run, which, given, trust))
     prompts, today = world.from_root(lambda: _read(config, count))
     config = dated(config, today)
     rules = rules._replace(episodes=len(prompts), max_steps=config.max_new_tokens)
@@ -125,7 +134,7 @@ def stored_text_evaluator(
         yield world.together(load)
 
 
-def _config(run: Path, which: str, given: dict[str, Any]) -> Config:
+def _config(run: Path, which: str, given: dict[str, Any], trust: bool) -> Config:
     """Its `lm` is the model to score."""
     model = run / (BEST_MODEL if which == "best" else MODEL)
     if which != "start" and not model.is_dir():
@@ -134,7 +143,10 @@ def _config(run: Path, which: str, given: dict[str, Any]) -> Config:
             "latest": "Ask a live run for one with: ppo-mpi control RUN checkpoint",
         }
         raise UsageError(f"{run} holds no {model.name}. {remedy[which]}")
-    options = read_config(run / CONFIG) | read_options(read_json(run / MODEL / SCORING))
+    options = revealed(read_config(run / CONFIG) | read_options(read_json(run / MODEL / SCORING)))
+    Origin.of(run, trust).check(
+        {name: options.get(name) for name in _NAMING_CODE}, given, files=code_of_models(run)
+    )
     if "reward" in given:
         options |= {"reward_weights": (), "reward_label": None}
     config = Config(**options | read_options(given))

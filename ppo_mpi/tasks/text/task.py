@@ -16,6 +16,7 @@ from ppo_mpi.base.ram import available_bytes, check_fits
 from ppo_mpi.config.effects import check_effects
 from ppo_mpi.config.files import storable
 from ppo_mpi.config.options import Config
+from ppo_mpi.config.sharing import shareable
 from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.rollout import Report
 from ppo_mpi.learn.state import PolicyState, RunState
@@ -103,7 +104,9 @@ class TextTask:
         self._export = Export(
             *(backend.module.lm, tokenizer, bool(config.lora_rank)),
             writes_adapters=not hub.adapter_base("lm", str(config.lm)),
-            scoring=storable({name: getattr(self.config, name) for name in SCORING_OPTIONS}),
+            scoring=shareable(
+                storable({name: getattr(self.config, name) for name in SCORING_OPTIONS})
+            ),
         )
         how = f"LoRA rank {config.lora_rank}" if config.lora_rank else "all weights"
         self.title = f"{config.lm} ({how}, {count:,} prompts)"
