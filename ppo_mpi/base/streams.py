@@ -11,10 +11,6 @@ import numpy as np
 
 # Between keys that must draw differently. Torch's CPU generator reads only the low 32 bits of one.
 KEY_STRIDE = 0x9E3779B1
-WARNING = (
-    "The environment draws from the global generator of {}, so results depend on the rank count "
-    "and a resume is not exact. Draw from self.np_random instead."
-)
 
 
 def stream(seed: int, purpose: str, *indices: int) -> np.random.Generator:

@@ -75,8 +75,10 @@ class ActorCriticTask:
             normalised = backend if config.normalize_obs else None
             self.policies[name] = PolicyState(backend, normalised, UserModules.of(config, own))
             self._hooks[name] = RolloutHooks(config, state, self.policies[name])
-        ranks = self._world.host_size
-        built = sum(own.built(state.plan, self._world.size) for own in self._footprints.values())
+        ranks, each = self._world.host_size, self._footprints.values()
+        # The estimate counts these too. Games are made later, by the first rollout.
+        envs = 0 if self._agents else state.plan.num_envs // self._world.size
+        built = sum(own.backend(state.plan) + envs * own.env_bytes for own in each)
         self._available = min(self._available, available_bytes(ranks) + ranks * built)
         self.check_memory(state.plan)
         _check_effects_in_spaces(config, [spec.codecs for spec in self._specs.values()])

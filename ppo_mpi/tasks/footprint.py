@@ -47,10 +47,6 @@ class Footprint:
     def backend(self, plan: Config) -> int:
         return _IN_BACKEND * self.vector(plan) + _KEPT_ROWS * self._row(plan) + _BACKEND_BYTES
 
-    def built(self, plan: Config, ranks: int) -> int:
-        """What the estimate counts, and is there once the environments and the backend are."""
-        return self.backend(plan) + plan.num_envs * self.env_bytes // ranks
-
     def network(self, plan: Config, ranks: int) -> float:
         shards = max(plan.shards, ranks)
         vectors = _WHILE_SAVING + plan.staleness + shards / ranks + 2

@@ -1,5 +1,7 @@
 """Tiny PettingZoo games whose right answers are known."""
 
+import random
+
 import numpy as np
 from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
@@ -128,6 +130,23 @@ class Meadow(ParallelEnv):
 
     def render(self):
         return np.full((16, 16, 3), 30 * self.time, np.uint8)
+
+
+class Windy(Meadow):
+    """It draws from the global generators as it is made, reset and stepped, and counts episodes."""
+
+    def __init__(self):
+        super().__init__()
+        self.slope, self.episodes = np.random.normal(), 0
+
+    def reset(self, seed=None, options=None):
+        self.episodes += 1
+        return super().reset(random.getrandbits(20))
+
+    def step(self, actions):
+        obs, rewards, *others = super().step(actions)
+        gust = self.slope + np.random.normal() + self.episodes
+        return obs, {agent: reward + gust for agent, reward in rewards.items()}, *others
 
 
 class Secret(ParallelEnv):

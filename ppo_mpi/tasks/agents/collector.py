@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppo_mpi.base import streams
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.streams import KEY_STRIDE, stream
 from ppo_mpi.base.trees import Tree, tree_map
@@ -52,7 +51,7 @@ class Table:
     actors: Mapping[str, Actor]
     hooks: Mapping[str, RolloutHooks]
     pool: OpponentPool
-    make_game: Callable[[], Game]
+    make_game: Callable[[int], Game]
     pulse: Pulse
 
 
@@ -78,7 +77,6 @@ class AgentsCollector:
         """One for each policy. The first one's report also counts the steps and the episodes."""
         table = self._table
         self._resize(envs_of(self.shards, table.config.shards, num_envs))
-        generators = streams.global_generators() if table.state.iteration <= 4 else {}
         key, in_env = int(self._rng.integers(2**62)), 0.0
         episodes: list[Episode] = []
         for t in range(steps):
@@ -90,13 +88,11 @@ class AgentsCollector:
                 in_env += perf_counter() - began
                 self._credit(match, outcome)
                 if not match.game.acting:
-                    episodes.append(match.episode(t, table.config.info_keys))
+                    episodes.append(match.episode(t))
                     began = perf_counter()
                     self._begin(match)
                     in_env += perf_counter() - began
             table.pulse.beats += 1
-        for name in streams.generators_used_since(generators) if generators else ():
-            log.warning(streams.WARNING.format(name))
 
         # Whoever is to act now has earned all that their last move will.
         for policy, seats in self._acting().items():
@@ -127,7 +123,8 @@ class AgentsCollector:
         for policy, moves in self._moves.items():
             moves.load_state_dict(state["tracks"][policy])
         for index, saved in state["matches"].items():
-            match = self._add_match(index)
+            seed = saved["unsaved"]["seed"] if "unsaved" in saved else self._seeds.of(index)
+            match = self._add_match(index, seed)
             if reason := match.load_state_dict(saved):
                 log.warning(NOT_RESTORED.format(reason))
                 self._forget([match])
@@ -142,13 +139,13 @@ class AgentsCollector:
         while len(self._matches) > len(indices):
             self._matches.pop().game.env.close()
         for index in indices[len(self._matches) :]:
-            match = self._add_match(index)
+            match = self._add_match(index, self._seeds.of(index, self._clock))
             for call in self._table.state.calls:
                 match.call(call)
             self._begin(match)
 
-    def _add_match(self, index: int) -> Match:
-        game, position = self._table.make_game(), len(self._matches)
+    def _add_match(self, index: int, seed: int) -> Match:
+        game, position = self._table.make_game(seed), len(self._matches)
         self._matches.append(Match(game, index, position, self._roster, self._seeds))
         return self._matches[-1]
 

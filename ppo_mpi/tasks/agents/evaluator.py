@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppo_mpi.base.messages import log
-from ppo_mpi.base.streams import KEY_STRIDE, borrowed_global_generators, stream
+from ppo_mpi.base.streams import KEY_STRIDE, stream
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.nets.backend import Actor
-from ppo_mpi.nets.codecs import CENTRAL_KEY, ActionCodec
+from ppo_mpi.nets.codecs import CENTRAL_KEY
 from ppo_mpi.nets.network import ModelSpec
 from ppo_mpi.parallel.world import Pulse, World
 from ppo_mpi.tasks.agents.games import Game, GameFactory
@@ -44,7 +43,7 @@ class AgentsEvaluator:
     """An episode's total is the mean return of the agents that the team played."""
 
     config: Config
-    make_game: Callable[[], Game]
+    make_game: Callable[[int], Game]
     team: Team
     # With an opponent, the team takes each side in turn.
     opponent: Team | None
@@ -63,7 +62,7 @@ class AgentsEvaluator:
         rng, length = stream(key, "played actions"), 0
         totals: dict[int, float] = {}
         memory: dict[int, np.ndarray | None] = {}
-        with borrowed_global_generators(key), closing((game := self.make_game()).env):
+        with closing((game := self.make_game(key)).env):
             game.reset(key)
             while game.acting and length < rules.max_steps:
                 if watch:
@@ -73,16 +72,16 @@ class AgentsEvaluator:
                     roster, actors = self.team if agent in own else self.opponent or self.team
                     policy = roster.policy_of[agent]
                     obs = roster.encode_to_play(policy, Sight(game, agent, seen))
-                    codec = roster.specs[policy].codecs.action
                     if actors is None:
-                        action = _random_action(codec, obs.get("mask"), rng)
+                        actions[agent] = roster.random_action(policy, obs.get("mask"), rng)
                     else:
+                        codec = roster.specs[policy].codecs.action
                         noise = codec.noise(rng, 1, 1)[0] if rules.stochastic else None
                         before = memory.get(agent, actors[policy].initial_memory(1))
                         action, _, _, memory[agent] = actors[policy].act(
                             obs, noise, before, key + length + agent * KEY_STRIDE
                         )
-                    actions[agent] = codec.decode_each(action)[0]
+                        actions[agent] = codec.decode_each(action)[0]
                     totals.setdefault(agent, 0.0)
                 outcome = game.step(actions)
                 for agent, reward in outcome.rewards.items():
@@ -118,20 +117,19 @@ class AgentsEvaluator:
     def record(self, open_video: OpenVideo) -> None:
         """Play the first episode where it can be seen."""
         make = GameFactory(self.config, render_mode="rgb_array")
+        key = Seeds(self.rules.seed, self.rules.purpose).of(0)
         try:
-            game = make()
+            game = make(key)
         except UsageError:  # a factory with no such parameter may set the mode itself
-            game = self.make_game()
+            game = self.make_game(key)
         with open_video(getattr(game.env, "metadata", {}).get("render_fps")) as watch:
-            replace(self, make_game=lambda: game).play(range(1), watch)
+            replace(self, make_game=lambda key: game).play(range(1), watch)
 
 
 def stored_agents_evaluator(
     stored: StoredPolicy, config: Config, opponent: str | None, rules: Rules, world: World
 ) -> AgentsEvaluator:
     """Collective. `opponent` is "random", a run folder or a policy file."""
-    if config.env_restarts:
-        log.warning("env_restarts has no effect with several agents.")
     is_run = opponent not in (None, "random")
     read = partial(StoredPolicy.read, trust=bool(stored.origin and stored.origin.trust))
     theirs = world.from_root(lambda: read(Path(str(opponent)))) if is_run else None
@@ -139,11 +137,14 @@ def stored_agents_evaluator(
     def load() -> AgentsEvaluator:
         if opponent is not None and len(stored.agents) < 2:
             raise UsageError("The run has one agent, so there is no seat for an opponent.")
+        if config.env_restarts:
+            raise UsageError("env_restarts is not for a PettingZoo environment. Leave it out.")
         if theirs and not theirs.agents:
             raise UsageError(f"The opponent {opponent} has one agent. Name a run of this game.")
         make, backends = GameFactory(config), SeparateBackends()
-        with closing((game := make()).env):
-            game.reset(Seeds(rules.seed, rules.purpose).of(0))
+        key = Seeds(rules.seed, rules.purpose).of(0)
+        with closing((game := make(key)).env):
+            game.reset(key)
             team = _team(game, stored, config, backends)
             other = None if opponent is None else Team(team.roster, None)
             if theirs:
@@ -155,17 +156,6 @@ def stored_agents_evaluator(
 
 def _mean(returns: dict[int, float]) -> float:
     return sum(returns.values()) / max(1, len(returns))
-
-
-def _random_action(
-    codec: ActionCodec, mask: np.ndarray | None, rng: np.random.Generator
-) -> np.ndarray:
-    """Uniform over the legal choices, and between the bounds."""
-    legal = np.ones(codec.logits, bool) if mask is None else mask[0]
-    choices = np.split(legal, np.cumsum(codec.sizes))[:-1]
-    picked = [rng.choice(choice.nonzero()[0]) for choice in choices]
-    values = rng.uniform(-1, 1, codec.continuous)
-    return np.array([[*picked, *(np.arctanh(values) if codec.squashed else values)]], np.float32)
 
 
 def _team(game: Game, stored: StoredPolicy, config: Config, backends: SeparateBackends) -> Team:

@@ -12,14 +12,18 @@ from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+from ppo_mpi.base.encoding import Unstorable
+from ppo_mpi.base.generators import Generators
+from ppo_mpi.base.objects import packed, unpacked
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.state import Call
+from ppo_mpi.nets.codecs import MASK_KEY
 from ppo_mpi.tasks.agents.masks import GameMasks
 from ppo_mpi.tasks.agents.openspiel import mend_openspiel
 from ppo_mpi.tasks.gym.checks import as_float
 from ppo_mpi.tasks.gym.factory import EnvFactory, logging_warnings
-from ppo_mpi.tasks.gym.wrappers import call_env
+from ppo_mpi.tasks.gym.wrappers import all_layers, call_env
 
 # The checks that cost time cover this many of an environment's first steps.
 _CHECKED_STEPS = 200
@@ -52,26 +56,22 @@ class Game(ABC):
     # Set it to have `view` kept: the result for this game after each reset and step.
     viewer: Callable[["Game"], Any] | None = None
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, generators: Generators) -> None:
+        """The environment's code runs only with its `generators` in use."""
         if not getattr(env, "possible_agents", None):
             raise UsageError("The environment has no possible_agents. List every agent there.")
-        self.env, self.agents = env, list(env.possible_agents)
+        self.env, self.agents, self.generators = env, list(env.possible_agents), generators
         self._places = {agent: place for place, agent in enumerate(self.agents)}
         self.acting: dict[int, Seen] = {}
         self.view: Any = None
+        # Those that have finished, and that the environment still lists.
+        self._finished: set[Any] = set()
         self._steps = 0
-
-    @property
-    def layers(self) -> list[Any]:
-        """Each wrapper from the outermost in, and then the environment."""
-        layers = [self.env]
-        while (outer := layers[-1]) is not (inner := self.env.unwrapped):
-            layers.append(vars(outer).get("aec_env", vars(outer).get("env", inner)))
-        return layers
 
     @cached_property
     def masks(self) -> GameMasks | None:
-        return GameMasks.find(self.layers, self.is_turn_based)
+        layers = [layer for layer in all_layers(self.env) if hasattr(layer, "possible_agents")]
+        return GameMasks.find(layers, self.is_turn_based)
 
     @property
     def is_new(self) -> bool:
@@ -79,7 +79,8 @@ class Game(ABC):
 
     def reset(self, seed: int) -> None:
         try:
-            returned = self.env.reset(seed=seed)
+            with self.generators:
+                self._begin(self.env.reset(seed=seed))
         except TypeError as error:
             if "seed" not in str(error):
                 raise
@@ -87,7 +88,6 @@ class Game(ABC):
                 f"The environment's reset takes no seed ({error}). PettingZoo's API is "
                 "reset(seed=None, options=None)."
             ) from error
-        self._begin(returned)
         if not self.acting:
             raise UsageError(
                 "The environment has no live agent after reset. Set its `agents` there."
@@ -96,12 +96,39 @@ class Game(ABC):
     def step(self, actions: dict[int, Any]) -> Outcome:
         """`actions` has one for each of `acting`."""
         self._steps += 1
-        return self._step(actions)
+        with self.generators:
+            return self._step(actions)
 
     def call(self, call: Call) -> None:
-        call_env(self.env, call)
+        with self.generators:
+            call_env(self.env, call)
         if self.acting and self.masks:
             self.masks.forget()
+
+    def state_dict(self) -> Any:
+        """What the environment last showed, which it cannot be asked for again. None if unknown."""
+        acting = [
+            (place, obs, {MASK_KEY: info[MASK_KEY]} if MASK_KEY in info else {})
+            for place, (obs, info) in self.acting.items()
+        ]
+        try:
+            return packed([acting, self.view, sorted(map(self._place, self._finished))])
+        except Unstorable:
+            return None
+
+    def load_state_dict(self, state: Any) -> None:
+        acting, self.view, finished = unpacked(state)
+        self.acting = {place: Seen(obs, info) for place, obs, info in acting}
+        self._finished, self._steps = {self.agents[place] for place in finished}, _CHECKED_STEPS
+        if self.masks:
+            self.masks.forget()
+
+    def action_spaces(self) -> list[Any]:
+        """No space at all, if the game has them only after its reset."""
+        try:
+            return [self.env.action_space(agent) for agent in self.agents]
+        except (AttributeError, KeyError, TypeError):
+            return []
 
     @abstractmethod
     def observations(self) -> dict[int, Any]:
@@ -166,7 +193,7 @@ class ParallelGame(Game):
 
     def _begin(self, returned: Any) -> None:
         self._obs, infos = _dicts(returned, "reset", "observations", "infos")
-        self._finished: set[Any] = set()
+        self._finished = set()
         self._find_acting(infos)
 
     def _step(self, actions: dict[int, Any]) -> Outcome:
@@ -206,8 +233,8 @@ class TurnBasedGame(Game):
 
     is_turn_based = True
 
-    def __init__(self, env: Any) -> None:
-        super().__init__(env)
+    def __init__(self, env: Any, generators: Generators) -> None:
+        super().__init__(env, generators)
         # What `last()` may be telling. Each of these leaves no doubt that `rewards` is right.
         self._last_tells = {"since its move", "since the reset", "nothing"}
 
@@ -274,11 +301,8 @@ class TurnBasedGame(Game):
         for other in rewards.keys() & self._since_move.keys():
             self._since_move[other] += rewards[other]
         agent = self.env.agent_selection
-        told, place = (
-            getattr(self.env, "_cumulative_rewards", {}).get(agent),
-            self._places.get(agent),
-        )
-        if told is None or place not in self._since_move:
+        told = getattr(self.env, "_cumulative_rewards", {}).get(agent)
+        if told is None or (place := self._places.get(agent, -1)) not in self._since_move:
             return
         told, summed = as_float(told), self._since_move[place]
         sums = {"since its move": summed, "since the reset": self._since_reset[place], "nothing": 0}
@@ -294,11 +318,12 @@ class TurnBasedGame(Game):
 
 class GameFactory:
     def __init__(self, config: Config, **more_kwargs: Any) -> None:
-        self._factory = EnvFactory(config, **more_kwargs)
+        with Generators(0):  # for what the user's modules draw as they are imported
+            self._factory = EnvFactory(config, **more_kwargs)
         self._made: WeakValueDictionary[int, Game] = WeakValueDictionary()
 
-    def __call__(self) -> Game:
-        with logging_warnings():
+    def __call__(self, seed: int) -> Game:
+        with (generators := Generators(seed)), logging_warnings():
             env = self._factory.make_for_agents()
         if id(env.unwrapped) in self._made:
             raise UsageError(
@@ -309,7 +334,8 @@ class GameFactory:
         if type(env).__name__ == "turn_based_aec_to_parallel_wrapper":
             env = env.aec_env  # it asks all agents for a move, and plays only one of them
         is_parallel = isinstance(env, sys.modules["pettingzoo"].ParallelEnv)
-        self._made[id(env.unwrapped)] = game = (ParallelGame if is_parallel else TurnBasedGame)(env)
+        game = (ParallelGame if is_parallel else TurnBasedGame)(env, generators)
+        self._made[id(env.unwrapped)] = game
         return game
 
 

@@ -1,22 +1,27 @@
 """One environment's present episode, with the record that brings it back on a resume."""
 
-import zlib
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ppo_mpi.learn.state import Call, Episode, info_values
 from ppo_mpi.tasks.agents.games import Game, Outcome
-from ppo_mpi.tasks.agents.roster import Roster, Sight
+from ppo_mpi.tasks.agents.roster import Roster
 from ppo_mpi.tasks.gym.group import Seeds
-from ppo_mpi.tasks.gym.restore import KEPT_ACTIONS, why_not_reenacted
+from ppo_mpi.tasks.gym.restore import (
+    KEPT_ACTIONS,
+    Unsaved,
+    load_states,
+    saved_states,
+    why_not_reenacted,
+)
 
 # In place of a slot of the pool: the policy that is being trained.
 LIVE = -1
 AGAINST_POOL = "return_against_pool"
 # For each acting agent, the environment's action and its encoded row.
 Chosen = dict[int, tuple[Any, list[float]]]
+_SAVED = "number", "players", "memory", "length", "earned", "info"
 
 
 def return_column(agent: str) -> str:
@@ -24,7 +29,7 @@ def return_column(agent: str) -> str:
 
 
 class Match:
-    """Each episode has a seed of its own, so that seed and its actions are all of its state."""
+    """Each episode has a seed of its own. It is re-enacted from that, and then put right."""
 
     def __init__(self, game: Game, index: int, position: int, roster: Roster, seeds: Seeds) -> None:
         self.game, self.index, self._roster, self._seeds = game, index, roster, seeds
@@ -35,16 +40,20 @@ class Match:
         self.players: list[int] = []
         self.earned: dict[int, float] = {}
         self.memory: dict[int, np.ndarray] = {}
-        self.info: dict[str, Any] = {}
+        # The logged values in the last infos of the agents that have left.
+        self.info: dict[str, float] = {}
         self.length = 0
         # Each step's encoded actions, end to end; and each call, after how many of those it came.
         self._actions: list[tuple[float, ...]] = []
         self._calls: list[tuple[int, Call]] = []
+        with game.generators:
+            self._unsaved = Unsaved(game.env, game.generators, game.action_spaces())
 
     def begin(self, number: int, players: list[int]) -> None:
         self.number, self.players, self.length = number, players, 0
         self.earned, self.memory, self.info, self._actions = {}, {}, {}, []
         self._calls = [(-1, call) for _, call in self._calls]
+        self._unsaved.begin()
         self.game.reset(self._seeds.of(self.index, number))
 
     def step(self, moves: Chosen) -> Outcome:
@@ -60,32 +69,41 @@ class Match:
             self.earned[agent] = self.earned.get(agent, 0.0) + reward
         for agent, left in outcome.left.items():
             self.earned.setdefault(agent, 0.0)
-            self.info |= left.last.info
+            self.info |= info_values(left.last.info, self._roster.info_keys)
         return outcome
 
-    def episode(self, t: int, info_keys: Sequence[str]) -> Episode:
+    def episode(self, t: int) -> Episode:
         """Of the one that has just ended, at step `t` of the rollout."""
         earned = self.earned
         live = {agent: total for agent, total in earned.items() if self.players[agent] == LIVE}
         values = {return_column(self._roster.names[agent]): total for agent, total in live.items()}
         if live and len(set(self.players)) > 1:
             values[AGAINST_POOL] = sum(live.values()) / len(live)
-        values |= info_values(self.info, info_keys)
-        return t, self.index, sum(earned.values()) / len(earned), self.length, values
+        return t, self.index, sum(earned.values()) / len(earned), self.length, values | self.info
 
     def call(self, call: Call) -> None:
         self.game.call(call)
         self._calls.append((self.length, call))
 
     def state_dict(self) -> dict[str, Any]:
-        state = {name: getattr(self, name) for name in ("number", "players", "memory", "length")}
-        return state | {"actions": self._actions, "calls": self._calls, "seen": self._digest()}
+        game, state = self.game, {name: getattr(self, name) for name in _SAVED}
+        with game.generators:
+            state["layers"] = saved_states(game.env)
+        state |= {"unsaved": self._unsaved.state_dict(), "game": game.state_dict()}
+        return state | {
+            "actions": self._actions,
+            "calls": self._calls,
+            "seen": self._roster.digest(game),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> str | None:
         """Into a game that has had no call. Returns the reason if the episode cannot go on."""
-        calls = list(state["calls"])
+        game, calls = self.game, list(state["calls"])
         while calls and calls[0][0] < 0:
             self.call(calls.pop(0)[1])
+        if "unsaved" in state:
+            self.begin(state["number"], state["players"])  # a first reset may start a simulator
+            self._unsaved.rewind(state["unsaved"])
 
         def arrives() -> bool:
             self.begin(state["number"], state["players"])
@@ -93,12 +111,19 @@ class Match:
                 while calls and calls[0][0] <= self.length:
                     self.call(calls.pop(0)[1])
                 self.step(self._decoded(row))
-            self.memory = dict(state["memory"])
-            return self._digest() == state["seen"]
+            return self._roster.digest(game) == state["seen"]
 
         reason = why_not_reenacted(state["length"] <= KEPT_ACTIONS, arrives)
         for _, call in calls:
             self.call(call)
+        if "unsaved" in state:
+            with game.generators:
+                unmended = load_states(game.env, state, self._unsaved, reason)
+            reason = unmended if state["game"] else unmended or reason
+            if state["game"]:
+                game.load_state_dict(state["game"])
+        vars(self).update({name: state[name] for name in _SAVED if name in state})
+        self._actions, self._calls = state["actions"], state["calls"]
         return reason
 
     def _decoded(self, row: tuple[float, ...]) -> Chosen:
@@ -108,11 +133,3 @@ class Match:
             own, rest = rest[: codec.width], rest[codec.width :]
             moves[agent] = codec.decode_each(np.array([own], np.float32))[0], own
         return moves
-
-    def _digest(self) -> int:
-        digest = zlib.crc32(repr(list(self.game.acting)).encode())
-        for agent, seen in self.game.acting.items():
-            policy, sight = self._roster.policy_of[agent], Sight(self.game, agent, seen)
-            for array in self._roster.encode(policy, [sight], to_act=False).values():
-                digest = zlib.crc32(array.tobytes(), digest)
-        return digest

@@ -1,6 +1,7 @@
 """Who plays: each agent's policy, how it reads what the agent sees, and past opponents."""
 
 import os
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -42,7 +43,7 @@ class Roster:
     """Made from a game that has just been reset."""
 
     def __init__(self, game: Game, config: Config) -> None:
-        self.names = [str(agent) for agent in game.agents]
+        self.names, self.info_keys = [str(agent) for agent in game.agents], config.info_keys
         self.spaces = [_spaces_of(game, agent) for agent in game.agents]
         self.policy_of = _assigned(config.policies, self.names, self.spaces)
         self.central = (
@@ -84,6 +85,25 @@ class Roster:
         spec = self.specs[policy]
         obs = self._encoded(spec.codecs.of_policy, spec.masked, [sight], [sight.seen.obs])
         return spec.codecs.observation.with_blanks(obs)
+
+    def digest(self, game: Game) -> int:
+        """Of who is to act, and of what they see."""
+        digest = zlib.crc32(repr(list(game.acting)).encode())
+        for agent, seen in game.acting.items():
+            sights = [Sight(game, agent, seen)]
+            for array in self.encode(self.policy_of[agent], sights, to_act=False).values():
+                digest = zlib.crc32(array.tobytes(), digest)
+        return digest
+
+    def random_action(self, policy: str, mask: np.ndarray | None, rng: np.random.Generator) -> Any:
+        """Uniform over the legal choices, and between the bounds."""
+        codec = self.specs[policy].codecs.action
+        legal = np.ones(codec.logits, bool) if mask is None else mask[0]
+        choices = np.split(legal, np.cumsum(codec.sizes))[:-1]
+        picked = [rng.choice(choice.nonzero()[0]) for choice in choices]
+        values = rng.uniform(-1, 1, codec.continuous)
+        row = [*picked, *(np.arctanh(values) if codec.squashed else values)]
+        return codec.decode_each(np.array([row], np.float32))[0]
 
     def _encoded(
         self, codecs: Codecs, masked: bool | None, sights: Sequence[Sight], raw: list[Any]
@@ -231,7 +251,8 @@ class OpponentPool:
 def _mask(sight: Sight, action: ActionCodec) -> np.ndarray:
     game, info = sight.game, sight.seen.info
     if game.masks and MASK_KEY not in info:
-        mask = game.masks.of(game.agents[sight.agent], action)
+        with game.generators:
+            mask = game.masks.of(game.agents[sight.agent], action)
     else:
         mask = action.flat_mask(info.get(MASK_KEY))
     if len(mask) != action.logits:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ppo_mpi.base.ram import typical_growth
 from ppo_mpi.config.effects import check_kind
 from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import Config
@@ -26,9 +27,13 @@ from ppo_mpi.tasks.agents.evaluator import AgentsEvaluator, Team
 from ppo_mpi.tasks.agents.games import Game, GameFactory
 from ppo_mpi.tasks.agents.match import AGAINST_POOL, return_column
 from ppo_mpi.tasks.agents.roster import OpponentPool, Roster, SeparateBackends
+from ppo_mpi.tasks.agents.trial import try_seeding
 from ppo_mpi.tasks.backends import choose_backend
 from ppo_mpi.tasks.footprint import Footprint
 from ppo_mpi.tasks.gym.group import Seeds
+
+# Less growth of the process, as one game is made, may be its allocator's.
+_LARGE_GAME = 2**23
 
 
 class AgentsTask(ActorCriticTask):
@@ -36,9 +41,11 @@ class AgentsTask(ActorCriticTask):
 
     def __init__(self, config: Config, state: RunState, world: World) -> None:
         super().__init__(config, state, world)
-        self._make = GameFactory(config)
-        with closing((game := self._make()).env):
-            game.reset(Seeds(config.seed, "spaces").of(0))
+        self._make, seed = GameFactory(config), Seeds(config.seed, "spaces").of(0)
+        made: list[Game] = []
+        grown = typical_growth(lambda: made.append(self._make(seed)), 1)
+        with closing((game := made.pop()).env):
+            game.reset(seed)
             self._roster = roster = Roster(game, replace(config, vector="pettingzoo"))
         # In one step of a turn-based game, only one agent moves.
         self._movers = 1 if game.is_turn_based else len(roster.names)
@@ -50,7 +57,10 @@ class AgentsTask(ActorCriticTask):
         for policy, spec in roster.specs.items():
             samples = min(self._movers, counts[policy])
             self._footprints[policy] = Footprint(spec.config, spec.codecs, samples)
+            self._footprints[policy].env_bytes = grown if grown > _LARGE_GAME else 0
         self.check_memory(state.plan)
+        if world.is_root and not state.iteration and config.check_env != "never":
+            try_seeding(self._viewed_game, roster, seed, config.check_env == "auto")
         # Each trial builds a network, so policies with equal spaces share one.
         kinds = {repr(roster.spaces[agent]): p for agent, p in enumerate(roster.policy_of)}
         choices = [choose_backend(roster.specs[policy]) for policy in kinds.values()]
@@ -64,7 +74,7 @@ class AgentsTask(ActorCriticTask):
         self._pool = OpponentPool(config.pool_size, self._backend)
         table = Table(
             *(config, state, roster, self._backends, self._hooks, self._pool),
-            *(self._training_game, world.pulse),
+            *(self._viewed_game, world.pulse),
         )
         self.collectors = [
             AgentsCollector(table, shard) for shard in world.shards_of(config.shards)
@@ -131,8 +141,8 @@ class AgentsTask(ActorCriticTask):
     def _backend(self, policy: str) -> Backend:
         return self._maker.make(self.config.backend, self._roster.specs[policy])
 
-    def _training_game(self) -> Game:
-        game = self._make()
+    def _viewed_game(self, seed: int) -> Game:
+        game = self._make(seed)
         game.viewer, game.keeps_every_final = self._roster.central, self.config.has_rollout_hook
         return game
 

@@ -5,14 +5,14 @@ import pytest
 
 from ppo_mpi import Trainer
 from ppo_mpi.run.checkpoints import read_latest
-from tests.support.games import Meadow, Nim
+from tests.support.games import Meadow, Nim, Windy
 from tests.support.runs import assert_same_run, rows, summary, tiny, wait_for_all
 
 SMALL = {"num_envs": 5, "shards": 3, "rollout_steps": 5, "batch_size": 8, "epochs": 1}
 SMALL |= {"total_steps": 150, "normalize_obs": True, "normalize_reward": True}
 POOL = {"self_play": 0.6, "pool_size": 2, "pool_every": 1}
 KINDS = {
-    "parallel": {"env": Meadow, "central_critic": True, "replay_iterations": 2},
+    "parallel": {"env": Windy, "central_critic": True, "replay_iterations": 2},
     "turn-based": {"env": Nim, "policies": "separate", "staleness": 1, "algo": "ppo-ewma"},
     "self-play": {"env": Nim, "recurrent": "gru", "memory_size": 4, "chunk_steps": 2, **POOL},
     "torch": {"env": Meadow, "backend": "torch", "algo": "ppg", "phase_iterations": 3, **POOL},
@@ -22,7 +22,7 @@ KINDS = {
 def steer(trainer, epoch, total_step):
     if epoch == 1:
         trainer.set_params(batch_size=12, num_envs=4)
-    if epoch == 2 and trainer.env is Meadow and not trainer.user_state:
+    if epoch == 2 and trainer.env is not Nim and not trainer.user_state:
         trainer.user_state["called"] = True
         trainer.call_envs("set_bonus", 0.5)
     if epoch == 4:
@@ -90,16 +90,6 @@ def test_the_pool_is_bounded_and_holds_the_first_and_the_latest_policy():
         pool["slots"][1]["player"]["policy_head.bias"],
         trainer.model.policy_head.bias.detach().numpy(),
     )
-
-
-def test_a_game_that_ignores_its_seed_begins_anew_on_resume_and_says_so(capsys):
-    class Unseeded(Meadow):
-        def reset(self, seed=None, options=None):
-            return super().reset()
-
-    tiny("run", env=Unseeded).fit(lambda trainer, *_: trainer.stop())
-    assert tiny("run", env=Unseeded, resume="run").fit()["status"] == "finished"
-    assert "this resume is not exact" in capsys.readouterr().err
 
 
 def test_a_run_is_resharded_with_its_calls():

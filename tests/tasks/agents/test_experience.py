@@ -106,6 +106,7 @@ def test_with_separate_policies_no_row_reaches_another_s_loss_or_buffer():
 
     moves = defaultdict(int)
     options = {"replay_iterations": 2, "shards": 3, "num_envs": 4, "epochs": 1, "total_steps": 192}
+    options["check_env"] = "never"
     tiny("run", env=Counted, policies="separate", extra_loss=owners, **options).fit()
     epochs, last = rows("run", "epochs"), rows("run", "metrics")[-1]
     for place, agent in enumerate(Meadow.possible_agents):
@@ -171,7 +172,7 @@ def test_separate_policies_that_draw_from_torch_explore_apart():
             return super().step(actions)
 
     taken = []
-    tiny("run", env=Pair, distribution=seams.Normal, total_steps=128).fit()
+    tiny("run", env=Pair, distribution=seams.Normal, total_steps=128, check_env="never").fit()
     assert abs(np.corrcoef(np.array(taken).T)[0, 1]) < 0.3
 
 
