@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,8 +31,8 @@ _ENCODER = json.JSONEncoder(allow_nan=False)
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
 # Almost any bytes can be read as these, so they count only for a file that has their NULs.
 _UNMARKED = ["utf_16_le", "utf_16_be"]
-# By charset_normalizer's measure. Another alphabet that is read as Windows-1252 is mostly above it.
-_MOST_CHAOS = 0.5
+# What UTF-8, and a word in another alphabet, look like when they are read as Windows-1252.
+_GARBLED = re.compile(r"Ã[¡-¼]|â€|â‚¬|(?=[^\0-\x7f]{0,3}[À-ÿ])[^\0-\x7f\xa0«»“”„‘’…–—€¿¡]{5}")  # noqa: RUF001
 
 
 def holds_run(path: Path) -> bool:
@@ -59,13 +60,8 @@ def read_text(path: str | Path) -> str:
         key=lambda it: ("\n" not in str(it), "\0" in str(it), it.encoding == "cp1252"),
         default=None,
     )
-    # A file that is UTF-8 in part, or in another alphabet, would be garbled as Windows-1252.
-    as_utf8 = data.decode(errors="replace")
-    is_partly_utf8 = not as_utf8.replace("\ufffd", "").isascii()
-    if reading is None or (
-        reading.encoding == "cp1252" and (is_partly_utf8 or reading.chaos > _MOST_CHAOS)
-    ):
-        line = as_utf8.partition("\ufffd")[0].count("\n") + 1
+    if reading is None or (reading.encoding == "cp1252" and _GARBLED.search(str(reading))):
+        line = data.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
         raise UsageError(
             f"{path}, line {line}: its encoding cannot be told. Save the file as UTF-8."
         )

@@ -182,9 +182,10 @@ class Config:
     pool_every: int = _agents(10, "int", "iterations from one policy that joins the pool to the next", change="resume", low=1, needs=_with("self_play"))
 
     lm: str | None = _text(None, "text", "causal language model to fine-tune: a name or a folder")
-    prompts: str | None = _text(None, "path", "file of prompts: plain text with one a line, JSON Lines, CSV or Parquet", change="resume")
+    prompts: str | None = _text(None, "path", "file of prompts: plain text with one a line, JSON Lines, YAML, CSV or Parquet", change="resume")
     eval_prompts: str | None = _text(None, "path", "file of held-out prompts, for eval_every and the evaluate command", change="resume")
     prompt_column: str | None = _text(None, "text", "column or JSON key of the prompt, read alone; by default prompt, text or the like", change="resume")
+    prompt_format: str | None = _text(None, "text", "the prompt as text with columns in braces, such as '{question} {choices}'", change="resume")
     chat_template: bool = _text(False, "bool", "put each prompt into the model's chat template, as the user's message")
     chat_template_kwargs: dict[str, Any] = _text({}, "table", "arguments for the chat template, such as enable_thinking=false", needs=_with("chat_template"))
     template_date: str | None = _text(None, "text", "the date for a chat template that prints one; by default the day that the run starts")

@@ -26,7 +26,18 @@ def test_unicode_is_read_as_it_was_written_however_odd_it_looks(text, encoding):
 
 
 @pytest.mark.parametrize("lines", [1, 5000])
-@pytest.mark.parametrize("line", ["A café", "Það er þú", "Ça coûte 5 €", "“Hi” – they said…"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "A café",
+        "Það er þú",
+        "Ça coûte 5 €",
+        "“Hi” – they said…",
+        "é€",
+        "«CAFÉ» €€€€€",
+        "“CAFÉ” à 5€",
+    ],
+)
 def test_windows_1252_is_read_with_a_warning(line, lines):
     Path("file").write_bytes(f"{line}\r\n".encode("cp1252") * lines)
     warnings = []

@@ -41,6 +41,8 @@ _ARCHITECTURES = {
     "mamba": {"state_size": 4},
     # It ignores the attention mask.
     "rwkv": {"context_length": POSITIONS},
+    # It takes no mask.
+    "fnet": {"intermediate_size": 32, "max_position_embeddings": POSITIONS},
     "bert": {"intermediate_size": 32, "max_position_embeddings": POSITIONS},
 }
 

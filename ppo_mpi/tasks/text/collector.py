@@ -23,8 +23,9 @@ from ppo_mpi.learn.rollout import Report, Rollout, Tracks, build_rollouts
 from ppo_mpi.learn.state import Call, Episode, RunState
 from ppo_mpi.tasks.text.backend import TextBackend
 from ppo_mpi.tasks.text.prompts import Prompt
+from ppo_mpi.tasks.text.reward_function import Sample
 from ppo_mpi.tasks.text.rewards import Rewards, Scores
-from ppo_mpi.tasks.text.tokens import completion_texts, right_padded
+from ppo_mpi.tasks.text.tokens import decoded, right_padded
 
 # The adaptive coefficient changes by at most a factor of e^0.2 over this many completions.
 _HORIZON = 128
@@ -89,9 +90,10 @@ class TextCollector:
         reference = backend.reference_logp(found | context) if config.has_reference else None
         log_ratio = found["logp"] - (found["logp"] if reference is None else reference)
 
-        texts = completion_texts(self.tokenizer, prompts, found["action"], found["valid"])
+        stops = backend.decoder.stops
+        samples = decoded(self.tokenizer, stops, prompts, found["action"], found["valid"])
         start = perf_counter()
-        scores = self.rewards(prompts, texts, derived_seed(config.seed, "reward", numbers[0]))
+        scores = self.rewards(samples, derived_seed(config.seed, "reward", numbers[0]))
         seconds = perf_counter() - start
 
         bound, unscored = config.clip_reward or np.inf, np.isnan(scores.total)
@@ -107,11 +109,11 @@ class TextCollector:
         extra = TextReport(
             float(kl.sum()),
             int(lengths.sum()),
-            int(np.isin(found["action"][last], backend.decoder.stops).sum()),
+            int(np.isin(found["action"][last], stops).sum()),
             int(all_equal(score.reshape(-1, size)).sum()),
             np.array([np.nansum(terms, 1), (~np.isnan(terms)).sum(1)]),
             [self._decode_gap(found | context)],
-            self._samples(indices, prompts, texts, scores, kl, lengths),
+            self._samples(indices, samples, scores, kl, lengths),
         )
         if config.has_groups:
             context |= {"group": np.array(indices) // size, "unscored": unscored}
@@ -150,8 +152,7 @@ class TextCollector:
     def _samples(
         self,
         indices: Sequence[int],
-        prompts: list[Prompt],
-        texts: list[str],
+        samples: list[Sample],
         scores: Scores,
         kl: np.ndarray,
         lengths: np.ndarray,
@@ -161,7 +162,7 @@ class TextCollector:
         return [
             (
                 index,
-                {"prompt": prompts[row].text, "completion": texts[row]}
+                {"prompt": samples[row].prompt.text, "completion": samples[row].completion}
                 | {name: figure.item(row) for name, figure in figures.items()},
             )
             for row, index in enumerate(indices)

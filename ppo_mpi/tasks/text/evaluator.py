@@ -29,17 +29,19 @@ from ppo_mpi.tasks.evaluation import Result, Rules
 from ppo_mpi.tasks.text.backend import load_models
 from ppo_mpi.tasks.text.hub import SCORING, hushed_libraries
 from ppo_mpi.tasks.text.model import Decoder, TextPolicy, fitted
-from ppo_mpi.tasks.text.prompts import Prompt, read_prompts
+from ppo_mpi.tasks.text.prompts import Prompt, check_whole, read_prompts
 from ppo_mpi.tasks.text.rewards import Rewards
-from ppo_mpi.tasks.text.tokens import completion_texts, dated, stop_tokens
+from ppo_mpi.tasks.text.tokens import dated, decoded, stop_tokens
 
 _LARGEST_BATCH = 32
 _NAMING_CODE = ("lm", "reward", "trust_remote_code")
 # What a model's score depends on. They are stored with it, since a resume can change them.
 SCORING_OPTIONS = (
     *("eval_prompts", "prompt_column", "reward", "reward_weights", "reward_label"),
-    *("max_new_tokens", "template_date"),
+    *("max_new_tokens", "template_date", "prompt_format"),
 )
+# Beside those: the digests of the held-out prompts that were trained on, and so are not scored.
+TRAINED_ON = "trained_on"
 
 
 class Answer(NamedTuple):
@@ -70,14 +72,15 @@ class TextEvaluator:
         encoded = [prompt.tokens for prompt in prompts]
         noise = 1 - stream(seed, "held out", batch.start).random((len(batch), limit), np.float32)
         found = self.decoder.decode(encoded, limit, noise if self.rules.stochastic else None)
-        texts = completion_texts(self.tokenizer, prompts, found.action, found.valid)
+        samples = decoded(self.tokenizer, self.decoder.stops, prompts, found.action, found.valid)
         key = derived_seed(seed, "held-out reward", batch.start)
-        totals, terms = self.rewards(prompts, texts, key)
+        totals, terms = self.rewards(samples, key)
         lengths = found.valid.sum(1)
         ended = (np.isin(found.action, self.decoder.stops) & found.valid).any(1)
         results = []
         for at in np.flatnonzero(~np.isnan(totals)).tolist():
-            answer = Answer(texts[at], {column: term.item(at) for column, term in terms.items()})
+            own = {column: term.item(at) for column, term in terms.items()}
+            answer = Answer(samples[at].completion, own)
             results.append(Result(totals.item(at), lengths.item(at), ended.item(at), answer))
         return results
 
@@ -117,7 +120,7 @@ def stored_text_evaluator(
     The episodes are the first `count` prompts, or all, and each has at most max_new_tokens steps.
     """
     config = world.together(lambda: _config(run, which, given, trust))
-    prompts, today = world.from_root(lambda: _read(config, count))
+    prompts, today = world.from_root(lambda: _read(run, config, "eval_prompts" in given, count))
     config = dated(config, today)
     rules = rules._replace(episodes=len(prompts), max_steps=config.max_new_tokens)
     with compute_threads(config.threads), ExitStack() as resources:
@@ -143,7 +146,8 @@ def _config(run: Path, which: str, given: dict[str, Any], trust: bool) -> Config
             "latest": "Ask a live run for one with: ppo-mpi control RUN checkpoint",
         }
         raise UsageError(f"{run} holds no {model.name}. {remedy[which]}")
-    options = revealed(read_config(run / CONFIG) | read_options(read_json(run / MODEL / SCORING)))
+    scoring = {k: v for k, v in read_json(run / MODEL / SCORING).items() if k != TRAINED_ON}
+    options = revealed(read_config(run / CONFIG) | read_options(scoring))
     Origin.of(run, trust).check(
         {name: options.get(name) for name in _NAMING_CODE}, given, files=code_of_models(run)
     )
@@ -162,10 +166,16 @@ def _config(run: Path, which: str, given: dict[str, Any], trust: bool) -> Config
     return replace(config, lm=config.lm if which == "start" else str(model), device=device)
 
 
-def _read(config: Config, count: int | None) -> tuple[list[Prompt], str]:
-    prompts = read_prompts(str(config.eval_prompts), config.prompt_column)
+def _read(run: Path, config: Config, is_named: bool, count: int | None) -> tuple[list[Prompt], str]:
+    """A file that the caller names is scored whole. The run's own is scored as in the run."""
+    prompts = read_prompts(str(config.eval_prompts), config.prompt_column, config.prompt_format)
+    if not is_named:
+        trained_on = set(read_json(run / MODEL / SCORING).get(TRAINED_ON, ()))
+        prompts = [prompt for prompt in prompts if prompt.digest not in trained_on]
+    elif not (config.prompt_column or config.prompt_format):
+        check_whole(prompts)
     if count and count > len(prompts):
-        log.warning(
+        log.info(
             f"{config.eval_prompts} holds only {len(prompts):,} prompts. Each is completed once."
         )
     return prompts[:count], date.today().isoformat()

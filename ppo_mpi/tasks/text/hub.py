@@ -1,9 +1,9 @@
 """Load models and tokenizers through transformers, and write folders that it loads."""
 
 import copy
-import json
 import os
 import shutil
+import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,11 +17,14 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
-from ppo_mpi.base.files import sync_path, write_json
+from ppo_mpi.base.files import read_json, sync_path, write_json
 from ppo_mpi.errors import UsageError, import_extra
 from ppo_mpi.parallel.process import environment_variable
 
-_ADAPTER = "adapter"
+_ADAPTER, _ADAPTER_CONFIG = "adapter", "adapter_config.json"
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+# The last layer of a classifier, as the architectures name it.
+_HEADS = (".score.weight", ".classifier.weight", ".out_proj.weight")
 # In a model's folder: the options by which `evaluate` scores it.
 SCORING = "scoring.json"
 
@@ -45,7 +48,7 @@ def hushed_libraries(show_downloads: bool) -> Iterator[None]:
 
 
 def load_tokenizer(option: str, name: str, trust_remote_code: bool) -> Any:
-    while (base := adapter_base(option, name)) and not _file(name, "tokenizer_config.json"):
+    while (base := _base(option, name)) and not _file(name, "tokenizer_config.json"):
         name = base
     tokenizer = _load("AutoTokenizer", option, name, trust_remote_code)
     # Given a model's config and no vocabulary, transformers makes up an empty one.
@@ -57,40 +60,88 @@ def load_tokenizer(option: str, name: str, trust_remote_code: bool) -> Any:
 
 
 def load_config(option: str, name: str, trust_remote_code: bool) -> Any:
-    if base := adapter_base(option, name):
-        return load_config(f"{option}={name!r} is an adapter, whose base", base, trust_remote_code)
-    return _load("AutoConfig", option, name, trust_remote_code)
+    if base := _base(option, name):
+        config = load_config(
+            f"{option}={name!r} is an adapter, whose base", base, trust_remote_code
+        )
+    else:
+        config = _load("AutoConfig", option, name, trust_remote_code)
+    if holds_adapter(name):
+        # A classifier's adapter brings its own last layer, which the base's config does not know.
+        own = read_json(Path(path)) if (path := _file(name, "config.json")) else {}
+        for setting in own.keys() & {"problem_type", "pad_token_id"}:
+            setattr(config, setting, own[setting])
+        if "id2label" in own:
+            config.id2label = {int(index): label for index, label in own["id2label"].items()}
+        for key, shape in _adapter_shapes(option, name).items():
+            if key.endswith(_HEADS):
+                config.num_labels = shape[0]
+    # Another value may name a kernel on the hub, which is code, or one that needs half precision.
+    if config._attn_implementation not in ("eager", "sdpa"):
+        config._attn_implementation = None
+    return config
 
 
 def load_model(auto_class: str, option: str, name: str, trust_remote_code: bool) -> Any:
     """In float32, with dropout off. An adapter is merged into the model that it was made for."""
-    if base := adapter_base(option, name):
-        return _merged(load_model(auto_class, option, base, trust_remote_code), option, name)
-    model, found = _load(
-        auto_class, option, name, trust_remote_code, dtype=torch.float32, output_loading_info=True
-    )
-    if missing := sorted(found["missing_keys"]):
+    config = load_config(option, name, trust_remote_code)
+    model, missing = _assembled(auto_class, option, name, trust_remote_code, config)
+    if missing:
         raise UsageError(
-            f"{option}={name!r} has no weights for {', '.join(missing[:3])}, which would start at "
-            f"random. Name a model that was trained as an {auto_class}."
+            f"{option}={name!r} has no weights for {', '.join(sorted(missing)[:3])}, which would "
+            f"start at random. Name a model that was trained as an {auto_class}."
         )
     return model.eval()
 
 
-def adapter_base(option: str, name: str) -> str | None:
+def holds_adapter(name: str) -> bool:
+    return _file(name, _ADAPTER_CONFIG) is not None
+
+
+def _base(option: str, name: str) -> str | None:
     """The model that `name` adapts, if it holds an adapter and no model."""
-    path = None if _file(name, "config.json") else _file(name, "adapter_config.json")
-    if path is None:
+    folder = Path(name).expanduser()
+    if not (path := _file(name, _ADAPTER_CONFIG)) or any(any(folder.glob(w)) for w in _WEIGHTS):
         return None
-    base = None
-    with suppress(ValueError, AttributeError):
-        base = json.loads(Path(path).read_bytes()).get("base_model_name_or_path")
-    if not (base and isinstance(base, str)) or os.path.realpath(base) == os.path.realpath(name):
+    base = read_json(Path(path)).get("base_model_name_or_path")
+    if not (base and isinstance(base, str)) or os.path.realpath(base) == os.path.realpath(folder):
         raise UsageError(
             f"{option}={name!r} is an adapter that does not name its model. "
             "Set base_model_name_or_path in its adapter_config.json."
         )
     return base
+
+
+def _assembled(
+    auto_class: str, option: str, name: str, trust_remote_code: bool, config: Any
+) -> tuple[Any, set[str]]:
+    """The model, and the names of the weights that no file gave it."""
+    if base := _base(option, name):
+        model, missing = _assembled(auto_class, option, base, trust_remote_code, config)
+    else:
+        settings = {"config": config, "dtype": torch.float32, "ignore_mismatched_sizes": True}
+        with _without_adapter(name) as source:
+            model, found = _load(
+                auto_class, option, source, trust_remote_code, output_loading_info=True, **settings
+            )
+        missing = {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
+    if not holds_adapter(name):
+        return model, missing
+    shapes = _adapter_shapes(option, name)
+    return _merged(model, option, name, shapes), {k for k in missing if f".{k}" not in shapes}
+
+
+@contextmanager
+def _without_adapter(name: str) -> Iterator[str]:
+    """Given both, transformers would load the adapter too, unmerged and with all else frozen."""
+    if not holds_adapter(name):
+        yield name
+        return
+    with tempfile.TemporaryDirectory() as view:
+        for path in Path(name).expanduser().resolve().iterdir():
+            if path.name != _ADAPTER_CONFIG:
+                Path(view, path.name).symlink_to(path)
+        yield view
 
 
 def context_length(model_config: Any) -> int | None:
@@ -105,14 +156,47 @@ def _file(name: str, file: str) -> str | None:
     return None
 
 
-def _merged(model: Any, option: str, name: str) -> Any:
+def _adapter_shapes(option: str, name: str) -> dict[str, torch.Size]:
+    """By the weights' names in the model, each with a dot before it."""
+    with _adapter_faults(option, name) as peft:
+        weights = peft.load_peft_weights(os.path.expanduser(name), device="cpu")
+    return {
+        key.removeprefix("base_model.model").replace(".base_layer", ""): tensor.shape
+        for key, tensor in weights.items()
+    }
+
+
+def _merged(model: Any, option: str, name: str, shapes: Mapping[str, torch.Size]) -> Any:
+    embedding = model.get_input_embeddings()
+    path = next(path for path, layer in model.named_modules() if layer is embedding)
+    with _adapter_faults(option, name) as peft:
+        # An adapter that was trained with new tokens holds all the embeddings.
+        if (shape := shapes.get(f".{path}.weight")) and shape != embedding.weight.shape:
+            model.resize_token_embeddings(shape[0], mean_resizing=False)
+        settings = peft.PeftConfig.from_pretrained(os.path.expanduser(name))
+        settings.megatron_config = None  # with it, peft imports a module that the file names
+        adapted = peft.PeftModel.from_pretrained(model, os.path.expanduser(name), config=settings)
+        # A weight may serve two layers, as tied embeddings do, and an adapter changes only its own.
+        for layer in (it.get_base_layer() for it in adapted.modules() if hasattr(it, "base_layer")):
+            if isinstance(getattr(layer, "weight", None), nn.Parameter):
+                layer.weight = nn.Parameter(layer.weight.detach().clone())
+        model = adapted.merge_and_unload().requires_grad_(True)
+    head = model.get_output_embeddings()
+    if head is not None and head.weight is not model.get_input_embeddings().weight:
+        for config in model.config, model.config.get_text_config():
+            config.tie_word_embeddings = False
+    return model
+
+
+@contextmanager
+def _adapter_faults(option: str, name: str) -> Iterator[Any]:
+    """Yields peft."""
     peft = import_extra("peft", "text", "An adapter")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(action="ignore"):
             # Weights that fit no layer would leave the model as it was.
-            warnings.filterwarnings("error", message=".*missing adapter keys")
-            adapted = peft.PeftModel.from_pretrained(model, os.path.expanduser(name))
-        return adapted.merge_and_unload().requires_grad_(True).eval()
+            warnings.filterwarnings("error", message=".*(missing adapter keys|unexpected.*lora_)")
+            yield peft
     except Exception as error:  # each kind of adapter has exception types of its own
         raise UsageError(
             f"{option}={name!r} cannot be merged into its model: {_reason(error)}. "

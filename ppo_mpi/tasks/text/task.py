@@ -1,7 +1,7 @@
 """The text task: a causal language model completes prompts, and a reward scores the text."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import date
@@ -28,10 +28,10 @@ from ppo_mpi.tasks.policy_file import StoredPolicy
 from ppo_mpi.tasks.text import hub
 from ppo_mpi.tasks.text.backend import TextBackend, load_models
 from ppo_mpi.tasks.text.collector import TextCollector, adapted_scale
-from ppo_mpi.tasks.text.evaluator import SCORING_OPTIONS, TextEvaluator
+from ppo_mpi.tasks.text.evaluator import SCORING_OPTIONS, TRAINED_ON, TextEvaluator
 from ppo_mpi.tasks.text.hub import Export, save_model
 from ppo_mpi.tasks.text.model import Decoder
-from ppo_mpi.tasks.text.prompts import Prompt, read_prompts
+from ppo_mpi.tasks.text.prompts import Prompt, check_whole, read_prompts
 from ppo_mpi.tasks.text.rewards import Rewards
 from ppo_mpi.tasks.text.tokens import dated, reads_the_clock, stop_tokens, unread_arguments
 
@@ -53,6 +53,8 @@ class TextTask:
         # Cheap checks come first: importing transformers takes seconds, and a download minutes.
         _check_options(config)
         prompts, held_out, today = world.from_root(self._read_prompts)
+        self._whole_file = _digest_of_texts(prompts)
+        prompts, held_out, self._trained_on = _apart(config, prompts, held_out)
         config = dated(self.config, today)
         self._rewards = Rewards(config, prompts)
         self.score_names: Sequence[str] = ["return", *self._rewards.columns]
@@ -67,11 +69,11 @@ class TextTask:
         config = self.config
         _check_no_model_is_overwritten(config)
         prompts, held_out = (
-            read_prompts(path, config.prompt_column) if path else []
+            read_prompts(path, config.prompt_column, config.prompt_format) if path else []
             for path in (config.prompts, config.eval_prompts)
         )
-        for text in _held_out_warnings(config, prompts, held_out):
-            log.warning(text)
+        if self._state.iteration == 0:
+            _check_whole(config, prompts + held_out)
         return prompts, held_out, date.today().isoformat()
 
     def _build(self, config: Config, prompts: list[Prompt], held_out: list[Prompt]) -> None:
@@ -84,13 +86,18 @@ class TextTask:
         self._longest_prompt = max(len(prompt.tokens) for prompt in encoded)
         self._digests, self._held_out_digest = _digests(prompts), _digests(held_out)["rows"]
         self._note_templates(config, tokenizer.chat_template)
+        self._prompts = encoded
+        if state.iteration == 0:
+            _check_positions(config, lm.config, encoded)
         self._check_weights_fit(lm.num_parameters())
         self._backend = backend = TextBackend(lm, stop_tokens(tokenizer, lm), config, device, pulse)
         self.policies = {"": PolicyState(backend, user_modules=UserModules.of(config))}
         self.check_memory(state.plan)
         notices = backend.optimizer.notices if backend.optimizer and state.iteration == 0 else []
-        for text in *notices, *_decoder_warnings(config, backend.decoder):
+        for text in notices:
             log.warning(text)
+        for text in _decoder_notes(config, backend.decoder):
+            log.info(text)
 
         shards = world.shards_of(config.shards)
         collector = TextCollector(
@@ -101,25 +108,26 @@ class TextTask:
         self._evaluator = TextEvaluator(
             config, rules, backend.decoder, tokenizer, held_out, self._held_out_rewards
         )
+        scoring = {name: getattr(self.config, name) for name in SCORING_OPTIONS}
         self._export = Export(
             *(backend.module.lm, tokenizer, bool(config.lora_rank)),
-            writes_adapters=not hub.adapter_base("lm", str(config.lm)),
-            scoring=shareable(
-                storable({name: getattr(self.config, name) for name in SCORING_OPTIONS})
-            ),
+            writes_adapters=not hub.holds_adapter(str(config.lm)),
+            scoring=shareable(storable(scoring)) | {TRAINED_ON: self._trained_on},
         )
         how = f"LoRA rank {config.lora_rank}" if config.lora_rank else "all weights"
         self.title = f"{config.lm} ({how}, {count:,} prompts)"
 
     def _note_templates(self, with_date: Config, own: object) -> None:
-        is_used = self.config.chat_template
         of_rewards = [classifier.template for classifier in self._rewards.classifiers.values()]
-        is_dated = any(map(reads_the_clock, [is_used and own, *of_rewards]))
-        check_effects(self.config, template_date=("a chat template that prints one", is_dated))
+        is_dated = any(map(reads_the_clock, [self.config.chat_template and own, *of_rewards]))
+        unread = ", ".join(map(repr, unread_arguments(own, self.config)))
+        check_effects(
+            self.config,
+            template_date=("a chat template that prints one", is_dated),
+            chat_template_kwargs=(f"a chat template that reads {unread}", not unread),
+        )
         if is_dated:
             self.config = with_date
-        for name in unread_arguments(own, self.config) if is_used else ():
-            log.warning(f"chat_template_kwargs: the template does not read {name!r}. Check it.")
 
     def check_memory(self, plan: Config) -> None:
         config, ranks = self.config, self._world.host_size
@@ -181,7 +189,13 @@ class TextTask:
         held_out = state.get("held_out", self._held_out_digest)
         if held_out != self._held_out_digest and self._state.best_return is not None:
             self._state.best_return = -np.inf  # scores on other prompts do not compare
+        if state.get("prompts") == self._whole_file != self._digests["prompts"]:
+            raise AgreedUsageError(
+                f"This run has trained on all the prompts of {self.config.eval_prompts}, so none "
+                "is held out. Pass other --eval-prompts."
+            )
         if any(state.get(name, digest) != digest for name, digest in self._digests.items()):
+            self._world.together(lambda: _check_whole(self.config, self._prompts))
             log.warning(
                 f"The prompts in {self.config.prompts} have changed since the checkpoint. "
                 "The run goes on with the new ones, so this resume is not exact."
@@ -226,16 +240,26 @@ class TextTask:
 
 def _digests(prompts: Sequence[Prompt]) -> dict[str, str]:
     """Of the prompts alone, which older checkpoints hold too, and of their columns and tokens."""
-    texts, rows = hashlib.sha256(), hashlib.sha256()
-    for prompt in prompts:
-        texts.update(ascii((prompt.text, prompt.messages)).encode())
-        rows.update(ascii((prompt.columns, prompt.tokens.tolist())).encode())
-    return {"prompts": texts.hexdigest(), "rows": rows.hexdigest()}
+    rows = ((prompt.columns, prompt.tokens.tolist()) for prompt in prompts)
+    return {"prompts": _digest_of_texts(prompts), "rows": _digest(rows)}
+
+
+def _digest_of_texts(prompts: Sequence[Prompt]) -> str:
+    return _digest((prompt.text, prompt.messages) for prompt in prompts)
+
+
+def _digest(items: Iterable[object]) -> str:
+    digest = hashlib.sha256()
+    for item in items:
+        digest.update(ascii(item).encode())
+    return digest.hexdigest()
 
 
 def _check_options(config: Config) -> None:
     if not config.prompts:
         raise UsageError("lm needs prompts. Pass --prompts with a text, JSON, CSV or Parquet file.")
+    if config.prompt_column and config.prompt_format:
+        raise UsageError("prompt_column cannot be combined with prompt_format. Leave one out.")
     if not config.reward:
         raise UsageError("lm needs a reward. Pass --reward with module:function or a classifier.")
     if config.eval_every and not config.eval_prompts:
@@ -255,20 +279,49 @@ def _check_no_model_is_overwritten(config: Config) -> None:
             )
 
 
-def _held_out_warnings(
-    config: Config, prompts: Sequence[Prompt], held_out: Sequence[Prompt]
-) -> Iterator[str]:
-    if held_out and not config.eval_every:
-        yield "Without eval_every, only the evaluate command reads eval_prompts."
-    trained = {ascii(prompt.conversation) for prompt in prompts} if held_out else set()
-    if seen := [prompt for prompt in held_out if ascii(prompt.conversation) in trained]:
-        yield (
-            f"{len(seen):,} of the {len(held_out):,} held-out prompts are also trained on, "
-            f"such as {seen[0].described}. Remove them from one file."
+def _check_whole(config: Config, prompts: Sequence[Prompt]) -> None:
+    if not (config.prompt_column or config.prompt_format):
+        check_whole(prompts)
+
+
+def _apart(
+    config: Config, prompts: list[Prompt], held_out: list[Prompt]
+) -> tuple[list[Prompt], list[Prompt], list[str]]:
+    """A prompt of both files is not scored, or, if that would leave none, not trained on.
+
+    Returns those to train on, those to score, and the digests of those that are not scored.
+    """
+    both = {p.digest for p in held_out} & {p.digest for p in prompts} if held_out else set()
+    if not both:
+        return prompts, held_out, []
+    trained, scored = ([p for p in own if p.digest not in both] for own in (prompts, held_out))
+    if scored:
+        count = len(held_out) - len(scored)
+        log.info(f"{count:,} prompts of {config.eval_prompts} are trained on, and so not scored.")
+        return prompts, scored, sorted(both)
+    if not trained:
+        raise UsageError(
+            f"{config.eval_prompts} holds the same prompts as {config.prompts}, so none is held "
+            "out. Pass other --eval-prompts."
         )
+    log.info(f"The {len(both):,} prompts of {config.eval_prompts} are left out of the training.")
+    return trained, held_out, []
 
 
-def _decoder_warnings(config: Config, decoder: Decoder) -> Iterator[str]:
+def _check_positions(config: Config, model_config: Any, prompts: Sequence[Prompt]) -> None:
+    """Past its first context, LongRoPE encodes all positions anew, but not those in a cache."""
+    rope = getattr(model_config.get_text_config(), "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        limit, lengths = rope["original_max_position_embeddings"], [len(p.tokens) for p in prompts]
+        if min(lengths) <= limit < max(lengths) + config.max_new_tokens - 1:
+            raise UsageError(
+                f"lm={config.lm!r} reads a text otherwise once it passes {limit} tokens "
+                "(original_max_position_embeddings), so training would not see what was sampled. "
+                "Shorten the prompts, or lower --max-new-tokens."
+            )
+
+
+def _decoder_notes(config: Config, decoder: Decoder) -> Iterator[str]:
     if not decoder.cached:
         yield "This model has no usable key-value cache, so decoding is slower."
     if not decoder.padded:
@@ -280,10 +333,9 @@ def _decoder_warnings(config: Config, decoder: Decoder) -> Iterator[str]:
 def _iteration_warnings(config: Config, row: dict[str, float]) -> Iterator[str]:
     if row["decode_gap"] * min(config.temperature, 1) > _ROUNDING[config.precision]:
         yield (
-            "Decoding and training give the same tokens different probabilities, so the gradient "
-            "is biased; decode_gap logs by how much. Some models, such as Phi-3, encode positions "
-            "otherwise past original_max_position_embeddings. Keep prompts and --max-new-tokens "
-            "within that."
+            "Decoding and training give the same tokens different probabilities; decode_gap logs "
+            "by how much. The ratio is taken against those of decoding, so more of it is clipped. "
+            "Shorten the prompts, or lower --max-new-tokens."
         )
     if row.get("equal_groups_fraction") == 1:
         yield (

@@ -6,7 +6,8 @@ import torch
 
 from ppo_mpi import UsageError
 from ppo_mpi.tasks.text.model import Decoder, TextPolicy, draw, fitted
-from ppo_mpi.tasks.text.tokens import completion_text, right_padded, stop_tokens
+from ppo_mpi.tasks.text.prompts import Prompt
+from ppo_mpi.tasks.text.tokens import decoded, right_padded, stop_tokens
 from tests.support.text import tiny_model, tiny_tokenizer
 
 PROMPTS = [np.array(p) for p in ([6], [7, 8, 9, 10, 11, 3], [12, 13], [14, 0, 6], [8], [9, 4, 5])]
@@ -102,8 +103,16 @@ def test_tokens_are_drawn_in_proportion_and_never_with_probability_zero():
     assert draw(log_probs, uniform)[:, 0].bincount(minlength=6).tolist() == [0, 21, 0, 50, 31, 0]
 
 
-def test_a_completion_keeps_its_leading_space_and_loses_its_stop_token():
-    assert completion_text(tiny_tokenizer(), np.array([6]), np.array([4, 5, 0])) == " good bad"
+def test_a_completion_keeps_its_leading_space_and_its_tags_and_loses_its_stop_token():
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>", "<turn>"], special_tokens=True)
+    action = np.array([[4, 5, 0, 0, 0], [16, 4, 17, 5, 18]])
+    valid = np.arange(5) < np.array([[3], [5]])
+    found = decoded(tokenizer, [0, 18], [Prompt("", "a", tokens=np.array([6]))] * 2, action, valid)
+    assert [sample[1:] for sample in found] == [
+        (" good bad", [4, 5, 0]),
+        ("<think> good</think> bad", [16, 4, 17, 5, 18]),
+    ]
 
 
 def test_the_models_own_stop_tokens_join_the_tokenizers():

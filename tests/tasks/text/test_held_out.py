@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from ppo_mpi import Trainer, UsageError, evaluate, evaluate_policy
 from ppo_mpi.errors import WriteError
+from tests.support.runs import rows
 from tests.support.text import column, text_trainer, tiny_model, tiny_tokenizer, write_records
 
 HELD_OUT = [{"question": q, "answer": a} for q, a in [("j", "good"), ("i h", "h"), ("b a", "a")]]
@@ -90,8 +91,29 @@ def test_a_best_model_that_could_not_be_written_is_written_by_a_resume(lm, monke
     assert whole.read_bytes() == resumed.read_bytes()
 
 
-def test_held_out_prompts_are_checked_at_the_start(lm, capsys):
-    write_records("e.jsonl", [{"question": "b"}, {"question": "j"}])
+def test_held_out_prompts_are_checked_at_the_start(lm):
+    write_records("e.jsonl", [{"question": "j"}])
     with pytest.raises(UsageError, match=r"takes 'answer', but e\.jsonl, line 1 has 'question'"):
         text_trainer(lm, **OPTIONS).fit()
-    assert "1 of the 2 held-out prompts are also trained on" in capsys.readouterr().err
+
+
+def test_a_held_out_prompt_that_is_trained_on_is_not_scored(lm):
+    def reward(completions, answer):
+        return [100 * (word == "seen") for word in answer]
+
+    write_records("e.jsonl", [{"question": " b ", "answer": "seen"}, *HELD_OUT])
+    text_trainer(lm, **OPTIONS | {"reward": reward, "total_steps": 24}).fit()
+    assert column("eval_return")[-1] == 0
+    assert evaluate_policy("run", reward=reward)["returns"] == [0, 0, 0]
+
+
+def test_held_out_prompts_that_were_all_taken_from_the_training_file_are_not_trained_on(lm):
+    write_records("e.jsonl", [{"question": "b", "answer": "good"}])
+    options = OPTIONS | {"total_steps": 12}
+    text_trainer(lm, **options).fit()
+    assert {row["prompt"] for row in rows("run", "samples")} == {"a", "c"}
+    with pytest.raises(UsageError, match="none is held out"):
+        text_trainer(lm, "same", **options | {"eval_prompts": "p.jsonl"}).fit()
+    text_trainer(lm, "all", **options | {"eval_prompts": None, "eval_every": None}).fit()
+    with pytest.raises(UsageError, match="has trained on all the prompts"):
+        Trainer(resume="all", eval_prompts="e.jsonl", total_steps=24).fit()

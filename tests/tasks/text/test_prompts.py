@@ -8,16 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppo_mpi import UsageError
-from ppo_mpi.tasks.text.prompts import read_prompts
-from tests.support.runs import heard
+from ppo_mpi.tasks.text.prompts import check_whole, read_prompts
 
 TEXTS = ["Well, it was; fine", 'She said "да"', "这部电影"]
 
 
-def read(name, content, column=None, warnings=None):
+def read(name, content, column=None, form=None):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    with heard(pytest.fail if warnings is None else warnings.append):
-        return read_prompts(name, column)
+    prompts = read_prompts(name, column, form)
+    if not (column or form):
+        check_whole(prompts)
+    return prompts
 
 
 def texts(*arguments, **keywords):
@@ -35,6 +36,14 @@ FILES = [
     ("p.jsonl", "\n".join(json.dumps(text, ensure_ascii=False) for text in TEXTS)),
     ("p.txt", "\n".join(json.dumps({"question": text}) for text in TEXTS)),
     ("p.json", json.dumps([{"text": text} for text in TEXTS], indent=1)),
+    ("p.json", json.dumps({"data": [{"text": text} for text in TEXTS]})),
+    ("p.tsv", "```tsv\nprompt\tid\n" + "".join(f"{text}\t1\n" for text in TEXTS) + "```\n"),
+    ("p.yaml", "# Mine\n" + "".join(f"- prompt: {text}\n  answer: 1\n" for text in TEXTS)),
+    ("p.yml", "prompts:\n" + "".join(f"  - {text}\n" for text in TEXTS)),
+    ("p.yml", "".join(f"---\nquestion: {text}\n" for text in TEXTS)),
+    ("p.txt", 'question\tanswer\n"Well, it was; fine"\t1\n"She said ""да"""\t2\n这部电影\t3\n'),
+    ("p.txt", 'prompt\n"Well, it was; fine"\n"She said ""да"""\n这部电影\n'),
+    ("p.txt", 'id,prompt\n1,"Well, it was; fine"\n2,She said "да"\n3,这部电影\n'),
 ]
 
 
@@ -44,10 +53,11 @@ def test_every_layout_gives_the_same_prompts_in_every_encoding(name, content):
         assert texts(name, content.replace("\n", line_end).encode(encoding)) == TEXTS
 
 
-def test_a_title_above_the_header_is_skipped_with_a_warning():
-    warnings = []
-    assert texts("p.csv", "Prompts\n\nid;prompt\n1;a", warnings=warnings) == ["a"]
-    assert warnings == ["p.csv has its header on line 3. The lines above it are skipped."]
+@pytest.mark.parametrize(
+    "top", ["Prompts\n\nid;prompt", "Prompts;\n;\nid;prompt", "My export, May\nid;prompt"]
+)
+def test_a_title_above_the_header_is_skipped(top):
+    assert texts("p.csv", top + "\n1;a\n2;b") == ["a", "b"]
 
 
 def test_a_prompt_knows_the_line_that_it_starts_on():
@@ -63,22 +73,55 @@ def test_prompt_column_picks_a_column_or_a_key():
     assert texts("p.jsonl", '{"prompt": "a", "Frage": "b"}', "Frage") == ["b"]
 
 
-def test_one_column_with_no_header_keeps_its_first_row_and_says_so():
-    warnings = []
-    assert texts("p.csv", 'One, two\n"Three"\nFour', warnings=warnings) == [
-        "One, two",
-        "Three",
-        "Four",
-    ]
-    assert ["'One, two'" in warning for warning in warnings] == [True]
+def test_one_column_with_no_header_keeps_its_first_row():
+    assert texts("p.csv", 'One, two\n"Three"\nFour') == ["One, two", "Three", "Four"]
 
 
-def test_a_prompt_that_reads_like_a_header_loses_no_row_above_it():
-    assert texts("p.csv", "prompt\nfirst\nquestion\nan, input") == [
-        "first",
-        "question",
-        "an, input",
-    ]
+@pytest.mark.parametrize("gap", ["\n", "\n\n"])
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        ["first", "question", "an, input"],
+        ["Say hi", "Use in a sentence: answer, question, reply"],
+        ["Use in a sentence: answer, question, reply", "Rank: red, green, blue", "Add 1, 2, 3"],
+        ["Say hi", "Say bye", "input,output"],
+        ["a" * 200_000],
+    ],
+    ids=lambda prompts: prompts[-1][:20],
+)
+def test_every_row_under_a_header_of_one_column_is_a_prompt(prompts, gap):
+    assert texts("p.csv", gap.join(["prompt", *prompts])) == prompts
+
+
+def test_lines_of_text_that_hold_a_columns_name_are_all_prompts():
+    lines = ["Read this, text", "Say: answer, question, reply", "text", '"Hi, there"', "a\tb"]
+    assert texts("p.txt", "\n".join(lines)) == lines
+
+
+@pytest.mark.parametrize("name", ["p.tsv", "p.txt"])
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        ['"Open only', "plain", 'It is 5"'],
+        ['"To be" is by whom?', '"Whole"'],
+        ['"Never closed', "b"],
+    ],
+    ids=lambda prompts: prompts[0],
+)
+def test_between_tabs_that_no_spreadsheet_wrote_a_quote_is_text(name, prompts):
+    found = read(name, "question\tanswer\n" + "".join(f"{text}\t7\n" for text in prompts))
+    assert [(p.text, p.columns["answer"]) for p in found] == [(text, "7") for text in prompts]
+
+
+def test_a_spreadsheets_cell_of_two_lines_is_one_prompt():
+    assert texts("p.txt", 'question\tanswer\n"two\nlines"\t1\nnext\t2') == ["two\nlines", "next"]
+
+
+@pytest.mark.parametrize("rows", [1, 3, 400])
+def test_a_table_in_windows_1252_is_read_as_typed(rows):
+    prompts = [f"Le café n°{n} coûte 3€… é€€?" for n in range(rows)]
+    table = "prompt;prix\r\n" + "".join(f"{text};€\r\n" for text in prompts)
+    assert texts("p.csv", table.encode("cp1252")) == prompts
 
 
 def test_a_conversation_keeps_its_messages_and_is_known_by_the_last():
@@ -143,22 +186,42 @@ def test_a_system_column_opens_the_conversation_unless_a_column_is_named():
 @pytest.mark.parametrize(
     ("record", "doubt"),
     [
-        ({"question": "Which?", "choices": ["a", "b"]}, "'choices' is no part of the prompt"),
-        ({"prompt": "Who?", "context": "Al ran."}, "'context' is no part"),
+        ({"question": "A bad one?", "choices": ["a", "b"], "answer": 0}, "not see 'choices'"),
+        ({"question": "Which?", "A": "x", "B": "y", "C": "z"}, "not see 'a', 'b', 'c'"),
+        (
+            {"question": "Which?", "Option 1": "x", "Option 2": "y"},
+            "not see 'option_1', 'option_2'",
+        ),
+        ({"prompt": "Who?", "context": "Al ran."}, "not see 'context'"),
+        ({"question": "Who?", "context": ["Al ran."]}, "not see 'context'"),
         ({"text": "### Human: q### Assistant: a"}, "holds a reply too"),
-        ({"prompt": ANSWERED}, "is not continued"),
     ],
 )
-def test_a_layout_that_could_mean_more_earns_one_warning(record, doubt):
-    warnings = []
-    read("p.jsonl", f"{json.dumps(record)}\n" * 3, warnings=warnings)
-    assert [text.startswith("p.jsonl, line 1") and doubt in text for text in warnings] == [True]
+def test_a_row_of_which_the_model_would_miss_a_part_is_refused(record, doubt):
+    with pytest.raises(UsageError, match=f"p.jsonl, line 1: .*{doubt}.*prompt_column"):
+        read("p.jsonl", json.dumps(record))
+    key = next(iter(record))
+    assert texts("p.jsonl", json.dumps(record), key) == [record[key]]
 
 
-def test_a_table_that_is_not_named_as_one_earns_a_warning():
-    warnings = []
-    read("p.txt", "question\tanswer\n1+1\t2", warnings=warnings)
-    assert ["name it .csv" in text for text in warnings] == [True]
+def test_choices_that_the_prompt_lists_are_not_missed():
+    record = {
+        "question": "Red (x) or blue?",
+        "choices": {"text": ["Red (x)", "blue"], "label": [1, 2]},
+    }
+    assert texts("p.jsonl", json.dumps(record)) == ["Red (x) or blue?"]
+
+
+@pytest.mark.parametrize(
+    "choices", [["x", 2], {"A": "x", "B": 2}, {"text": ["x", "2"], "label": ["A", "B"]}]
+)
+def test_prompt_format_puts_the_columns_where_it_says(choices):
+    record = json.dumps({"Question": "Which?", "choices": choices, "answer": "A"})
+    assert texts("p.jsonl", record, form=r"{question}\n{choices} {{}}") == ["Which?\nA. x\nB. 2 {}"]
+    assert texts("p.csv", "Frage;n\nWas;2", form="{Frage} {n}") == ["Was 2"]
+    assert texts("p.txt", "Why?", form="Q: {prompt}") == ["Q: Why?"]
+    with pytest.raises(UsageError, match=r"line 1: prompt_format asks .*'options'"):
+        read("p.jsonl", record, form="{options}")
 
 
 @pytest.mark.parametrize("name", ["p.parquet", "train-00000"])
@@ -193,7 +256,15 @@ def test_parquet_keeps_its_types_and_counts_rows(name):
         ("p.csv", "id,prompt\n1,a\n2,b, c\n", "line 3: it has 3 cells"),
         ("p.csv", "id,prompt\n1,a\n2,\n", "line 3: its 'prompt' is empty"),
         ("p.csv", 'id,prompt\n1,a\n2,"b\n3,c\n', "line 3: its quotes do not pair up"),
-        ("p.csv", "prompt\n" + "a" * 200_000, "line 2: a cell is too long"),
+        ("p.txt", "1+1\t2\n2+2\t4", "line 1: found '1.1', '2'.*If this is no header, add one"),
+        ("p.csv", "Frage\nWas ist das?", "line 1: 'Frage' could be a header or a prompt"),
+        ("p.tsv", 'prompt\n"a\nb"', "line 2: .*one prompt or several"),
+        ("p.yaml", "- a\n- b: c: d", "line 2: this is not plain YAML"),
+        ("p.yaml", "- !!python/name:math.pi", "not plain YAML"),
+        ("p.yaml", "one\ntwo", "YAML with no list"),
+        ("p.yaml", "- a\n- Say: b", "record 2: found 'Say'"),
+        ("p.xlsx", "PK", "Save it as CSV"),
+        ("p.txt", "这部电影很好看\n".encode("gbk"), "Save the file as UTF-8"),
         ("p.txt", "Этот фильм был\n".encode("cp1251"), "Save the file as UTF-8"),
         ("p.csv", "prompt\nThe movie was\0\nNext\n", "line 2: .*NUL"),
         ("p.txt", "\n \n", "holds no prompts"),

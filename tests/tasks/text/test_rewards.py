@@ -1,3 +1,5 @@
+import asyncio
+import random
 from functools import partial
 
 import numpy as np
@@ -10,8 +12,10 @@ from ppo_mpi.config.options import Config
 from ppo_mpi.config.values import read_options
 from ppo_mpi.errors import TrainingError
 from ppo_mpi.parallel.world import Pulse
+from ppo_mpi.tasks.text.classifier import Classifier
 from ppo_mpi.tasks.text.prompts import Prompt
-from ppo_mpi.tasks.text.rewards import Classifier, RewardFunction, Rewards
+from ppo_mpi.tasks.text.reward_function import RewardFunction, Sample
+from ppo_mpi.tasks.text.rewards import Rewards
 from tests.support.runs import heard, rows
 from tests.support.text import (
     CHAT,
@@ -29,12 +33,13 @@ PROMPTS = [
     Prompt("p.txt, line 4", "second \x1b[2J", None, {"q": "second", "Right Answer": 2}, "q"),
     Prompt("p.txt, line 9", "third", None, {"q": "third", "Right Answer": 3}, "q"),
 ]
+SAMPLES = list(map(Sample, PROMPTS, "xyz"))
 SECOND = r"'second \\x1b\[2J' \(p.txt, line 4\) with the completion 'y'"
 
 
 def scores(reward, warn=pytest.fail, **options):
     with heard(warn):
-        return Rewards(Config(reward=reward, **options), PROMPTS)(PROMPTS, ["x", "y", "z"], 0)
+        return Rewards(Config(reward=reward, **options), PROMPTS)(SAMPLES, 0)
 
 
 def scored(function):
@@ -51,16 +56,18 @@ def scored(function):
         lambda right_answer, completions, **more: (completions, right_answer),
         lambda completions, prompts, **more: (completions, more["Right Answer"]),
         lambda **more: (more["completions"], more["Right Answer"]),
+        lambda responses, right_answer: (responses, right_answer),
         lambda *texts, **more: (texts[1], more["Right Answer"]),
     ],
 )
 def test_a_function_gets_completions_and_columns_whatever_its_signature(function):
-    found = RewardFunction(function, "mine", PROMPTS)(PROMPTS, ["x", "y", "z"])
+    found = RewardFunction(function, "mine", PROMPTS)(SAMPLES)
     assert found == (["x", "y", "z"], [1, 2, 3])
 
 
 def test_keywords_are_copies_of_the_other_columns_with_none_for_a_missing_cell():
-    found = RewardFunction(lambda p, c, **more: more, "mine", PROMPTS)(PROMPTS, "xyz")
+    found = RewardFunction(lambda p, c, **more: more, "mine", PROMPTS)(SAMPLES)
+    assert found.pop("completion_ids") == [[], [], []]
     assert found == {"Right Answer": [1, 2, 3], "tags": [["t"], None, None]}
     assert found["tags"][0] is not PROMPTS[0].columns["tags"]
 
@@ -69,12 +76,101 @@ def test_keywords_are_copies_of_the_other_columns_with_none_for_a_missing_cell()
     ("function", "message"),
     [
         (lambda completions, tag: 0, "takes 'tag', but p.txt, line 1 has 'q'.*Did you mean tags"),
+        (lambda texts, right_answer: 0, "name its completions"),
+        (lambda solution_str, ground_truth: 0, "takes 'ground_truth'"),
         (lambda texts: 0, r"must take \(prompts, completions\)"),
     ],
 )
 def test_a_function_that_cannot_be_called_is_refused_at_once(function, message):
     with pytest.raises(UsageError, match=message):
         Rewards(Config(reward=function), PROMPTS)
+
+
+def run_samples(lm, reward, records, **options):
+    write_records("p.jsonl", records)
+    options |= {"prompts": "p.jsonl", "total_steps": 12, "logged_samples": 12}
+    text_trainer(lm, reward=reward, **options).fit()
+    return rows("run", "samples")
+
+
+@pytest.mark.parametrize("chat_template", [False, True])
+def test_an_openrlhf_reward_gets_what_the_model_read_and_wrote(lm, chat_template):
+    def reward_func(queries, prompts, labels, **kwargs):
+        seen.extend(zip(queries, prompts, labels, strict=True))
+        rewards = torch.tensor([float(len(query)) for query in queries])
+        return {"rewards": rewards, "scores": -rewards, "extra_logs": {}}
+
+    seen, read = [], "user a b assistant" if chat_template else "a b"
+    records = [{"input": "a b", "label": "7"}]
+    samples = run_samples(lm, reward_func, records, chat_template=chat_template)
+    assert seen == [(read + row["completion"], read, "7") for row in samples]
+    assert [row["reward"] for row in samples] == [len(query) for query, *_ in seen]
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        ({"ground_truth": "7"}, (None, "7", {})),
+        ({"answer": "7", "id": 1}, (None, "7", {})),
+        (
+            {"data_source": "s", "reward_model": {"ground_truth": "7"}, "extra_info": {"n": 1}},
+            ("s", "7", {"n": 1}),
+        ),
+    ],
+)
+def test_a_verl_reward_is_called_for_each_completion(cells, expected):
+    def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+        assert (data_source, ground_truth, extra_info) == expected
+        return {"score": len(solution_str), "acc": True}
+
+    async def awaited(solution_str, **more):
+        await asyncio.sleep(0)
+        return compute_score(
+            more["data_source"], solution_str, more["ground_truth"], more["extra_info"]
+        )
+
+    def batched(data_sources, solution_strs, ground_truths, extra_infos):
+        return list(map(compute_score, data_sources, solution_strs, ground_truths, extra_infos))
+
+    prompt = Prompt("", "q", None, {"prompt": "q"} | cells, "prompt")
+    for function in compute_score, awaited, batched:
+        found = Rewards(Config(reward=function), [prompt])(
+            [Sample(prompt, "x"), Sample(prompt, "yy")], 0
+        )
+        assert found.total.tolist() == [1, 2]
+
+
+def test_rewards_read_a_conversation_as_messages_or_as_text(lm):
+    def indexes(prompts, completions, **kwargs):
+        try:
+            assert {(p[0]["role"], p[-1]["content"]) for p in prompts} == {("system", "b")}
+            return [len(completion[0]["content"]) for completion in completions]
+        except TypeError:
+            return [-1] * len(completions)
+
+    def iterates(completions):
+        return [sum(len(turn["content"]) for turn in turns) for turns in completions]
+
+    def reads(prompts, completions):
+        return [len(p + c) - (p[0] == "b") for p, c in zip(prompts, completions, strict=True)]
+
+    def counts(completion_ids, **kwargs):
+        return list(map(len, completion_ids))
+
+    turns = [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]
+    rewards = [indexes, iterates, reads, counts]
+    for row in run_samples(lm, rewards, [{"prompt": turns}], chat_template=True):
+        found = [row[f"reward_{reward.__name__}"] for reward in rewards]
+        assert found == [len(row["completion"])] * 3 + [row["tokens"]]
+
+
+def test_a_reward_that_draws_from_a_global_generator_gets_the_runs_own_stream():
+    def noisy(completions):
+        return [random.random() + np.random.rand() for _ in completions]
+
+    before = random.getstate()
+    assert scored(noisy).tolist() == scored(noisy).tolist()
+    assert random.getstate() == before
 
 
 def test_rewards_are_weighted_and_none_adds_nothing():
@@ -153,9 +249,9 @@ def test_a_failure_that_needs_the_whole_batch_blames_no_single_prompt():
         scored(lambda prompts, _: [1 / (3 - len(prompts))])
 
 
-def judge(labels, chat_template=None, **settings):
+def judge(labels, chat_template=None, architecture="bert", **settings):
     auto_class, names = "AutoModelForSequenceClassification", dict(enumerate(labels))
-    model = tiny_model("bert", auto_class=auto_class, id2label=names, **settings)
+    model = tiny_model(architecture, auto_class=auto_class, id2label=names, **settings)
     saved("judge", model, chat_template=chat_template)
     return lambda text: model(torch.tensor([tiny_tokenizer().encode(text)])).logits[0].detach()
 
@@ -163,7 +259,7 @@ def judge(labels, chat_template=None, **settings):
 def classifier(**options):
     model = Classifier("judge", Config(reward="judge", **options), torch.device("cpu"), Pulse())
     return lambda texts, completions, messages=None: model(
-        [Prompt("", text, messages) for text in texts], completions
+        list(map(Sample, [Prompt("", text, messages) for text in texts], completions))
     )
 
 
@@ -189,6 +285,29 @@ def test_a_classifier_rewards_a_run_with_its_labels_probability(lm):
 def test_one_output_needs_no_label_and_is_the_reward_itself():
     logits = judge(["score"])
     assert classifier()(["a"], [" b"]) == pytest.approx(logits("a b").tolist())
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "fnet"])
+@pytest.mark.parametrize("pad_token_id", [1, None])
+def test_each_text_scores_as_it_does_alone_whatever_the_padding(architecture, pad_token_id):
+    logits = judge(["score"], architecture=architecture, pad_token_id=pad_token_id)
+    found = classifier()(["a", "b c d", "e f"], [" good"] * 3)
+    alone = [logits(text).item() for text in ("a good", "b c d good", "e f good")]
+    assert found == pytest.approx(alone, abs=1e-5)
+
+
+def test_an_adapter_with_its_own_head_makes_a_reward_model_of_a_language_model(lm):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForSequenceClassification
+
+    base = AutoModelForSequenceClassification.from_pretrained(lm, num_labels=1)
+    settings = LoraConfig(task_type="SEQ_CLS", init_lora_weights=False, fan_in_fan_out=True)
+    adapted = get_peft_model(base, settings).eval()
+    adapted.save_pretrained("judge")
+    expected = adapted(
+        torch.tensor([tiny_tokenizer().encode("user a assistant good ")])
+    ).logits.item()
+    assert classifier()(["a"], ["good"]) == pytest.approx([expected], abs=1e-5)
 
 
 def test_independent_labels_are_not_made_to_compete():

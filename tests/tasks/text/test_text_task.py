@@ -1,6 +1,5 @@
 import json
 import math
-import random
 import shutil
 from collections import Counter
 from datetime import datetime
@@ -128,6 +127,8 @@ def test_twenty_epochs_over_small_batches_stay_finite_with_a_large_vocabulary():
         ({"eval_episodes": 5}, "lm cannot be combined with eval_episodes"),
         ({"reward_weights": [1, 2]}, "one weight for each reward"),
         ({"template_date": "Monday"}, "is no date"),
+        ({"template_date": "2030-01-01"}, "template_date has no effect"),
+        ({"chat_template": True, "chat_template_kwargs": {"tone": 1}}, "that reads 'tone'"),
         ({"algo": "ppg"}, "lm cannot be combined with algo=ppg"),
         ({"reference_kl_target": 1, "reference_kl_coef": 0}, "cannot adapt"),
         ({"max_new_tokens": 26}, "prompts.txt, line 6: the prompt has 7 tokens.*32 positions"),
@@ -219,11 +220,10 @@ def tokens_read(lm, out="run", **options):
     return seen
 
 
-def test_a_chat_template_gets_its_arguments_and_one_that_it_lacks_is_named(capsys):
+def test_a_chat_template_gets_its_arguments():
     lm = saved("lm", chat_template="{{ messages[0].content }} {{ 'good' if polite else 'bad' }}")
     Path("prompts.txt").write_text("a")
-    assert tokens_read(lm, chat_template_kwargs={"polite": True, "tone": None}) == {(6, 4)}
-    assert "the template does not read 'tone'" in capsys.readouterr().err
+    assert tokens_read(lm, chat_template_kwargs={"polite": True}) == {(6, 4)}
 
 
 def test_a_template_that_prints_the_date_resumes_exactly_on_the_next_day(monkeypatch):
@@ -281,7 +281,9 @@ def test_a_gap_between_decoding_and_training_that_comes_with_length_is_reported(
     Trainer(resume="run", max_new_tokens=9, total_steps=24).fit()
     short, long = column("decode_gap")
     assert short < 1e-4 < 0.1 < long
-    assert "original_max_position_embeddings" in capsys.readouterr().err
+    assert "Decoding and training" in capsys.readouterr().err
+    with pytest.raises(UsageError, match="once it passes 6 tokens"):
+        text_trainer(lm, "new", max_new_tokens=9).fit()
 
 
 def test_an_extra_loss_on_tokens_is_trained_and_logged(lm):
@@ -351,11 +353,6 @@ def test_terminal_escapes_stay_inert_in_the_samples_log(lm):
     assert column("prompt", "samples") == [Path("prompts.txt").read_text()] * 16
 
 
-def test_a_reward_that_draws_from_a_global_generator_earns_one_warning(lm, capsys):
-    text_trainer(lm, reward=lambda prompts, _: [random.random() for _ in prompts]).fit()
-    assert capsys.readouterr().err.count("global generator of random") == 1
-
-
 def test_the_batch_and_the_rollout_resize_while_it_runs(lm):
     trainer = text_trainer(lm, epochs=2, total_steps=30, shards=2)
     for epoch, _ in trainer.fitter():
@@ -393,6 +390,14 @@ def test_changed_prompts_are_taken_on_resume_with_a_warning(lm, capsys):
     Trainer(resume="run", total_steps=48).fit()
     assert "prompts.txt have changed since the checkpoint" in capsys.readouterr().err
     assert column("prompt", "samples")[-8:] == ["j j"] * 8
+
+
+def test_a_row_with_choices_is_refused_until_the_prompt_has_them(lm):
+    write_records("p.jsonl", [{"question": "a", "choices": ["b", "c"], "answer": "A"}])
+    with pytest.raises(UsageError, match=r"would not see 'choices'.*prompt_format"):
+        text_trainer(lm, prompts="p.jsonl").fit()
+    text_trainer(lm, prompts="p.jsonl", prompt_format="{question} {choices}", total_steps=12).fit()
+    assert set(column("prompt", "samples")) == {"a A. b\nB. c"}
 
 
 def test_a_changed_starting_model_is_refused_on_resume():
