@@ -38,7 +38,8 @@ class CompiledSource(NamedTuple):
     def group(self, indices: Sequence[int], seeds: Seeds) -> EnvGroup:
         from ppo_mpi.tasks.compiled.group import CompiledEnvs  # which imports Numba
 
-        return CompiledEnvs(self.spec, indices, seeds)
+        # Compiled code can reach no attribute, and no generator but its own.
+        return CompiledEnvs(self.spec._replace(is_known=True), indices, seeds)
 
 
 class _Obstacle(Exception):
