@@ -19,13 +19,12 @@ STAND_INS = {"default": "FrozenLake-v1", "atari": "PongNoFrameskip-v4"}
 
 
 def outcome(file: str, env: str) -> tuple[str, str]:
-    with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()) as said:
+    with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
         try:
             Trainer(env, config=file, total_steps=64, out=folder, quiet=True).fit()
         except (UsageError, ImportError) as error:
             return "refused" if file in str(error) else "no environment", str(error)[:100]
-    missing = [line for line in said.getvalue().splitlines() if "no counterpart" in line]
-    return ("runs in part", missing[0].rpartition(": ")[2]) if missing else ("runs whole", "")
+    return "trains", ""
 
 
 def main(file: str) -> None:

@@ -8,8 +8,10 @@ import difflib
 import errno
 import importlib
 import re
+import sys
 from collections.abc import Iterable
 from types import ModuleType
+from typing import ClassVar
 
 from ppo_mpi.base.secrets import hidden
 from ppo_mpi.config.options import OPTIONS
@@ -19,6 +21,8 @@ class Audience:
     """Who reads this process's messages."""
 
     types_flags = False
+    # What `verbatim` has marked.
+    own_text: ClassVar[set[str]] = set()
 
 
 _QUOTED = r"""(?<!\w)(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|`[^`]*`)"""
@@ -28,10 +32,26 @@ _FLAG = rf"(?<![^\s(])--(?P<name>[a-z][a-z-]*)(?: (?P<next>{_QUOTED}|\w(?:[\w.:|
 _KEYWORDS = {*OPTIONS, "ranks", "agent", "video", "opponent", "best"}
 
 
+def verbatim(text: str) -> str:
+    """Marks text from outside, such as a path, in which no message may take a word for a flag."""
+    # Piece by piece, since a path gets normalised and a message is sometimes cut.
+    Audience.own_text.update(part for part in re.split(r"[/\n]", text) if re.search(_FLAG, part))
+    return text
+
+
 def worded(message: str) -> str:
-    """The message with its advice `spelled`. The cause stays: it holds the user's own paths."""
-    cause = None if "--" not in message else re.match(_CAUSE, message)
-    return cause[0] + spelled(message[cause.end() :]) if cause else message
+    """The message with its advice `spelled`. Its cause, and text from outside, stay as they are."""
+    if "--" not in message or Audience.types_flags:
+        return message
+    cause = re.match(_CAUSE, message)
+    kept = [range(cause.end() if cause else 0)]
+    for text in tuple(Audience.own_text):
+        kept += [range(*found.span()) for found in re.finditer(re.escape(text), message)]
+
+    def reworded(found: re.Match[str]) -> str:
+        return found[0] if any(found.start() in span for span in kept) else _as_keyword(found)
+
+    return re.sub(f"{_QUOTED}|{_FLAG}", reworded, message)
 
 
 def spelled(advice: str) -> str:
@@ -59,6 +79,8 @@ def _as_keyword(found: re.Match[str]) -> str:
 
 class _Advising(Exception):
     def __init__(self, *arguments: object) -> None:
+        if (cause := sys.exception()) and not isinstance(cause, _Advising):
+            verbatim(str(cause))  # a message often quotes the exception that it replaces
         super().__init__(*(worded(hidden(it)) if isinstance(it, str) else it for it in arguments))
 
 

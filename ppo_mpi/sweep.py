@@ -28,6 +28,7 @@ from ppo_mpi.config.options import LOCATION_OPTIONS, OPTIONS
 from ppo_mpi.config.values import (
     as_typed,
     flag_of,
+    has_thousands,
     option_name,
     read_count,
     read_options,
@@ -195,6 +196,11 @@ def _axis(word: str) -> tuple[str, dict[str, str]]:
     if not text.strip():
         raise UsageError(f"--grid {word} must be an option and its values, such as lr=1e-3,3e-4.")
     name, values = option_name(key), {}
+    if OPTIONS[name].kind in ("int", "ints", "float") and has_thousands(text, OPTIONS[name]):
+        raise UsageError(
+            f"The grid's {word!r} may have a comma inside a number. Write one like 1536 or 0.5, "
+            "and put a space after a comma between two."
+        )
     for typed in _split(text):
         if typed[0] + typed[-1] in ('""', "''", *["[]", "()"] * (OPTIONS[name].kind == "ints")):
             typed = typed[1:-1]

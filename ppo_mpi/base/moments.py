@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 EPSILON = 1e-8
+# Moments of this weight stay as they are, whatever is merged into them.
+UNMOVABLE = 1e30
 
 
 class Moments(NamedTuple):
@@ -34,7 +36,7 @@ def merge_moments(parts: Iterable[Moments]) -> Moments:
     """The moments of all parts' data together (Chan's update), added in the order given."""
     weight, mean, variance = Moments()
     for part in parts:
-        if part.weight == 0:
+        if weight + part.weight == weight:
             continue
         weight += part.weight
         share, shift = part.weight / weight, part.mean - mean

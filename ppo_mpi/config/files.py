@@ -3,15 +3,17 @@
 import json
 import re
 import tomllib
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from ppo_mpi.base.bundles import SB3_MODEL, kind_of_file
 from ppo_mpi.base.files import CONFIG, holds_run, read_text
 from ppo_mpi.base.messages import log
+from ppo_mpi.config.literals import WORDS, literal
 from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import LOCATION_OPTIONS, OPTIONS, Config
 from ppo_mpi.config.sharing import revealed, shareable
@@ -24,8 +26,23 @@ _GROUPS = {option.group.lower() for option in OPTIONS.values()}
 _BACKSLASHES = "Put a path with backslashes in 'single quotes'."
 _TOML_FORM = 'Write each key once, as key = 0.5, key = "text", key = true or key = [64, 64].'
 _YAML_FORM = "Write each key once, as key: value, and indent with plain spaces."
-_YAML_NAME = "Write key = value; or, if the file is YAML, end its name in .yml."
-_SWITCHES = ("yes", "no", "on", "off")
+_JSON_FORM = 'Write {"lr": 0.5, "env": "text"}, with no comments and no comma after the last.'
+_OTHER_NAME = "Write key = value; or, if the file is YAML or JSON, end its name in .yml or .json."
+# Each with keys that tell it.
+_OF_OTHER_PROGRAMS = {
+    "a recipe for TRL or the Hugging Face Trainer": "model_name_or_path dataset_name reward_funcs "
+    "num_generations max_completion_length per_device_train_batch_size num_train_epochs "
+    "gradient_accumulation_steps lr_scheduler_type",
+    "a config of Accelerate": "compute_environment distributed_type",
+    "the config of a Hugging Face model": "architectures transformers_version peft_type",
+    "a config of verl": "actor_rollout_ref",
+    "a config of Axolotl": "base_model",
+    "a config of Hydra": "hydra _target_",
+    "a config of ML-Agents": "behaviors",
+    "a config of rl_games": "params",
+    "a config of rsl_rl": "num_steps_per_env",
+    "the args.yml of an RL Zoo agent, whose config.yml can be read": "log_folder",
+}
 # A file with more options is a run's config.toml. The first release's name none as unused.
 _MOST_TYPED = 100
 # These leave a run's weights as they are.
@@ -36,18 +53,22 @@ INCIDENTAL_OPTIONS = (
 
 
 def read_given(keywords: dict[str, Any]) -> dict[str, Any]:
-    """Checked keywords, laid over the options of the files that they name."""
-    path = keywords.get("config")
-    given = _laid_over(_from_file(Path(path), keywords), keywords) if path else keywords
-    model = Path(given.get("warm_start") or "")
-    if kind_of_file(model) != SB3_MODEL:
-        return given
-    from ppo_mpi.config.sb3_model import read_sb3_model
-
-    found = read_sb3_model(model, given.get("normalize_obs"))
-    for note in found.notes:
-        log.warning(f"{model}: {note}")
-    return found.options | given
+    """Checked keywords, laid over the options of the file that they name."""
+    if not (path := keywords.get("config")):
+        return keywords
+    table = _table_in(read_text(path), path)
+    if Path(path).suffix.lower() in (".yml", ".yaml", ".json") and is_zoo_file(table):
+        with _naming(path):
+            return zoo_options(table, keywords, path)
+    options = revealed(_own_options(table, path))
+    if Path(path).name == CONFIG and holds_run(Path(path).parent):  # perhaps another's run wrote it
+        options.pop("trust", None)
+        origin = Origin.of(Path(path), keywords.get("trust", False))
+        origin.check(options, keywords, edited=options)
+    for key, value in options.get("env_kwargs", {}).items():
+        if isinstance(value, str) and re.fullmatch(r"(?i)true|false|-?\d+(\.\d+)?", value):
+            log.warning(f"{path}: {key}={value!r} is quoted, so the environment gets it as text.")
+    return _laid_over(options, keywords)
 
 
 def _laid_over(file: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
@@ -60,31 +81,42 @@ def _laid_over(file: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     return file | flags | ({"allow_unused": tuple(sorted(allowed))} if allowed else {})
 
 
-def _from_file(path: Path, keywords: dict[str, Any]) -> dict[str, Any]:
-    options = revealed(read_config(path, keywords))
-    if path.name == CONFIG and holds_run(path.parent):  # a run wrote it, and perhaps another's
-        options.pop("trust", None)
-        Origin.of(path, keywords.get("trust", False)).check(options, keywords, edited=options)
-    return options
+def read_config(path: str | Path) -> dict[str, Any]:
+    """The options in a file of our own, such as a run's config.toml."""
+    return options_in(read_text(path), path)
 
 
-def read_config(path: str | Path, flags: Mapping[str, Any] = {}) -> dict[str, Any]:
-    """The options in a TOML or YAML file. `flags` pick the entry of an RL Zoo file."""
-    return options_in(read_text(path), path, flags)
+def options_in(text: str, path: str | Path) -> dict[str, Any]:
+    return _own_options(_table_in(text, path), path)
 
 
-def options_in(text: str, path: str | Path, flags: Mapping[str, Any] = {}) -> dict[str, Any]:
+def _table_in(text: str, path: str | Path) -> dict[str, Any]:
     if not text.strip():
         raise UsageError(f"{path} is empty. Write options into it, or leave out --config.")
-    is_yaml = Path(path).suffix.lower() in (".yml", ".yaml")
-    table = (_read_yaml if is_yaml else _read_toml)(text, path)
+    readers = {".yml": _read_yaml, ".yaml": _read_yaml, ".json": _read_json}
+    table = readers.get(Path(path).suffix.lower(), _read_toml)(text, path)
+    if not (isinstance(table, dict) and all(isinstance(key, str) for key in table)):
+        raise UsageError(f"{path} holds no options. Write each as a key and its value.")
+    for kind, keys in _OF_OTHER_PROGRAMS.items():
+        for key in (key for key in keys.split() if key in table):
+            raise UsageError(
+                f"{path} is {kind}, by its key {key}. It cannot be read as options: write them "
+                "under their names here, which --help lists."
+            )
+    return table
+
+
+@contextmanager
+def _naming(path: str | Path) -> Iterator[None]:
     try:
-        if is_yaml and is_zoo_file(table):
-            options = zoo_options(table, dict(flags), path)
-        else:
-            options = read_options(_ungrouped(table))
+        yield
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
+
+
+def _own_options(table: dict[str, Any], path: str | Path) -> dict[str, Any]:
+    with _naming(path):
+        options = read_options(_ungrouped(table))
     for name, value in options.items():
         # In double quotes, "runs\new" holds a line break and "C:\temp" a tab.
         if OPTIONS[name].kind == "path" and re.search("[\b\f\n\r\t]", value or ""):
@@ -111,14 +143,29 @@ def _read_toml(text: str, path: str | Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         place, lines = re.search(r"line (\d+)", str(error)), text.rstrip("\n").split("\n")
         line = lines[min(int(place[1]), len(lines)) - 1] if place else lines[-1]
-        form = _YAML_NAME if re.match(r"\s*[\w/-]+:(\s|$)", line) else _TOML_FORM
+        form = _OTHER_NAME if re.match(r"\s*([\w/-]+:(\s|$)|\{)", line) else _TOML_FORM
         raise UsageError(
             f"{path} is not valid TOML: {error}. The line is {line.strip()[:80]!r}. "
             f"{_remedy(line) or form}"
         ) from None
 
 
-def _read_yaml(text: str, path: str | Path) -> dict[str, Any]:
+def _read_json(text: str, path: str | Path) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for key, count in Counter(key for key, _ in pairs).items():
+            if count > 1:
+                raise ValueError(f"{key} is given twice")
+        return dict(pairs)
+
+    try:
+        return json.loads(text, object_pairs_hook=without_repeats)
+    except (ValueError, RecursionError) as error:
+        line = text.split("\n")[error.lineno - 1] if isinstance(error, json.JSONDecodeError) else ""
+        remedy = "Double each backslash in a path." if "\\" in line else _remedy(line)
+        raise UsageError(f"{path} is not valid JSON: {error}. {remedy or _JSON_FORM}") from None
+
+
+def _read_yaml(text: str, path: str | Path) -> Any:
     from ruamel.yaml import YAML, YAMLError
 
     # YAML takes a non-breaking space after a colon for part of a word.
@@ -127,7 +174,7 @@ def _read_yaml(text: str, path: str | Path) -> dict[str, Any]:
     reader = YAML(typ="safe", pure=True)
     reader.Constructor = _yaml_constructor()
     try:
-        table = reader.load(text)
+        return reader.load(text)
     except (YAMLError, ValueError, TypeError, LookupError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         cause = " ".join(str(getattr(error, "problem", None) or error).split())
@@ -135,9 +182,6 @@ def _read_yaml(text: str, path: str | Path) -> dict[str, Any]:
         where = f" Line {mark.line + 1} is {line[:80]!r}." if mark and line else ""
         remedy = _remedy(line) or _YAML_FORM
         raise UsageError(f"{path} is not plain YAML: {cause}.{where} {remedy}") from None
-    if not (table and isinstance(table, dict) and all(isinstance(key, str) for key in table)):
-        raise UsageError(f"{path} holds no options. Write each as key: value.")
-    return table
 
 
 def _yaml_constructor() -> Any:
@@ -152,10 +196,16 @@ def _yaml_constructor() -> Any:
                     fault = "is given twice" if key.value in keys else "has no value"
                     raise ConstructorError(None, None, f"{key.value} {fault}", key.start_mark)
                 keys.append(key.value)
-                # In YAML 1.2 these are text, so `is_slippery: no` would be true to an environment.
-                if value.id == "scalar" and not value.style and value.value.lower() in _SWITCHES:
-                    value.tag = "tag:yaml.org,2002:bool"
+                if value.id == "scalar" and not value.style and value.tag.endswith(":str"):
+                    value.tag = "tag:yaml.org,2002:unquoted"
             super().flatten_mapping(node)
+
+        def construct_unquoted(self, node: Any) -> Any:
+            """To YAML 1.2, `no`, `None` and `(3, 4)` are text, and so true to an environment."""
+            with suppress(ValueError):
+                if node.value.lower() in WORDS or re.fullmatch(r"\(.*,.*\)", node.value):
+                    return literal(node.value)
+            return node.value
 
         def construct_ordered_dict(self, node: Any) -> dict[Any, Any]:
             """As the RL Zoo saves the config.yml of a trained agent."""
@@ -163,6 +213,7 @@ def _yaml_constructor() -> Any:
             return dict(pairs)
 
     for tag, construct in {
+        "unquoted": Constructor.construct_unquoted,
         "timestamp": Constructor.construct_yaml_str,
         "python/tuple": Constructor.construct_yaml_seq,
         "python/object/apply:collections.OrderedDict": Constructor.construct_ordered_dict,

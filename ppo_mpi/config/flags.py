@@ -81,7 +81,9 @@ def _parser() -> argparse.ArgumentParser:
             metavar += "|MODULE:NAME" if option.choices and option.kind == "callable" else ""
             metavar += "|PATTERN=NAME" if option.kind == "policies" else ""
             nargs = "*" if option.kind in _LISTS or option.several else None
-            add(flag_of(name), nargs=nargs, metavar=metavar, help=text)
+            # Given twice, a number or the widths are replaced, and names or pairs add up.
+            action = "extend" if nargs and option.kind not in ("ints", "floats") else "store"
+            add(flag_of(name), action=action, nargs=nargs, metavar=metavar, help=text)
     return parser
 
 

@@ -33,8 +33,8 @@ class Option:
     # The kind of task that it applies to; another kind refuses it. "gym" is any environment.
     task: Literal["gym", "one agent", "agents", "text"] | None = None
     needs: Needs | None = None
-    # What it helps to build again, which is why a policy file stores it.
-    builds: Literal["environment", "network"] | None = None
+    # What it helps to build again, which is why a policy file stores it. "critic": its units.
+    builds: Literal["environment", "network", "critic"] | None = None
     # With another value, weights of the same shape mean something else: a warm start must match it.
     must_match: bool = False
     # False if the kernels cover its default alone. For the network they keep their own list.
@@ -51,8 +51,16 @@ _ADAM = Needs("optimizer=adam", lambda config: config.optimizer == "adam")
 _ADAPTIVE = Needs("lr_schedule=adaptive", lambda config: config.lr_schedule == "adaptive")
 _GAUSSIAN = Needs("Gaussian actions", lambda config: config.has_log_std and not config.lm)
 _BUILT_IN_MODEL = Needs("the built-in model", lambda config: not (config.model or config.lm))
+_FRESH_MODEL = Needs(
+    "the built-in model, drawn anew",
+    lambda config: not (config.model or config.lm or config.warm_start),
+)
 _INVARIANT = Needs("batch_scaling=invariant", lambda config: config.batch_scaling == "invariant")
 _REPLAY = Needs("replay_iterations above 1", lambda config: config.replay_iterations > 1)
+_STACK = Needs(
+    "frame_stack, outside EnvPool",
+    lambda config: config.frame_stack > 1 and config.vector != "envpool",
+)
 _EPOCHS = Needs("a second epoch", lambda config: config.epochs > 1 or "epochs" in config.schedule)
 _DISCOUNTING = Needs(
     "an algo that learns values", lambda config: not config.has_groups or config.advantages
@@ -98,13 +106,14 @@ class Config:
     obs_keys: tuple[str, ...] = _run((), "words", "keys of a Dict observation to read; by default all", task="one agent", builds="environment", must_match=True)
     atari_preprocessing: bool = _run(False, "bool", "for ALE games: random no-op starts, 4 frames a step, 84 × 84 grey", task="one agent", builds="environment")
     frame_stack: int = _run(1, "int", "observations stacked into one", low=1, high=64, task="one agent", builds="environment", must_match=True)
+    frame_padding: tuple[float, ...] = _run((), "floats", "the frames before an episode's start: one number, or a flat observation; by default its first frame", task="one agent", needs=_STACK, builds="environment", must_match=True)
     episodic_life: bool = _run(False, "bool", "learn as if a drop in info['lives'] ended the episode", task="one agent", builds="environment")
     info_keys: tuple[str, ...] = _run((), "words", "info values logged as means over episode ends", change="resume", task="gym")
     env_restarts: int = _run(0, "int", "rebuild an environment that fails, up to this often in 10,000 of its steps", change="resume", low=0, high=10_000, task="one agent")
     check_env: str = _run("auto", "choice", "check the first resets and steps; auto tests the seeding only where that is quick", change="resume", choices=("auto", "always", "never"), task="gym")
     seed: int = _run(0, "int", "root of every random stream", low=0, high=2**63 - 1)
     out: str | None = _run(None, "path", "run folder; by default a new one under runs/")
-    config: str | None = _run(None, "path", "TOML or YAML file of options, or an RL Zoo file; flags beat it")
+    config: str | None = _run(None, "path", "TOML, YAML or JSON file of options, or an RL Zoo file; flags beat it")
     preset: str | None = _run("auto", "text", "tuned options: auto picks by environment, none turns them off", optional=True)
     resume: str | None = _run(None, "path", "run folder to continue; with a different out, a copy of it continues there")
     scratch: bool = _run(False, "bool", "resume in a temporary copy and leave the run folder untouched")
@@ -133,7 +142,7 @@ class Config:
     lr_schedule: str = _learning("constant", "choice", "linear decays the step size to 0 over total_steps; adaptive steers it by the KL", change="epoch", choices=("constant", "linear", "adaptive"))
     adaptive_kl: float = _learning(0.03, "float", "approx_kl that the adaptive step size aims at; it falls to 0 over total_steps", change="epoch", above=0, needs=_ADAPTIVE)
     schedule: dict[str, str] = _learning({}, "schedules", "live numbers by env step, linear between the points, such as clip=0:0.2,1e6:0", change="resume")
-    optimizer: Named = _learning("adam", "callable", "or module:function(named_parameters) that returns a torch optimiser, or several", choices=("adam",))
+    optimizer: Named = _learning("adam", "callable", "or module:function of the named parameters that returns torch optimisers, such as torch.optim:RMSprop(alpha=0.9)", choices=("adam",))
     weight_decay: float = _learning(0.0, "float", "decoupled weight decay, which makes Adam AdamW", change="epoch", low=0, needs=_ADAM)
     adam_epsilon: float = _learning(1e-5, "float", "added to Adam's denominator", above=0, needs=_ADAM)
     gamma: float = _learning(0.99, "float", "discount", change="iteration", low=0, high=1, needs=_DISCOUNTING)
@@ -146,9 +155,10 @@ class Config:
     max_grad_norm: float | None = _learning(0.5, "float", "largest norm of the gradient", change="epoch", above=0, optional=True)
     target_kl: float | None = _learning(None, "float", "end an iteration's updates at a minibatch whose KL exceeds this", change="epoch", above=0)
     normalize_obs: bool = _learning(False, "bool", "standardise vector observations with running moments", task="gym", builds="network", must_match=True)
-    normalize_reward: bool = _learning(False, "bool", "divide rewards by the running deviation of the discounted return")
+    clip_obs: float = _learning(10.0, "float", "largest size of a standardised observation", above=0, high=1e30, needs=_with("normalize_obs"), builds="network")
+    normalize_reward: bool = _learning(False, "bool", "divide rewards by the running deviation of the discounted return", builds="critic")
     normalize_advantage: bool = _learning(True, "bool", "standardise advantages over the whole rollout")
-    clip_reward: float | None = _learning(None, "float", "learn from rewards clipped to ± this; reported returns stay raw", above=0)
+    clip_reward: float | None = _learning(None, "float", "learn from rewards clipped to ± this; reported returns stay raw", above=0, builds="critic")
     recompute_advantages: bool = _learning(False, "bool", "recompute values and advantages before each epoch", task="gym", needs=_EPOCHS)
     ewma_decay: float = _learning(8 / 9, "float", "decay of the proximal policy per gradient step (ppo-ewma, ppg-ewma)", low=0, high=0.999999, needs=_EWMA)
     advantage_decay: float = _learning(0.0, "float", "decay of the advantage statistics per iteration", low=0, high=0.999999, needs=_with("normalize_advantage"))
@@ -165,6 +175,7 @@ class Config:
     value_hidden: tuple[int, ...] | None = _model(None, "ints", "the value network's widths, if they differ", low=1, high=2**14, task="gym", needs=_BUILT_IN_DUAL, builds="network", must_match=True)
     activation: str = _model("tanh", "choice", "nonlinearity of those layers", choices=("tanh", "relu", "elu", "silu", "gelu"), needs=_BUILT_IN_MODEL, builds="network", must_match=True)
     layer_norm: bool = _model(False, "bool", "a LayerNorm before each of those nonlinearities", task="gym", needs=_BUILT_IN_MODEL, builds="network", must_match=True)
+    orthogonal_init: bool = _model(True, "bool", "start from orthogonal weights; otherwise as torch's layers do by default", needs=_FRESH_MODEL)
     encoder: str = _model("auto", "choice", "image encoder; auto takes nature above 64 pixels a side", choices=("auto", "nature", "impala"), needs=_BUILT_IN_MODEL, builds="network")
     small_images: bool = _model(False, "bool", "read a grid with sides under 8 as an image, if there is no larger one; naming an encoder sets it", task="gym", builds="network")
     networks: str = _model("auto", "choice", "how policy and value share layers; auto is dual for vector observations", choices=("auto", "shared", "detached", "dual"), task="gym", builds="network")

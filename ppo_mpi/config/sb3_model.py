@@ -1,5 +1,6 @@
 """A Stable-Baselines3 .zip with an MLP policy, and the statistics of its VecNormalize."""
 
+import base64
 import io
 import json
 import pickle
@@ -7,9 +8,9 @@ import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +23,17 @@ _OF_AN_MLP = re.compile(
     r"log_std|(mlp_extractor\.(policy|value)_net\.\d+|action_net|value_net)\.(weight|bias)"
 )
 _USUAL_EXTRACTORS = ("FlattenExtractor", "CombinedExtractor")
-_OBSERVATION_CLIP = 10.0
+
+
+class Input(NamedTuple):
+    """The model's observation, or one key of it."""
+
+    # Of a Box: its low and high bounds, [2, ...].
+    bounds: np.ndarray | None
+    # Whether Stable-Baselines3 takes it for an image, and divides it by 255.
+    is_pixels: bool
+    # In the shape that VecNormalize saw: one frame's, if the frames were stacked after it.
+    moments: Moments = Moments()
 
 
 @dataclass(frozen=True)
@@ -31,29 +42,26 @@ class Sb3Model:
     policy: list[tuple[np.ndarray, np.ndarray]]
     value: list[tuple[np.ndarray, np.ndarray]]
     log_std: np.ndarray | None
-    activation: str
     # The class of the action space.
     actions: str
-    observations: Moments
+    # By key, in the order that the network reads them. Without a Dict the one key is empty.
+    inputs: dict[str, Input]
+    # Those under which its weights mean the same.
+    options: dict[str, Any]
     returns: Moments
-    # What a user should know about how it was read.
-    notes: list[str]
+    statistics_file: Path | None = None
 
     @property
-    def options(self) -> dict[str, Any]:
-        """Those under which its weights mean the same."""
-        hidden, value_hidden = (
-            tuple(len(bias) for _, bias in layers[:-1]) for layers in (self.policy, self.value)
-        )
-        return {
-            "hidden": hidden,
-            "value_hidden": None if value_hidden == hidden else value_hidden,
-            "activation": self.activation,
-            "normalize_obs": bool(self.observations.weight),
-            "networks": "dual",
-            "distribution": "gaussian",
-            "recurrent": None,
-        }
+    def observations(self) -> Moments:
+        """Flat, with an entry for each of the network's inputs."""
+        means, variances, weight = [], [], 0.0
+        for bounds, _, (weight, mean, variance) in self.inputs.values():
+            if not weight or bounds is None:
+                return Moments()
+            frames = np.floor_divide(bounds.shape[1:], mean.shape)
+            means.append(np.tile(mean, frames).ravel())
+            variances.append(np.tile(variance, frames).ravel())
+        return Moments(weight, np.concatenate(means), np.concatenate(variances))
 
 
 def read_sb3_model(path: Path, normalize_obs: bool | None) -> Sb3Model:
@@ -61,27 +69,47 @@ def read_sb3_model(path: Path, normalize_obs: bool | None) -> Sb3Model:
     with _reading(path, "a Stable-Baselines3 model"), zipfile.ZipFile(path) as archive:
         # Beside each pickled attribute, this JSON holds the same as text.
         data, tensors = json.loads(archive.read("data")), _torch_tensors(archive.read("policy.pth"))
-        activation, notes = _check_mlp(path, data, tensors), []
+        activation, settings = _check_mlp(path, data, tensors), data.get("policy_kwargs") or {}
         policy = _layers(tensors, "policy_net", "action_net")
         value = _layers(tensors, "value_net", "value_net")
         actions = _class_name(data["action_space"][":type:"])
-    if data.get("use_sde"):
-        notes.append("Its gSDE noise has no counterpart, so the deviation starts at log_std.")
-
-    observations = returns = Moments()
-    if file := _statistics_file(path) if data.get("_last_original_obs") is not None else None:
-        observations, returns, clip = _read_statistics(file)
-        notes.append(f"Its VecNormalize statistics are taken from {file}.")
-        if observations.weight and clip != _OBSERVATION_CLIP:
-            notes.append(f"It clipped observations at ±{clip:g}, and ppo_mpi does at ±10.")
-    elif data.get("_last_original_obs") is not None and normalize_obs is not False:
+        space = _read_pickle(base64.b64decode(data["observation_space"][":serialized:"]))
+        parts = space.state.get("spaces", {"": space})
+        inputs = {str(key): _input(part.state, settings) for key, part in parts.items()}
+    hidden, value_hidden = (tuple(len(b) for _, b in layers[:-1]) for layers in (policy, value))
+    was_normalized = data.get("_last_original_obs") is not None
+    options = {
+        "hidden": hidden,
+        "value_hidden": None if value_hidden == hidden else value_hidden,
+        "activation": activation,
+        "networks": "dual",
+        "distribution": "gaussian",
+        "recurrent": None,
+        "normalize_obs": False,
+        "normalize_reward": was_normalized,
+    }
+    log_std = None if data.get("use_sde") else tensors.get("log_std")
+    if log_std is not None:
+        options["log_std"] = min(max(float(settings.get("log_std_init", 0)), -10.0), 1.0)
+    model = Sb3Model(policy, value, log_std, actions, inputs, options, Moments())
+    if was_normalized and (file := _statistics_file(path)):
+        return _with_statistics(model, file)
+    if was_normalized and normalize_obs is not False:
         raise UsageError(
             f"{path} was trained under VecNormalize, whose statistics are not in the .zip. Put "
             f"the file that VecNormalize.save wrote at {path.with_suffix('.pkl')}. If it left "
             "observations raw, pass --no-normalize-obs."
         )
-    log_std = None if data.get("use_sde") else tensors.get("log_std")
-    return Sb3Model(policy, value, log_std, activation, actions, observations, returns, notes)
+    return model
+
+
+def _input(space: dict[str, Any], settings: dict[str, Any]) -> Input:
+    if "low" not in space:
+        return Input(None, False)
+    low, high = bounds = np.array([_numpy_array(space[side]) for side in ("low", "high")])
+    is_image = low.ndim == 3 and space["dtype"].arguments[0] == "u1"
+    is_image = is_image and not low.any() and (high == 255).all()
+    return Input(bounds, bool(is_image and settings.get("normalize_images", True)))
 
 
 @contextmanager
@@ -137,33 +165,31 @@ def _statistics_file(path: Path) -> Path | None:
     return next((place for place in places if place.is_file()), None)
 
 
-def _read_statistics(file: Path) -> tuple[Moments, Moments, float]:
-    """Of the observations and of the returns, and the limit of a normalised observation."""
+def _with_statistics(model: Sb3Model, file: Path) -> Sb3Model:
     with _reading(file, "the statistics of a VecNormalize"):
-        state = _read_pickle(file.read_bytes()).state
-        returns = _moments([state["ret_rms"]], state) if state["norm_reward"] else Moments()
+        state, inputs = _read_pickle(file.read_bytes()).state, dict(model.inputs)
+        options = {"normalize_obs": state["norm_obs"], "normalize_reward": state["norm_reward"]}
+        returns = _moments(state["ret_rms"], state) if state["norm_reward"] else Moments()
         returns = Moments(*(np.asarray(part).item() for part in returns))
-        if not state["norm_obs"]:
-            return Moments(), returns, _OBSERVATION_CLIP
-        parts = [state["obs_rms"]]
-        if type(state["obs_rms"]) is dict:
-            keys = list(state["observation_space"].state["spaces"])
-            if raw := [key for key in keys if key not in state["obs_rms"]]:
-                raise UsageError(
-                    f"{file} leaves the observation's {raw[0]!r} raw, and normalize_obs "
-                    "standardises all of it. Such a model cannot start a run."
-                )
-            parts = [state["obs_rms"][key] for key in keys]
-        return _moments(parts, state), returns, float(state["clip_obs"])
+        if state["norm_obs"]:
+            options["clip_obs"] = min(float(state["clip_obs"]), OPTIONS["clip_obs"].high or 0)
+            parts = state["obs_rms"] if type(state["obs_rms"]) is dict else {"": state["obs_rms"]}
+            for key, part in inputs.items():
+                if key not in parts:
+                    raise UsageError(
+                        f"{file} leaves the observation's {key!r} raw, and normalize_obs "
+                        "standardises all of it. Such a model cannot start a run."
+                    )
+                inputs[key] = part._replace(moments=_moments(parts[key], state))
+        model = replace(model, inputs=inputs, returns=returns, options=model.options | options)
+        if state["norm_obs"] and len(model.observations.mean) != model.policy[0][0].shape[1]:
+            raise UsageError(f"{file} is of other observations than the model. Put its own there.")
+    return replace(model, statistics_file=file)
 
 
-def _moments(parts: list[Any], settings: dict[str, Any]) -> Moments:
-    mean, variance = (
-        np.concatenate([_numpy_array(part.state[name]).ravel() for part in parts])
-        for name in ("mean", "var")
-    )
-    count = float(_numpy_array(parts[0].state["count"]))
-    return Moments(count, mean, variance + (settings["epsilon"] - EPSILON))
+def _moments(running: Any, settings: dict[str, Any]) -> Moments:
+    count, mean, variance = (_numpy_array(running.state[k]) for k in ("count", "mean", "var"))
+    return Moments(float(count), mean, variance + (settings["epsilon"] - EPSILON))
 
 
 class _Record(dict[Any, Any]):

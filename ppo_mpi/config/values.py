@@ -6,12 +6,14 @@ import numbers
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
+from ppo_mpi.config.literals import WORDS, literal
 from ppo_mpi.config.options import LIVE_OPTIONS, OPTIONS, Option
-from ppo_mpi.errors import UsageError, did_you_mean
+from ppo_mpi.errors import UsageError, did_you_mean, verbatim
 
 # From Stable-Baselines3 and its Zoo, CleanRL, RLlib, Tianshou, rsl_rl, rl_games and ppo_ewma.
 _THEIRS = {
@@ -51,6 +53,11 @@ _OURS = {theirs: ours for ours, names in _THEIRS.items() for theirs in names.spl
 _MINIBATCH_COUNTS = ("num_minibatches", "nminibatch", "nminibatches", "num_mini_batches")
 
 _NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
+_ENCLOSED = re.compile(r"""\[.*\]|\(.*,.*\)|\{.*\}|'.*'""", re.DOTALL)
+# Numbers with a bare comma or an open bracket, or a value that runs into the next pair.
+_GARBLED = re.compile(
+    r"[(\[]?[-.\d]+(,[-.\d ]*)+|(?:[-+.\d_e]+|true|false)[,; ]+\w+=.*", re.IGNORECASE
+)
 # Quoted text, an opening bracket with the space before it, or any one character.
 _TOKEN = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"| ?\(|.""", re.DOTALL)
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
@@ -160,6 +167,8 @@ def _number(value: Any) -> Decimal:
 
 def _whole(value: Any) -> int:
     number = _number(value)
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", value.strip()):
+        raise _Unreadable("has a point that may mark thousands. Write it like 1000 or 1_000.")
     if number != number.to_integral_value():
         raise _Unreadable("is not a whole number. Round it.")
     return int(number)
@@ -180,9 +189,20 @@ def _int(value: Any, option: Option) -> int:
 
 
 def _ints(value: Any, option: Option) -> tuple[int, ...]:
-    if re.search(r"\d,0\d", str(value)):
-        raise _Unreadable("has a comma inside a number. Write it like 1024 or 1_024.")
+    for text in value if isinstance(value, list) else [value]:
+        if isinstance(text, str) and has_thousands(text, option):
+            raise _Unreadable(
+                "may have a comma inside a number. Write one like 1536 or 1_536, and put a space "
+                "between two."
+            )
     return _several(_int)(value, option)
+
+
+def has_thousands(text: str, option: Option) -> bool:
+    """Whether a comma between values may be inside one: 1,024 or 1,536, but no width is 64,128."""
+    joined = (int(a + b) for a, b in re.findall(r"(?<![\d.])(\d{1,3}),(?=(\d{3})\b)", text))
+    fits = option.kind == "ints" and any(number <= (option.high or 0) for number in joined)
+    return fits or bool(re.search(r"\d,0\d", text))
 
 
 def _float(value: Any, option: Option) -> float:
@@ -203,7 +223,7 @@ def _text(value: Any, option: Option) -> str:
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(value, str) or not value.strip():
         raise _Unreadable("must be text, and not empty.")
-    return value
+    return verbatim(value)
 
 
 def _path(value: Any, option: Option) -> str:
@@ -276,7 +296,7 @@ def _curve(name: str, typed: Any) -> str:
         raise _Unreadable("must list env steps from 0 up, in rising order.")
     for _, number in pairs:
         # A clip range may close as a run goes on, though no run can start without one.
-        closes = name == "clip" and values and _number(number) == 0
+        closes = name in ("clip", "value_clip") and values and _number(number) == 0
         values.append(0.0 if closes else read_value(name, str(_number(number))))
     return ",".join(f"{step}:{value!r}" for step, value in zip(steps, values, strict=True))
 
@@ -308,20 +328,33 @@ def _table(value: Any, option: Option) -> dict[str, Any]:
     if not isinstance(words, (list, tuple)) or not all(isinstance(w, str) for w in words):
         raise _Unreadable(advice)
     if words and words[0].lstrip().startswith("{"):
-        try:
-            return dict(json.loads(" ".join(words)))
-        except ValueError:
-            raise _Unreadable(advice) from None
+        if not isinstance(table := _typed(" ".join(words)), dict):
+            raise _Unreadable(advice)
+        return table
     if not all("=" in word for word in words):
         raise _Unreadable(advice)
-    return {key: _literal(text) for key, text in (word.split("=", 1) for word in words)}
+    pairs = [word.split("=", 1) for word in words]
+    if len(table := {key.strip(): _typed(text) for key, text in pairs}) < len(pairs):
+        raise _Unreadable("has a key twice. Keep one.")
+    return table
 
 
-def _literal(text: str) -> Any:
-    try:
-        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-    except ValueError:
-        return text
+def _typed(text: str) -> Any:
+    """A value as JSON or Python would read it. What neither reads as one is text."""
+    word = text.strip().replace("−", "-")
+    with suppress(ValueError):
+        return json.loads(word)
+    if word.lower() in WORDS:
+        return WORDS[word.lower()]
+    if _NUMBER.fullmatch(word) or _ENCLOSED.fullmatch(word):
+        with suppress(ValueError):  # as for 007, which is a name
+            return literal(word)
+    if _GARBLED.fullmatch(word):
+        raise _Unreadable(
+            f"has {text!r}, which is no one value. Write 0.5, 10_000 or (3,4), give each pair as a "
+            """word of its own, or mark text with quotes, as in 'key="3,4"'."""
+        )
+    return text
 
 
 def _words(text: str) -> list[str]:

@@ -1,9 +1,10 @@
 """Translate the hyperparameters of the RL Zoo, which are those of Stable-Baselines3's PPO."""
 
-import ast
+import re
 from typing import Any
 
 from ppo_mpi.base.messages import log
+from ppo_mpi.config.literals import literal
 from ppo_mpi.config.options import OPTIONS, Config
 from ppo_mpi.config.values import read_options, read_value
 from ppo_mpi.errors import UsageError, did_you_mean
@@ -16,32 +17,58 @@ _RENAMED = {
 }
 _MAY_DECAY = {"learning_rate": "lr", "clip_range": "clip", "clip_range_vf": "value_clip"}
 _TRANSLATED = ("policy", "policy_kwargs", "normalize", "env_wrapper", "monitor_kwargs")
-# A run goes on without these, since they change neither the task nor the shape of the network.
-_UNMATCHED = ("use_sde", "sde_sample_freq", "callback", "stats_window_size", "tensorboard_log")
-_UNMATCHED_IN_POLICY = ("ortho_init", "full_std", "use_expln", "optimizer_class")
+_WITHOUT_COUNTERPART = ("use_sde", "sde_sample_freq", "callback", "vec_env_wrapper")
+_ZOO_KEYS = (*_RENAMED, *_MAY_DECAY, *_TRANSLATED, *_WITHOUT_COUNTERPART)
+_NAMED_ALIKE = {"gamma", "gae_lambda", "batch_size", "ent_coef", "vf_coef", "max_grad_norm"}
+_NAMED_ALIKE |= {"normalize_advantage", "target_kl", "frame_stack", "env_kwargs", "env", "seed"}
+# With these values, each asks for what happens here anyway.
+_AS_HERE: dict[str, Any] = {
+    **{"use_sde": False, "stats_window_size": 100, "clip_reward": 10, "epsilon": 1e-8},
+    **{"enable_critic_lstm": True, "shared_lstm": False, "n_lstm_layers": 1},
+    **{"noop_max": 30, "frame_skip": 4, "screen_size": 84, "net_arch": []},
+}
 _POLICIES = ("mlp", "cnn", "multiinput")
-_ZOO_KEYS = (*_RENAMED, *_MAY_DECAY, *_TRANSLATED, *_UNMATCHED)
 # Stable-Baselines3's defaults, where they differ from ours.
 _DEFAULTS = {"preset": None, "num_envs": 1, "rollout_steps": 2048, "batch_size": 64, "epochs": 10}
 _ATARI_WRAPPER = "stable_baselines3.common.atari_wrappers.AtariWrapper"
+_RMSPROP_TF_LIKE = "stable_baselines3.common.sb2_compat.rmsprop_tf_like:RMSpropTFLike"
 
 
 def is_zoo_file(table: dict[str, Any]) -> bool:
     """It has an entry for each environment, or is one such entry."""
-    values = table.values()
-    entries = [v for v in values if isinstance(v, dict)] if _has_entries(table) else [table]
-    return any(key in _ZOO_KEYS and key not in OPTIONS for entry in entries for key in entry)
+    if _has_entries(table):
+        is_entry = (re.fullmatch(r".+-v\d+|default|atari", name) for name in table)
+        return any(is_entry) or any(map(_is_entry, table.values()))
+    return _is_entry(table)
+
+
+def _is_entry(table: dict[str, Any]) -> bool:
+    """Many programs have a learning_rate, so that counts only among the Zoo's own keys."""
+    is_all_zoo = table.keys() <= {*_ZOO_KEYS, *_NAMED_ALIKE} and table.keys() & {*_ZOO_KEYS}
+    return bool(is_all_zoo or table.keys() & {"n_timesteps", "n_envs", "n_steps", "policy_kwargs"})
 
 
 def zoo_options(table: dict[str, Any], flags: dict[str, Any], path: object) -> dict[str, Any]:
-    """The options for the environment that `flags` name. Those flags will be laid over them."""
+    """The options for the environment that `flags` name, with those flags laid over them."""
     name, entry = _entry_for(table, flags.get("env"), path) if _has_entries(table) else ("", table)
     if not (name or "env" in flags or "env" in entry):
-        raise UsageError("it does not name its environment. Give it with --env.")
-    translation = _Translation(dict(entry), flags)
-    if unmatched := ", ".join(translation.unmatched):
-        log.warning(f"{path}: These have no counterpart, and the run goes without: {unmatched}.")
-    return translation.options | ({} if "env" in flags or not name else {"env": name})
+        raise UsageError("it is an RL Zoo entry that names no environment. Give it with --env.")
+    translation, allowed = _Translation(dict(entry), flags), flags.get("allow_unused", ())
+    if unmatched := {k: v for k, v in translation.unmatched.items() if k not in allowed}:
+        listed = ", ".join(f"{key}={value}" for key, value in unmatched.items())
+        hint = did_you_mean(next(iter(unmatched)), {*_ZOO_KEYS, *_NAMED_ALIKE} - unmatched.keys())
+        raise UsageError(
+            f"PPO here has no counterpart of {listed}.{hint} To train without, name "
+            f"{', '.join(unmatched)} in --allow-unused."
+        )
+    if not name and entry.keys() - _NAMED_ALIKE == {"learning_rate"}:
+        log.warning(f"{path} is read as an RL Zoo entry, over the defaults of Stable-Baselines3.")
+    options = translation.options | ({"env": name} if name else {})
+    # One entry may serve many environments, as a preset does.
+    joined: dict[str, Any] = {"allow_unused": (*allowed, *sorted(options.keys() - flags.keys()))}
+    if flags.get("schedule"):
+        joined["schedule"] = options.get("schedule", {}) | flags["schedule"]
+    return options | flags | joined
 
 
 def _has_entries(table: dict[str, Any]) -> bool:
@@ -71,24 +98,18 @@ def _entry_for(table: dict[str, Any], env: Any, path: object) -> tuple[str, Any]
 class _Translation:
     def __init__(self, entry: dict[str, Any], flags: dict[str, Any]) -> None:
         self.options: dict[str, Any] = dict(_DEFAULTS)
-        self.unmatched: list[str] = []
+        self.unmatched: dict[str, Any] = {}
         self._flags = flags
         decaying = {ours: entry.pop(key) for key, ours in _MAY_DECAY.items() if key in entry}
+        entry.pop("sde_sample_freq", None)  # use_sde answers for it
         self._policy(entry.pop("policy", "MlpPolicy"), entry.pop("policy_kwargs", None), entry)
         self._normalize(entry.pop("normalize", False))
         self._wrappers(entry.pop("env_wrapper", None) or [])
         monitor = _table(entry.pop("monitor_kwargs", None), "monitor_kwargs")
-        if "info_keywords" in monitor:
-            self.options["info_keys"] = monitor.pop("info_keywords")
-        self._go_without(monitor, tuple(monitor))
-        self._go_without(entry, _UNMATCHED)
-        if unknown := [str(key) for key in entry if key not in (*_RENAMED, *OPTIONS)]:
-            hint = did_you_mean(unknown[0], (*_ZOO_KEYS, *OPTIONS))
-            raise UsageError(
-                f"PPO here has no counterpart of {', '.join(unknown)}.{hint} Use a copy of the "
-                "file without."
-            )
-        self.options |= {_RENAMED.get(key, key): value for key, value in entry.items()}
+        self._take(monitor, info_keywords="info_keys")
+        self._go_without(monitor)
+        self._take(entry, **_RENAMED, **{name: name for name in OPTIONS})
+        self._go_without(entry)
         self.options = options = read_options(self.options)
         if options.get("target_kl"):
             options["target_kl"] *= 1.5  # where Stable-Baselines3 stops
@@ -98,34 +119,31 @@ class _Translation:
         largest = sizes["num_envs"] * sizes["rollout_steps"] * sizes.get("replay_iterations", 1)
         options["batch_size"] = min(options["batch_size"], largest)
 
-    def _go_without(self, table: dict[str, Any], keys: tuple[str, ...]) -> None:
-        for key in (key for key in keys if key in table):
-            value = table.pop(key)
-            if (key, value) not in (
-                ("use_sde", False),
-                ("ortho_init", True),
-                ("sde_sample_freq", -1),
-            ):
-                self.unmatched.append(f"{key}={value}")
+    def _take(self, table: dict[str, Any], **ours: str) -> None:
+        self.options |= {name: table.pop(key) for key, name in ours.items() if key in table}
+
+    def _go_without(self, table: dict[Any, Any]) -> None:
+        self.unmatched |= {str(k): v for k, v in table.items() if v != _AS_HERE.get(k, ...)}
 
     def _constant_or_linear(self, name: str, value: Any) -> None:
         is_linear = isinstance(value, str) and value.startswith("lin_")
         self.options[name] = read_value(name, value[4:] if is_linear else value)
         given = self.options | self._flags
-        if not is_linear or name in self._flags.get("schedule", {}):
+        if not is_linear or given[name] is None or name in self._flags.get("schedule", {}):
+            return
+        if name == "lr" and "lr_schedule" in self._flags:
             return
         if not (steps := given.get("total_steps", Config.total_steps)):
-            self.unmatched.append(f"{value} as a decay, which needs total_steps")
-        elif name == "lr":
+            raise UsageError(f"{value} decays over total_steps, which is none. Give --total-steps.")
+        if name == "lr":
             self.options["lr_schedule"] = "linear"
-        elif name == "value_clip" or "schedule" in self._flags:
-            self.unmatched.append(f"{value} as a decay of {name}")
         else:
-            self.options["schedule"] = read_value("schedule", {name: {0: given[name], steps: 0}})
+            decay = read_value("schedule", {name: {0: given[name], steps: 0}})
+            self.options["schedule"] = self.options.get("schedule", {}) | decay
 
     def _policy(self, policy: Any, typed: Any, entry: dict[str, Any]) -> None:
-        kind = str(policy).lower().removesuffix("policy")
-        if kind.removesuffix("lstm") not in _POLICIES and "model" not in self._flags:
+        kind, has_model = str(policy).lower().removesuffix("policy"), "model" in self._flags
+        if kind.removesuffix("lstm") not in _POLICIES and not has_model:
             raise UsageError(
                 f"policy={policy} has no counterpart. Write MlpPolicy, or give a --model."
             )
@@ -133,29 +151,37 @@ class _Translation:
         if kind.endswith("lstm"):
             options |= {"recurrent": "lstm", "rollout_steps": 128, "batch_size": 128}
             options["memory_size"] = settings.pop("lstm_hidden_size", 256)
-            self._go_without(settings, ("enable_critic_lstm", "shared_lstm", "n_lstm_layers"))
+        # These shape only the noise of gSDE, and with it so does log_std_init.
+        for key in "full_std", "use_expln", *["log_std_init"] * bool(entry.get("use_sde")):
+            settings.pop(key, None)
+        self._take(settings, log_std_init="log_std", ortho_init="orthogonal_init")
+        self._optimizer(settings)
+        if has_model:  # it stands for all that describes the layers
+            return
         if kind.startswith("cnn"):
             options["encoder"] = "nature"
-            self._go_without(settings, ("net_arch", "activation_fn"))  # layers after the encoder
-        if entry.get("use_sde"):  # it then scales each weight of the noise, not the action
-            self._go_without(settings, ("log_std_init",))
-        if "log_std_init" in settings:
-            options["log_std"] = settings.pop("log_std_init")
+            settings.pop("activation_fn", None)  # of net_arch, the layers after the encoder
         if "activation_fn" in settings:
             self._activation(str(settings.pop("activation_fn")))
-        if "net_arch" in settings:
+        if "net_arch" in settings and not kind.startswith("cnn"):
             self._widths(settings.pop("net_arch"))
-        optimizer = _table(settings.pop("optimizer_kwargs", None), "optimizer_kwargs")
-        if "eps" in optimizer:
-            options["adam_epsilon"] = optimizer.pop("eps")
-        self._go_without(optimizer, tuple(optimizer))
-        self._go_without(settings, _UNMATCHED_IN_POLICY)
-        if settings and "model" not in self._flags:
-            raise UsageError(
-                f"policy_kwargs has {', '.join(map(str, settings))}, with no counterpart. Give a "
-                "network with --model, or use a copy of the file without."
-            )
-        self._go_without(settings, tuple(settings))
+        self._go_without(settings)
+
+    def _optimizer(self, settings: dict[str, Any]) -> None:
+        typed, given = settings.pop("optimizer_class", None), settings.pop("optimizer_kwargs", None)
+        if "optimizer" in self._flags:
+            return
+        keywords = _table(given, "optimizer_kwargs")
+        module, _, name = str(typed or "Adam").rpartition(".")
+        of_torch = module in ("", "optim", "th.optim", "torch.optim")
+        if of_torch and name == "Adam" and keywords.keys() <= {"eps"}:
+            # Stable-Baselines3 has our default only while it is given no optimizer_kwargs.
+            self.options |= {} if given is None else {"adam_epsilon": keywords.get("eps", 1e-8)}
+            return
+        named = f"{'torch.optim' if of_torch else module}:{name}"
+        self.options["optimizer"] = _call(
+            _RMSPROP_TF_LIKE if name == "RMSpropTFLike" else named, keywords
+        )
 
     def _activation(self, typed: str) -> None:
         choices, name = OPTIONS["activation"].choices, typed.rpartition(".")[2].lower()
@@ -183,7 +209,9 @@ class _Translation:
         settings = {} if str(typed).lower() == "true" else _table(typed, "normalize")
         self.options["normalize_obs"] = settings.pop("norm_obs", True)
         self.options["normalize_reward"] = settings.pop("norm_reward", True)
-        self._go_without(settings, tuple(settings))
+        self._take(settings, clip_obs="clip_obs")
+        settings.pop("gamma", None)  # the Zoo puts the algorithm's in its place
+        self._go_without(settings)
 
     def _wrappers(self, typed: Any) -> None:
         for item in typed if isinstance(typed, list) else [typed]:
@@ -198,23 +226,23 @@ class _Translation:
                 self.options["atari_preprocessing"] = True
                 self.options["episodic_life"] = arguments.pop("terminal_on_life_loss", True)
                 self.options["clip_reward"] = 1 if arguments.pop("clip_reward", True) else None
-                self.unmatched.append("AtariWrapper's FIRE at each reset")
-                self._go_without(arguments, tuple(arguments))
+                log.warning("Unlike AtariWrapper, atari_preprocessing leaves FIRE to the policy.")
+                self._go_without(arguments)
             else:
-                call = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
-                wrapper = ":".join(name.rsplit(".", 1)) + (f"({call})" if call else "")
+                wrapper = _call(":".join(name.rsplit(".", 1)), arguments)
                 self.options.setdefault("wrappers", []).append(wrapper)
+
+
+def _call(name: str, keywords: dict[str, Any]) -> str:
+    listed = ", ".join(f"{key}={value!r}" for key, value in keywords.items())
+    return f"{name}({listed})" if listed else name
 
 
 def _table(typed: Any, key: str) -> dict[Any, Any]:
     """From YAML's own mapping, or from a Python expression, which is parsed and never run."""
     try:
-        value = (
-            _value(ast.parse(" ".join(typed.split()), mode="eval").body)
-            if isinstance(typed, str)
-            else typed
-        )
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        value = literal(" ".join(typed.split())) if isinstance(typed, str) else typed
+    except ValueError:
         value = ...
     if value is not None and not isinstance(value, dict):
         raise UsageError(
@@ -222,22 +250,3 @@ def _table(typed: Any, key: str) -> dict[Any, Any]:
             "names such as nn.ReLU: no code in it is run."
         )
     return dict(value or {})
-
-
-def _value(node: Any) -> Any:
-    match node:
-        case ast.Call(func=ast.Name(id="dict"), args=[]) if all(k.arg for k in node.keywords):
-            return {item.arg: _value(item.value) for item in node.keywords}
-        case ast.Dict():
-            return {_value(k): _value(v) for k, v in zip(node.keys, node.values, strict=True)}
-        case ast.List() | ast.Tuple():
-            return [_value(item) for item in node.elts]
-        case ast.BinOp(left=ast.List(), op=ast.Mult(), right=ast.Constant(value=int(count))) if (
-            count < 100
-        ):
-            return _value(node.left) * count
-        case ast.Name():
-            return node.id
-        case ast.Attribute(value=ast.Name() | ast.Attribute()):
-            return f"{_value(node.value)}.{node.attr}"
-    return ast.literal_eval(node)

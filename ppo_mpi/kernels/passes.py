@@ -14,7 +14,7 @@ from ppo_mpi.kernels.beta import BETA, concentrations
 from ppo_mpi.kernels.recurrent import cell
 from ppo_mpi.kernels.tape import Matrix, Parameter, Tape
 from ppo_mpi.kernels.weights import Model
-from ppo_mpi.nets.network import LOG_STD, OBSERVATION_CLIP, Node
+from ppo_mpi.nets.network import LOG_STD, Node
 
 FAMILIES = {"gaussian": heads.GAUSSIAN, "tanh": heads.TANH_GAUSSIAN, "beta": BETA}
 # What the kernels cover of the options that name a part of the network. Any other takes torch.
@@ -146,7 +146,7 @@ class Forward:
     def _observations(self) -> Matrix:
         tape, spec = self._tape, self._model.spec
         width = spec.codecs.observation.features
-        limit = tape.constant(OBSERVATION_CLIP if spec.config.normalize_obs else np.inf)
+        limit = tape.constant(spec.config.clip_obs if spec.config.normalize_obs else np.inf)
         mean, scale = (Matrix(row, width, 0) for row in self._model.normalizer)
         x = tape.rows(width)
         tape.call(layers.standardize, tape.array("obs", width), mean, scale, limit, x)

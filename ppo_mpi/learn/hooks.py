@@ -16,7 +16,6 @@ from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.rollout import ExtraRewards, Rollout
 from ppo_mpi.learn.state import PolicyState, RunState
 from ppo_mpi.nets.codecs import MASK_KEY, Observations
-from ppo_mpi.nets.network import OBSERVATION_CLIP
 from ppo_mpi.nets.user_modules import load_hook
 
 
@@ -130,7 +129,7 @@ class RolloutHooks:
         if self._config.normalize_obs and "vector" in obs:
             mean, scale = self._policy.normalizer
             inputs["vector"] = ((obs["vector"] - mean) * scale).clip(
-                -OBSERVATION_CLIP, OBSERVATION_CLIP
+                -self._config.clip_obs, self._config.clip_obs
             )
         for image in rollout.codec.images if rollout.codec else ():
             inputs[image.key] = (obs[image.key] * np.float32(image.scale)).transpose(0, 3, 1, 2)

@@ -62,7 +62,12 @@ class Learner:
 
     def begin_iteration(self, rollouts: list[Rollout], report: Report) -> None:
         """Takes a rollout for each of this rank's shards, and the report of all shards."""
-        self.policy.returns = merge_moments([self.policy.returns, report.returns])
+        returns = self.policy.returns = merge_moments([self.policy.returns, report.returns])
+        if self.policy.has_raw_values and returns.weight and returns.variance > 0:
+            self.policy.has_raw_values, factor = False, float(1 / returns.deviation)
+            self.policy.scale_values(factor)
+            for steps in (rollout.steps for rollout in rollouts):
+                steps |= {name: factor * steps[name] for name in ("value", "next_value")}
         self._phases = self._algorithm.phases(rollouts)
 
     def next_epoch(self) -> EpochData | None:

@@ -107,6 +107,8 @@ class PolicyState:
     observations: Moments = field(default_factory=Moments)
     returns: Moments = field(default_factory=Moments)
     advantages: Moments = field(default_factory=Moments)
+    # Whether a warm start's critic still waits for the deviation that the rewards are divided by.
+    has_raw_values: bool = False
 
     @property
     def steps(self) -> int:
@@ -124,6 +126,11 @@ class PolicyState:
         self.observations = moments
         if self.normalized:
             self.normalized.set_normalizer(*self.normalizer)
+
+    def scale_values(self, factor: float) -> None:
+        tensors, heads = self.backend.tensors(), ("value_head.", "auxiliary_head.")
+        scaled = {n: a * np.float32(factor) for n, a in tensors.items() if n.startswith(heads)}
+        self.backend.load_tensors(tensors | scaled)
 
     def state_dict(self) -> dict[str, Any]:
         """Its parts of a checkpoint, where `run` also holds the RunState."""

@@ -12,7 +12,7 @@ from ppo_mpi.errors import UsageError
 from ppo_mpi.nets.codecs import MASK_KEY
 from ppo_mpi.nets.distributions import Distribution
 from ppo_mpi.nets.layers import Encoder, Memory, orthogonal
-from ppo_mpi.nets.network import OBSERVATION_CLIP, POLICY_GAIN, VALUE_GAIN, ModelSpec, Torso
+from ppo_mpi.nets.network import POLICY_GAIN, VALUE_GAIN, ModelSpec, Torso
 
 
 class Assessor(nn.Module, ABC):
@@ -132,7 +132,7 @@ class ActorCritic(Assessor):
         inputs = dict(obs)
         if self.spec.config.normalize_obs and "vector" in obs:
             vector = (obs["vector"] - self.obs_mean) * self.obs_scale
-            inputs["vector"] = vector.clamp(-OBSERVATION_CLIP, OBSERVATION_CLIP)
+            inputs["vector"] = vector.clamp(-self.spec.config.clip_obs, self.spec.config.clip_obs)
         for key, scale in self._images:
             # Not `to`: torch 2.6 cannot export a change in place to its result.
             pixels = torch.empty_like(obs[key], dtype=pixel_type).copy_(obs[key])

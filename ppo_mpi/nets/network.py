@@ -23,7 +23,6 @@ from ppo_mpi.config.values import read_options
 from ppo_mpi.nets.codecs import Codecs, ObservationCodec
 from ppo_mpi.nets.spaces import space_from_json, space_to_json
 
-OBSERVATION_CLIP = 10.0
 _STORED = [name for name, option in OPTIONS.items() if option.builds]
 HIDDEN_GAIN, POLICY_GAIN, VALUE_GAIN = math.sqrt(2), 0.01, 1.0
 LAYER_NORM_EPSILON = 1e-5
@@ -236,6 +235,16 @@ def initial_tensors(spec: ModelSpec) -> dict[str, np.ndarray]:
             if node.kind == "cell":  # as in `Memory`
                 bias[node.width : 2 * node.width] = 1
     return tensors
+
+
+def uniform_layers(tensors: dict[str, np.ndarray], seed: int) -> dict[str, np.ndarray]:
+    """Linear and convolutional layers as torch draws them: within ±1/√(inputs), biases too."""
+    rng, drawn = stream(seed, "uniform weights"), {}
+    for name in sorted(n for n in tensors if n.endswith(".weight") and tensors[n].ndim > 1):
+        bound = 1 / math.sqrt(tensors[name][0].size)
+        for part in name, f"{name.removesuffix('weight')}bias":
+            drawn[part] = rng.uniform(-bound, bound, tensors[part].shape).astype(np.float32)
+    return tensors | drawn
 
 
 def _orthogonal(rng: np.random.Generator, rows: int, columns: int) -> np.ndarray:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ppo_mpi.base.encoding import encode, storable_copy
 from ppo_mpi.base.streams import borrowed_global_generators, derived_seed
 from ppo_mpi.base.trees import tree_map
+from ppo_mpi.config.literals import split_call
 from ppo_mpi.config.naming import check_signature, load_named, name_of
 from ppo_mpi.config.options import HOOKS, Config
 from ppo_mpi.errors import UsageError
@@ -103,8 +104,10 @@ class UserOptimizer:
     def __init__(self, config: Config, named: dict[str, "Tensor"]) -> None:
         self._config, self._named = config, named
         self._name = f"optimizer={name_of(config.optimizer)}"
-        self._factory = load_named(config.optimizer, "optimizer")
-        check_signature(self._factory, "optimizer", "named_parameters")
+        name, self._arguments, self._keywords = split_call(config.optimizer, "optimizer")
+        self._factory = load_named(name, "optimizer")
+        if not (self._arguments or self._keywords):
+            check_signature(self._factory, "optimizer", "named_parameters")
         phases = ["policy", "auxiliary"] if config.has_auxiliary_phase else ["policy"]
         self._optimizers = {phase: self._made() for phase in phases}
         groups = self._groups("policy")
@@ -155,7 +158,15 @@ class UserOptimizer:
     def _made(self) -> list["Optimizer"]:
         import torch
 
-        made = self._factory([item for item in self._named.items() if item[1].numel()])
+        named = [item for item in self._named.items() if item[1].numel()]
+        try:
+            made = self._factory(named, *self._arguments, **self._keywords)
+        except (TypeError, ValueError) as error:
+            if not (self._arguments or self._keywords):
+                raise
+            raise UsageError(
+                f"{self._name} cannot be made: {error}. Check its arguments."
+            ) from None
         optimizers = list(made) if isinstance(made, (list, tuple)) and made else [made]
         for optimizer in optimizers:
             if not isinstance(optimizer, torch.optim.Optimizer):

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -41,7 +40,7 @@ from ppo_mpi.run.edits import edited_options
 from ppo_mpi.run.failures import DEBUG_VARIABLE, DIVERGED, IN_ROLLOUT, IN_UPDATE
 from ppo_mpi.run.folder import RunFolder, check_free
 from ppo_mpi.tasks.gym.adapters import with_built_env
-from ppo_mpi.tasks.policy_file import StoredPolicy
+from ppo_mpi.tasks.warm_start import with_inherited
 
 Row = dict[str, Any]
 _PYTHON_OBJECTS = [n for n, o in OPTIONS.items() if o.kind in ("callable", "callables", "table")]
@@ -154,18 +153,10 @@ def _open(keywords: dict[str, Any], ranks: int, console: Console) -> RunStart:
         raise UsageError("scratch continues a run in a copy. Name the run with --resume.")
     elif given.get("force"):
         raise UsageError("force settles a resume's options. Name the run with --resume.")
-    config = resolve(_widths_of_warm_start(given) | given, ranks)
+    config = resolve(with_inherited(given), ranks)
     if out:
         check_free(out)
     return RunStart(config, _as_stored(given), ChangesState(script=script_for(config)), out)
-
-
-def _widths_of_warm_start(given: dict[str, Any]) -> dict[str, Any]:
-    """Its weights fit no others, and a preset's may have changed since they were trained."""
-    if given.get("warm_start") and not (given.get("model") or given.get("lm")):
-        with suppress(UsageError):  # the task reports it, or reads it as another kind of file
-            return {"hidden": StoredPolicy.read(Path(given["warm_start"])).hidden}
-    return {}
 
 
 def _continue(

@@ -12,7 +12,7 @@ from ppo_mpi.learn.hooks import RolloutHooks
 from ppo_mpi.learn.state import PolicyState, RunState
 from ppo_mpi.nets.backend import Backend
 from ppo_mpi.nets.codecs import Codecs
-from ppo_mpi.nets.network import ModelSpec
+from ppo_mpi.nets.network import ModelSpec, uniform_layers
 from ppo_mpi.nets.user_modules import UserModules
 from ppo_mpi.parallel.world import World
 from ppo_mpi.tasks.evaluation import Evaluator, Rules, evaluate
@@ -49,6 +49,10 @@ class ActorCriticTask:
         if self.config.warm_start:
             path = Path(self.config.warm_start)
             warm_start(path, self.policies, self._specs, self._agents, self._world)
+        elif not (self.config.orthogonal_init or self.config.model):
+            for name, spec in self._specs.items():
+                backend = self.policies[name].backend
+                backend.load_tensors(uniform_layers(backend.tensors(), spec.config.seed))
 
     def evaluate(self) -> dict[str, float | None]:
         results = evaluate(self._evaluator, self._world)

@@ -21,7 +21,7 @@ from ppo_mpi.nets.network import ModelSpec, graph_of, initial_tensors
 RESTATED = {
     "learn.losses": "25d0c74e652d",
     "nets.distributions": "598a3311ce0c",
-    "nets.actor_critic": "20800544ec93",
+    "nets.actor_critic": "fe78918caa04",
     "nets.layers": "93657496642e",
 }
 _OWN_HOMES = ("ppo_mpi", "torch", "builtins", "types", "typing", "collections", "abc")

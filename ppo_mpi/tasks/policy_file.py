@@ -9,14 +9,14 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from ppo_mpi.base.bundles import NOTED, read_bundle, write_bundle
-from ppo_mpi.base.encoding import Arrays, decode
+from ppo_mpi.base.encoding import Arrays
 from ppo_mpi.base.files import BEST_POLICY, CONFIG, POLICY, holds_run
 from ppo_mpi.base.moments import Moments
 from ppo_mpi.config.files import read_config, storable
 from ppo_mpi.config.naming import is_placeholder
 from ppo_mpi.config.options import OPTIONS, Named
 from ppo_mpi.config.trust import Origin
-from ppo_mpi.errors import UsageError
+from ppo_mpi.errors import UsageError, verbatim
 from ppo_mpi.learn.state import PolicyState
 from ppo_mpi.nets.backend import Trainable
 from ppo_mpi.nets.codecs import Codecs
@@ -56,10 +56,6 @@ class StoredPolicy:
     @property
     def members(self) -> list["StoredPolicy"]:
         return [self.of_policy(name) for name in self.spec["policies"]] if self.agents else [self]
-
-    @property
-    def hidden(self) -> tuple[int, ...]:
-        return tuple(decode(self.members[0].spec["options"], {})["hidden"])
 
     def of_policy(self, name: str) -> "StoredPolicy":
         parts = ((key.rpartition("/"), array) for key, array in self.tensors.items())
@@ -181,6 +177,7 @@ def _alike(first: Any, second: Any, role: str) -> bool:
 
 
 def _policy_file(path: Path, best: bool) -> Path:
+    verbatim(str(path.absolute()))
     if not path.exists():
         raise UsageError(f"{path} does not exist. Name a run folder or a policy file.")
     if not path.is_dir():

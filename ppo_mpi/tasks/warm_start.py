@@ -2,24 +2,56 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ppo_mpi.base.bundles import SB3_MODEL, kind_of_file
-from ppo_mpi.base.encoding import Arrays, encode
+from ppo_mpi.base.encoding import decode
 from ppo_mpi.base.messages import log
+from ppo_mpi.base.moments import EPSILON, UNMOVABLE, Moments
 from ppo_mpi.config.files import storable
 from ppo_mpi.config.options import OPTIONS
 from ppo_mpi.config.sb3_model import Sb3Model, read_sb3_model
-from ppo_mpi.config.values import flag_of
+from ppo_mpi.config.values import flag_of, read_options
 from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.state import PolicyState
-from ppo_mpi.nets.codecs import ActionCodec
-from ppo_mpi.nets.network import LOG_STD_BOUNDS, ModelSpec
+from ppo_mpi.nets.codecs import CENTRAL_KEY
+from ppo_mpi.nets.network import LOG_STD, ModelSpec
 from ppo_mpi.parallel.world import World
+from ppo_mpi.tasks.from_sb3 import as_stored_policy
 from ppo_mpi.tasks.policy_file import StoredPolicy, first_misfit
 
 _MUST_MATCH = [name for name, option in OPTIONS.items() if option.must_match]
+_INHERITED = {n for n, o in OPTIONS.items() if o.must_match or o.builds in ("network", "critic")}
+_INHERITED -= {"algo", "model"}
+
+
+def with_inherited(given: dict[str, Any]) -> dict[str, Any]:
+    """`given`, laid over the options under which the weights of its warm start mean the same."""
+    if not given.get("warm_start") or given.get("lm"):
+        return given
+    if model := sb3_model_of(given["warm_start"], given.get("normalize_obs")):
+        inherited = model.options
+    else:
+        options = _options_of(StoredPolicy.read(Path(given["warm_start"])).members[0])
+        options["critic_keys"] = [k for k in options.get("critic_keys", ()) if k != CENTRAL_KEY]
+        if options.get("distribution") not in OPTIONS["distribution"].choices:
+            options.pop("distribution", None)  # only the user may name code to import
+        inherited = read_options({name: options[name] for name in options.keys() & _INHERITED})
+    allowed = (*given.get("allow_unused", ()), *(inherited.keys() - given.keys()))
+    return inherited | given | {"allow_unused": allowed}
+
+
+def sb3_model_of(warm_start: str | None, normalize_obs: bool | None) -> Sb3Model | None:
+    if warm_start and kind_of_file(Path(warm_start)) == SB3_MODEL:
+        return read_sb3_model(Path(warm_start), normalize_obs)
+    return None
+
+
+def _options_of(stored: StoredPolicy) -> dict[str, Any]:
+    """The first release's files do not name normalize_reward, but only it fills `returns`."""
+    return {"normalize_reward": stored.returns.weight > 0} | decode(stored.spec["options"], {})
 
 
 def warm_start(
@@ -38,8 +70,8 @@ def warm_start(
         if agents:
             stored = StoredPolicy.read(path)
             return {name: _same_agents(stored, agents, name) for name in policies}
-        if kind_of_file(path) == SB3_MODEL:
-            return {"": _from_sb3(path, specs[""], policies[""])}
+        if model := sb3_model_of(str(path), specs[""].config.normalize_obs):
+            return {"": as_stored_policy(model, specs[""], policies[""].backend.tensors())}
         return {"": StoredPolicy.read(path).of_agent()}
 
     for name, stored in world.from_root(read).items():
@@ -61,20 +93,6 @@ def _same_agents(stored: StoredPolicy, agents: dict[str, str], policy: str) -> S
             f"one, which starts from {known[0]}'s. --policies separate keeps them all."
         )
     return stored.of_agent(known[0] if known else None)
-
-
-def _from_sb3(path: Path, spec: ModelSpec, policy: PolicyState) -> StoredPolicy:
-    model = read_sb3_model(path, spec.config.normalize_obs)
-    # What the model lacks, such as a gSDE model's deviation, stays as this run has drawn it.
-    tensors = policy.backend.tensors() | _policy_head(model, spec.codecs.action, path)
-    for trunk, layers in ("trunk", model.policy), ("value_trunk", model.value):
-        for depth, layer in enumerate(layers[:-1]):
-            tensors |= _named(f"{trunk}.encoder.vector.{2 * depth}", *layer)
-    tensors |= _named("value_head", *model.value[-1])
-    options = spec.stored["options"] | encode(model.options, {})
-    return StoredPolicy(
-        tensors, spec.stored | {"options": options}, model.observations, model.returns
-    )
 
 
 def _load(stored: StoredPolicy, spec: ModelSpec, policy: PolicyState) -> None:
@@ -102,31 +120,34 @@ def _load(stored: StoredPolicy, spec: ModelSpec, policy: PolicyState) -> None:
         raise UsageError(
             f"{prefix} does not fit: {misfit}. Both runs need the same spaces and network options."
         )
+    if spec.config.log_std != theirs.config.log_std and LOG_STD in own:
+        log.info(f"The deviation starts anew, at the given log_std={spec.config.log_std:g}.")
+        tensors[LOG_STD] = own[LOG_STD].copy()
     policy.backend.load_tensors(tensors)
-    policy.returns = stored.returns
-    policy.set_observations(stored.observations)
+    _load_critic_units(stored, spec, policy)
+    policy.set_observations(_observations(stored, spec))
 
 
-def _policy_head(model: Sb3Model, action: ActionCodec, path: Path) -> Arrays:
-    weight, bias = model.policy[-1]
-    if model.actions == "MultiBinary":  # one logit for each bit there, and one for each value here
-        weight, bias = (np.insert(part, range(len(part)), 0, axis=0) for part in (weight, bias))
-    if model.actions != type(action.space).__name__ or len(bias) != action.outputs:
+def _load_critic_units(stored: StoredPolicy, spec: ModelSpec, policy: PolicyState) -> None:
+    """Its values keep their meaning, whether or not this run scales the rewards as that one did."""
+    was_scaled, is_scaled = _options_of(stored)["normalize_reward"], spec.config.normalize_reward
+    if was_scaled == is_scaled:
+        policy.returns = stored.returns
+    elif "value_head.weight" not in stored.tensors:
         raise UsageError(
-            f"warm_start={path} has a {model.actions} action space with {len(bias)} outputs, and "
-            f"this environment has {action.space}. Name the model's own with --env."
+            f"warm_start has normalize_reward={was_scaled}, and the values of a model with its "
+            "own heads cannot be rescaled. Leave out --normalize-reward, which is then inherited."
         )
-    if not action.continuous:
-        return _named("policy_head", weight, bias)
-    # There an action is in the environment's units. Here ±1 means the bounds.
-    leaf = action.leaves[()]
-    scale = np.where(np.asarray(leaf.scale) > 0, np.asarray(leaf.scale), 1)
-    tensors = _named("policy_head", weight / scale[:, None], (bias - leaf.offset) / scale)
-    if model.log_std is not None:
-        log_std = np.clip(model.log_std - np.log(scale), *LOG_STD_BOUNDS)
-        tensors["distribution.log_std"] = log_std.astype(np.float32)
-    return tensors
+    elif was_scaled:
+        policy.scale_values(stored.returns.deviation)
+    else:
+        policy.has_raw_values = True
 
 
-def _named(layer: str, weight: np.ndarray, bias: np.ndarray) -> Arrays:
-    return {f"{layer}.weight": weight.astype(np.float32), f"{layer}.bias": bias.astype(np.float32)}
+def _observations(stored: StoredPolicy, spec: ModelSpec) -> Moments:
+    """Weights that were fitted before the normaliser saw anything, as a clone's, need it kept."""
+    if stored.observations.weight or not spec.config.normalize_obs:
+        return stored.observations
+    log.info("The policy was made before its normaliser had any data, so that now stays fixed.")
+    mean, scale = (stored.tensors[name].astype(np.float64) for name in ("obs_mean", "obs_scale"))
+    return Moments(UNMOVABLE, mean, 1 / scale**2 - EPSILON)

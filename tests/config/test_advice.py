@@ -1,8 +1,10 @@
 """Advice names keywords in Python, and flags in a command."""
 
+import warnings
 import zipfile
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 
 from ppo_mpi import Trainer, UsageError, evaluate_policy, load_policy, train
@@ -55,3 +57,24 @@ def test_flags_become_keywords_with_their_values_but_the_users_text_stays(option
     with pytest.raises(UsageError) as refusal:
         Trainer(**options).fit()
     assert message in str(refusal.value)
+
+
+def test_a_path_with_a_flag_in_it_stays_in_any_sentence(capsys):
+    tiny("./v2. try --lr 3 (--no-quiet)/", total_steps=128, quiet=False).fit()
+    assert "The run is in v2. try --lr 3 (--no-quiet)\n" in capsys.readouterr().out
+    with pytest.raises(UsageError, match=r"^no\. 1 --seed 4 does not exist"):
+        load_policy("no. 1 --seed 4")
+
+
+def test_an_environments_own_words_stay(capsys):
+    def refusing(mass):
+        raise TypeError("Bad 'mass'. Start the simulator with --threads 2")
+
+    def warning():
+        warnings.warn("Slow. Start the simulator with --device cuda.", stacklevel=1)
+        return gym.make("CartPole-v1")
+
+    with pytest.raises(UsageError, match=r"with --threads 2\. Check `env_kwargs`"):
+        tiny("a", env=refusing, env_kwargs={"mass": 1}).fit()
+    tiny("b", env=warning, total_steps=128).fit()
+    assert "with --device cuda." in capsys.readouterr().err

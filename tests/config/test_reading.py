@@ -1,5 +1,6 @@
 """Options as people type and save them."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from ppo_mpi.config.files import read_config
 from ppo_mpi.config.flags import parse_flags
 from ppo_mpi.config.resolve import resolve
 from ppo_mpi.config.values import read_options
+from ppo_mpi.sweep import grid_points
 from tests.support.runs import heard
 
 CLEAN = 'out = "my runs/café"\ntotal_steps = 1000000\nbatch_size = 64\nlr = 0.0003\n'
@@ -84,7 +86,12 @@ def test_a_file_that_cannot_be_read_is_refused_with_its_name_and_the_cause(conte
         ("--Total_Steps=1_000", {"total_steps": 1000}),
         ("--target-return -1e2", {"target_return": -100}),
         ("--hidden 32 16", {"hidden": (32, 16)}),
-        ("--hidden 32,16", {"hidden": (32, 16)}),
+        ("--hidden 64,64", {"hidden": (64, 64)}),
+        ("--hidden 512,256,128", {"hidden": (512, 256, 128)}),
+        ("--hidden 8 --hidden 1_536", {"hidden": (1536,)}),
+        ("--wrappers a:b --wrappers c:d", {"wrappers": ("a:b", "c:d")}),
+        ("--env-kwargs a=1 --env-kwargs b=2", {"env_kwargs": {"a": 1, "b": 2}}),
+        ("--env-kwargs {'g': (1, None)}", {"env_kwargs": {"g": (1, None)}}),
         ("--algo PPO_EWMA", {"algo": "ppo-ewma"}),
         ("--verbose --no-tensorboard", {"verbose": True, "tensorboard": False}),
         ("--max-grad-norm none --info-keys none", {"max_grad_norm": None, "info_keys": ()}),
@@ -98,6 +105,81 @@ def test_a_file_that_cannot_be_read_is_refused_with_its_name_and_the_cause(conte
 )
 def test_flags_are_understood(flags, expected):
     assert read_options(parse_flags(flags.split())) == expected
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        (".5", 0.5),
+        ("10_000", 10_000),
+        ("(3,4)", (3, 4)),
+        ("FALSE", False),
+        ("no", False),
+        ("+2.", 2.0),
+        ("-inf", -np.inf),
+        ("[pos,vel]", ["pos", "vel"]),
+        ("[(-.5,1e-3),true]", [(-0.5, 0.001), True]),
+        ("'no'", "no"),
+        ('"3,4"', "3,4"),
+        *((text, text) for text in ["007", "1.2.3", "2024-01-02", "[a-z]", r"C:\new", "a,b", ""]),
+    ],
+)
+def test_an_environments_argument_has_the_type_that_it_was_written_in(typed, expected):
+    found = read_options(parse_flags(["--env-kwargs", f"key={typed}"]))["env_kwargs"]["key"]
+    assert repr(found) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--hidden 1,536", "comma inside a number"),
+        ("--value-hidden 256 4,096", "comma inside a number"),
+        ("--hidden 512,12,288", "comma inside a number"),
+        ("--total-steps 100.000", "may mark thousands"),
+        ("--env-kwargs limit=10,000", "no one value"),
+        ("--env-kwargs g=9,8", "no one value"),
+        ("--env-kwargs a=1,b=2", "no one value"),
+        ("--env-kwargs a=1 a=2", "key twice"),
+    ],
+)
+def test_a_flag_with_two_readings_is_refused(flags, message):
+    with pytest.raises(UsageError, match=message):
+        read_options(parse_flags(flags.split()))
+
+
+@pytest.mark.parametrize("axis", ["batch_size=512,1,024", "hidden=1,536", "lr=0,001"])
+def test_so_is_a_grid(axis):
+    with pytest.raises(UsageError, match="comma inside a number"):
+        grid_points([axis], [], {}, Path("sweep"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_json_is_read(encoding):
+    text = json.dumps(MEANING | {"max_grad_norm": None, "Model": {"hidden": [8]}}, indent=2)
+    Path("config.JSON").write_text(text, encoding)
+    assert read_config("config.JSON") == MEANING | {"max_grad_norm": None, "hidden": (8,)}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"lr": 0.1,}', "not valid JSON: .* line 1.* no comma after the last"),
+        ('{"lr": 0.1, "lr": 0.2}', "lr is given twice"),
+        (r'{"out": "C:\Users"}', "Double each backslash"),
+        ("[1]", "holds no options"),
+        ('{"architectures": ["GPT2LMHeadModel"]}', "config of a Hugging Face model"),
+    ],
+)
+def test_json_that_holds_no_clear_options_is_refused(text, message):
+    Path("config.json").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        Trainer(config="config.json")
+
+
+def test_a_quoted_switch_stays_text_with_a_warning(capsys):
+    Path("mine.toml").write_text('env_kwargs = { slippery = "False" }')
+    assert Trainer(config="mine.toml").env_kwargs == {"slippery": "False"}
+    assert "slippery='False' is quoted" in capsys.readouterr().err
 
 
 def test_keywords_take_numpy_numbers_paths_and_none():

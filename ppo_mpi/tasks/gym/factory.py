@@ -18,10 +18,16 @@ from gymnasium.envs.registration import EnvSpec, parse_env_id
 from ppo_mpi.base.messages import log
 from ppo_mpi.config.naming import import_named_module, is_placeholder, load_named, name_of
 from ppo_mpi.config.options import Config
-from ppo_mpi.errors import UsageError, did_you_mean, import_extra, missing_extra
+from ppo_mpi.errors import UsageError, did_you_mean, import_extra, missing_extra, verbatim
 from ppo_mpi.nets.codecs import MASK_KEY
 from ppo_mpi.tasks.gym.adapters import BuiltEnv, as_vector_env, is_procgen
-from ppo_mpi.tasks.gym.wrappers import FRAME_SKIP, ale_settings, atari_preprocessed, load_wrappers
+from ppo_mpi.tasks.gym.wrappers import (
+    FRAME_SKIP,
+    ale_settings,
+    atari_preprocessed,
+    load_wrappers,
+    stacked,
+)
 
 _EXTRA_OF_PACKAGE = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "box2d"}
 _DECORATION = re.compile(r"\x1b\[[0-9;]*m|WARN: ")
@@ -111,7 +117,7 @@ class EnvFactory:
             if config.obs_keys:  # the other keys may be of a kind that cannot be stacked
                 keys = list(chosen_keys(env.observation_space, config))
                 env = gym.wrappers.FilterObservation(env, keys)
-            env = gym.wrappers.FrameStackObservation(env, config.frame_stack)
+            env = stacked(env, config)
         return env
 
     def make_for_agents(self) -> Any:
@@ -236,7 +242,7 @@ def _warn_for_mujoco(message: str) -> None:
 
 
 def _warn_for_python(message: Any, *where: Any, **more: Any) -> None:
-    log.warning(_DECORATION.sub("", str(message)))
+    log.warning(verbatim(_DECORATION.sub("", str(message))))
 
 
 def _is_loading_gymnasiums_model() -> bool:

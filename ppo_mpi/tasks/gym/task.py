@@ -14,6 +14,7 @@ from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import Config
 from ppo_mpi.config.plan import plan_for
 from ppo_mpi.config.resolve import check_sizes
+from ppo_mpi.config.sb3_model import Sb3Model
 from ppo_mpi.errors import UsageError, spelled
 from ppo_mpi.learn.rollout import Collector, Report, envs_of
 from ppo_mpi.learn.state import RunState
@@ -24,12 +25,14 @@ from ppo_mpi.tasks.actor_critics import ActorCriticTask
 from ppo_mpi.tasks.backends import choose_backend, make_backend, may_share_passes
 from ppo_mpi.tasks.compiled.source import choose_compiled, own_env
 from ppo_mpi.tasks.footprint import Footprint
+from ppo_mpi.tasks.from_sb3 import with_its_frames
 from ppo_mpi.tasks.gym.adapters import check_borrowing
 from ppo_mpi.tasks.gym.checks import scale_warnings
 from ppo_mpi.tasks.gym.collector import EnvCollector
 from ppo_mpi.tasks.gym.evaluator import EnvEvaluator
 from ppo_mpi.tasks.gym.group import EnvGroup, Seeds
 from ppo_mpi.tasks.gym.source import EnvSource, SeedTrial
+from ppo_mpi.tasks.warm_start import sb3_model_of
 
 _ENVS_MEASURED = 5
 
@@ -42,16 +45,31 @@ class EnvTask(ActorCriticTask):
         self.collectors: list[Collector] = []
         self._groups: list[EnvGroup] = []
         self._restart_count, self._restart_rows = 0, list[dict[str, Any]]()
-        self._seeds = Seeds(config.seed, "env", state.generation)
-        first_seed = self._seeds.of(world.shards_of(config.shards).start)
-        self._source = EnvSource(config, state.plan.num_envs // config.shards, first_seed)
+        self._seeds, model = Seeds(config.seed, "env", state.generation), None
+        if config.warm_start and not state.iteration:
+            model = world.from_root(lambda: sb3_model_of(config.warm_start, config.normalize_obs))
+        self._source = self._new_source()
         try:
+            if model:
+                self._stack_frames_for(model)
             if has_default_shards:
                 self._fit_shards_to_size()
             self._build()
         except BaseException:
             self.close()
             raise
+
+    def _new_source(self) -> EnvSource:
+        config = self.config
+        first_seed = self._seeds.of(self._world.shards_of(config.shards).start)
+        return EnvSource(config, self._state.plan.num_envs // config.shards, first_seed)
+
+    def _stack_frames_for(self, model: Sb3Model) -> None:
+        config = with_its_frames(self.config, model, self._source.codecs.observation)
+        if config is not self.config:
+            self._source.close()
+            self.config, self._state.plan = config, plan_for(config)
+            self._source = self._new_source()
 
     def _fit_shards_to_size(self) -> None:
         """A vector environment of a fixed size is one shard, so num_envs gives their count."""

@@ -1,6 +1,5 @@
 """Wrappers: looking through them, loading the user's, and those of Atari's preprocessing."""
 
-import ast
 import inspect
 from collections.abc import Callable, Iterator
 from copy import deepcopy
@@ -11,7 +10,8 @@ import numpy as np
 
 from ppo_mpi.base.encoding import storable_copy
 from ppo_mpi.base.secrets import notice
-from ppo_mpi.config.naming import is_placeholder, load_named, name_of
+from ppo_mpi.config.literals import split_call
+from ppo_mpi.config.naming import load_named, name_of
 from ppo_mpi.config.options import Config, Named
 from ppo_mpi.errors import UsageError, import_extra
 from ppo_mpi.learn.state import Call
@@ -96,28 +96,25 @@ def load_wrappers(config: Config) -> list[Wrapper]:
 
 
 def _load(wrapper: Named) -> Wrapper:
-    if not isinstance(wrapper, str) or is_placeholder(wrapper) or "(" not in wrapper:
-        return Wrapper(load_named(wrapper, "wrappers"), [], {})
-    name, _, rest = wrapper.partition("(")
+    name, arguments, keywords = split_call(wrapper, "wrappers")
+    return Wrapper(load_named(name, "wrappers"), arguments, keywords)
+
+
+def stacked(env: gym.Env, config: Config) -> gym.Env:
+    if not config.frame_padding:
+        return gym.wrappers.FrameStackObservation(env, config.frame_stack)
+    space = env.observation_space
+    stack = gym.wrappers.FrameStackObservation(env, config.frame_stack, padding_type="zero")
     try:
-        arguments, keywords = _literals(f"f({rest}")
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        # The wrapper's own zeros, and a padding that it is given, keep within the space's bounds.
+        flat = np.broadcast_to(config.frame_padding, gym.spaces.flatdim(space))
+        stack.padding_value = gym.spaces.unflatten(space, flat.copy())
+    except ValueError:
         raise UsageError(
-            f"wrappers: the arguments in {wrapper!r} cannot be read. They must be Python literals "
-            f"(numbers, quoted text, lists, tuples, dicts, True, False, None), as in {_EXAMPLE}."
+            f"frame_padding does not fit the observation space {space}. It takes Boxes, and one "
+            "number, or one for each of their values."
         ) from None
-    return Wrapper(load_named(name.strip(), "wrappers"), arguments, keywords)
-
-
-def _literals(call_text: str) -> tuple[list[Any], dict[str, Any]]:
-    """The arguments of a call. They are parsed, never evaluated."""
-    call = ast.parse(call_text, mode="eval").body
-    if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
-        raise ValueError("not one call")
-    keywords = {item.arg: ast.literal_eval(item.value) for item in call.keywords if item.arg}
-    if len(keywords) != len(call.keywords):
-        raise ValueError("a keyword is repeated or unpacked")
-    return [ast.literal_eval(item) for item in call.args], keywords
+    return stack
 
 
 def ale_settings(kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import zipfile
+from functools import partial, reduce
 from pathlib import Path
 
 import gymnasium as gym
@@ -14,10 +15,11 @@ import torch
 from gymnasium import spaces
 from safetensors.numpy import save_file
 from stable_baselines3 import DQN, PPO
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from ppo_mpi import Trainer, UsageError, load_policy
 from ppo_mpi.tasks.policy_file import StoredPolicy
+from tests.support.runs import assert_same_run, tiny
 
 VECTOR = spaces.Box(-30, 50, (3,))
 UNEVEN = spaces.Box(np.float32([0, -0.5]), np.float32([10, 0.1]))
@@ -99,7 +101,92 @@ def test_vecnormalize_statistics_are_asked_for_and_then_used(observations, file)
         started(lambda: Noise(observations))
     env.save(f"{file}.pkl")
     assert_same_actions(model, started(lambda: Noise(observations)), env.normalize_obs)
-    assert StoredPolicy.read(Path("start.safetensors")).returns.variance == env.ret_rms.var
+    assert StoredPolicy.read(Path("start.safetensors")).returns.weight == env.ret_rms.count + 8
+
+
+class Scripted(Noise):
+    """Every episode is the same five steps."""
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return super().reset(seed=0)
+
+    def step(self, action):
+        self.steps += 1
+        return self.observation_space.sample(), 20.0, self.steps == 5, False, {}
+
+
+def stack(frames, order=None):
+    return partial(VecFrameStack, n_stack=frames, channels_order=order)
+
+
+GRID, PIXELS = spaces.Box(1, 5, (2, 4)), spaces.Box(0, 255, (4, 5, 3), np.uint8)
+UNSORTED = spaces.Dict([("b", VECTOR), ("a", GRID)])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("observations", "wrappers", "options"),
+    [
+        (VECTOR, [stack(3)], {"frame_stack": 3}),
+        (VECTOR, [stack(4), VecNormalize], {"backend": "torch"}),
+        (VECTOR, [partial(VecNormalize, clip_obs=0.7), stack(4)], {"frame_stack": 4}),
+        (VECTOR, [partial(VecNormalize, norm_obs=False)], {"normalize_reward": False}),
+        (GRID, [stack(2)], {"frame_stack": 2}),
+        (GRID, [VecNormalize, stack(3, "first")], {}),
+        (UNSORTED, [VecNormalize, stack(2)], {}),
+        (UNSORTED, [stack(3), VecNormalize], {}),
+        (PIXELS, [stack(2)], {}),
+    ],
+)
+def test_the_first_rollout_has_the_models_outputs_at_every_step(observations, wrappers, options):
+    make = partial(Scripted, observations, spaces.Discrete(3))
+    env = reduce(lambda inner, wrapper: wrapper(inner), wrappers, DummyVecEnv([make]))
+    kind = "MultiInputPolicy" if observations is UNSORTED else "MlpPolicy"
+    sizes = {"n_steps": 16, "batch_size": 16, "n_epochs": 3, "learning_rate": 0.03}
+    model = PPO(kind, env, seed=0, policy_kwargs={"net_arch": [8]}, **sizes).learn(16)
+    model.save("model.zip")
+    if normalizer := model.get_vec_normalize_env():
+        normalizer.save("model.pkl")
+        normalizer.training = False
+
+    ours = {}
+
+    def record(rollout):
+        ours.update({name: rollout[name][0] for name in ("action", "logp", "value")})
+        return {}
+
+    sizes = {"num_envs": 1, "rollout_steps": 12, "epochs": 1, "total_steps": 12}
+    trainer = Trainer(make, warm_start="model.zip", extra_reward=record, **sizes | options)
+    trainer.fit()
+    scale = normalizer.ret_rms.var**0.5 if normalizer and not trainer.normalize_reward else 1
+    assert trainer.normalize_reward == options.get("normalize_reward", bool(normalizer))
+    seen = model.env.reset()
+    for action, logp, value in zip(*ours.values(), strict=True):
+        given = model.policy.obs_to_tensor(seen)[0], torch.tensor(action).long().reshape(1)
+        their_value, their_logp, _ = model.policy.evaluate_actions(*given)
+        assert logp == pytest.approx(their_logp.item(), abs=1e-5)
+        assert value == pytest.approx(their_value.item() * scale, abs=1e-4)
+        seen = model.env.step([0])[0]
+
+
+def test_a_model_that_had_gymnasiums_frame_stack_keeps_that_padding():
+    model, _ = trained(lambda: gym.wrappers.FrameStackObservation(gym.make("CartPole-v1"), 4))
+    assert_same_actions(model, started("CartPole-v1", frame_stack=4, out="run"))
+    assert Trainer(resume="run").frame_padding == ()
+
+
+def test_a_stacked_model_resumes_and_is_evaluated_with_its_padding():
+    env = VecFrameStack(VecNormalize(DummyVecEnv([lambda: gym.make("CartPole-v1")])), 2)
+    PPO("MlpPolicy", env, n_steps=16, batch_size=16, n_epochs=1).learn(16).save("model.zip")
+    env.venv.save("model.pkl")
+    options = {"warm_start": "model.zip", "hidden": (64, 64)}
+    tiny("whole", total_steps=256, **options).fit()
+    tiny("halves", total_steps=128, **options).fit()
+    tiny("halves", resume="halves", total_steps=256, **options).fit()
+    assert_same_run("whole", "halves")
+    stored = StoredPolicy.read(Path("whole")).model_spec().config
+    assert (stored.frame_stack, stored.frame_padding) == (2, tuple(env.venv.obs_rms.mean))
 
 
 class MakesFolder:
