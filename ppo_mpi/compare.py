@@ -6,7 +6,9 @@ import json
 import math
 import sys
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,9 +21,8 @@ from ppo_mpi.parallel.process import launcher_rank
 if TYPE_CHECKING:  # what loads NumPy is imported where it is used, so that --help need not wait
     from ppo_mpi.tools.curves import Group, RunCurves
 
-# With fewer, a bootstrap interval misses the true mean in a fifth of all cases or more.
-ENOUGH_SEEDS = 5
-_UNFINISHED = ("running", "stopped", "failed")
+_BY_SEED = attrgetter("seed")
+_WHOLE = ("finished", None)
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -40,17 +41,24 @@ _STYLES = {
 
 
 class Setting(NamedTuple):
-    """The lists of `runs` to `scores` have one entry for each seed."""
+    """The lists of `runs` to `scores` have one entry for each seed that has a score."""
 
     name: str
     options: dict[str, object]
+    fingerprints: dict[str, str] | None
+    changes: list[dict[str, Any]]
     runs: list[str]
     seeds: list[int]
+    statuses: list[str | None]
     env_steps: list[int]
     scores: list[float]
-    mean: float
+    # The seeds that failed or were killed, with a score or not.
+    failed: list[int]
+    # The run, seed and cause of each that has no score.
+    left_out: list[dict[str, Any]]
+    mean: float | None
     interval: tuple[float, float] | None
-    iqm: float
+    iqm: float | None
     iqm_interval: tuple[float, float] | None
     # For each setting, the chance that a run of this one scores higher. None across tasks.
     beats: list[float | None]
@@ -58,8 +66,10 @@ class Setting(NamedTuple):
 
 class _Score(NamedTuple):
     run: "RunCurves"
-    env_steps: int
-    value: float
+    env_steps: int = 0
+    value: float = math.nan
+    # Why the run has none.
+    lack: str | None = None
 
 
 def main(words: Sequence[str]) -> int:
@@ -68,62 +78,50 @@ def main(words: Sequence[str]) -> int:
     add("runs", type=Path, nargs="+", metavar="RUN", help="runs, or folders of them")
     add("--column", default="episode_return", metavar="NAME", help="the score (episode_return)")
     add("--at", metavar="STEPS", help="score each run at this env step, not at its end")
+    add("--by-options", action="store_true", help="pool seeds whatever their code")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--format", choices=(*_STYLES, "csv", "json"), type=str.lower)
     add("--json", dest="format", action="store_const", const="json", help="as --format json")
     flags = parser.parse_intermixed_args(words)
     at = None if flags.at is None else read_count("--at", flags.at)
     if launcher_rank() == 0:
-        settings, kind = compare_runs(flags.runs, flags.column, at), flags.format or "table"
+        settings = compare_runs(flags.runs, flags.column, at, flags.by_options)
+        kind = flags.format or "table"
         for_programs = {"csv": _csv, "json": _json}.get(kind)
         show(for_programs(settings) if for_programs else _table(settings, kind), sys.stdout)
     return 0
 
 
-def compare_runs(paths: Sequence[Path], column: str, at: int | None) -> list[Setting]:
+def compare_runs(
+    paths: Sequence[Path], column: str, at: int | None, by_options: bool = False
+) -> list[Setting]:
     """A run's score is its last value of `column`, or its last one up to env step `at`."""
     from ppo_mpi.tools.curves import check_column, group_runs, read_runs
 
-    check_column(column, runs := read_runs(paths))
-    scored = [(group, _scores(group, column, at)) for group in group_runs(runs)]
-    scored = [(group, scores) for group, scores in scored if scores]
-    if not scored:
+    check_column(column, runs := read_runs(paths, [column]))
+    scored = [
+        (group, [_score(run, group, column, at) for run in sorted(group.runs, key=_BY_SEED)])
+        for group in group_runs(runs, by_options=by_options)
+    ]
+    everyone = [score for _, scores in scored for score in scores]
+    if at is not None and all(score.lack for score in everyone):
         raise UsageError(f"No run has a value of {column} at step {at}. Change --at.")
-    settings = [_setting(group, scores, [s for _, s in scored]) for group, scores in scored]
-    if few := [len(setting.seeds) for setting in settings if len(setting.seeds) < ENOUGH_SEEDS]:
-        log.warning(
-            f"Too few seeds: {len(few)} of {len(settings)} settings have fewer than "
-            f"{ENOUGH_SEEDS}. Their intervals are too narrow, and their order may be luck."
-        )
-    return settings
+    for score in (score for score in everyone if score.lack):
+        log.warning(f"{score.run.path} is left out: {score.lack}.")
+    return [_setting(group, scores, scored) for group, scores in scored]
 
 
-def _scores(group: "Group", column: str, at: int | None) -> list[_Score]:
-    scores = []
-    some_finished = any(run.status not in _UNFINISHED for run in group.runs)
-    for run in sorted(group.runs, key=lambda run: run.options.get("seed", 0)):
-        unfinished = at is None and run.status in _UNFINISHED
-        steps, values = run.curves.get(column, ((), ()))
-        count = len(steps) if at is None else bisect_right(steps, at)
-        if unfinished and some_finished:
-            log.warning(f"{run.path} is left out: it is {run.status}, not finished. See --at.")
-        elif not count:
-            log.warning(
-                f"{run.path} is left out: it has logged no {column}{' by then' * bool(at)}."
-            )
-        elif at is not None and _falls_short(run, at):
-            log.warning(f"{run.path} is left out: it has not reached step {at:,}.")
-        else:
-            scores.append(_Score(run, int(steps[count - 1]), float(values[count - 1])))
-            if unfinished:
-                log.warning(
-                    f"{run.path} is {run.status}, not finished: its score is the one so far."
-                )
-    if len({repr(score.run.requests) for score in scores}) > 1:
-        log.warning(
-            f"The runs of {group.name} were not all changed alike: see their changes.jsonl."
-        )
-    return scores
+def _score(run: "RunCurves", group: "Group", column: str, at: int | None) -> _Score:
+    steps, values = run.curves.get(column, ((), ()))
+    count = len(steps) if at is None else bisect_right(steps, at)
+    some_finished = not all(other.is_unfinished for other in group.runs)
+    if at is None and run.is_unfinished and (some_finished or run.status == "failed" or not count):
+        return _Score(run, lack=f"it is {run.status}")
+    if not count:
+        return _Score(run, lack=f"it has logged no {column}{' by then' * bool(at)}")
+    if at is not None and _falls_short(run, at):
+        return _Score(run, lack=f"it has not reached step {at:,}")
+    return _Score(run, int(steps[count - 1]), float(values[count - 1]))
 
 
 def _falls_short(run: "RunCurves", at: int) -> bool:
@@ -131,30 +129,49 @@ def _falls_short(run: "RunCurves", at: int) -> bool:
     return bool(run.curves["env_steps"].steps[-1] + run.options.get("num_envs", 1) <= at)
 
 
-def _setting(group: "Group", own: list[_Score], everyone: list[list[_Score]]) -> Setting:
+def _setting(
+    group: "Group", scores: list[_Score], everyone: list[tuple["Group", list[_Score]]]
+) -> Setting:
     import numpy as np
 
-    from ppo_mpi.tools.interval import bootstrap_interval, chance_of_beating, interquartile_mean
+    from ppo_mpi.tools import interval
 
-    values = [score.value for score in own]
+    own, identity = [score for score in scores if not score.lack], group.runs[0].identity
+    values, beats = [score.value for score in own], []
+    for rival, theirs in everyone:
+        others = [score.value for score in theirs if not score.lack]
+        is_match = rival is not group and identity.has_task_of(rival.runs[0].identity)
+        can_tell = is_match and own and others
+        beats.append(interval.chance_of_beating(values, others) if can_tell else None)
     return Setting(
         group.name,
-        own[0].run.settings,
+        group.runs[0].settings,
+        identity.fingerprints,
+        [change._asdict() for change in identity.changes],
         [str(score.run.path) for score in own],
-        [score.run.options.get("seed", 0) for score in own],
+        [score.run.seed for score in own],
+        [score.run.status for score in own],
         [score.env_steps for score in own],
         values,
-        float(np.mean(values)),
-        bootstrap_interval(values, np.mean),
-        float(interquartile_mean(np.array(values))),
-        bootstrap_interval(values, interquartile_mean),
+        [score.run.seed for score in scores if score.run.has_failed],
         [
-            chance_of_beating(values, [score.value for score in other])
-            if other is not own and other[0].run.task == own[0].run.task
-            else None
-            for other in everyone
+            {"run": str(run.path), "seed": run.seed, "status": run.status, "cause": lack}
+            for run, _, _, lack in scores
+            if lack
         ],
+        float(np.mean(values)) if own else None,
+        interval.mean_interval(values),
+        float(interval.interquartile_mean(np.array(values))) if own else None,
+        interval.interquartile_interval(values),
+        beats,
     )
+
+
+def _notes(setting: Setting) -> str:
+    """Of the runs that did not finish with a score."""
+    notes = [f"{status} and counted" for status in setting.statuses if status not in _WHOLE]
+    notes += ["with no score" if r["status"] in _WHOLE else r["status"] for r in setting.left_out]
+    return ", ".join(f"{count} {note}" for note, count in Counter(notes).items())
 
 
 def _table(settings: Sequence[Setting], kind: str) -> str:
@@ -162,20 +179,23 @@ def _table(settings: Sequence[Setting], kind: str) -> str:
 
     rivals = [k for k in range(len(settings)) if any(s.beats[k] is not None for s in settings)]
     head = ["no.", "setting", "seeds", "env steps", "mean", "95% interval", "IQM", "95% interval"]
-    rows = [head + [f"beats {k + 1}" for k in rivals]]
+    has_notes = any(map(_notes, settings))
+    rows = [head + [f"beats {k + 1}" for k in rivals] + ["incomplete runs"] * has_notes]
     for number, s in enumerate(settings, 1):
-        steps = " to ".join(f"{n:,}" for n in sorted({min(s.env_steps), max(s.env_steps)}))
-        size = max(map(abs, s.scores)) or 1
+        ends = sorted(s.env_steps)
+        steps = " to ".join(f"{n:,}" for n in sorted({*ends[:1], *ends[-1:]}))
+        size = max(map(abs, s.scores), default=0) or 1
         digits = max(0, 3 - math.floor(math.log10(size)))  # four of them in the largest score
         figures = (
-            " to ".join(f"{value:.{digits}f}" for value in values or ())
+            " to ".join(f"{value:.{digits}f}" for value in values or () if value is not None)
             for values in ([s.mean], s.interval, [s.iqm], s.iqm_interval)
         )
         chances = ("" if s.beats[k] is None else f"{s.beats[k]:.2f}" for k in rivals)
         rows.append([str(number), _one_line(s.name), str(len(s.seeds)), steps, *figures, *chances])
+        rows[-1] += [_notes(s)] * has_notes
     style, escapes = _STYLES[kind]
     cells = [[cell.translate(str.maketrans(escapes)) for cell in row] for row in rows]
-    sides = ["left" if name == "setting" else "right" for name in rows[0]]
+    sides = ["left" if name in ("setting", "incomplete runs") else "right" for name in rows[0]]
     return tabulate(cells, "firstrow", style, colalign=sides, disable_numparse=True)
 
 
@@ -185,13 +205,14 @@ def _csv(settings: Sequence[Setting]) -> str:
     varied = varied_options([setting.options for setting in settings])
     figures = ["seeds", "env_steps", "mean", "low", "high", "iqm", "iqm_low", "iqm_high"]
     rivals = [f"beats_{number}" for number in range(1, len(settings) + 1)]
-    rows: list[list[Any]] = [["number", "name", *varied, *figures, *rivals]]
+    rows: list[list[Any]] = [["number", "name", *varied, *figures, *rivals, "failed", "left_out"]]
     for number, s in enumerate(settings, 1):
         options = (
             v if type(v) in (int, float) else as_typed(v) for v in map(s.options.get, varied)
         )
-        row = [number, s.name, *options, len(s.seeds), min(s.env_steps)]
+        row = [number, s.name, *options, len(s.seeds), min(s.env_steps, default=None)]
         row += [s.mean, *(s.interval or ["", ""]), s.iqm, *(s.iqm_interval or ["", ""]), *s.beats]
+        row += [len(s.failed), len(s.left_out)]
         rows.append([_not_a_formula(cell) if isinstance(cell, str) else cell for cell in row])
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
     return text.getvalue().removesuffix("\n")

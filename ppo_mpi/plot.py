@@ -60,6 +60,7 @@ def main(words: Sequence[str]) -> int:
     seeds = parser.add_mutually_exclusive_group()
     seeds.add_argument("--separate", action="store_true", help="a line for each seed, not a band")
     seeds.add_argument("--interval", action="store_true", help="shade the mean's 95%% interval")
+    parser.add_argument("--by-options", action="store_true", help="pool seeds whatever their code")
     parser.add_argument("--title", help="by default, the environments")
     flags = parser.parse_intermixed_args(words)
     if launcher_rank() != 0:
@@ -69,11 +70,11 @@ def main(words: Sequence[str]) -> int:
 
     style = import_extra("matplotlib.style", "viz", "Plotting")
     kind = check_output(flags.out, "--out", (".png", ".svg", ".pdf"))
-    runs = read_runs(flags.runs)
     columns = " ".join(flags.columns).replace(",", " ").split()
+    runs = read_runs(flags.runs, columns)
     for name in columns:
         check_column(name, runs)
-    groups = group_runs(runs, flags.separate)
+    groups = group_runs(runs, flags.separate, flags.by_options)
     if flags.interval and any(len(group.runs) == 1 for group in groups):
         log.warning("a setting with one seed has no interval.")
     with (

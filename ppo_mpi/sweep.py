@@ -21,7 +21,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from ppo_mpi.base.files import CHANGES, GIVEN, SUMMARY, holds_run, read_json, read_rows
+from ppo_mpi.base.files import (
+    CHANGES,
+    GIVEN,
+    NOT_STARTED,
+    SUMMARY,
+    holds_run,
+    read_json,
+    read_rows,
+    write_json,
+)
 from ppo_mpi.base.messages import Console
 from ppo_mpi.config.flags import Parser, parse_flags, run_command
 from ppo_mpi.config.options import LOCATION_OPTIONS, OPTIONS
@@ -257,7 +266,9 @@ def train_points(points: Sequence[Point], flags: Sequence[str], jobs: int) -> It
         if STOP_SIGNALS.received or abandoned.is_set():
             return None
         try:
-            return _outcome(point, *_train(point, flags, abandoned))
+            outcome = _outcome(point, *_train(point, flags, abandoned))
+            _note_start(outcome)
+            return outcome
         except OSError as error:
             return Outcome(point, "failed", str(error), [])
 
@@ -294,6 +305,19 @@ def _train(point: Point, flags: Sequence[str], abandoned: threading.Event) -> tu
             process.end_family(child.pid)  # it was abandoned, or may have left workers
         log.seek(start)
         return child.returncode, log.read().decode(errors="replace").strip().splitlines()
+
+
+def _note_start(outcome: Outcome) -> None:
+    """So that `compare` knows of a seed that left no run."""
+    from ppo_mpi.base.encoding import encode
+    from ppo_mpi.config.files import storable
+    from ppo_mpi.config.sharing import shareable
+
+    point = outcome.point
+    (point.folder / NOT_STARTED).unlink(missing_ok=True)
+    if outcome.status == "failed" and not holds_run(point.folder):
+        given = json.loads(json.dumps(shareable(storable(point.options))))
+        write_json(point.folder / NOT_STARTED, encode(given, {}))
 
 
 def _outcome(point: Point, code: int, lines: list[str]) -> Outcome:

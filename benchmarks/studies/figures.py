@@ -8,7 +8,7 @@ import matplotlib
 import numpy as np
 
 from benchmarks.studies.runner import IMAGES, Result
-from ppo_mpi.tools.interval import bootstrap_interval, interquartile_mean, mean_interval
+from ppo_mpi.tools.interval import interquartile_mean, mean_interval
 
 matplotlib.use("Agg")
 SCORE_COLUMNS = "Final policy", "Worst seed", "CPU time"
@@ -25,7 +25,8 @@ def iqm_cell(values: np.ndarray, digits: int) -> str:
     """The interquartile mean, with its 95% bootstrap interval."""
     if np.isinf(interquartile_mean(values)):
         return "not reached"
-    low, high = bootstrap_interval(list(values), interquartile_mean) or (math.nan, math.nan)
+    resamples = np.random.default_rng(0).choice(sorted(values), (20_000, len(values)))
+    low, high = np.quantile(interquartile_mean(resamples), [0.025, 0.975])
     return f"{interquartile_mean(values):,.{digits}f} ({low:,.{digits}f} to {high:,.{digits}f})"
 
 

@@ -20,7 +20,9 @@ EPOCHS, METRICS, CHANGES, SAMPLES = (
     "samples.jsonl",
 )
 POLICY, BEST_POLICY = "policy.safetensors", "best_policy.safetensors"
-RESTARTS, PROVENANCE = "restarts.jsonl", "provenance.jsonl"
+RESTARTS, PROVENANCE, CALLS = "restarts.jsonl", "provenance.jsonl", "calls.jsonl"
+# In the folder of a sweep's point that failed before it was a run: the options that it was given.
+NOT_STARTED = "not_started.json"
 FAILED_EPISODE = "failed_episode.safetensors"
 CHECKPOINTS, CONTROL, MODEL = "checkpoints", "control", "model"
 BEST_MODEL = "best_model"

@@ -18,6 +18,7 @@ from typing import Any, BinaryIO
 from ppo_mpi.base.files import (
     BEST_MODEL,
     BEST_POLICY,
+    CALLS,
     CHANGES,
     CHECKPOINTS,
     CONFIG,
@@ -125,7 +126,7 @@ class RunFolder:
         """Drop log rows after `iteration`, which the run is about to write again."""
         write_whole(self._path / CHANGES, b"".join(map(json_line, changes)))
         with writing(self._path):
-            for name in EPOCHS, METRICS, SAMPLES, RESTARTS:
+            for name in EPOCHS, METRICS, SAMPLES, RESTARTS, CALLS:
                 if (self._path / name).exists():
                     rows = read_rows(self._path / name)
                     ends = (end for row, end in rows if row.get("iteration", 0) <= iteration)

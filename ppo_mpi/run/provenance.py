@@ -11,10 +11,14 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from ppo_mpi.base.encoding import encode
 from ppo_mpi.base.files import PROVENANCE, read_rows
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.private import user_id
-from ppo_mpi.config.options import VERSION, Config
+from ppo_mpi.config.files import storable
+from ppo_mpi.config.options import LIVE_OPTIONS, VERSION, Config
+from ppo_mpi.config.sharing import shareable
+from ppo_mpi.run.fingerprint import of_names
 from ppo_mpi.run.folder import RunFolder
 
 # Each package, and the module that is loaded if a run uses it.
@@ -40,8 +44,19 @@ _PACKAGES = {
 _INSTRUCTION_SETS = ("avx2", "avx512f", "avx512_bf16", "amx_tile", "asimd", "sve")
 
 
-def record_provenance(folder: RunFolder, config: Config, iteration: int) -> None:
-    """Add this job's row, and warn if it is unlike the job that trained up to `iteration`."""
+def record_provenance(
+    folder: RunFolder,
+    config: Config,
+    iteration: int,
+    objects: dict[str, str],
+    overrides: dict[str, Any],
+) -> None:
+    """Add this job's row, and warn if it is unlike the job that trained up to `iteration`.
+
+    `objects` has the fingerprints of the user's own, and `overrides` what a resume changes.
+    """
+    named = of_names(config, is_first_start=not iteration)
+    changed = {k: v for k, v in storable(overrides).items() if k not in LIVE_OPTIONS}
     versions = {name: version for name in _PACKAGES if (version := version_of(name))}
     now = {
         "iteration": iteration,
@@ -49,6 +64,8 @@ def record_provenance(folder: RunFolder, config: Config, iteration: int) -> None
         "cpu": cpu_type(),
         "git": _git_state(),
         "user": user_id(),
+        "fingerprints": {k: objects.get(k, "") + named.get(k, "") for k in objects | named},
+        "changed": encode(shareable(changed), {}),
     }
     rows = [row for row, _ in read_rows(folder.path / PROVENANCE)]
     earlier = [row for row in rows if row.get("iteration", 0) < iteration]

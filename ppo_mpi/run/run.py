@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ppo_mpi.base.files import CHANGES
+from ppo_mpi.base.files import CALLS, CHANGES
 from ppo_mpi.base.messages import Console, log, show
 from ppo_mpi.base.streams import policy_seed
 from ppo_mpi.config.naming import name_of
@@ -26,6 +26,7 @@ from ppo_mpi.parallel.watchdog import DEFAULT_TIMEOUT, INTERRUPTED, Failure, Wat
 from ppo_mpi.parallel.world import AgreedUsageError, World
 from ppo_mpi.run.changes import Changes, Request
 from ppo_mpi.run.failures import DIVERGED, debugging_advice
+from ppo_mpi.run.fingerprint import fingerprint, of_objects
 from ppo_mpi.run.folder import RunFolder, new_folder
 from ppo_mpi.run.inbox import Inbox
 from ppo_mpi.run.logs import Logs
@@ -100,6 +101,9 @@ class Run:
 
         self.world.together(call_each)
         self.state.calls.append(call)
+        if self._folder:
+            row = {"iteration": self.state.iteration, "call": [call[0], fingerprint(call[1])]}
+            self._folder.append(CALLS, row)
 
     def save(self, due: Due) -> None:
         answer = self.saver.save(due)
@@ -177,6 +181,7 @@ class Run:
         start, state, world = self._start, self.state, self.world
         resources.callback(self._console.end_progress)
         resources.enter_context(compute_threads(start.config.threads))
+        objects = of_objects(start.config, self._callback) if world.is_root else {}
         sinks = Sinks(world.on_root(lambda: sink_factories(start.config)) or [])
         self.task = task = world.together(lambda: resources.enter_context(closing(self._task())))
         _check_one_backend(task, world)
@@ -200,7 +205,7 @@ class Run:
             resources.callback(sinks.close)
             sinks.open(folder.path, start.config, state.env_steps)
             self._lead(folder)
-            record_provenance(folder, config, state.iteration)
+            record_provenance(folder, config, state.iteration, objects, start.overrides)
         resume = {"iteration": state.iteration, "env_steps": state.env_steps, "ranks": world.size}
         facts = {name: getattr(config, name) for name in ("shards", "backend")}
         facts |= {"ranks": world.size, "out": str(start.out), "started_at": started_at}

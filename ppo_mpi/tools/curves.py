@@ -7,6 +7,8 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
@@ -18,23 +20,27 @@ from ppo_mpi.base.files import (
     EPOCHS,
     GIVEN,
     METRICS,
+    NOT_STARTED,
     SUMMARY,
     check_format,
     holds_run,
     read_json,
     read_rows,
 )
-from ppo_mpi.config.files import INCIDENTAL_OPTIONS, read_config
-from ppo_mpi.config.options import LOCATION_OPTIONS, OPTIONS, Config
+from ppo_mpi.base.messages import log
+from ppo_mpi.base.secrets import hidden
+from ppo_mpi.config.files import read_config
+from ppo_mpi.config.options import OPTIONS, Config
 from ppo_mpi.config.values import as_typed
 from ppo_mpi.errors import UsageError, did_you_mean
-from ppo_mpi.run.changes import DERIVED_SOURCES
+from ppo_mpi.run.folder import is_alive
+from ppo_mpi.tools.identity import Identity, is_repeat
 from ppo_mpi.tools.interval import student_quantile
 
 _OF_AUXILIARY_PHASE = ("loss_auxiliary", "loss_clone")
 _SIZES = frozenset({"batch_size", "num_envs", "rollout_steps"})
-# Runs that differ only in these are repeats of one experiment.
-_OF_REPEATS = {"seed", *INCIDENTAL_OPTIONS, *LOCATION_OPTIONS}
+_NOT_STARTED = "failed at start"
+_FAILED = ("failed", "killed", _NOT_STARTED)
 _MAX_POINTS = 300
 _MAX_NAMED_OPTIONS = 4
 
@@ -55,24 +61,34 @@ class Band(NamedTuple):
 class RunCurves:
     path: Path
     options: dict[str, Any]
-    # The names of the options that the user gave, which a preset did not merely fill in.
-    given: frozenset[str]
+    # The options that the user gave, which a preset did not merely fill in.
+    given: dict[str, Any]
+    identity: Identity
     status: str | None
     curves: dict[str, Curve]
     resizes: list[float]
     resumes: list[float]
-    # The changes that were asked for, and so not made by the run's own schedule or controller.
-    requests: list[Any]
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """To be shown: an older version stored its secrets."""
+        return hidden(self.identity.settings)
 
     @property
-    def settings(self) -> dict[str, Any]:
-        """A run that is older than an option has its default."""
-        options = vars(Config()) | self.options
-        return {name: value for name, value in options.items() if name not in _OF_REPEATS}
+    def seed(self) -> int:
+        return int(self.options.get("seed", Config.seed))
+
+    @property
+    def has_failed(self) -> bool:
+        return self.status in _FAILED
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.has_failed or self.status in ("running", "stopped")
 
     @property
     def task(self) -> str:
-        return str(self.options.get("lm") or self.options.get("env"))
+        return str(self.settings["lm"] or self.settings["env"])
 
 
 class Group(NamedTuple):
@@ -82,18 +98,20 @@ class Group(NamedTuple):
     @property
     def label(self) -> str:
         if len(self.runs) > 1:
-            return f"{self.name} ({len(self.runs)} seeds)"
+            failed = sum(run.has_failed for run in self.runs)
+            return f"{self.name} ({len(self.runs)} seeds{f', {failed} failed' * bool(failed)})"
         return self.name + ("" if self.runs[0].curves else " (nothing logged yet)")
 
 
-def read_runs(paths: Sequence[Path]) -> list[RunCurves]:
+def read_runs(paths: Sequence[Path], columns: Sequence[str] = ()) -> list[RunCurves]:
     """Each path is a run, or a folder with runs below it. A run that is named twice counts once."""
     found: dict[Path, Path] = {}
     for path in paths:
         if not (runs := list(_runs_in(path, set()))):
             raise UsageError(f"There is no run in {path}. Name run folders, or folders of them.")
         found |= {run.resolve(): run for run in runs}
-    return [read_run(path) for path in found.values()]
+    evaluated = any(column.startswith("eval_") for column in columns)
+    return [read_run(path, evaluated) for path in found.values()]
 
 
 def check_column(name: str, runs: Sequence[RunCurves]) -> None:
@@ -103,19 +121,19 @@ def check_column(name: str, runs: Sequence[RunCurves]) -> None:
         raise UsageError(f"No run has logged {name!r}.{did_you_mean(name, logged)} {known}")
 
 
-def read_run(path: Path) -> RunCurves:
+def read_run(path: Path, evaluated: bool = False) -> RunCurves:
     """It takes no lock, and leaves out torn lines, so the run may be live."""
     summary = read_json(path / SUMMARY)
     check_format(summary.get("format"), path)
     points: dict[str, dict[float, list[float]]] = {}
     step_of: dict[float, float] = {}
-    for log in METRICS, EPOCHS:
+    for file in METRICS, EPOCHS:
         taken = set(points)  # a column of both logs is read from the first
-        for row, _ in read_rows(path / log):
+        for row, _ in read_rows(path / file):
             iteration = row.get("iteration")
             if not _is_number(iteration):
                 continue
-            if log == METRICS and _is_number(row.get("env_steps")):
+            if file == METRICS and _is_number(row.get("env_steps")):
                 step_of[iteration] = row["env_steps"]
             if iteration not in step_of:
                 continue
@@ -126,20 +144,31 @@ def read_run(path: Path) -> RunCurves:
     changes = [row for row, _ in read_rows(path / CHANGES) if isinstance(row.get("values"), dict)]
     resizes = [row for row in changes if _SIZES & row["values"].keys()]
     logged = sorted({0, *step_of.values()})
+    if holds_run(path):
+        options, given = read_config(path / CONFIG), read_json(path / GIVEN)
+        status = summary.get("status")
+        if status == "running" and not is_alive(path):
+            status = "killed"
+    else:
+        options = given = read_json(path / NOT_STARTED)
+        status = _NOT_STARTED
     return RunCurves(
         path,
-        read_config(path / CONFIG),
-        frozenset(read_json(path / GIVEN)),
-        summary.get("status"),
+        options,
+        given,
+        Identity.read(path, options, int(max(step_of, default=0)), evaluated),
+        status,
         {name: _means(found) for name, found in points.items()},
         _places(resizes, logged),
         _places(summary.get("resumes") or [], logged),
-        [(r.get("epoch"), r["values"]) for r in changes if r.get("source") not in DERIVED_SOURCES],
     )
 
 
-def group_runs(runs: Sequence[RunCurves], separate: bool = False) -> list[Group]:
-    parts = [[run] for run in runs] if separate else _repeats(runs)
+def group_runs(
+    runs: Sequence[RunCurves], separate: bool = False, by_options: bool = False
+) -> list[Group]:
+    """`by_options` pools seeds whatever their code and their live changes."""
+    parts = [[run] for run in runs] if separate else _repeats(runs, by_options)
     folders = Counter(_name(run) for run in runs)
     varied = _telling_options([part[0] for part in parts])
     texts = [
@@ -177,7 +206,7 @@ def _runs_in(path: Path, seen: set[Path]) -> Iterator[Path]:
     if not os.access(path, os.R_OK | os.X_OK) or not path.is_dir() or path.resolve() in seen:
         return
     seen.add(path.resolve())
-    if holds_run(path):
+    if holds_run(path) or (path / NOT_STARTED).is_file():
         yield path
         return
     for child in sorted(path.iterdir(), key=_in_number_order):
@@ -217,24 +246,42 @@ def _thinned(curve: Curve) -> Curve:
     return Curve(*(np.add.reduceat(column, starts) / counts for column in curve))
 
 
-def _repeats(runs: Sequence[RunCurves]) -> list[list[RunCurves]]:
-    """One seed twice means two experiments, which then differ in what was asked of them live."""
-    groups = []
-    for alike in _partition(runs, lambda run: run.settings):
-        for part in [alike] if _seeds_differ(alike) else _partition(alike, lambda r: r.requests):
-            groups += [part] if _seeds_differ(part) else [[run] for run in part]
-    return groups
+def _repeats(runs: Sequence[RunCurves], by_options: bool) -> list[list[RunCurves]]:
+    """A group's first run is the one of which most is known. One seed twice is two experiments."""
+    by_settings: dict[str, list[list[RunCurves]]] = defaultdict(list)
+    differences = {}
+    for run in sorted(runs, key=_how_little_is_known):
+        alike = by_settings[run.identity.key]
+        for group in chain(*by_settings.values()) if run.status == _NOT_STARTED else alike:
+            if run.status == _NOT_STARTED:
+                fits = is_repeat(run.given, group[0].given)
+            elif cause := run.identity.difference(group[0].identity, run.is_unfinished):
+                differences[run.path] = f"{group[0].path} and {run.path} may differ in {cause}"
+                fits = by_options
+            else:
+                fits = True
+            if fits and all(other.seed != run.seed for other in group):
+                group.append(run)
+                differences.pop(run.path, None)
+                break
+        else:
+            alike.append([run])
+    if differences:
+        log.warning(
+            f"Some runs with equal options are not pooled: {next(iter(differences.values()))}. "
+            "If they are seeds of one experiment, pass --by-options."
+        )
+    places = {run.path: place for place, run in enumerate(runs)}
+    return sorted(chain(*by_settings.values()), key=lambda part: min(places[r.path] for r in part))
 
 
-def _partition(runs: Sequence[RunCurves], key: Any) -> list[list[RunCurves]]:
-    parts = defaultdict(list)
-    for run in runs:
-        parts[repr(key(run))].append(run)
-    return list(parts.values())
-
-
-def _seeds_differ(runs: Sequence[RunCurves]) -> bool:
-    return len({run.options.get("seed") for run in runs}) == len(runs)
+def _how_little_is_known(run: RunCurves) -> tuple[Any, ...]:
+    return (
+        run.status == _NOT_STARTED,
+        run.is_unfinished,
+        -len(run.identity.changes),
+        run.identity.fingerprints is None,
+    )
 
 
 def _name(run: RunCurves) -> str:

@@ -1,12 +1,12 @@
 """Statistics of a few samples, and their confidence intervals."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
 CONFIDENCE = 0.95
-_RESAMPLES = 20_000
 
 
 def mean_interval(samples: Sequence[float]) -> tuple[float, float] | None:
@@ -25,16 +25,18 @@ def interquartile_mean(samples: np.ndarray, axis: int = -1) -> np.ndarray:
     return np.sort(samples, axis).take(range(count // 4, count - count // 4), axis).mean(axis)
 
 
-def bootstrap_interval(
-    samples: Sequence[float], statistic: Callable[..., np.ndarray]
-) -> tuple[float, float] | None:
-    """Percentiles of `statistic(resamples, axis=1)`. The same samples give the same interval."""
-    if len(samples) < 2:
+def interquartile_interval(samples: Sequence[float]) -> tuple[float, float] | None:
+    """Yuen's, for the h samples that the interquartile mean keeps: ± t·√(Σ(w − w̄)² / h(h − 1)).
+
+    w are the samples, with each one that was left out moved to the nearest that was kept.
+    """
+    ordered, cut = np.sort(samples), len(samples) // 4
+    if (kept := len(samples) - 2 * cut) < 2:
         return None
-    resamples = np.random.default_rng(0).choice(sorted(samples), (_RESAMPLES, len(samples)))
-    tail = (1 - CONFIDENCE) / 2
-    low, high = np.quantile(statistic(resamples, axis=1), [tail, 1 - tail])
-    return float(low), float(high)
+    moved = ordered.clip(ordered[cut], ordered[-1 - cut])
+    error = math.sqrt(len(moved) * moved.var() / (kept * (kept - 1)))
+    centre, radius = float(interquartile_mean(ordered)), student_quantile(kept - 1) * error
+    return centre - radius, centre + radius
 
 
 def chance_of_beating(first: Sequence[float], second: Sequence[float]) -> float:
@@ -42,6 +44,7 @@ def chance_of_beating(first: Sequence[float], second: Sequence[float]) -> float:
     return float(np.sign(np.subtract.outer(first, second)).mean() + 1) / 2
 
 
+@cache
 def student_quantile(freedom: int) -> float:
     """The t with P(|T| < t) = CONFIDENCE. With t = √n·tan θ, the density of θ is ∝ cosⁿ⁻¹ θ."""
     angles = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 20_001)

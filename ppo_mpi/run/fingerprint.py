@@ -1,0 +1,247 @@
+"""Digests of what shapes a run and shows in none of its stored options: code, objects and files.
+
+They are equal in any process for equal code and values, so `compare` can tell which runs repeat
+one experiment. Nothing is imported for them.
+"""
+
+import dis
+import hashlib
+import os
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import reduce
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from ppo_mpi.base.private import label_of
+from ppo_mpi.base.secrets import hidden
+from ppo_mpi.config.files import INCIDENTAL_OPTIONS, storable
+from ppo_mpi.config.naming import is_installed, is_placeholder
+from ppo_mpi.config.options import OPTIONS, Config
+
+# Their state follows from a seed or from an earlier run, and is no part of the experiment.
+_KNOWN_BY_TYPE = {"Trainer", "Generator", "RandomState", "Random", "Thread", "BaseProcess"}
+_ADDING = {"append", "extend", "add", "update", "setdefault"}
+_WRITING = {"STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF"}
+_READ_AT_FIRST_START = ("warm_start", "replay_changes", "lm")
+_NAMES_AN_OUTPUT = re.compile(r"(?i)(?<![a-z])(log|out|save|record|trace|cache)")
+_BYTES_OF_A_FILE = 1 << 26
+
+
+def fingerprint(value: Any, seed: int | None = None) -> str:
+    return _Reader(seed).digest(value)
+
+
+def of_objects(config: Config, callback: Any) -> dict[str, str]:
+    """By option, for those that hold an object with no name. Take them before the run uses any."""
+    found = {
+        name: fingerprint(getattr(config, name), config.seed)
+        for name, value in _shaping(config)
+        if any(is_placeholder(leaf) for _, leaf in _leaves(name, value))
+    }
+    reader = _Reader(config.seed)
+    digest = reader.digest(callback)
+    # What else a callback does to a run is in the run's record of changes and calls.
+    return found | ({"callback": digest} if reader.may_steer else {})
+
+
+def of_names(config: Config, is_first_start: bool) -> dict[str, str]:
+    """By option, for the code and the files that it names. Take them once the code is loaded."""
+    found = {}
+    for name, value in _shaping(config):
+        if is_first_start or name not in _READ_AT_FIRST_START:
+            texts = [(key, leaf) for key, leaf in _leaves(name, value) if isinstance(leaf, str)]
+            if things := [thing for key, text in texts for thing in _named(name, key, text)]:
+                found[name] = fingerprint(things, config.seed)
+    return found
+
+
+def _shaping(config: Config) -> list[tuple[str, Any]]:
+    return [item for item in storable(config).items() if item[0] not in INCIDENTAL_OPTIONS]
+
+
+def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        yield from (leaf for own, item in sorted(value.items()) for leaf in _leaves(own, item))
+    elif isinstance(value, (list, tuple)):
+        yield from (leaf for item in value for leaf in _leaves(key, item))
+    else:
+        yield key, value
+
+
+def _named(option: str, key: str, text: str) -> Iterator[Any]:
+    kind = OPTIONS[option].kind
+    if kind.startswith("callable"):
+        spec = gym.registry.get(text.rpartition(":")[2])
+        if spec:
+            yield spec.kwargs, spec.max_episode_steps
+        target = spec.entry_point if spec else text.partition("(")[0]
+        if isinstance(target, str):
+            module, _, path = target.strip().partition(":")
+            with suppress(KeyError, AttributeError):
+                yield reduce(getattr, path.split("."), sys.modules[module])
+        else:
+            yield target
+    if kind in ("path", "table") or option in ("lm", "reward"):
+        with suppress(OSError, ValueError):
+            place = Path(text)
+            for file in sorted(place.glob("*.safetensors")) if kind != "table" else ():
+                yield _content(file)
+            if place.is_file() and not _NAMES_AN_OUTPUT.search(key):
+                yield _content(place)
+
+
+def _content(file: Path) -> tuple[int, str]:
+    with file.open("rb") as opened:
+        return file.stat().st_size, hashlib.sha256(opened.read(_BYTES_OF_A_FILE)).hexdigest()
+
+
+class _Reader:
+    """Describes a value by plain ones. A library's code counts by its name, and a user's whole."""
+
+    def __init__(self, seed: int | None) -> None:
+        self._seed = seed
+        # By id. The objects are held, so that no id is used again.
+        self._met: dict[int, tuple[Any, str]] = {}
+        # Whether the code that was read reaches for a model, or assigns to more than its locals.
+        self.may_steer = False
+
+    def digest(self, value: Any) -> str:
+        try:
+            return self._described([value])[:16]
+        except Exception:  # a value that cannot be read equals no other
+            return os.urandom(8).hex()
+
+    def _described(self, value: Any, name: Any = "") -> str:
+        if value is None or type(value) in (bool, int, float, complex, str):
+            if "seed" in str(name).lower() and value == self._seed:
+                return "the seed"
+            return repr(hidden(value, label_of, str(name)) if name else value)
+        if id(value) not in self._met:
+            self._met[id(value)] = value, "a cycle"
+            text = repr([type(value).__name__, self._parts(value)])
+            self._met[id(value)] = value, hashlib.sha256(text.encode()).hexdigest()
+        return self._met[id(value)][1]
+
+    def _parts(self, value: Any) -> Any:
+        each, torch = self._described, sys.modules.get("torch")
+        if isinstance(value, Mapping):
+            return sorted((each(key), each(item, key)) for key, item in value.items())
+        if isinstance(value, (set, frozenset)):
+            return sorted(map(each, value))
+        if isinstance(value, (list, tuple)):
+            return list(map(each, value))
+        if isinstance(value, (bytes, bytearray)):
+            return hashlib.sha256(value).hexdigest()
+        if isinstance(value, np.ndarray):
+            content = value.tolist() if value.dtype.hasobject else value.tobytes()
+            return str(value.dtype), value.shape, each(content)
+        if torch and isinstance(value, torch.Tensor):
+            # Weights that are yet to be trained were drawn at random, as the policy's are.
+            content = None if value.requires_grad else value.cpu().flatten().view(torch.uint8)
+            return value.dtype, value.shape, content is None or each(content.numpy())
+        if isinstance(value, MethodType):
+            return each(value.__func__), each(value.__self__)
+        if isinstance(value, FunctionType):
+            return self._function(value)
+        if isinstance(value, CodeType):
+            return value.co_code, value.co_names, each(value.co_consts)
+        if isinstance(value, type):
+            return self._class(value)
+        if isinstance(value, property):
+            return each(value.fget)
+        if isinstance(value, ModuleType):
+            return value.__name__
+        return self._object(value)
+
+    def _object(self, value: Any) -> Any:
+        if _KNOWN_BY_TYPE & {kind.__name__ for kind in type(value).__mro__}:
+            return None
+        with suppress(Exception):  # a lock or a socket has nothing to give
+            # A static method, a cache, or a function that Numba compiles.
+            if hasattr(type(value), "__get__") and hasattr(value, "__wrapped__"):
+                return self._described(value.__wrapped__)
+            parts = value.__reduce_ex__(4)
+            listed = [list(part) if isinstance(part, Iterator) else part for part in parts]
+            return self._described([type(value), *listed])
+        return self._described(type(value))
+
+    def _class(self, kind: type) -> Any:
+        members = {
+            name: member
+            for name, member in vars(kind).items()
+            if not name.startswith(("__", "_abc")) or isinstance(member, FunctionType)
+        }
+        if not is_installed(kind.__module__):
+            return self._described([members, kind.__bases__])
+        patches = {n: m for n, m in members.items() if isinstance(m, FunctionType) and _is_own(m)}
+        return kind.__module__, kind.__qualname__, self._described(patches)
+
+    def _function(self, function: FunctionType) -> Any:
+        code, variables = function.__code__, {}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # it is not yet assigned
+                variables[name] = cell.cell_contents
+        if not _is_own(function):
+            return function.__module__, function.__qualname__, self._described(variables)
+        uses = _Uses(code)
+        self.may_steer |= uses.may_steer
+        variables = function.__globals__ | variables
+        read = {n: uses.part_read(n, variables[n]) for n in uses.parts.keys() & variables.keys()}
+        names = reversed(code.co_varnames[: code.co_argcount])
+        defaults = dict(zip(names, reversed(function.__defaults__ or ()), strict=False))
+        return self._described([code, defaults, function.__kwdefaults__, read])
+
+
+class _Uses:
+    """What a function's code, with that of its inner functions, does with outer variables."""
+
+    def __init__(self, code: CodeType) -> None:
+        # The attributes or keys that are taken of each. None stands for any other use.
+        self.parts: dict[str, set[Any]] = defaultdict(set)
+        self._written: dict[str, set[Any]] = defaultdict(set)
+        self.may_steer = False
+        self._read(code, set(code.co_freevars))
+
+    def part_read(self, name: str, value: Any) -> Any:
+        """Of `args`, say, a function reads args.gravity and not args.out."""
+        # What it writes is a counter or a log, which holds what earlier runs left in it.
+        if name in self._written and isinstance(value, dict):
+            return {key: value.get(key) for key in self.parts[name] - self._written[name]}
+        if name in self._written and isinstance(value, (list, set, int, float)):
+            return None
+        if isinstance(value, ModuleType):
+            own = {} if is_installed(value.__name__) else vars(value)
+            return value, {part: own[part] for part in self.parts[name] & own.keys()}
+        held = value if type(value) is dict else getattr(value, "__dict__", {})
+        is_partial = self.parts[name] <= held.keys() and not isinstance(value, type)
+        return {part: held[part] for part in self.parts[name]} if is_partial else value
+
+    def _read(self, code: CodeType, outer: set[str]) -> None:
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        # `log.append(x)` and `log[k] = x` begin where their `log` does.
+        writes = [s for s in steps if s.opname in _WRITING or s.argrepr.split(" ")[0] in _ADDING]
+        written = {step.positions[::2] for step in writes if step.positions}
+        self.may_steer |= "model" in code.co_names or any(s.opname in _WRITING for s in steps)
+        for step, following, last in zip(steps, steps[1:], [*steps[2:], steps[0]], strict=False):
+            is_closed_over = step.opname == "LOAD_DEREF" and step.argval in outer
+            if is_closed_over or step.opname == "LOAD_GLOBAL":
+                is_part = following.opname in ("LOAD_ATTR", "LOAD_METHOD")
+                is_part |= (following.opname, last.opname) == ("LOAD_CONST", "BINARY_SUBSCR")
+                self.parts[step.argval].add(part := following.argval if is_part else None)
+                if step.positions and step.positions[::2] in written:
+                    self._written[step.argval].add(part)
+        for inner in code.co_consts:
+            if isinstance(inner, CodeType):
+                self._read(inner, outer & set(inner.co_freevars))
+
+
+def _is_own(function: FunctionType) -> bool:
+    return not is_installed(function.__globals__.get("__name__", ""))

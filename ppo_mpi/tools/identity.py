@@ -1,0 +1,116 @@
+"""All that shaped a stored run's result but its seed. Runs are pooled only where that is equal."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ppo_mpi.base.files import CALLS, CHANGES, PROVENANCE, read_rows
+from ppo_mpi.config.files import INCIDENTAL_OPTIONS
+from ppo_mpi.config.options import LOCATION_OPTIONS, OPTIONS, Config
+from ppo_mpi.run.changes import DERIVED_SOURCES
+
+Options = dict[str, Any]
+_OF_REPEATS = {"seed", *INCIDENTAL_OPTIONS, *LOCATION_OPTIONS}
+_OF_EVALUATION = {"eval_episodes", "eval_max_steps"}
+_LIMITS = {name for name, option in OPTIONS.items() if option.group == "Limits"}
+# With another value of one of these, a return measures something else.
+_OF_THE_TASK = {
+    *("env", "env_kwargs", "wrappers", "atari_preprocessing", "call_envs", "self_play"),
+    *("lm", "prompts", "eval_prompts", "prompt_column", "max_new_tokens"),
+    *("reward", "reward_weights", "reward_label"),
+}
+
+
+class Change(NamedTuple):
+    """One that was asked for, and so not made by the run's own schedule or controller."""
+
+    iteration: int
+    epoch: int | None
+    values: Options
+
+
+@dataclass(frozen=True)
+class Identity:
+    # As the run began, but for its limits, which are the last.
+    settings: Options
+    # By option; see run/fingerprint.py. None for a run that is older than those.
+    fingerprints: dict[str, str] | None
+    changes: list[Change]
+
+    @classmethod
+    def read(cls, run: Path, options: Options, iterations: int, evaluated: bool) -> "Identity":
+        """`evaluated` if runs are scored by their evaluations, whose options then matter."""
+        ignored = _OF_REPEATS - (_OF_EVALUATION if evaluated else set())
+        # A run that is older than an option has its default.
+        settings = {k: v for k, v in (vars(Config()) | options).items() if k not in ignored}
+        # When a limit moved matters only to a step size that decays towards it.
+        ends = _LIMITS - ({"total_steps"} if settings["lr_schedule"] != "constant" else set())
+        changes = []
+        for row, _ in read_rows(run / CHANGES):
+            values = row.get("values")
+            if isinstance(values, dict) and row.get("source") not in DERIVED_SOURCES:
+                settings |= {name: values.pop(name) for name in ends & values.keys()}
+                changes.append(Change(row.get("iteration", 0), row.get("epoch"), values))
+        for row, _ in read_rows(run / CALLS):
+            changes.append(Change(row["iteration"], None, {"call_envs": row["call"]}))
+        first, by_resumes = _jobs(run, iterations, ignored)
+        changes = [change for change in changes + by_resumes if change.values]
+        once = {repr(change): change for change in changes}  # a job that starts over repeats some
+        return cls(settings, first, sorted(once.values(), key=lambda change: change.iteration))
+
+    def difference(self, other: "Identity", is_cut_short: bool) -> str | None:
+        """From a run with equal settings. One that `is_cut_short` lacks its later changes."""
+        if self.fingerprints is None or other.fingerprints is None:
+            if unknown := [name for name, v in self.settings.items() if "<python " in repr(v)]:
+                return f"their {unknown[0]}, for all that an older version's files can tell"
+        elif differing := self.fingerprints.items() ^ other.fingerprints.items():
+            return f"the code or the data of their {min(differing)[0]}"
+        theirs = other.changes[: len(self.changes)] if is_cut_short else other.changes
+        return None if self.changes == theirs else "what was changed as they ran"
+
+    def has_task_of(self, other: "Identity") -> bool:
+        ours, theirs = self._of_task(), other._of_task()
+        return ours.key == theirs.key and not ours.difference(theirs, False)
+
+    @property
+    def key(self) -> str:
+        """Equal for equal settings."""
+        return repr(_sorted(self.settings))
+
+    def _of_task(self) -> "Identity":
+        def part(table: Options) -> Options:
+            return {name: value for name, value in table.items() if name in _OF_THE_TASK}
+
+        changes = [c._replace(values=part(c.values)) for c in self.changes if part(c.values)]
+        return Identity(part(self.settings), self.fingerprints and part(self.fingerprints), changes)
+
+
+def is_repeat(given: Options, other: Options) -> bool:
+    """By the options that two runs were given."""
+    return all(given.get(n) == other.get(n) for n in {*given, *other} - _OF_REPEATS - _LIMITS)
+
+
+def _jobs(run: Path, iterations: int, ignored: set[str]) -> tuple[Options | None, list[Change]]:
+    """The first job's fingerprints, and what each later one changed."""
+    rows = [row for row, _ in read_rows(run / PROVENANCE)]
+    first: Options | None = None
+    known: Options = {}
+    changes = []
+    for place, row in enumerate(rows):
+        began, found = row.get("iteration", 0), row.get("fingerprints")
+        values = {k: v for k, v in row.get("changed", {}).items() if k not in ignored}
+        # Code counts only if some of what its job trained is still in the run.
+        if began < min([max(iterations, 1), *(r.get("iteration", 0) for r in rows[place + 1 :])]):
+            if began == 0:
+                first = found
+            elif first is not None:
+                values = {k: v for k, v in (found or {}).items() if v != known.get(k)} | values
+            known |= found or {}
+        changes += [Change(began, None, values)] if began < iterations else []
+    return first, changes
+
+
+def _sorted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return sorted((name, _sorted(item)) for name, item in value.items())
+    return [_sorted(item) for item in value] if isinstance(value, (list, tuple)) else value
