@@ -10,6 +10,7 @@ import os
 import pickle
 import sys
 import warnings
+import zlib
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from functools import cache, cached_property
@@ -75,7 +76,9 @@ class Kernel:
         try:
             kinds = self.signature.args, self.signature.return_type
             self._code = CFunc(function, kinds, locals={}, options={"error_model": "numpy"})
-            CodeFile(_kernels_folder(), self.name, _announce).compile(self._code)
+            # The folder's name does not cover a kernel that is defined outside this package.
+            source = zlib.crc32(Path(inspect.getfile(function)).read_bytes())
+            CodeFile(_kernels_folder(), f"{self.name}-{source:08x}", _announce).compile(self._code)
         except Exception as error:
             raise CompileError(error) from error
         return cast(int, self._code.address)

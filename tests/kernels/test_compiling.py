@@ -117,11 +117,12 @@ def test_a_cache_that_cannot_be_used_costs_only_the_compilation(tmp_path, monkey
 def test_a_resume_with_an_emptied_kernel_stays_fused_and_exact(tmp_path, monkeypatch):
     tiny("whole").fit()
     tiny("parts", total_steps=256).fit()
-    (tmp_path / f"{standardize.name}.nbc").touch()
+    (cached,) = compiler._kernels_folder().glob(f"{standardize.name}-*.nbc")
+    (tmp_path / cached.name).touch()
     monkeypatch.setattr(compiler, "_kernels_folder", lambda: tmp_path)
     monkeypatch.delitem(vars(standardize), "address", raising=False)
     assert Trainer(resume="parts", total_steps=512).fit()["backend"] == "fused"
-    assert (tmp_path / f"{standardize.name}.nbc").stat().st_size
+    assert (tmp_path / cached.name).stat().st_size
     assert_same_run("whole", "parts")
 
 

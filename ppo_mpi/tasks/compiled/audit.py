@@ -31,6 +31,8 @@ _STEPS, _ENVS_AT_FIRST, _ENVS_LATER = 8, 8, 2
 _STEPS_AFTER_A_CALL, _LONGEST_PAUSE = 4, 256
 # Python computes in float32 where an action meets a plain number, and Numba in float64.
 _TOLERANCE = 1e-5
+# For all but its reward: one step of a simulation's contacts magnifies that some hundred times.
+_TOLERANCE_IN_MUJOCO = 1e-3
 # Of a saved state. What MuJoCo derives from these holds its solver's noise.
 _CARRIED = "state", "extra", "qpos", "qvel", "act", "mocap_pos", "mocap_quat", "body_mass"
 
@@ -48,10 +50,10 @@ class Audit:
         self._groups, self._world, self._state = groups, world, state
         self._code, self._watch = groups[0].loop.name, groups[0].loop.functions.watch
         self._marks = MARKS[: OF_FUNCTIONS + groups[0].loop.functions.cases]
-        self._original = Original(original().unwrapped) if original else None
-        if self._original:
-            self._original.reset(seed=0)
-            self._watch.add_class(type(self._original.unwrapped))
+        self.original = Original(original().unwrapped) if original else None
+        if self.original:
+            self.original.reset(seed=0)
+            self._watch.add_class(type(self.original.unwrapped))
         # How often each case has been audited, and the run's count of calls at the latest audit.
         self._times, self._calls = Counter[int](), 0
 
@@ -130,7 +132,7 @@ class Audit:
         Rounding then has no time to grow, however chaotic the environment is.
         """
         env, record, take = envs.replay(position, chosen)
-        plain, decoded = self._original or env, envs.codecs.action.decode_each(chosen)
+        plain, decoded = self.original or env, envs.codecs.action.decode_each(chosen)
         end, done, pairs = moment_of(env), 0, defaultdict(list)
         go_to(env, start)
         for step in steps:
@@ -154,7 +156,10 @@ class Audit:
             go_to(env, after)
             self._world.pulse.beats += 1
         go_to(env, end)
-        return _first([_unequal(name, np.array(both, float)) for name, both in pairs.items()])
+        loose = _TOLERANCE_IN_MUJOCO if "qpos" in pairs else _TOLERANCE
+        return _first(
+            [_unequal(n, pairs[n], _TOLERANCE if n == "reward" else loose) for n in pairs]
+        )
 
 
 def _plain_step(env: Any, action: Any, is_out_of_time: bool) -> dict[str, Any]:
@@ -177,13 +182,14 @@ def _compiled_step(record: Record, step: int) -> dict[str, Any]:
     }
 
 
-def _unequal(name: str, pairs: np.ndarray) -> str | None:
-    """`pairs` is [steps, 2, values]. One near 0 may be the difference of larger ones."""
+def _unequal(name: str, steps: list[Any], tolerance: float) -> str | None:
+    """`steps` has both sides' values. One near 0 may be the difference of larger ones."""
+    pairs = np.array(steps, float)
     ours, theirs = pairs[:, 0], pairs[:, 1]
     if (ours == theirs).all():
         return None
-    floor = _TOLERANCE * min(np.nanmax(abs(pairs), initial=0), 1)
-    for at in np.argwhere(~np.isclose(ours, theirs, _TOLERANCE, floor, equal_nan=True)):
+    floor = tolerance * min(np.nanmax(abs(pairs), initial=0), 1)
+    for at in np.argwhere(~np.isclose(ours, theirs, tolerance, floor, equal_nan=True)):
         return f"compiled, its {name} had {ours[*at]:.7g} where Python's had {theirs[*at]:.7g}"
     return None
 

@@ -20,6 +20,7 @@ from ppo_mpi.tasks.compiled.group import CompiledEnvs
 from ppo_mpi.tasks.compiled.kernel import TERMINATED, TRUNCATED, Record
 from ppo_mpi.tasks.compiled.plain import Original, PlainEnvs
 from ppo_mpi.tasks.compiled.source import UNCOMPILED, CompiledSource
+from ppo_mpi.tasks.compiled.watch import patch_in
 from ppo_mpi.tasks.gym.collector import EnvCollector, Recording
 
 
@@ -147,6 +148,8 @@ class AuditedCollector:
     def _leave(self, states: list[dict[str, Any]], reason: str | None) -> None:
         """Python's environments go on from `states`, in the episodes that are under way."""
         spec, original = self._source.spec, self._source.original
+        if self._audit and self._audit.original and patch_in(self._audit.original.unwrapped):
+            spec = spec._replace(is_known=False)
         for part, envs, state in zip(self._parts, self._compiled(), states, strict=True):
             # The user's own instances stay, with all that calls have done to them.
             kept = envs.release()

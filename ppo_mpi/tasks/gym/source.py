@@ -14,6 +14,7 @@ from ppo_mpi.base.streams import stream
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.nets.codecs import Codecs
+from ppo_mpi.tasks.compiled.watch import patch_in
 from ppo_mpi.tasks.gym.adapters import (
     NativeCartPoles,
     PooledEnvs,
@@ -160,6 +161,8 @@ class EnvSource:
         if self.vector == "sync":
             self._maker = factory.make
             self.make_ahead(generators=generators)
+            if factory.is_from_library and not factory.is_ale:
+                factory.is_from_library = not patch_in(self.spares[0].unwrapped)
         self.seconds_to_make += looking
 
     def _make(self, *size: Any) -> Any:

@@ -163,7 +163,7 @@ def bonus_after(steps, step):
     def patched(env, action):
         env.steps = getattr(env, "steps", 0) + 1
         obs, reward, *rest = step(env, action)
-        return obs, reward + 100 * (env.steps > steps), *rest
+        return obs, reward + (env.steps > steps) * (100 + env.steps), *rest
 
     return patched
 
