@@ -74,6 +74,12 @@ class Game(ABC):
         return GameMasks.find(layers, self.is_turn_based)
 
     @property
+    def is_known(self) -> bool:
+        """Whether it is a library's, whose seed and actions are known to decide each episode."""
+        modules = (type(layer).__module__ for layer in all_layers(self.env))
+        return all(module.startswith(("pettingzoo.", "mpe2.", "shimmy.")) for module in modules)
+
+    @property
     def is_new(self) -> bool:
         return self._steps < _CHECKED_STEPS
 
@@ -279,7 +285,10 @@ class TurnBasedGame(Game):
                 break
             left[place] = self._left(agent)
             env.step(None)
-            if agent in env.agents:
+            # A wrapper that plays several games in a row brings it back at once.
+            self._since_move.pop(place, None)
+            del self._since_reset[place]
+            if agent in env.agents and self._ending(agent, *self._flags) is not None:
                 raise self.breach(
                     agent, "has finished, but step(None) did not remove it. Call _was_dead_step"
                 )

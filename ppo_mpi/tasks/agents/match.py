@@ -46,14 +46,17 @@ class Match:
         # Each step's encoded actions, end to end; and each call, after how many of those it came.
         self._actions: list[tuple[float, ...]] = []
         self._calls: list[tuple[int, Call]] = []
-        with game.generators:
-            self._unsaved = Unsaved(game.env, game.generators, game.action_spaces())
+        self._unsaved: Unsaved | None = None
+        if not game.is_known:
+            with game.generators:
+                self._unsaved = Unsaved(game.env, game.generators, game.action_spaces())
 
     def begin(self, number: int, players: list[int]) -> None:
         self.number, self.players, self.length = number, players, 0
         self.earned, self.memory, self.info, self._actions = {}, {}, {}, []
         self._calls = [(-1, call) for _, call in self._calls]
-        self._unsaved.begin()
+        if self._unsaved:
+            self._unsaved.begin()
         self.game.reset(self._seeds.of(self.index, number))
 
     def step(self, moves: Chosen) -> Outcome:
@@ -87,23 +90,21 @@ class Match:
 
     def state_dict(self) -> dict[str, Any]:
         game, state = self.game, {name: getattr(self, name) for name in _SAVED}
-        with game.generators:
-            state["layers"] = saved_states(game.env)
-        state |= {"unsaved": self._unsaved.state_dict(), "game": game.state_dict()}
-        return state | {
-            "actions": self._actions,
-            "calls": self._calls,
-            "seen": self._roster.digest(game),
-        }
+        state |= {"actions": self._actions, "calls": self._calls, "seen": self._roster.digest(game)}
+        if self._unsaved:
+            with game.generators:
+                state["layers"] = saved_states(game.env)
+            state |= {"unsaved": self._unsaved.state_dict(), "game": game.state_dict()}
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> str | None:
         """Into a game that has had no call. Returns the reason if the episode cannot go on."""
         game, calls = self.game, list(state["calls"])
         while calls and calls[0][0] < 0:
             self.call(calls.pop(0)[1])
-        if "unsaved" in state:
+        if unsaved := self._unsaved if "unsaved" in state else None:
             self.begin(state["number"], state["players"])  # a first reset may start a simulator
-            self._unsaved.rewind(state["unsaved"])
+            unsaved.rewind(state["unsaved"])
 
         def arrives() -> bool:
             self.begin(state["number"], state["players"])
@@ -116,9 +117,9 @@ class Match:
         reason = why_not_reenacted(state["length"] <= KEPT_ACTIONS, arrives)
         for _, call in calls:
             self.call(call)
-        if "unsaved" in state:
+        if unsaved:
             with game.generators:
-                unmended = load_states(game.env, state, self._unsaved, reason)
+                unmended = load_states(game.env, state, unsaved, reason)
             reason = unmended if state["game"] else unmended or reason
             if state["game"]:
                 game.load_state_dict(state["game"])

@@ -59,7 +59,10 @@ class AgentsTask(ActorCriticTask):
             self._footprints[policy] = Footprint(spec.config, spec.codecs, samples)
             self._footprints[policy].env_bytes = grown if grown > _LARGE_GAME else 0
         self.check_memory(state.plan)
-        if world.is_root and not state.iteration and config.check_env != "never":
+        is_tried = config.check_env == "always" or (
+            config.check_env == "auto" and not game.is_known
+        )
+        if is_tried and world.is_root and not state.iteration:
             try_seeding(self._viewed_game, roster, seed, config.check_env == "auto")
         # Each trial builds a network, so policies with equal spaces share one.
         kinds = {repr(roster.spaces[agent]): p for agent, p in enumerate(roster.policy_of)}

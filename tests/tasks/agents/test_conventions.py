@@ -5,7 +5,7 @@ import pyspiel
 import pytest
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
-from pettingzoo.utils import conversions
+from pettingzoo.utils import conversions, wrappers
 from shimmy import OpenSpielCompatibilityV0
 
 from ppo_mpi import UsageError, evaluate_policy
@@ -138,6 +138,11 @@ def test_a_turn_based_game_ends_for_all_at_once():
     result = tiny("run", env=Abrupt, total_steps=128).fit()
     assert [result[f"episode_return/{agent}"] for agent in "abc"] == [5, 105, 0]
     assert result["episode_length"] == 4
+
+
+def test_several_games_in_a_row_are_one_episode():
+    result = tiny("run", env=lambda: wrappers.MultiEpisodeEnv(Scripted(), 2), total_steps=128).fit()
+    assert (result["episode_return"], result["episode_length"]) == (2 * 36, 2 * 6)
 
 
 def test_an_agent_that_leaves_with_no_reward_counts_in_the_return_also_after_a_resume():
