@@ -78,7 +78,7 @@ def read_sb3_model(path: Path, normalize_obs: bool | None) -> Sb3Model:
         inputs = {str(key): _input(part.state, settings) for key, part in parts.items()}
     hidden, value_hidden = (tuple(len(b) for _, b in layers[:-1]) for layers in (policy, value))
     was_normalized = data.get("_last_original_obs") is not None
-    options = {
+    options: dict[str, Any] = {
         "hidden": hidden,
         "value_hidden": None if value_hidden == hidden else value_hidden,
         "activation": activation,
