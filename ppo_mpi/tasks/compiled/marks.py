@@ -1,8 +1,8 @@
 """Compiled code notes when each of its cases first comes up, so that the audit can go there.
 
-A case is one outcome at one place: a condition that holds or fails, or a whole number that is
-negative, 0, 1 or more. Those are where Numba's arithmetic and Python's part ways, and a sample of
-steps would miss the rare ones.
+A case is one outcome at one place: a condition that holds or fails, a product that overflows, or
+the class of a power, a shift or a sum of truth values. Those are where Numba's arithmetic and
+Python's part ways, and a sample of steps would miss the rare ones.
 """
 
 import operator
@@ -24,8 +24,9 @@ FIRST_MARK = "__first_mark__"
 
 _SYMBOL, _WORD = "ppo_mpi_marks", ir.IntType(64)
 binding.add_symbol(_SYMBOL, MARKS.ctypes.data)
-# On whole numbers these are mostly counts and indices, which would slow every loop.
-_SUMS = operator.add, operator.sub, operator.iadd, operator.isub
+# Marking every whole number would make a tight loop several times slower.
+_POWERS = operator.pow, operator.ipow, operator.lshift, operator.ilshift, pow
+_PRODUCTS = operator.mul, operator.imul
 
 
 class _MarkingLower(lowering.Lower):
@@ -33,16 +34,31 @@ class _MarkingLower(lowering.Lower):
 
     def lower_assign(self, kind: Any, assignment: Any) -> Any:
         value, source = super().lower_assign(kind, assignment), assignment.value
-        operation = getattr(source, "op", None)
-        if operation in ("binop", "inplace_binop") and source.fn in _SUMS:
-            is_case = types.boolean in (self.typeof(name.name) for name in source.list_vars())
+        is_computed = getattr(source, "op", None) in ("binop", "inplace_binop", "unary", "call")
+        if not (is_computed and isinstance(kind, (types.Boolean, types.Integer))):
+            return value
+        names = [variable.name for variable in source.list_vars()]
+        has_truth = types.boolean in map(self.typeof, names)
+        if source.op == "call":  # every branch calls `bool`, most often on a case
+            function = getattr(self.typeof(source.func.name), "typing_key", None)
+            is_case = function in _POWERS or (kind == types.boolean and not has_truth)
         else:
-            is_case = operation in ("binop", "inplace_binop", "unary", "call")
-        if is_case and isinstance(kind, (types.Boolean, types.Integer)):
-            self._mark(self.context.cast(self.builder, value, kind, types.int64))
+            function = source.fn
+            is_case = function in _POWERS or kind == types.boolean or has_truth
+        if is_case:
+            self._mark(self._as_word(value, kind))
+        elif function in _PRODUCTS:
+            factors = (self._as_word(self.loadvar(name), self.typeof(name)) for name in names[-2:])
+            overflows = self.builder.extract_value(self.builder.smul_with_overflow(*factors), 1)
+            with cgutils.if_unlikely(self.builder, overflows):
+                self._mark(_WORD(0))
         return value
 
+    def _as_word(self, value: Any, kind: Any) -> Any:
+        return self.context.cast(self.builder, value, kind, types.int64)
+
     def _mark(self, number: Any) -> None:
+        """Its class: negative, 0, 1 or more."""
         builder, first = self.builder, self.func_ir.func_id.func.__globals__[FIRST_MARK]
         if (marks := builder.module.globals.get(_SYMBOL)) is None:
             marks = ir.GlobalVariable(builder.module, ir.ArrayType(_WORD, len(MARKS)), _SYMBOL)

@@ -28,7 +28,7 @@ def term(kind, state, action, params, rng):
     if kind == 3:
         return (state[0] > -1) + (state[1] > -1)
     if kind == 4:
-        return (action + 2) ** 70 / 2.0**70 % 7 + 1
+        return (action + 5) * 2**61 / 2.0**61
     if kind == 5:
         return min(1 / (state[0] - state[0]), 5.0)
     if kind == 6:
