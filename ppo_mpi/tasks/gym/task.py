@@ -168,7 +168,7 @@ class EnvTask(ActorCriticTask):
         if self._world.is_root:
             self._warn_of_doubts(report)
         if self._state.iteration == 1:
-            self._world.on_root(self._check_lives)
+            self._world.on_root(lambda: self._check_lives(has_played=True))
         self._note_restarts("training")
         return {"env_restarts": self._restart_count} if self.config.env_restarts else {}
 
@@ -196,11 +196,13 @@ class EnvTask(ActorCriticTask):
             for text in scale_warnings(report.extra, latest, self.policy, config, codec):
                 log.warning(text)
 
-    def _check_lives(self) -> None:
-        """Unless the environment is compiled, only its first steps tell."""
-        checks = self._source.checks
-        may_have = "lives" in checks.info_keys or not (checks.steps or self._compiled)
-        check_effects(self.config, episodic_life=("info['lives']", may_have))
+    def _check_lives(self, has_played: bool = False) -> None:
+        """Compiled tasks and Gymnasium's own have none. Of others, only the first steps tell."""
+        checks, factory = self._source.checks, self._source.factory
+        has_none = self._compiled or (factory and factory.is_from_library and not factory.is_ale)
+        if has_played and checks.steps:
+            has_none = has_none or "lives" not in checks.info_keys
+        check_effects(self.config, episodic_life=("info['lives']", not has_none))
 
     def _note_restarts(self, phase: str) -> None:
         """Collective. Log rows for all ranks' restarts since the last call."""

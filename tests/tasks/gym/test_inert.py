@@ -20,6 +20,7 @@ SHORT = {"num_envs": 2, "total_steps": 32, "epochs": 1}
         ({"log_std": -1}, "log_std"),
         ({"episodic_life": True}, "episodic_life"),
         ({"episodic_life": True, "vector": "sync"}, "episodic_life"),
+        ({"episodic_life": True, "env": Spot}, "episodic_life"),
         ({"encoder": "nature"}, "encoder"),
         ({"small_images": True}, "small_images"),
         ({"env": Spot, "normalize_obs": True}, "normalize_obs"),
@@ -35,6 +36,8 @@ def test_an_option_that_the_environment_gives_no_effect_is_refused(options, name
     "options",
     [
         {"env": Count, "episodic_life": True},
+        {"env": lambda: Count(), "episodic_life": True, "num_envs": 1, "total_steps": 16}
+        | {"batch_size": 16},  # with no trial of the seeding, whose steps would show the lives
         {"env": "Pendulum-v1", "log_std": -1},
         {"preset": "mujoco"},
         {"log_std": -1, "allow_unused": "log_std"},
@@ -42,7 +45,7 @@ def test_an_option_that_the_environment_gives_no_effect_is_refused(options, name
 )
 def test_one_that_has_an_effect_or_is_a_presets_or_is_allowed_trains_in_silence(options, capsys):
     tiny("run", **SHORT | options).fit()
-    Trainer(config="run/config.toml", out="again").fit()
+    Trainer(options.get("env"), config="run/config.toml", out="again").fit()
     assert not capsys.readouterr().err
 
 
