@@ -19,7 +19,7 @@ def private_folder() -> Path:
 
 
 def user_id() -> str:
-    return _digest(str(private_folder()))[:16]
+    return _digest([os.path.expanduser("~"), str(private_folder())])[:16]
 
 
 def remember(key: Any, content: dict[str, Any]) -> bool:

@@ -15,8 +15,9 @@ _SECRET_NAME = re.compile(
     r"|(?:api|access|secret|private|licen[cs]e|auth|account|app|subscription)_?keys?"
     r"|(?:api|access|auth)_tokens|webhook(?:_url)?)(?:_(?:\d+|id|value|str|string|b64|hash))?"
 )
-_OF_A_VOCABULARY = re.compile(
+_INNOCENT_NAME = re.compile(
     r"(?:.*_)?(?:[be]os|pad|unk|sep|cls|mask|stop|start|end|special|max|min|per)_token|.*token_id"
+    r"|(?:.*_)?(?:low|high|band|forward|backward|n|num|per)_pass"
 )
 # Under a name that merely ends in "key", such as obs_key, only this counts.
 _RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])\S{16,}")
@@ -73,7 +74,7 @@ def _is_secret(name: str, value: Any) -> bool:
         return False
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", name).lower()
     if _SECRET_NAME.fullmatch(name):
-        return not _OF_A_VOCABULARY.fullmatch(name)
+        return not _INNOCENT_NAME.fullmatch(name)
     return name.rpartition("_")[2] == "key" and bool(_RANDOM.fullmatch(str(value)))
 
 

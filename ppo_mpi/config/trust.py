@@ -23,7 +23,7 @@ from ppo_mpi.errors import UsageError
 Options = Mapping[str, Any]
 _NOTED = {"allowed": True}
 _NAMING_CODE = [name for name, option in OPTIONS.items() if option.kind.startswith("callable")]
-_ENV_LIBRARIES = {"gymnasium", "pettingzoo", "supersuit"}
+_HARMLESS_CLASSES = ("gymnasium.", "pettingzoo.", "supersuit.", "torch.optim.")
 
 
 class _Code(NamedTuple):
@@ -159,6 +159,6 @@ def _is_harmless(function: Any, has_arguments: bool) -> bool:
     if not (has_arguments and is_installed(module)):
         return True
     if isinstance(function, type):
-        return any(kind.__module__.split(".")[0] in _ENV_LIBRARIES for kind in function.__mro__)
+        return any(kind.__module__.startswith(_HARMLESS_CLASSES) for kind in function.__mro__)
     is_game = getattr(function, "__name__", "") in ("env", "parallel_env", "par_fn", "raw_env")
     return is_game or module.split(".")[0] == "supersuit"
