@@ -33,7 +33,7 @@ def main(words: Sequence[str]) -> int:
     path = flags.file / FAILED_EPISODE if flags.file.is_dir() else flags.file
     arrays, saved = read_bundle(path, "episode")
     given = {"env": flags.env} if flags.env else {}
-    options = revealed(decode(saved["options"], arrays)) | given
+    options: dict[str, Any] = revealed(decode(saved["options"], arrays)) | given
     Origin.of(path, flags.trust, NOTED in saved).check(options, given)
     options["env_kwargs"] |= read_value("env_kwargs", flags.env_kwargs)
     check_secrets(options)

@@ -133,8 +133,9 @@ def _code_in(options: Options, files: Iterable[Path]) -> Iterator[_Code]:
     for option in _NAMING_CODE:
         values = options.get(option)
         for value in values if isinstance(values, (list, tuple)) else [values]:
-            is_name = isinstance(value, str) and not is_placeholder(value)
-            if is_name and (":" in value or option == "sinks"):
+            if not isinstance(value, str) or is_placeholder(value):
+                continue
+            if ":" in value or option == "sinks":
                 yield _Code(option, value, options.get(f"{option}_kwargs") or None)
     if options.get("trust_remote_code"):
         yield _Code("trust_remote_code", True, [options.get("lm"), options.get("reward")])

@@ -39,8 +39,7 @@ from ppo_mpi.tools.interval import student_quantile
 
 _OF_AUXILIARY_PHASE = ("loss_auxiliary", "loss_clone")
 _SIZES = frozenset({"batch_size", "num_envs", "rollout_steps"})
-_NOT_STARTED = "failed at start"
-_FAILED = ("failed", "killed", _NOT_STARTED)
+_FAILED = ("failed", "killed")
 _MAX_POINTS = 300
 _MAX_NAMED_OPTIONS = 4
 
@@ -64,6 +63,8 @@ class RunCurves:
     # The options that the user gave, which a preset did not merely fill in.
     given: dict[str, Any]
     identity: Identity
+    # False for a sweep's point that failed before it was a run.
+    has_started: bool
     status: str | None
     curves: dict[str, Curve]
     resizes: list[float]
@@ -144,19 +145,20 @@ def read_run(path: Path, evaluated: bool = False) -> RunCurves:
     changes = [row for row, _ in read_rows(path / CHANGES) if isinstance(row.get("values"), dict)]
     resizes = [row for row in changes if _SIZES & row["values"].keys()]
     logged = sorted({0, *step_of.values()})
-    if holds_run(path):
+    if has_started := holds_run(path):
         options, given = read_config(path / CONFIG), read_json(path / GIVEN)
         status = summary.get("status")
         if status == "running" and not is_alive(path):
             status = "killed"
     else:
         options = given = read_json(path / NOT_STARTED)
-        status = _NOT_STARTED
+        status = "failed"
     return RunCurves(
         path,
         options,
         given,
         Identity.read(path, options, int(max(step_of, default=0)), evaluated),
+        has_started,
         status,
         {name: _means(found) for name, found in points.items()},
         _places(resizes, logged),
@@ -252,8 +254,8 @@ def _repeats(runs: Sequence[RunCurves], by_options: bool) -> list[list[RunCurves
     differences = {}
     for run in sorted(runs, key=_how_little_is_known):
         alike = by_settings[run.identity.key]
-        for group in chain(*by_settings.values()) if run.status == _NOT_STARTED else alike:
-            if run.status == _NOT_STARTED:
+        for group in alike if run.has_started else chain(*by_settings.values()):
+            if not run.has_started:
                 fits = is_repeat(run.given, group[0].given)
             elif cause := run.identity.difference(group[0].identity, run.is_unfinished):
                 differences[run.path] = f"{group[0].path} and {run.path} may differ in {cause}"
@@ -277,7 +279,7 @@ def _repeats(runs: Sequence[RunCurves], by_options: bool) -> list[list[RunCurves
 
 def _how_little_is_known(run: RunCurves) -> tuple[Any, ...]:
     return (
-        run.status == _NOT_STARTED,
+        not run.has_started,
         run.is_unfinished,
         -len(run.identity.changes),
         run.identity.fingerprints is None,
