@@ -46,7 +46,8 @@ def main(words: Sequence[str]) -> int:
     print(
         f"Replaying {len(episode['actions'])} steps of environment {episode['index']}.", flush=True
     )
-    with closing(EnvSource(Config(**options | {"vector": "sync"}))) as source:
+    options["vector"] = "sync"
+    with closing(EnvSource(Config(**options))) as source:
         _play_again(source, episode)
     print("The episode ran with no failure: its cause lies outside the episode's own steps.")
     return 0
