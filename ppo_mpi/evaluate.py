@@ -27,6 +27,7 @@ def main(words: Sequence[str]) -> int:
     add("--env-kwargs", metavar="JSON", help="laid over the run's")
     add("--wrappers", nargs="*", metavar="TEXT", help="in place of the run's")
     add("--env-restarts", type=int, default=0, metavar="N", help="as in training (default: 0)")
+    add("--no-calls", dest="calls", action="store_false", help="without training's call_envs")
     add("--model", help="module:factory, if the run's cannot be imported by name")
     add("--opponent", metavar="random|RUN", help="with several agents: who takes the other seats")
     add("--prompts", metavar="FILE", help="for a text run, in place of its eval_prompts")

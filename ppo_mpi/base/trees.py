@@ -1,5 +1,6 @@
 """Tensordicts: nested mappings of tensors or NumPy arrays that share their leading axes."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,18 @@ def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
         children = [tree_map(function, *group) for group in zip(tree, *others, strict=True)]
         return type(tree)(*children) if hasattr(tree, "_fields") else type(tree)(children)
     return None if tree is None else function(tree, *others)
+
+
+def on_host(tree: Any) -> Any:
+    """With a NumPy array in place of each of torch's tensors."""
+    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+
+    def array(leaf: Any) -> Any:
+        if not isinstance(leaf, tensor):  # type: ignore[arg-type]
+            return leaf
+        return (leaf.float() if "bfloat" in str(leaf.dtype) else leaf).numpy(force=True)
+
+    return tree_map(array, tree) if tensor else tree
 
 
 def tree_items(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:

@@ -155,6 +155,7 @@ class Config:
     max_grad_norm: float | None = _learning(0.5, "float", "largest norm of the gradient", change="epoch", above=0, optional=True)
     target_kl: float | None = _learning(None, "float", "end an iteration's updates at a minibatch whose KL exceeds this", change="epoch", above=0)
     normalize_obs: bool = _learning(False, "bool", "standardise vector observations with running moments", task="gym", builds="network", must_match=True)
+    adopt_normalizer: bool | None = _learning(None, "bool", "let normalize_obs take the place of a wrapper's running statistics; a new run does so unless told not to", task="one agent", builds="environment")
     clip_obs: float = _learning(10.0, "float", "largest size of a standardised observation", above=0, high=1e30, needs=_with("normalize_obs"), builds="network")
     normalize_reward: bool = _learning(False, "bool", "divide rewards by the running deviation of the discounted return", builds="critic")
     normalize_advantage: bool = _learning(True, "bool", "standardise advantages over the whole rollout")

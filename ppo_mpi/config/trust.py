@@ -137,6 +137,8 @@ def _code_in(options: Options, files: Iterable[Path]) -> Iterator[_Code]:
                 continue
             if ":" in value or option == "sinks":
                 yield _Code(option, value, options.get(f"{option}_kwargs") or None)
+    for name in dict.fromkeys(name for name, _ in options.get("calls", ())):
+        yield _Code("call_envs", name)
     if options.get("trust_remote_code"):
         yield _Code("trust_remote_code", True, [options.get("lm"), options.get("reward")])
         for file in files:

@@ -56,6 +56,29 @@ def info_values(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, float
     return values
 
 
+def in_force(calls: Sequence[Call]) -> list[Call]:
+    """Without the settings that a later call replaces before any other kind of call comes."""
+    kept: list[Call] = []
+    settings: dict[Any, Call] = {}
+    for call in calls:
+        if key := _setting(call):
+            settings.pop(key, None)
+            settings[key] = call
+        else:
+            kept += [*settings.values(), call]
+            settings.clear()
+    return [*kept, *settings.values()]
+
+
+def _setting(call: Call) -> tuple[str, ...] | None:
+    """What a call such as set_level(2) sets."""
+    name, arguments = call
+    if name == "set_wrapper_attr" and arguments:
+        return name, str(arguments[0])
+    is_one_value = len(arguments) == 1 and not isinstance(arguments[0], Mapping)
+    return (name,) if name.startswith("set_") and is_one_value else None
+
+
 def _mean(values: Sequence[float]) -> float | None:
     return sum(values) / len(values) if values else None
 
@@ -174,6 +197,8 @@ class RunState:
     # How often the run was re-sharded; each time, the shards get new random streams.
     generation: int = 0
     calls: list[Call] = field(default_factory=list)
+    # How many episodes had ended when a call last changed the task.
+    episodes_before_task: int = 0
     user_state: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, Any] = field(default_factory=dict)
 

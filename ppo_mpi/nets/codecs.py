@@ -387,6 +387,20 @@ class ActionCodec:
         """One environment's mask: flat already, or nested like the space. None allows all."""
         return _flat_mask(mask, self.space)
 
+    def batch_masks(self, masks: Any, count: int) -> np.ndarray | None:
+        """From a vector environment's, in which a dict is batched key by key."""
+        if masks is None or not self.logits:
+            return None
+        return np.array([self.flat_mask(_entry(masks, row)) for row in range(count)])
+
+    def random_rows(self, rng: np.random.Generator, count: int, masks: Any) -> np.ndarray:
+        """Uniform over the legal choices, and between the bounds."""
+        rows = rng.uniform(-1, 1, (count, self.width)).astype(np.float32)
+        scores = (1 + rng.random((count, self.logits))) * (1 if masks is None else masks)
+        for column, (size, end) in enumerate(zip(self.sizes, np.cumsum(self.sizes), strict=True)):
+            rows[:, column] = scores[:, end - size : end].argmax(axis=1)
+        return rows
+
     def without_legal_action(self, mask: np.ndarray) -> np.ndarray:
         """bool [n]: the rows in which some choice has no legal value."""
         if mask.shape[1] != self.logits or not self.logits:
@@ -402,6 +416,12 @@ class ActionCodec:
 def _scalar_maker(dtype: Any) -> Callable[[float], Any]:
     """Looking a NumPy scalar up is several times quicker than making it."""
     return lru_cache(maxsize=4096)(dtype.type)
+
+
+def _entry(batched: Any, row: int) -> Any:
+    if isinstance(batched, Mapping):
+        return {key: _entry(part, row) for key, part in batched.items()}
+    return batched[row]
 
 
 def _flat_mask(mask: Any, space: Any) -> np.ndarray:

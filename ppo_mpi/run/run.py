@@ -100,6 +100,7 @@ class Run:
                 collector.call(call)
 
         self.world.together(call_each)
+        self.saver.task_may_change(call)
         self.state.calls.append(call)
         if self._folder:
             row = {"iteration": self.state.iteration, "call": [call[0], fingerprint(call[1])]}
@@ -223,7 +224,7 @@ class Run:
         from ppo_mpi.tasks.gym.task import EnvTask
 
         with suppress(SeveralAgents):  # only making the environment tells
-            return EnvTask(*arguments, self._start.has_default_shards)
+            return EnvTask(*arguments, None if self._start.source else self._start.given)
         from ppo_mpi.tasks.agents.task import AgentsTask
 
         return AgentsTask(*arguments)

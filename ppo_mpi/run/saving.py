@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ppo_mpi.base.encoding import Arrays, Unstorable, encode
+from ppo_mpi.base.encoding import Arrays, Unstorable, encode, same_values
 from ppo_mpi.base.files import BEST_POLICY, POLICY
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.objects import packed, unpacked, with_known_classes
@@ -25,7 +25,7 @@ from ppo_mpi.config.sharing import shareable
 from ppo_mpi.config.trust import code_of_models, note_as_own
 from ppo_mpi.errors import TrainingError, UsageError, WriteError
 from ppo_mpi.learn.learner import Learner
-from ppo_mpi.learn.state import RunState
+from ppo_mpi.learn.state import WINDOW, Call, RunState, in_force
 from ppo_mpi.parallel.world import World
 from ppo_mpi.run.changes import Changes
 from ppo_mpi.run.checkpoints import remove_old, split_shards, write_checkpoint
@@ -120,9 +120,22 @@ class Saver:
         is_skipping = any(policy.skipped_in_a_row for policy in self._task.policies.values())
         return not (is_skipping or self._has_leapt)
 
+    def task_may_change(self, call: Call) -> None:
+        """Scores from before a call of `call_envs` do not compare with those after it."""
+        state = self._state
+        if same_values(in_force(state.calls), in_force([*state.calls, call])):
+            return
+        state.best_return, self._best = None, None
+        state.episodes_before_task = state.episodes.count
+        if self.folder and call[0] not in (name for name, _ in state.calls):
+            note_as_own({"calls": [call]}, self.folder.path)
+
     def end_iteration(self, score: float | None) -> None:
         """Judge the weights, and remember them if their score is the best so far."""
         state, plan = self._state, self._state.plan
+        # Until the latest episodes are all of the present task, the latest policy is the best.
+        since = state.episodes.count - state.episodes_before_task
+        score = None if since < min(WINDOW, state.episodes.count) and not plan.eval_every else score
         is_best = score is not None and (state.best_return is None or score > state.best_return)
         if is_best:
             state.best_return = score

@@ -75,10 +75,6 @@ class RunStart:
     # The text of the run's config.toml. A checkpoint holds it, so that a resume can tell an edit.
     config_file: str | None = None
 
-    @property
-    def has_default_shards(self) -> bool:
-        return not (self.source or self.given.get("shards"))
-
     def run_state(self) -> RunState:
         if self.checkpoint is None:
             return RunState(plan_for(self.config))

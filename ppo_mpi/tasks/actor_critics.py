@@ -9,7 +9,7 @@ from ppo_mpi.base.ram import available_bytes
 from ppo_mpi.config.effects import check_effects
 from ppo_mpi.config.options import Config
 from ppo_mpi.learn.hooks import RolloutHooks
-from ppo_mpi.learn.state import PolicyState, RunState
+from ppo_mpi.learn.state import PolicyState, RunState, in_force
 from ppo_mpi.nets.backend import Backend
 from ppo_mpi.nets.codecs import Codecs
 from ppo_mpi.nets.network import ModelSpec, uniform_layers
@@ -55,7 +55,8 @@ class ActorCriticTask:
                 backend.load_tensors(uniform_layers(backend.tensors(), spec.config.seed))
 
     def evaluate(self) -> dict[str, float | None]:
-        results = evaluate(self._evaluator, self._world)
+        rules = self._rules._replace(calls=in_force(self._state.calls))
+        results = evaluate(replace(self._evaluator, rules=rules), self._world)  # type: ignore[type-var]
         if not all(result.ended for result in results):
             log.warning(
                 f"An evaluation episode did not end in {self._rules.max_steps:,} steps, and was "
@@ -66,7 +67,8 @@ class ActorCriticTask:
 
     def stored_policy(self) -> StoredPolicy:
         own = {name: StoredPolicy.of(self.policies[name], s) for name, s in self._specs.items()}
-        return StoredPolicy.joined(own, self._agents) if self._agents else own[""]
+        stored = StoredPolicy.joined(own, self._agents) if self._agents else own[""]
+        return replace(stored, calls=in_force(self._state.calls))
 
     def write_policy(self, policy: StoredPolicy, file: Path) -> None:
         policy.write(file)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+from ppo_mpi.learn.state import Call
 from ppo_mpi.parallel.world import World
 
 # Takes a picture of the environment.
@@ -23,6 +24,8 @@ class Rules(NamedTuple):
     stochastic: bool = False
     # Keeps the episodes' seeds apart from those that are drawn for anything else.
     purpose: str = "evaluation"
+    # Those of `call_envs`, which make the task what it is now. Each new environment gets them.
+    calls: Sequence[Call] = ()
 
 
 class Result(NamedTuple):

@@ -1,5 +1,6 @@
 """Policy files: the weights and the normaliser, with what is needed to build the network."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,20 +10,22 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from ppo_mpi.base.bundles import NOTED, read_bundle, write_bundle
-from ppo_mpi.base.encoding import Arrays
+from ppo_mpi.base.encoding import Arrays, decode, encode
 from ppo_mpi.base.files import BEST_POLICY, CONFIG, POLICY, holds_run
 from ppo_mpi.base.moments import Moments
+from ppo_mpi.base.secrets import hidden
 from ppo_mpi.config.files import read_config, storable
 from ppo_mpi.config.naming import is_placeholder
 from ppo_mpi.config.options import OPTIONS, Named
 from ppo_mpi.config.trust import Origin
 from ppo_mpi.errors import UsageError, verbatim
-from ppo_mpi.learn.state import PolicyState
+from ppo_mpi.learn.state import Call, PolicyState
 from ppo_mpi.nets.backend import Trainable
 from ppo_mpi.nets.codecs import Codecs
 from ppo_mpi.nets.network import ModelSpec
 from ppo_mpi.nets.spaces import leaves
 
+_OF_CALLS = "call_envs:"
 _OF_NETWORKS = [name for name, option in OPTIONS.items() if option.builds == "network"]
 
 
@@ -35,6 +38,8 @@ class StoredPolicy:
     returns: Moments
     # Of one that was read from a file.
     origin: Origin | None = None
+    # Those of `call_envs` that made the task what it was for this policy.
+    calls: Sequence[Call] = ()
 
     @classmethod
     def of(cls, policy: PolicyState, spec: ModelSpec) -> "StoredPolicy":
@@ -81,7 +86,9 @@ class StoredPolicy:
         return self.of_policy(name)
 
     def write(self, path: Path) -> None:
-        write_bundle(path, self.tensors, self._description())
+        arrays = Arrays()
+        calls = {"calls": encode(hidden(self.calls), arrays, _OF_CALLS)} if self.calls else {}
+        write_bundle(path, self.tensors | arrays, self._description() | calls)
 
     def write_for_user(self, path: Path, rank: int) -> None:
         """All ranks may at once: their weights are equal, and each replaces the file whole."""
@@ -105,7 +112,9 @@ class StoredPolicy:
         if "lm" in found["policy"]:
             raise _text_run(file.parent)
         origin = Origin.of(file, trust, NOTED in found)
-        return replace(cls._from_description(tensors, found), origin=origin)
+        calls = decode(found.get("calls", []), tensors)
+        tensors = {name: own for name, own in tensors.items() if not name.startswith(_OF_CALLS)}
+        return replace(cls._from_description(tensors, found), origin=origin, calls=calls)
 
     def _description(self) -> dict[str, Any]:
         moments = {

@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ppo_mpi.base.messages import Console
+from ppo_mpi.base.messages import Console, log
 from ppo_mpi.base.secrets import hidden
 from ppo_mpi.config.files import storable
 from ppo_mpi.config.naming import is_placeholder, name_of
@@ -19,6 +19,7 @@ from ppo_mpi.config.options import Config, Named
 from ppo_mpi.config.sharing import check_secrets
 from ppo_mpi.config.values import read_options
 from ppo_mpi.errors import UsageError, import_extra, spelled
+from ppo_mpi.learn.state import Call
 from ppo_mpi.nets.network import ModelSpec
 from ppo_mpi.parallel.process import compute_threads
 from ppo_mpi.parallel.watchdog import DEFAULT_TIMEOUT, Watchdog
@@ -53,6 +54,7 @@ def evaluate_policy(
     prompts: str | os.PathLike[str] | None = None,
     reward: Named | Sequence[Named] | None = None,
     start: bool = False,
+    calls: bool = True,
     trust: bool = False,
     comm: Any = None,
 ) -> dict[str, Any]:
@@ -65,6 +67,7 @@ def evaluate_policy(
     There are 20 episodes by default. A text run completes each of its held-out `prompts` once, or
     the first `episodes` of them; with `start`, by the model that it started from.
 
+    With `calls`, environments get the `call_envs` calls that training had made by then.
     `trust` allows the code that another user's run names.
     """
     for_envs: dict[str, Any] = {"env": env, "env_kwargs": env_kwargs, "wrappers": wrappers}
@@ -100,6 +103,7 @@ def evaluate_policy(
             # Read once: a live run may replace the file between two ranks' reads.
             stored = world.from_root(lambda: StoredPolicy.read(run, best, trust))
             spec = world.together(lambda: _spec(stored.members[0], **for_envs))
+            rules = rules._replace(calls=world.together(lambda: _calls(stored)) if calls else ())
             facts = {"env": name_of(spec.config.env)} | facts
             facts |= {} if opponent is None else {"opponent": str(opponent)}
             resources.enter_context(compute_threads(1))
@@ -114,6 +118,14 @@ def evaluate_policy(
         results = evaluate(evaluator, world)
         own = world.together(lambda: evaluator.figures(results))
     return hidden(facts) | _figures(results) | own
+
+
+def _calls(stored: StoredPolicy) -> Sequence[Call]:
+    if stored.calls and stored.origin:
+        stored.origin.check({"calls": stored.calls})
+        names = ", ".join(dict.fromkeys(name for name, _ in stored.calls))
+        log.info(f"The environments get training's calls of {names}; --no-calls leaves them out.")
+    return stored.calls
 
 
 def _figures(results: list[Result]) -> dict[str, Any]:

@@ -63,6 +63,8 @@ class AgentsEvaluator:
         totals: dict[int, float] = {}
         memory: dict[int, np.ndarray | None] = {}
         with closing((game := self.make_game(key)).env):
+            for call in rules.calls:
+                game.call(call)
             game.reset(key)
             while game.acting and length < rules.max_steps:
                 if watch:

@@ -1,7 +1,6 @@
 """Vector environments that need more than Gymnasium's API.
 
-They are one that the user has built, Stable-Baselines3's VecEnv, EnvPool's C++ environments, and
-Gymnasium's vector CartPole.
+They are one that the user has built, EnvPool's C++ environments, and Gymnasium's vector CartPole.
 """
 
 import re
@@ -15,13 +14,12 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError, did_you_mean, import_extra
-from ppo_mpi.nets.codecs import MASK_KEY
 from ppo_mpi.tasks.gym.group import Seeds
+from ppo_mpi.tasks.gym.units import adopt_normalizers, tally_own_returns
+from ppo_mpi.tasks.gym.vec_envs import is_vector_env, size_of
 from ppo_mpi.tasks.gym.vector import VectorEnvs
 from ppo_mpi.tasks.gym.wrappers import load_wrappers
 
-# All that is read from the info of a step that ends no episode.
-_READ_AT_EACH_STEP = (MASK_KEY, "lives")
 _PROCGEN = re.compile(
     "(Bigfish|Bossfight|Caveflyer|Chaser|Climber|Coinrun|Dodgeball|Fruitbot|Heist|Jumper|Leaper|"
     "Maze|Miner|Ninja|Plunder|Starpilot)(Easy|Hard|Extreme|Memory)-v0"
@@ -52,14 +50,14 @@ class BuiltEnv:
 
 
 def as_factory(env: Any) -> Any:
-    return BuiltEnv(env) if _is_vector_env(env) else env
+    return BuiltEnv(env) if is_vector_env(env) else env
 
 
 def with_built_env(options: dict[str, Any]) -> dict[str, Any]:
     """A built vector environment becomes a factory, and gives num_envs its default."""
-    if not _is_vector_env(env := options.get("env")):
+    if not is_vector_env(env := options.get("env")):
         return options
-    return {"num_envs": _size(env)} | options | {"env": BuiltEnv(env)}
+    return {"num_envs": size_of(env)} | options | {"env": BuiltEnv(env)}
 
 
 def check_borrowing(config: Config) -> None:
@@ -78,76 +76,6 @@ def check_borrowing(config: Config) -> None:
             )
 
 
-def as_vector_env(env: Any) -> VectorEnv | None:
-    """None if it is no vector environment of either library."""
-    if not _is_vector_env(env):
-        return None
-    _size(env)
-    return env if isinstance(env, VectorEnv) else FromVecEnv(env)
-
-
-def _is_vector_env(env: Any) -> bool:
-    # By its methods, since importing Stable-Baselines3 would import torch.
-    is_vec_env = all(hasattr(type(env), name) for name in ("step_wait", "env_method"))
-    return is_vec_env or isinstance(env, VectorEnv)
-
-
-def _size(env: Any) -> int:
-    if not getattr(env, "num_envs", None):
-        raise UsageError(f"{type(env).__name__} has no num_envs. Set it in __init__.")
-    return env.num_envs
-
-
-class FromVecEnv(VectorEnv):
-    """A Stable-Baselines3 VecEnv in Gymnasium's API."""
-
-    def __init__(self, venv: Any) -> None:
-        self.venv, self.num_envs = venv, venv.num_envs
-        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
-        self.single_observation_space = venv.observation_space
-        self.single_action_space = venv.action_space
-        # Only these two hold Gymnasium environments, whose attributes can be asked for.
-        bases = {base.__name__ for base in type(venv.unwrapped).__mro__}
-        self.holds_singles = bool(bases & {"DummyVecEnv", "SubprocVecEnv"})
-        if hasattr(venv, "action_masks"):
-            self.action_masks = venv.action_masks
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        self.venv.seed(seed)
-        return self.venv.reset(), self._batched(self._reset_infos())
-
-    def step(self, actions: Any) -> Any:
-        obs, reward, done, infos = self.venv.step(actions)
-        done, truncated = np.array(done, bool), np.zeros(self.num_envs, bool)
-        present = list(infos)
-        ended = done.nonzero()[0].tolist()
-        for position in ended:
-            truncated[position] = infos[position].get("TimeLimit.truncated", False)
-            present[position] = self._reset_infos()[position]
-        info = self._batched(present)
-        for position in ended:
-            own = dict(infos[position])
-            last = {"final_obs": own.pop("terminal_observation", None), "final_info": own}
-            info = self._add_info(info, last, position)
-        return obs, reward, done & ~truncated, truncated, info
-
-    def call(self, name: str, *arguments: Any) -> Any:
-        return self.venv.env_method(name, *arguments)
-
-    def render(self) -> Any:
-        return self.venv.get_images()
-
-    def close_extras(self, **settings: Any) -> None:
-        self.venv.close()
-
-    def _reset_infos(self) -> Any:
-        return self.venv.unwrapped.reset_infos
-
-    def _batched(self, infos: Any) -> dict[str, Any]:
-        keys = (key for key in _READ_AT_EACH_STEP if any(key in info for info in infos))
-        return {key: [info.get(key, 0) for info in infos] for key in keys}
-
-
 def is_procgen(env: Any) -> bool:
     return isinstance(env, str) and env not in gym.registry and bool(_PROCGEN.fullmatch(env))
 
@@ -159,7 +87,7 @@ class PoolFactory:
             raise UsageError(f"vector=envpool needs an id, not env={self.name}. Use --vector sync.")
         for key in sorted(_RESERVED.keys() & config.env_kwargs.keys()):
             raise UsageError(f"env_kwargs cannot set EnvPool's {key}. Use {_RESERVED[key]}.")
-        self._wrappers = load_wrappers(config)
+        self._wrappers, self._adopts = load_wrappers(config), config.adopt_normalizer
         self._library = import_extra("envpool", "envpool", self.name)
         self._id, implied = pool_id(config.env)
         known = self._library.list_all_envs()
@@ -182,6 +110,9 @@ class PoolFactory:
                     f"With vector=envpool a wrapper gets the whole pool, but {wrapper} "
                     "returned no VectorEnv. Subclass gymnasium.vector.VectorWrapper."
                 )
+        if self._adopts:
+            adopt_normalizers(pool)
+        tally_own_returns(pool)
         return pool
 
     def _preprocessing(self, config: Config) -> dict[str, Any]:

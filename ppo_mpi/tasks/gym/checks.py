@@ -15,13 +15,13 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.moments import Moments
-from ppo_mpi.base.trees import Tree
+from ppo_mpi.base.trees import Tree, on_host
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.state import PolicyState
 from ppo_mpi.nets.codecs import ObservationCodec
 from ppo_mpi.nets.spaces import is_out_of_bounds, misfit, parts_of
-from ppo_mpi.tasks.gym.wrappers import attribute_of, wrapper_chain
+from ppo_mpi.tasks.gym.wrappers import wrapper_chain
 
 CHECKED_STEPS = 16
 _RETURNS = {
@@ -77,6 +77,7 @@ class EnvChecks:
             _check_wrapped(env, error, "reset", lambda inner: inner.reset(seed=seed))
             raise
         _check_form(env, "reset", result)
+        result = on_host(result)
         self._observation(result[0], "reset", batch, False)
         return result
 
@@ -87,29 +88,12 @@ class EnvChecks:
             _check_wrapped(env, error, "step", lambda i: i.step(i.action_space.sample()))
             raise
         _check_form(env, "step", result)
+        result = on_host(result)
         self.info_keys.update(result[4])
         for name, value in zip(_RETURNS["step"][1:4], result[1:4], strict=True):
             _check_numbers(env, name, value, batch)
         self._observation(result[0], "step", batch, bool(np.any(result[2])))
         return result
-
-    def running_statistics(self, env: Any) -> None:
-        """Normalising wrappers of Gymnasium and Stable-Baselines3, unless they are frozen."""
-        vec_env = getattr(env.unwrapped, "venv", None)
-        updating = attribute_of(env, "update_running_mean"), getattr(vec_env, "training", None)
-        if False in updating:
-            return
-        if attribute_of(env, "obs_rms") is not None:
-            log.warning(
-                "A wrapper normalises observations by running statistics, which the policy file "
-                "does not hold. Evaluation and load_policy start without them, and may score no "
-                "better than chance. Remove the wrapper and set --normalize-obs."
-            )
-        if attribute_of(env, "return_rms") is not None or attribute_of(env, "norm_reward") is True:
-            log.warning(
-                "A wrapper normalises rewards, so the reported returns are scaled ones. Remove "
-                "the wrapper and set --normalize-reward, which reports raw ones."
-            )
 
     def _observation(self, obs: Any, method: str, batch: tuple[int, ...], terminal: bool) -> None:
         for name, space, values in parts_of(obs, self._space):

@@ -33,6 +33,7 @@ from ppo_mpi.nets.codecs import Observations
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.tasks.gym.checks import scales_of
 from ppo_mpi.tasks.gym.group import DIVERGED, Ending, EnvGroup
+from ppo_mpi.tasks.gym.units import OWN_RETURN
 
 _CARRIED = {"under_way": bool, "earned": np.float64, "lasted": np.int64, "discounted": np.float64}
 # In a group's saved state, these have an item for each environment.
@@ -209,6 +210,7 @@ class EnvCollector:
             before, counted[env] = counted[env], (earned.item(env, t), lasted.item(env, t))
             if info is not None:
                 total, duration = counted[env][0] - before[0], counted[env][1] - before[1]
+                total = float(info.get(OWN_RETURN, total))
                 values = info_values(info, keys) if keys else {}
                 episodes[env % count].append((t, self.envs.indices[env], total, duration, values))
         carried["earned"] = earned[:, -1] - [total for total, _ in counted]

@@ -19,8 +19,9 @@ from ppo_mpi.nets.network import ModelSpec
 from ppo_mpi.parallel.world import Pulse, World
 from ppo_mpi.tasks.backends import choose_backend, make_backend
 from ppo_mpi.tasks.evaluation import OpenVideo, Result, Rules, Watch
-from ppo_mpi.tasks.gym.group import Seeds
+from ppo_mpi.tasks.gym.group import DIVERGENCE, Seeds
 from ppo_mpi.tasks.gym.source import EnvSource
+from ppo_mpi.tasks.gym.units import OWN_RETURN
 from ppo_mpi.tasks.policy_file import StoredPolicy, check_spaces
 
 _ATARI_FPS = 15
@@ -45,7 +46,8 @@ class EnvEvaluator:
         key = seeds.of(batch.start)
         memory, rng = self.actor.initial_memory(size), stream(key, "played actions")
         totals, began, ended = [0.0] * size, [0] * size, dict[int, Result]()
-        with closing(source.group(range(batch.start, batch.start + size), seeds)) as envs:
+        indices = range(batch.start, batch.start + size)
+        with closing(source.group(indices, seeds, calls=rules.calls)) as envs:
             for step in range(1, rules.max_steps + 1):
                 if watch:
                     watch(envs.render())
@@ -57,13 +59,16 @@ class EnvEvaluator:
                 for ending in endings:
                     at = ending.env
                     if ending.game_over:
-                        ended.setdefault(at, Result(totals[at], step - began[at], True))
+                        total = float(ending.info.get(OWN_RETURN, totals[at]))
+                        ended.setdefault(at, Result(total, step - began[at], True))
                     elif ending.is_failure:
                         totals[at], began[at] = 0.0, step
                     if memory is not None:
                         memory[at] = 0
                 if len(ended) == size:
                     break
+            else:
+                totals = envs.own_returns() or totals
         return [
             ended.get(at, Result(totals[at], step - began[at], False)) for at in range(len(batch))
         ]
@@ -75,9 +80,9 @@ class EnvEvaluator:
         """Play the first episode where it can be seen."""
         config, size = self.source.config, self.source.size_to_play()
         try:
-            source = EnvSource(config, size, render_mode="rgb_array")
+            source = EnvSource(config, [size], render_mode="rgb_array")
         except UsageError:  # a factory with no such parameter may set the mode itself
-            source = EnvSource(config, size)
+            source = EnvSource(config, [size])
         with closing(source):
             fps = None
             if source.vector == "sync":
@@ -104,13 +109,16 @@ def stored_env_evaluator(
 
         evaluator = world.together(load)
         yield evaluator
-        if count := len(world.allgather_shards(evaluator.source.restarts)):
+        errors = [restart.error for restart in world.allgather_shards(evaluator.source.restarts)]
+        if count := errors.count(DIVERGENCE):
+            log.warning(f"{count} of the episodes ended early, because the simulation diverged.")
+        if count := len(errors) - count:
             log.warning(f"{count} of the episodes began again, because their environment failed.")
 
 
 def _source(config: Config, run: Path) -> EnvSource:
     try:
-        return EnvSource(config, 1)
+        return EnvSource(config)
     except UsageError:
         raise
     except Exception:  # a vector factory may insist on the size that it trained with
@@ -118,7 +126,7 @@ def _source(config: Config, run: Path) -> EnvSource:
         if config.vector == "sync" or not holds_run(folder):
             raise
         trained = read_config(folder / CONFIG)
-    return EnvSource(config, trained["num_envs"] // trained["shards"])
+    return EnvSource(config, [trained["num_envs"] // trained["shards"]])
 
 
 def _check_renderer(env: Any) -> None:

@@ -20,7 +20,9 @@ from ppo_mpi.config.naming import import_named_module, is_placeholder, load_name
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError, did_you_mean, import_extra, missing_extra, verbatim
 from ppo_mpi.nets.codecs import MASK_KEY
-from ppo_mpi.tasks.gym.adapters import BuiltEnv, as_vector_env, is_procgen
+from ppo_mpi.tasks.gym.adapters import BuiltEnv, is_procgen
+from ppo_mpi.tasks.gym.fitting import fitted
+from ppo_mpi.tasks.gym.vec_envs import as_vector_env
 from ppo_mpi.tasks.gym.wrappers import (
     FRAME_SKIP,
     ale_settings,
@@ -61,6 +63,8 @@ class EnvFactory:
         )
         # Set once the factory has returned a vector environment of a size of its own choosing.
         self.fixed_size: int | None = None
+        # What gave that size: num_envs may count games, each with several agents.
+        self._asked_for: int | None = None
         # Any other factory may hand out one object again and again.
         self.makes_new_ones = bool(
             self.spec or self.makes_vectors or inspect.isclass(self._factory)
@@ -113,6 +117,7 @@ class EnvFactory:
                     f"The wrapper {wrapper} returned a {type(env).__name__}. "
                     "It must take an environment and return a gymnasium.Env."
                 )
+        env = fitted(env, bool(config.adopt_normalizer))
         if config.frame_stack > 1:
             if config.obs_keys:  # the other keys may be of a kind that cannot be stacked
                 keys = list(chosen_keys(env.observation_space, config))
@@ -139,16 +144,16 @@ class EnvFactory:
             kwargs = (ale if self.is_ale else {}) | self.kwargs
             made = self._build(gym.make_vec, kwargs | settings | {"num_envs": count})
         else:
-            size = {"num_envs": count} if self._takes_size else {}
+            size = {"num_envs": self._asked_for or count} if self._takes_size else {}
             made = self._build(self._factory, self.kwargs | size)
         if not (env := as_vector_env(made)):
             raise UsageError(
                 f"env={self.name} takes num_envs, so it must return a Gymnasium VectorEnv or a "
                 f"Stable-Baselines3 VecEnv. Asked for {count}, it returned {made}."
             )
-        if env.num_envs != count:
-            self.fixed_size = env.num_envs
-        return env
+        if env.num_envs != count and not self._asked_for:
+            self.fixed_size, self._asked_for = env.num_envs, count
+        return fitted(env, bool(self.config.adopt_normalizer))
 
     def _find_factory(self) -> Callable[..., Any]:
         env = self.config.env

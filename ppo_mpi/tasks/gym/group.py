@@ -15,13 +15,16 @@ from ppo_mpi.learn.state import Call
 from ppo_mpi.nets.codecs import Codecs, Observations
 from ppo_mpi.tasks.gym.checks import EnvChecks
 from ppo_mpi.tasks.gym.restore import Unsaved
-from ppo_mpi.tasks.gym.wrappers import call_env
+from ppo_mpi.tasks.gym.units import OWN_RETURN
+from ppo_mpi.tasks.gym.wrappers import all_layers, call_env
 
 DIVERGED = "The policy produced a non-finite action: it has diverged. Lower --lr."
 # `env_restarts` counts an environment's failures in this many of its own steps. So the limit needs
 # no exchange between ranks, and does not change with the number of environments.
 _WINDOW = 10_000
 _LONGEST_MESSAGE = 500
+# The `error` of a restart that rebuilds nothing.
+DIVERGENCE = "Divergence"
 
 
 class Ending(NamedTuple):
@@ -36,6 +39,11 @@ class Ending(NamedTuple):
     @classmethod
     def of_failure(cls, env: int) -> "Ending":
         return cls(env, False, None, {}, False)
+
+    @classmethod
+    def of_divergence(cls, env: int, info: Mapping[str, Any]) -> "Ending":
+        """Its row is idle, as a failure's is, but the episode so far is reported."""
+        return cls(env, False, None, info)
 
     @property
     def is_failure(self) -> bool:
@@ -110,6 +118,10 @@ class GroupSpec(NamedTuple):
     report: Callable[[Restart], None] = lambda restart: None
     # Whether it is known to draw only from np_random, and to carry nothing between episodes.
     is_known: bool = True
+    # A vector environment's autoreset mode as it was seen to be; with True, by looking now.
+    observed_mode: Callable[[bool], Any] = lambda looks: None
+    # Those of `call_envs` that the environments are to begin with.
+    calls: Sequence[Call] = ()
 
 
 class EnvGroup(ABC):
@@ -130,7 +142,7 @@ class EnvGroup(ABC):
         # By position. A member's code runs only with its own generators in use.
         self._generators: dict[int, Generators] = {}
         self._unsaved: dict[int, Unsaved] = {}
-        self._calls: list[Call] = []
+        self._calls = list(spec.calls)
         self._clock, self._steps_to_check = 0, spec.checks.steps
         # The environment's index and its step, for each failure within the window.
         self._failures: list[tuple[int, int]] = []
@@ -162,6 +174,12 @@ class EnvGroup(ABC):
             with self._generators[position]:
                 self._send(env, call)
         self._calls.append(call)
+
+    def own_returns(self) -> list[float] | None:
+        """Of the present episodes, if wrappers scale the rewards."""
+        layers = (layer for env in self._members for layer in all_layers(env))
+        found = [vars(layer)[OWN_RETURN] for layer in layers if OWN_RETURN in vars(layer)]
+        return np.hstack(found)[-len(self.indices) :].tolist() if found else None
 
     def render(self) -> np.ndarray | None:
         """The first environment's picture."""
@@ -288,6 +306,10 @@ class EnvGroup(ABC):
         with suppress(Exception):
             self._close(position)
         return self._failures.count((index, clock))
+
+    def _note_divergence(self, position: int) -> None:
+        what = "MuJoCo's simulation became unstable, and the episode ended before this step."
+        self._spec.report(Restart(self._clock, self.indices[position], DIVERGENCE, what))
 
     def _checked(self, obs: Observations, first: int = 0, rewards: Any = ()) -> Observations:
         """Refuse what cannot be trained on. `obs` is of the positions from `first` on."""

@@ -16,6 +16,7 @@ import numpy as np
 from ppo_mpi.base.attributes import Attributes, Contents
 from ppo_mpi.base.encoding import Unstorable, same_values, storable_copy
 from ppo_mpi.base.generators import Generators, forget_spare_normal
+from ppo_mpi.base.trees import on_host
 from ppo_mpi.learn.state import Call
 from ppo_mpi.nets.codecs import Codecs, Observations
 from ppo_mpi.tasks.gym.wrappers import all_layers, call_env, wrapper_chain
@@ -112,7 +113,7 @@ def restore(
         for obs, _, ended in steps:  # noqa: B007
             if ended:
                 return False
-        seen = codecs.observation.encode_each([obs])
+        seen = codecs.observation.encode_each([on_host(obs)])
         return all(np.array_equal(array, expected[key]) for key, array in seen.items())
 
     if _lacks_state(pairs):

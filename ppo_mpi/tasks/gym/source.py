@@ -6,13 +6,15 @@ from contextlib import ExitStack, closing, suppress
 from time import perf_counter
 from typing import Any
 
-import numpy as np
+import gymnasium as gym
+from gymnasium.vector import AutoresetMode
 
 from ppo_mpi.base.generators import Generators, in_use
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.streams import stream
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
+from ppo_mpi.learn.state import Call
 from ppo_mpi.nets.codecs import Codecs
 from ppo_mpi.tasks.compiled.watch import patch_in
 from ppo_mpi.tasks.gym.adapters import (
@@ -23,11 +25,15 @@ from ppo_mpi.tasks.gym.adapters import (
     is_native_cartpole,
     is_procgen,
 )
+from ppo_mpi.tasks.gym.autoreset import declared_mode, observed_mode
 from ppo_mpi.tasks.gym.checks import CHECKED_STEPS, EnvChecks
 from ppo_mpi.tasks.gym.factory import EnvFactory, chosen_keys, logging_warnings
 from ppo_mpi.tasks.gym.group import EnvGroup, GroupSpec, Restart, Seeds
+from ppo_mpi.tasks.gym.physics import EndsOnDivergence
 from ppo_mpi.tasks.gym.sync import SyncEnvs
+from ppo_mpi.tasks.gym.units import ADOPTED, is_running_normalizer
 from ppo_mpi.tasks.gym.vector import BorrowedEnvs, VectorEnvs
+from ppo_mpi.tasks.gym.wrappers import all_layers, attribute_of, members_have
 
 # With check_env=auto: the seconds beyond which making an environment, or its first reset and step,
 # are too slow to repeat; and the seconds that are spent on further steps.
@@ -46,11 +52,14 @@ SHARED = (
 
 class EnvSource:
     def __init__(
-        self, config: Config, envs_per_shard: int = 1, first_seed: int = 0, **more_kwargs: Any
+        self, config: Config, sizes: Sequence[int] = (1,), first_seed: int = 0, **more_kwargs: Any
     ) -> None:
-        """`first_seed` is that of the first environment that a group will ask for."""
+        """A vector factory is asked for a shard's size: the first of `sizes` that it can make.
+
+        `first_seed` is that of the first environment that a group will ask for.
+        """
         self._first_seed = first_seed
-        self.config, self._envs_per_shard = config, envs_per_shard
+        self.config, self._envs_per_shard = config, sizes[0]
         # The failures that groups have recovered from. Whoever logs them empties the list.
         self.restarts: list[Restart] = []
         # The least that it has taken to make one environment, or one vector environment.
@@ -70,12 +79,12 @@ class EnvSource:
                 if is_pool or config.vector == "envpool":
                     self._open_pool(PoolFactory(config, **more_kwargs))
                 else:
-                    self._open_factory(EnvFactory(config, **more_kwargs))
+                    self._open_factory(EnvFactory(config, **more_kwargs), sizes)
             prefix = "" if self.vector == "sync" else "single_"
             space = chosen_keys(self._space(f"{prefix}observation_space"), config)
             self.codecs = Codecs.of(space, self._space(f"{prefix}action_space"), config)
             self.checks = EnvChecks(space, config.check_env != "never")
-            self.checks.running_statistics(self.spares[0])
+            self._look_at(self.spares[0])
         except BaseException:
             self.close()
             raise
@@ -87,14 +96,21 @@ class EnvSource:
         """Whether it is Gymnasium's, ALE's or EnvPool's, with no wrapper of the user's."""
         return self.factory.is_from_library if self.factory else not self.config.wrappers
 
-    def group(self, indices: Sequence[int], seeds: Seeds, may_restart: bool = True) -> EnvGroup:
+    def group(
+        self,
+        indices: Sequence[int],
+        seeds: Seeds,
+        may_restart: bool = True,
+        calls: Sequence[Call] = (),
+    ) -> EnvGroup:
         """The environments with these global indices, each at the start of an episode."""
-        return self._adapter(self.group_spec(may_restart), indices, seeds)
+        return self._adapter(self.group_spec(may_restart)._replace(calls=calls), indices, seeds)
 
     def group_spec(self, may_restart: bool = True) -> GroupSpec:
         life, allowed = self.config.episodic_life, self.config.env_restarts if may_restart else 0
-        parts = self._make, self.codecs, self.checks, life, allowed, self.restarts.append
-        return GroupSpec(*parts, self.is_known)
+        report = self.restarts.append if may_restart else lambda restart: None
+        parts = self._make, self.codecs, self.checks, life, allowed, report
+        return GroupSpec(*parts, self.is_known, self._observed_mode)
 
     def single(self) -> Any:
         """One environment, from a source whose `vector` is sync."""
@@ -138,12 +154,41 @@ class EnvSource:
             if self._adapter is not BorrowedEnvs:
                 spare.close()
 
+    def _look_at(self, env: Any) -> None:
+        layers = list(all_layers(env))
+        in_workers = isinstance(env.unwrapped, gym.vector.AsyncVectorEnv)
+        clips = [vars(layer)[ADOPTED] for layer in layers if ADOPTED in vars(layer)]
+        # None unless a wrapper's normaliser is left to the run; and then what it clipped to.
+        self.adopted_clip = min(clips) if clips else attribute_of(env, ADOPTED)
+        self.may_diverge = any(isinstance(layer, EndsOnDivergence) for layer in layers) or (
+            in_workers and members_have(env, "mujoco_renderer")
+        )
+        if self.adopted_clip is None and any(map(is_running_normalizer, layers)):
+            log.warning(
+                "This run leaves a wrapper to normalise observations, by statistics that its "
+                "policy file lacks. Evaluation and load_policy start without them, and may score "
+                "no better than chance. A new run with default options has no such fault."
+            )
+        self._mode: AutoresetMode | None = None
+        if self._adapter in (VectorEnvs, BorrowedEnvs) and not declared_mode(env):
+            with Generators(0):
+                self._mode = observed_mode(env, self.codecs, self.checks)
+            if self._adapter is VectorEnvs:  # it may remember those steps
+                self.close()
+
+    def _observed_mode(self, looks: bool) -> AutoresetMode | None:
+        """A look takes another instance, and leaves what later ones begin with as it is."""
+        if not looks or self._adapter is BorrowedEnvs:
+            return self._mode
+        with Generators(0), closing(self._new(self._envs_per_shard)) as env:
+            return observed_mode(env, self.codecs, self.checks)
+
     def _open_pool(self, pool: PoolFactory) -> None:
         self.vector, self._name = "envpool", pool.name
         self._adapter, self._maker = PooledEnvs, pool.make
         self.spares.append(self._new([0]))
 
-    def _open_factory(self, factory: EnvFactory) -> None:
+    def _open_factory(self, factory: EnvFactory, sizes: Sequence[int]) -> None:
         self.factory, self._name, began = factory, factory.name, perf_counter()
         with (generators := Generators(self._first_seed)), logging_warnings():
             factory.look_at_first()
@@ -153,9 +198,7 @@ class EnvSource:
             self._adapter = BorrowedEnvs if factory.is_borrowed else VectorEnvs
             self._maker = factory.make_vector
             # A library's may be large, and the memory that it needs is not yet checked.
-            self.make_ahead(
-                1 if factory.is_from_library else self._envs_per_shard, generators=generators
-            )
+            self._make_first_vector(factory, [1] if factory.is_from_library else sizes, generators)
             if is_native_cartpole(factory.spec) and has_known_attributes(self.spares[0]):
                 self._adapter = NativeCartPoles
         if self.vector == "sync":
@@ -164,6 +207,23 @@ class EnvSource:
             if factory.is_from_library and not factory.is_ale:
                 factory.is_from_library = not patch_in(self.spares[0].unwrapped)
         self.seconds_to_make += looking
+
+    def _make_first_vector(
+        self, factory: EnvFactory, sizes: Sequence[int], generators: Generators
+    ) -> None:
+        errors: list[Exception] = []
+        for size in sizes:
+            try:
+                self.make_ahead(
+                    size, generators=Generators(generators.seed) if errors else generators
+                )
+            except Exception as error:
+                errors.append(error)
+            else:
+                if errors:
+                    self._envs_per_shard = factory.fixed_size = self.spares[0].num_envs
+                return
+        raise errors[0]
 
     def _make(self, *size: Any) -> Any:
         if self.spares and not self._adopt_spare(*size):
@@ -294,11 +354,7 @@ class SeedTrial:
     def _step(self, envs: EnvGroup, step: int) -> Any:
         """What follows from random legal actions."""
         codec, rng = self._source.codecs.action, stream(self._seeds.seed, "trial actions", step)
-        actions = rng.uniform(-1, 1, (len(self._indices), codec.width)).astype(np.float32)
-        scores = (1 + rng.random((len(actions), codec.logits))) * envs.obs.get("mask", 1)
-        ends = np.cumsum(codec.sizes)
-        for column, (size, end) in enumerate(zip(codec.sizes, ends, strict=True)):
-            actions[:, column] = scores[:, end - size : end].argmax(axis=1)
+        actions = codec.random_rows(rng, len(self._indices), envs.obs.get("mask"))
         reward, endings, _ = envs.step(actions)
         ended = [(ending.env, ending.terminated) for ending in endings]
         return [array.tobytes() for array in envs.obs.values()], list(reward), ended

@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from ppo_mpi.base.trees import on_host
 from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.state import Call
 from ppo_mpi.nets.codecs import MASK_KEY, Observations
 from ppo_mpi.tasks.gym.checks import as_float
 from ppo_mpi.tasks.gym.group import Ending, EnvError, EnvGroup, GroupSpec, Reset, Seeds, Step
+from ppo_mpi.tasks.gym.physics import HAS_DIVERGED
 from ppo_mpi.tasks.gym.restore import KEPT_ACTIONS, generator_state, restore, saved_states
 
 _METHOD = "action_masks"
-_MISFITS = ValueError, TypeError, KeyError, IndexError
+_MISFITS = ValueError, TypeError, KeyError, IndexError, RuntimeError
 # The seed, the generator's state (None in a seeded episode), the clock and the number of calls
 # made, all as an episode began.
 _Origin = tuple[int, Any, int, int]
@@ -56,7 +58,11 @@ class SyncEnvs(EnvGroup):
             try:
                 obs, reward, terminated, truncated, info = envs[position].step(action)
                 reward = float(reward) if isinstance(reward, float) else as_float(reward)
-                if terminated or truncated:
+                if truncated and HAS_DIVERGED in info:
+                    reward, idle = 0.0, self._cut(position, endings, idle)
+                    endings[-1] = Ending.of_divergence(position, info)
+                    self._note_divergence(position)
+                elif terminated or truncated:
                     kept = self.keeps_every_final or not terminated
                     final = self._final(obs, position) if kept else None
                     endings.append(Ending(position, bool(terminated), final, dict(info)))
@@ -194,7 +200,7 @@ class SyncEnvs(EnvGroup):
         except _MISFITS:
             for position, observation in enumerate(observations, first):
                 self._encode_one(observation, position)
-            raise
+            obs = self._encode(on_host(observations))
         if self._mask_source or (
             MASK_KEY in infos[0] and self.codecs.action.logits and "mask" not in obs
         ):
@@ -223,7 +229,7 @@ class SyncEnvs(EnvGroup):
 
     def _encode_one(self, observation: Any, position: int) -> Observations:
         try:
-            return self._encode([observation])
+            return self._encode([on_host(observation)])
         except _MISFITS as error:
             what = f"an observation that does not fit {self.codecs.observation.space} ({error!r})"
             raise self._error(position, what) from None

@@ -1,6 +1,7 @@
 """The usual task: an actor-critic in Gymnasium environments."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,7 +31,7 @@ from ppo_mpi.tasks.gym.adapters import check_borrowing
 from ppo_mpi.tasks.gym.checks import scale_warnings
 from ppo_mpi.tasks.gym.collector import EnvCollector
 from ppo_mpi.tasks.gym.evaluator import EnvEvaluator
-from ppo_mpi.tasks.gym.group import EnvGroup, Seeds
+from ppo_mpi.tasks.gym.group import DIVERGENCE, EnvGroup, Seeds
 from ppo_mpi.tasks.gym.source import EnvSource, SeedTrial
 from ppo_mpi.tasks.warm_start import sb3_model_of
 
@@ -39,30 +40,37 @@ _ENVS_MEASURED = 5
 
 class EnvTask(ActorCriticTask):
     def __init__(
-        self, config: Config, state: RunState, world: World, has_default_shards: bool = False
+        self, config: Config, state: RunState, world: World, given: Collection[str] | None = None
     ) -> None:
+        """`given` names the options that the user gave a new run. A resumed one has None."""
         super().__init__(config, state, world)
         self.collectors: list[Collector] = []
         self._groups: list[EnvGroup] = []
         self._restart_count, self._restart_rows = 0, list[dict[str, Any]]()
         self._seeds, model = Seeds(config.seed, "env", state.generation), None
+        self._may_fit = given is not None and "shards" not in given
         if config.warm_start and not state.iteration:
             model = world.from_root(lambda: sb3_model_of(config.warm_start, config.normalize_obs))
         self._source = self._new_source()
         try:
             if model:
                 self._stack_frames_for(model)
-            if has_default_shards:
-                self._fit_shards_to_size()
+            self._adopt_normalizer(given or ())
+            if self._may_fit:
+                self._fit_shards_to_size("num_envs" not in (given or ()))
             self._build()
         except BaseException:
             self.close()
             raise
 
     def _new_source(self) -> EnvSource:
-        config = self.config
-        first_seed = self._seeds.of(self._world.shards_of(config.shards).start)
-        return EnvSource(config, self._state.plan.num_envs // config.shards, first_seed)
+        config, count = self.config, self._state.plan.num_envs
+        if config.adopt_normalizer is None and not self._state.iteration:
+            config = replace(config, adopt_normalizer=True)
+        sizes = [count // config.shards]
+        # A factory that takes num_envs may insist on the size that it had with fewer shards.
+        sizes += [n for n in range(sizes[0] + 1, count + 1) if self._may_fit and count % n == 0]
+        return EnvSource(config, sizes, self._seeds.of(self._world.shards_of(config.shards).start))
 
     def _stack_frames_for(self, model: Sb3Model) -> None:
         config = with_its_frames(self.config, model, self._source.codecs.observation)
@@ -71,14 +79,29 @@ class EnvTask(ActorCriticTask):
             self.config, self._state.plan = config, plan_for(config)
             self._source = self._new_source()
 
-    def _fit_shards_to_size(self) -> None:
+    def _adopt_normalizer(self, given: Collection[str]) -> None:
+        clip = self._source.adopted_clip
+        if clip is not None and not self._state.iteration:
+            own = {"clip_obs": float(clip)} if clip < math.inf and "clip_obs" not in given else {}
+            self._change(adopt_normalizer=True, normalize_obs=True, **own)
+            log.info(
+                "normalize_obs takes the place of the wrapper that normalises observations, so "
+                "that the policy holds the statistics. The policy takes raw observations."
+            )
+
+    def _fit_shards_to_size(self, may_round: bool) -> None:
         """A vector environment of a fixed size is one shard, so num_envs gives their count."""
-        config, source, factory = self.config, self._source, self._source.factory
-        if factory and factory.fixed_size:
-            wanted = 1 if factory.is_borrowed else config.num_envs // factory.fixed_size
-            shards = max(wanted, self._world.size)
-            self.config = source.config = replace(config, shards=shards)
-            self._state.plan = plan_for(self.config)
+        count, factory = self.config.num_envs, self._source.factory
+        if factory and (size := factory.fixed_size):
+            if may_round and not factory.is_borrowed:
+                count = -(-count // size) * size
+            shards = max(1 if factory.is_borrowed else count // size, self._world.size)
+            self._change(shards=shards, num_envs=count)
+
+    def _change(self, **options: Any) -> None:
+        self.config = replace(self.config, **options)
+        self._source.config = replace(self._source.config, **options)
+        self._state.plan = plan_for(self.config)
 
     def _build(self) -> None:
         config, state, world, source = self.config, self._state, self._world, self._source
@@ -170,7 +193,8 @@ class EnvTask(ActorCriticTask):
         if self._state.iteration == 1:
             self._world.on_root(lambda: self._check_lives(has_played=True))
         self._note_restarts("training")
-        return {"env_restarts": self._restart_count} if self.config.env_restarts else {}
+        is_shown = self.config.env_restarts or self._restart_count
+        return {"env_restarts": self._restart_count} if is_shown else {}
 
     def log_rows(self) -> list[tuple[str, dict[str, Any]]]:
         rows, self._restart_rows = self._restart_rows, []
@@ -206,16 +230,16 @@ class EnvTask(ActorCriticTask):
 
     def _note_restarts(self, phase: str) -> None:
         """Collective. Log rows for all ranks' restarts since the last call."""
-        if not self.config.env_restarts:
+        if not (self.config.env_restarts or self._source.may_diverge):
             return
         restarts = sorted(self._world.allgather_shards(self._source.restarts))
         self._source.restarts.clear()
         self._restart_count += len(restarts)
         for error in sorted({restart.error for restart in restarts}):
-            log.warning(
-                f"An environment failed with {error}. It was rebuilt, and its episode cut. "
-                f"{RESTARTS} lists each such failure."
-            )
+            what = f"An environment failed with {error}. It was rebuilt, and its episode cut."
+            if error == DIVERGENCE:
+                what = "MuJoCo's simulation diverged. That step was dropped, and its episode ended."
+            log.warning(f"{what} {RESTARTS} lists each such failure.")
         when = {"iteration": self._state.iteration, "phase": phase}
         self._restart_rows += [when | hidden(restart._asdict()) for restart in restarts]
 

@@ -2,26 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
-from gymnasium.vector.utils import concatenate, create_empty_array
+from gymnasium.vector import AutoresetMode
 
 from ppo_mpi.base.encoding import storable_copy
-from ppo_mpi.base.messages import log
+from ppo_mpi.base.trees import on_host
 from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.state import Call
 from ppo_mpi.nets.codecs import MASK_KEY, Observations
+from ppo_mpi.tasks.gym.autoreset import DECLARE, FINAL_KEYS, Autoreset
 from ppo_mpi.tasks.gym.group import Ending, EnvGroup, Reset, Seeds, Step
+from ppo_mpi.tasks.gym.physics import HAS_DIVERGED
 from ppo_mpi.tasks.gym.restore import Unsaved, has_state_dict
-from ppo_mpi.tasks.gym.wrappers import all_layers, holds_singles, members_have
-
-# Gymnasium's name, its name before version 1, and Stable-Baselines3's.
-_FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
-_WATCHED_ENDINGS = 16
-_DECLARE = "Set metadata['autoreset_mode'] to what it does: NextStep, SameStep or Disabled."
+from ppo_mpi.tasks.gym.units import OWN_RETURN
+from ppo_mpi.tasks.gym.wrappers import action_masks_of, all_layers, holds_singles
 
 
 class VectorEnvs(EnvGroup):
@@ -48,18 +44,21 @@ class VectorEnvs(EnvGroup):
         try:
             decoded = self.codecs.action.decode_batch(actions)
             step = self._checked_step if self._steps_to_check else self._members[0].step
-            batch, reward, terminated, truncated, info = step(decoded)
-            idle, done = self._resetting, np.logical_or(terminated, truncated)
-            self._resetting = None
-            if idle is not None:
-                self._autoreset.note_reset_step(reward, done, idle)
+            batch, reward, terminated, truncated, info = self._plain(step(decoded))
+            done, before = np.logical_or(terminated, truncated), self.obs
+            if (idle := self._idle(reward, done)) is not None:
                 reward, done = np.where(idle, 0.0, reward), done & ~idle
             self.obs = self._observe(batch, info)
             endings = self._lost_lives(info, done, idle) if self._spec.episodic_life else []
             if ended := done.nonzero()[0].tolist():
-                self._autoreset.note_ending(info)
-                endings += [self._ending(at, terminated[at], info) for at in ended]
+                if self._autoreset.is_watched and any(key in info for key in FINAL_KEYS):
+                    self._autoreset.mode = AutoresetMode.SAME_STEP
+                endings += [self._ending(at, terminated[at], info, before) for at in ended]
                 self._next_episodes(done)
+            for position in (ending.env for ending in endings if HAS_DIVERGED in ending.info):
+                self._note_divergence(position)
+                idle = np.zeros(len(done), bool) if idle is None else idle
+                idle[position], reward[position] = True, 0
             self._checked(self.obs, 0, np.asarray(reward))
         except Exception as error:
             self.obs = self._begin(0, self._discard(0, error, actions)).obs
@@ -87,6 +86,7 @@ class VectorEnvs(EnvGroup):
     def state_dict(self) -> dict[str, Any]:
         with self._generators[0]:
             own = {"env": self._saved(), "resetting": self._resetting, "lives": self._lives}
+            own["mode"] = self._autoreset.mode.value, self._autoreset.is_watched
             if unsaved := self._unsaved.get(0):
                 own["unsaved"] = unsaved.state_dict()
                 with suppress(Exception):  # the weights must be saved all the same
@@ -99,16 +99,20 @@ class VectorEnvs(EnvGroup):
     def _reset(self, position: int, seeds: Seeds) -> Reset:
         self._resetting = None
         self._lives = np.zeros(len(self.indices), np.int64)
-        batch, info = self._seeded_reset(seeds)
+        batch, info = on_host(self._seeded_reset(seeds))
         return Reset(self._checked(self._observe(batch, info)), batch, info)
 
     def _seeded_reset(self, seeds: Seeds) -> tuple[Any, Mapping[str, Any]]:
         count, seed = len(self.indices), seeds.of(self.indices[0], self._clock)
-        return self._spec.checks.reset(self._member(0, count), seed, (count,))
+        env = self._member(0, count)
+        return self._spec.checks.reset(env, seed, (count,))
 
     def _restore(self, position: int, state: dict[str, Any], obs: Observations) -> str | None:
         for call in self._calls:
             self._send(self._env, call)
+        if "mode" in state and not holds_singles(self._env.unwrapped):
+            mode, self._autoreset.is_watched = state["mode"]
+            self._autoreset.mode = AutoresetMode(mode)
         rest = state["unsaved"] if self._unsaved and "members" in state else None
         if state["env"] is not None:
             self._begin(0)
@@ -133,11 +137,22 @@ class VectorEnvs(EnvGroup):
 
     def _adopt(self, position: int, env: Any) -> Any:
         super()._adopt(position, env)
-        self._autoreset = Autoreset(env, self.known_mode)
-        self._ask_masks = getattr(env, "action_masks", None)
-        if not self._ask_masks and members_have(env, "action_masks"):
-            self._ask_masks = partial(env.unwrapped.call, "action_masks")
+        self._autoreset = Autoreset(env, self.known_mode or self._spec.observed_mode(False))
+        self._ask_masks = action_masks_of(env)
         return env
+
+    def _plain(self, result: Any) -> Any:
+        return result if self._spec.is_known else on_host(result)
+
+    def _idle(self, reward: Any, done: np.ndarray) -> np.ndarray | None:
+        """The environments that have spent this step on a reset."""
+        idle, self._resetting, autoreset = self._resetting, None, self._autoreset
+        if idle is not None and autoreset.is_watched and np.logical_or(reward, done)[idle].any():
+            autoreset.is_watched, seen = False, self._spec.observed_mode(True)
+            if seen != AutoresetMode.NEXT_STEP:
+                autoreset.mode = seen or AutoresetMode.SAME_STEP
+                return None
+        return idle
 
     def _checked_step(self, actions: Any) -> Any:
         self._steps_to_check -= 1
@@ -146,7 +161,14 @@ class VectorEnvs(EnvGroup):
     def _next_episodes(self, done: np.ndarray) -> None:
         if self._autoreset.mode == AutoresetMode.DISABLED:
             fresh = self._observe(*self._autoreset.reset(done))
-            self._autoreset.note_partial_reset(self.obs, fresh, done)
+            others = ((self.obs[key][~done], fresh[key][~done]) for key in fresh if key != "mask")
+            if not holds_singles(self._env.unwrapped) and not all(
+                np.array_equal(*pair) for pair in others
+            ):
+                raise UsageError(
+                    "The vector environment does not reset by itself, and changes its other "
+                    f"environments on reset(options={{'reset_mask': ...}}). Honour that. {DECLARE}"
+                )
             for key, array in fresh.items():
                 self.obs[key][done] = array[done]
         elif self._autoreset.mode == AutoresetMode.NEXT_STEP:
@@ -154,23 +176,30 @@ class VectorEnvs(EnvGroup):
             if "mask" in self.obs:
                 self.obs["mask"][done] = True  # the next action is ignored, but one is drawn
 
-    def _ending(self, position: int, terminated: bool, info: Mapping[str, Any]) -> Ending:
+    def _ending(
+        self, position: int, terminated: bool, info: Mapping[str, Any], before: Observations
+    ) -> Ending:
         same_step = self._autoreset.mode == AutoresetMode.SAME_STEP
-        final = None
-        if self.keeps_every_final or not terminated:
-            final = {key: array[position : position + 1].copy() for key, array in self.obs.items()}
-            if same_step:
-                last = self._autoreset.final_observation(info, position)
-                final = self.codecs.observation.encode_each([last])
-            final.pop("mask", None)
-            self._checked(final, position)
-        info = info.get("final_info", info) if same_step else info
+        tallied = {key: info[key] for key in (OWN_RETURN, f"_{OWN_RETURN}") if key in info}
+        last_info = tallied | info.get("final_info", info) if same_step else info
         own = {
             key: values[position]
-            for key, values in info.items()
-            if isinstance(values, np.ndarray) and info.get(f"_{key}", self._lives >= 0)[position]
+            for key, values in last_info.items()
+            if isinstance(values, np.ndarray)
+            and last_info.get(f"_{key}", self._lives >= 0)[position]
         }
-        return Ending(position, bool(terminated), final, own)
+        if HAS_DIVERGED in own:
+            return Ending.of_divergence(position, own)
+        if terminated and not self.keeps_every_final:
+            return Ending(position, True, None, own)
+        # Where the last observation is lost, the one before it is the nearest.
+        obs = before if same_step else self.obs
+        final = {key: array[position : position + 1].copy() for key, array in obs.items()}
+        last = next((info[key][position] for key in FINAL_KEYS if key in info), None)
+        if same_step and last is not None:
+            final = self.codecs.observation.encode_each([last])
+        final.pop("mask", None)
+        return Ending(position, bool(terminated), self._checked(final, position), own)
 
     def _lost_lives(
         self, info: Mapping[str, Any], done: np.ndarray, idle: np.ndarray | None
@@ -187,10 +216,9 @@ class VectorEnvs(EnvGroup):
             obs["mask"] = self._masks(info)
         return obs
 
-    def _masks(self, info: Mapping[str, Any]) -> np.ndarray:
-        masks = self._ask_masks() if self._ask_masks else info[MASK_KEY]
-        positions = range(len(self.indices))
-        return np.array([self.codecs.action.flat_mask(_entry(masks, p)) for p in positions])
+    def _masks(self, info: Mapping[str, Any]) -> Any:
+        masks = on_host(self._ask_masks()) if self._ask_masks else info[MASK_KEY]
+        return self.codecs.action.batch_masks(masks, len(self.indices))
 
     def _send(self, env: Any, call: Call) -> None:
         name, arguments = call[0], storable_copy(call[1])
@@ -221,114 +249,3 @@ class BorrowedEnvs(VectorEnvs):
     def _dispose(self, env: Any) -> None:
         if hasattr(self, "_autoreset"):  # unless its mode was refused
             self._autoreset.hand_back()
-
-
-class Autoreset:
-    """How a vector environment begins its next episodes, and whether it does as it declares.
-
-    `mode` is how it is driven: by hand wherever that saves it a step.
-    """
-
-    def __init__(self, env: Any, known: AutoresetMode | None) -> None:
-        self._env = env
-        self._declared = known or _declared_mode(env)
-        self.mode = self._declared or AutoresetMode.NEXT_STEP
-        if not self._declared:
-            log.warning(
-                "The vector environment declares no autoreset_mode, so NextStep is assumed unless "
-                "its info has final_obs. If it resets within the step, the first step of each "
-                f"episode is lost. {_DECLARE}"
-            )
-        self._to_watch = 0 if known or holds_singles(env.unwrapped) else _WATCHED_ENDINGS
-        # Without shared memory, a worker that is reset by hand resets again at its next step.
-        self._steps_workers = False
-        if isinstance(env, SyncVectorEnv):
-            # Its own same-step reset overwrites a last observation whose array is reused.
-            self.mode = env.autoreset_mode = AutoresetMode.DISABLED
-        elif self.mode == AutoresetMode.NEXT_STEP and isinstance(env, AsyncVectorEnv):
-            self._steps_workers = not env.shared_memory
-            # A subclass may change observations, which going to the workers would bypass.
-            if env.shared_memory or type(env) is AsyncVectorEnv:
-                self.mode = AutoresetMode.DISABLED
-
-    def hand_back(self) -> None:
-        if isinstance(self._env, SyncVectorEnv) and self._declared:
-            self._env.autoreset_mode = self._declared
-
-    def reset(self, done: np.ndarray) -> tuple[Any, Mapping[str, Any]]:
-        """A batch and its info, in which only the rows of `done` count."""
-        if self._steps_workers:
-            return _step_ended_workers(self._env, done.nonzero()[0].tolist())
-        return self._env.reset(options={"reset_mask": done.copy()})
-
-    def final_observation(self, info: Mapping[str, Any], position: int) -> Any:
-        found = next((info[key][position] for key in _FINAL_KEYS if key in info), None)
-        if found is None:
-            raise UsageError(
-                "The vector environment resets within the step, so it must give each episode's "
-                "last observation, as info['final_obs'][i]. A Stable-Baselines3 VecEnv gives it "
-                "as infos[i]['terminal_observation']."
-            )
-        return found
-
-    def note_ending(self, info: Mapping[str, Any]) -> None:
-        if not self._to_watch:
-            return
-        self._to_watch -= 1
-        has_final = any(key in info for key in _FINAL_KEYS)
-        if has_final and self.mode == AutoresetMode.NEXT_STEP:
-            self.mode = AutoresetMode.SAME_STEP
-            self._doubt("gives final observations in its info, so it is read as SameStep")
-        elif not has_final and self._declared == AutoresetMode.SAME_STEP:
-            self._doubt("ends episodes with no info['final_obs'], so it may reset a step later")
-
-    def note_reset_step(self, reward: Any, done: np.ndarray, idle: np.ndarray) -> None:
-        if self._to_watch and (done[idle].any() or np.asarray(reward)[idle].any()):
-            self._doubt("gives a reward or an ending in the step after an end, which is dropped")
-
-    def note_partial_reset(self, old: Observations, new: Observations, done: np.ndarray) -> None:
-        if self._to_watch and any(
-            not np.array_equal(old[key][~done], new[key][~done]) for key in new if key != "mask"
-        ):
-            self._doubt("changes the other environments on reset(options={'reset_mask': ...})")
-
-    def _doubt(self, what: str) -> None:
-        if self._declared:  # otherwise the first warning has said it
-            log.warning(
-                f"The vector environment declares the autoreset_mode {self._declared.value}, but "
-                f"it {what}. {_DECLARE}"
-            )
-
-
-def _declared_mode(env: Any) -> AutoresetMode | None:
-    # Gymnasium's own vector classes share one metadata dict, so the attribute comes first.
-    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-    try:
-        return AutoresetMode(mode) if mode else None
-    except ValueError:
-        raise UsageError(
-            f"The vector environment's autoreset_mode is {mode!r}. {_DECLARE}"
-        ) from None
-
-
-def _step_ended_workers(env: Any, ended: list[int]) -> tuple[Any, Mapping[str, Any]]:
-    """Send the step that resets them to those workers alone."""
-    for position in ended:
-        env.parent_pipes[position].send(("step", None))
-    replies = {position: env.parent_pipes[position].recv() for position in ended}
-    if not all(succeeded for _, succeeded in replies.values()):
-        _, kind, message, _ = env.error_queue.get()
-        raise RuntimeError(f"An environment's reset raised {kind.__name__}: {message}")
-    steps = [replies.get(position, replies[ended[0]])[0] for position in range(env.num_envs)]
-    space = env.single_observation_space
-    empty: Any = create_empty_array(space, len(steps))
-    batch = concatenate(space, [step[0] for step in steps], empty)
-    masks = [step[4][MASK_KEY] for step in steps if MASK_KEY in step[4]]
-    return batch, {MASK_KEY: masks} if masks else {}
-
-
-def _entry(batched: Any, position: int) -> Any:
-    """One environment's part of a vector info value, where a dict is batched key by key."""
-    if isinstance(batched, Mapping):
-        return {key: _entry(part, position) for key, part in batched.items()}
-    return batched[position]

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from copy import deepcopy
+from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -20,16 +21,25 @@ _EXAMPLE = "'gymnasium.wrappers:TimeLimit(max_episode_steps=200)'"
 FRAME_SKIP = 4
 
 
+class Inserted(gym.Wrapper):
+    """The trainer's own, which is no part of the task."""
+
+
+class InsertedInVector(gym.vector.VectorWrapper):
+    """The same, around a vector environment."""
+
+
 def wrapper_chain(env: Any) -> Iterator[Any]:
-    """Each wrapper from the outermost in, and then the environment."""
-    yield env
+    """Each of the task's wrappers from the outermost in, and then the environment."""
     while isinstance(env, (gym.Wrapper, gym.vector.VectorWrapper)):
+        if not isinstance(env, (Inserted, InsertedInVector)):
+            yield env
         env = env.env
-        yield env
+    yield env
 
 
 def all_layers(env: Any) -> Iterator[Any]:
-    """The same, going on into a VecEnv's wrappers and a vector environment's members."""
+    """Every wrapper, a VecEnv's too, and the environment or a vector environment's members."""
     yield env
     held = vars(env)
     inner = [held[name] for name in ("env", "aec_env", "venv") if name in held]
@@ -44,6 +54,13 @@ def attribute_of(env: Any, name: str) -> Any:
         if hasattr(layer, name):
             return getattr(layer, name)
     return inner.call("get_wrapper_attr", name)[0] if members_have(inner, name) else None
+
+
+def action_masks_of(vector_env: Any) -> Callable[[], Any] | None:
+    own = getattr(vector_env, "action_masks", None)
+    if not own and members_have(vector_env, "action_masks"):
+        return partial(vector_env.unwrapped.call, "action_masks")
+    return own
 
 
 def members_have(vector_env: Any, name: str) -> bool:

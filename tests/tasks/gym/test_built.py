@@ -92,11 +92,3 @@ def test_a_built_environment_with_an_unknown_autoreset_mode_is_refused():
     env.autoreset_mode = "Sometimes"
     with pytest.raises(UsageError, match="autoreset_mode is 'Sometimes'"):
         tiny("run", env=env, num_envs=4).fit()
-
-
-def test_vec_normalize_earns_the_warnings_of_a_normalising_wrapper(capsys):
-    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
-
-    tiny("run", env=VecNormalize(DummyVecEnv([Drift] * 8)), total_steps=128).fit()
-    errors = capsys.readouterr().err
-    assert errors.count("`normalize_obs`") == errors.count("`normalize_reward`") == 1

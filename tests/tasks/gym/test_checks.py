@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv
 
 from ppo_mpi import UsageError, evaluate_policy
 from ppo_mpi.errors import TrainingError
@@ -151,26 +151,12 @@ def test_a_picture_whose_axes_change_later_is_not_reshaped():
         short(env=env, num_envs=1, rollout_steps=32, check_env="never")
 
 
-def normalizing(num_envs):
-    return gym.wrappers.vector.NormalizeObservation(SyncVectorEnv([Drift] * num_envs))
-
-
 DOUBTED = {
     "own generator": ({"env": OwnGenerator}, "two different episodes"),
     "own generator, alone": ({"env": OwnGenerator, "num_envs": 1, "batch_size": 16}, "two diff"),
     "own generator, vector": ({"env": vector_of(OwnGenerator)}, "two different episodes"),
     "bounds": ({"env": showing(np.full(2, 1.1), spaces.Box(0, 1, (2,)))}, "outside the bounds"),
     "extra axis": ({"env": showing(np.ones((1, 2)), spaces.Box(0, 1, (2,)))}, "axis of length 1"),
-    "normaliser": ({"wrappers": "gymnasium.wrappers:NormalizeObservation"}, "normalize_obs"),
-    "vector normaliser": ({"env": normalizing}, "normalize_obs"),
-    "normalisers in a vector": (
-        {"env": vector_of(lambda: gym.wrappers.NormalizeObservation(Drift()))},
-        "normalize_obs",
-    ),
-    "reward normaliser": ({"wrappers": "gymnasium.wrappers:NormalizeReward"}, "normalize_reward"),
-    "no mode": ({"env": Ticks}, "no autoreset_mode, so NextStep is assumed"),
-    "wrong mode": ({"env": partial(Ticks, mode="NextStep")}, "autoreset_mode NextStep, but"),
-    "no finals": ({"env": partial(Ticks, mode="SameStep")}, "autoreset_mode SameStep, but"),
     "endless evaluation": (
         {"env": partial(Drift, 10**9), "eval_every": 64, "eval_max_steps": 7},
         "did not end in 7 steps",
@@ -186,11 +172,11 @@ def test_what_is_doubtful_earns_one_warning(case, capsys):
     assert words in warning
 
 
-def test_evaluation_repeats_the_warning_of_a_normalising_wrapper(capsys):
-    short(wrappers="gymnasium.wrappers:NormalizeObservation")
+def test_a_run_that_keeps_a_normalising_wrapper_warns_when_it_is_evaluated(capsys):
+    short(wrappers="gymnasium.wrappers:NormalizeObservation", adopt_normalizer=False)
     capsys.readouterr()
     evaluate_policy("run", 1)
-    assert "normalize_obs" in capsys.readouterr().err
+    assert "no better than chance" in capsys.readouterr().err
 
 
 def test_an_undeclared_mode_is_read_rightly_from_final_observations():

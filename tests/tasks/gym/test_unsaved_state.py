@@ -158,7 +158,7 @@ def test_draws_do_not_depend_on_the_rank_count(comm, shared_path):
 
 
 def rewards_of(env, indices, steps=3):
-    source = EnvSource(Config(env=env), len(indices))
+    source = EnvSource(Config(env=env), [len(indices)])
     envs = source.group(indices, Seeds(0))
     rewards = [list(envs.step(np.zeros((len(indices), 1), np.float32))[0]) for _ in range(steps)]
     envs.close()
