@@ -25,6 +25,7 @@ from typing import Any
 import numpy as np
 
 from ppo_mpi.base.encoding import Unstorable, same_values
+from ppo_mpi.base.generators import KINDS, set_state, state_of
 from ppo_mpi.base.objects import class_name, defined_class, is_record, packed, unpacked
 
 # By id: what an object holds. See `_content`.
@@ -72,7 +73,7 @@ class Attributes:
         return {id(item): (item, self._content(item)) for item in seen}
 
     def state_dict(self, then: Contents | None = None) -> dict[str, Any]:
-        writer, changed = _Writer(self, then), {}
+        writer, changed = _Writer(self, then), dict[str, Any]()
         for path, first in self._first.items():
             content = writer.content(self._made[path])
             if self._is_instance(self._made[path]):
@@ -122,9 +123,10 @@ class Attributes:
     def _enter(self, path: str, value: Any) -> Iterable[tuple[Any, Any]]:
         """Note an object of the start. Returns the further ones that it holds."""
         self._made[path], self._paths[id(value)] = value, path
-        if _exceeds(value, _MOST_BYTES, _MOST_ITEMS):
+        # Each of Stable-Baselines3's VecEnv wrappers keeps a list of its class's members.
+        if _exceeds(value, _MOST_BYTES, _MOST_ITEMS) or path.endswith("/class_attributes"):
             return ()
-        content = value if isinstance(value, tuple) else self._content(value)
+        content: Any = value if isinstance(value, tuple) else self._content(value)
         if content is None:
             self.has_handles |= not (_is_inert(value) or _as_value(value))
         elif content is not value:
@@ -136,7 +138,7 @@ class Attributes:
         return islice(((k, v) for k, v in held if not isinstance(v, _SCALARS)), _MOST_OBJECTS)
 
     def _is_instance(self, value: Any) -> bool:
-        kind = type(value)
+        kind: Any = type(value)
         if id(value) in self._roots or kind is SimpleNamespace:
             return True
         return _is_rebuildable(kind) and (_package(kind) in self._packages or _is_own(kind))
@@ -352,8 +354,7 @@ def _as_value(value: Any) -> bool:
 
 
 def _is_generator(value: Any) -> bool:
-    kinds = np.random.Generator, np.random.RandomState, random.Random
-    return type(value) in kinds or type(value) is _of_torch("Generator")
+    return type(value) in KINDS or type(value) is _of_torch("Generator")
 
 
 def _of_torch(name: str) -> Any:
@@ -377,11 +378,7 @@ def _numbers(value: Any) -> Any:
             return value.numpy().copy()
     if kind is _of_torch("Generator") and value.device.type == "cpu":
         return value.get_state().numpy()
-    if kind is np.random.Generator:
-        return value.bit_generator.state
-    if kind is np.random.RandomState:
-        return value.get_state(legacy=False)
-    return value.getstate() if kind is random.Random else None
+    return state_of(value)
 
 
 def _blank(kind: str, content: Any) -> Any:
@@ -409,12 +406,8 @@ def _fill(value: Any, content: Any) -> None:
                 value[key] = item
         else:
             value.update(content) if kind is set else value.extend(content)
-    elif kind is np.random.Generator:
-        value.bit_generator.state = content
-    elif kind is np.random.RandomState:
-        value.set_state(content)
-    elif kind is random.Random:
-        value.setstate(content)
+    elif kind in KINDS:
+        set_state(value, content)
     elif kind is _of_torch("Generator"):
         value.set_state(_of_torch("from_numpy")(content.copy()))
     elif (array := np.asarray(value)).flags.writeable:

@@ -96,14 +96,14 @@ def observed_mode(env: Any, codecs: Codecs, checks: Any) -> AutoresetMode | None
         if len(seen) >= _ENDINGS * count:
             break
         ended, began = done, begins
-    return _verdict(*np.mean(seen, axis=0), [np.diff(own) for own in ends]) if seen else None
+    return _verdict(np.mean(seen, axis=0), [np.diff(own) for own in ends]) if seen else None
 
 
-def _verdict(
-    at_end: float, after: float, pays: float, ends: float, lengths: list[np.ndarray]
-) -> AutoresetMode:
-    """The shares of endings whose observation, or whose next one, could begin an episode; and of
-    those whose next step pays, or ends again. `lengths` has each environment's, between endings."""
+def _verdict(shares: np.ndarray, lengths: list[np.ndarray]) -> AutoresetMode:
+    """`lengths` has each environment's steps from one ending to the next."""
+    # Of the endings: those whose observation could begin an episode, those whose next one could,
+    # those whose next step pays, and those whose next step ends again.
+    at_end, after, pays, ends = shares
     if after - at_end > 0.5 and not ends:
         return AutoresetMode.NEXT_STEP
     if ends == 1 and any(own[0] > 1 for own in lengths if len(own)):

@@ -42,7 +42,8 @@ class EndsOnDivergence(Inserted):
         first = sys.modules["mujoco"].mjtWarning.mjWARN_BADQPOS.value
         # Its warnings of positions, velocities and accelerations.
         self._kinds, self._in_a_row = slice(first, first + 3), 0
-        self._data = self._counts = None
+        self._data: Any = None
+        self._counts: Any = None
 
     def reset(self, **settings: Any) -> Any:
         result, data = self.env.reset(**settings), simulation_of(self.env)

@@ -15,7 +15,7 @@ import numpy as np
 
 from ppo_mpi.base.attributes import Attributes, Contents
 from ppo_mpi.base.encoding import Unstorable, same_values, storable_copy
-from ppo_mpi.base.generators import Generators, forget_spare_normal
+from ppo_mpi.base.generators import Generators, forget_spare_normal, named_by, set_state, state_of
 from ppo_mpi.base.trees import on_host
 from ppo_mpi.learn.state import Call
 from ppo_mpi.nets.codecs import Codecs, Observations
@@ -49,6 +49,9 @@ class Unsaved:
         layers = [*all_layers(env), *spaces]
         self._attributes = Attributes(layers, [own for own in layers if has_state_dict(own)])
         self._generators = generators
+        kinds: list[Any] = [type(layer) for layer in layers]
+        if shared := {id(own): own for kind in kinds for own in named_by(kind)}:
+            generators.share(list(shared.values()))
         self._start: tuple[Contents, Any] | None = None
 
     def begin(self) -> None:
@@ -217,10 +220,7 @@ def _normalizers_held(pairs: list[tuple[Any, Any]]) -> Iterator[None]:
 
 
 def generator_state(env: Any) -> Any:
-    generator = _generator(env)
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.get_state(legacy=False) if isinstance(generator, np.random.RandomState) else {}
+    return state_of(_generator(env)) or {}
 
 
 def _generator(env: Any) -> Any:
@@ -235,11 +235,8 @@ def _generator(env: Any) -> Any:
 
 
 def _set_generator(env: Any, state: Any) -> None:
-    generator = env.unwrapped.np_random if state else None
-    if isinstance(generator, np.random.RandomState):
-        generator.set_state(state)
-    elif generator is not None:
-        generator.bit_generator.state = state
+    if state:
+        set_state(env.unwrapped.np_random, state)
 
 
 def has_state_dict(layer: Any) -> bool:

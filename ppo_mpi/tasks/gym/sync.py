@@ -50,7 +50,7 @@ class SyncEnvs(EnvGroup):
         if self._clock % 256 == 0:
             self._forget_old_actions()
         envs = self._first_checked() if self._steps_to_check else self._members
-        observations, rewards, infos, endings = [], [], [], []
+        observations, rewards, infos, endings = [], [], [], list[Ending]()
         origins, idle, is_known = self._origins.copy(), None, self._spec.is_known
         for position, action in enumerate(self._decode(actions)):
             if not is_known:

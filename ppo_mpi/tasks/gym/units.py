@@ -120,7 +120,7 @@ def _without_clipping(outer: Any, normalizer: Any) -> float:
         return math.inf
     name = "observation" if isinstance(outer, gym.Env) else "observations"
     try:
-        shape = outer.env.observation_space.shape
+        shape: Any = outer.env.observation_space.shape
         large = np.resize([_LARGE, -_LARGE], shape) * np.array([1, -1]).reshape(
             2, *[1] * len(shape)
         )

@@ -112,7 +112,8 @@ class FromSuperSuit:
         self.games = env = vars(env).get("venv", env)
         self.num_envs, self.unwrapped = env.num_envs, self
         self.observation_space, self.action_space = env.observation_space, env.action_space
-        self.step_async, self.close, self._seed = env.step_async, env.close, None
+        self.step_async, self.close = env.step_async, env.close
+        self._seed: int | None = None
 
     def seed(self, seed: int | None) -> None:
         self._seed = seed

@@ -80,6 +80,7 @@ def test_a_stable_baselines3_vec_env_gives_the_run_of_the_gymnasium_form(make, c
         return TransformObservation(make(), lambda obs: obs.copy(), None)
 
     options = {"episodic_life": True, "info_keys": "pay", "total_steps": 256}
+    options |= {"allow_unused": "episodic_life"}  # only some have lives
     tiny("theirs", env=DummyVecEnv([copying] * 8), **options).fit()
     assert "autoreset" not in capsys.readouterr().err
     tiny("ours", env=vector_of(make), shards=1, **options).fit()

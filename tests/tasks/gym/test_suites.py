@@ -75,9 +75,9 @@ def test_wrappers_apply_in_order_to_an_environment_made_with_env_kwargs():
     def changing(change):
         return lambda env: gym.wrappers.TransformReward(env, change)
 
-    wrappers = [changing(lambda reward: reward + 1), changing(lambda reward: reward * 10)]
+    wrappers = [changing(lambda reward: reward + 1), changing(lambda reward: reward * 10 + 1)]
     result = tiny("run", env_kwargs={"max_episode_steps": 3}, wrappers=wrappers).fit()
-    assert result["episode_return"] == 60
+    assert result["episode_return"] == 63
 
 
 def test_lunar_lander_trains_from_a_preset():

@@ -58,6 +58,23 @@ class OwnGenerators(Noisy):
         return super().reset(seed=seed)
 
 
+OF_THE_MODULE = np.random.default_rng()
+
+
+def from_the_module():
+    return OF_THE_MODULE.random()
+
+
+class SharedGenerators(Noisy):
+    of_the_class = random.Random(3)
+
+    def __init__(self):
+        super().__init__(self.both)
+
+    def both(self):
+        return from_the_module() + self.of_the_class.random()
+
+
 class Phase(Enum):
     EASY, HARD = 1, 2
 
@@ -112,9 +129,9 @@ class Gusts(gym.Wrapper):
 
 def sb3_form(num_envs):
     from stable_baselines3.common.monitor import Monitor
-    from stable_baselines3.common.vec_env import DummyVecEnv
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-    return DummyVecEnv([lambda: Monitor(Ageing())] * num_envs)
+    return VecNormalize(DummyVecEnv([lambda: Monitor(Ageing())] * num_envs))
 
 
 CASES = {
@@ -122,6 +139,7 @@ CASES = {
     "random, late": {"env": partial(Noisy, random.random, 20)},
     "torch": {"env": partial(Noisy, from_torch)},
     "own generators": {"env": OwnGenerators},
+    "shared generators": {"env": SharedGenerators},
     "counter": {"env": Ageing},
     "wrapper": {"env": partial(Drift, 7), "wrappers": [Curriculum]},
     "simulator": {"env": "InvertedPendulum-v5", "wrappers": [Gusts]},
@@ -165,7 +183,9 @@ def rewards_of(env, indices, steps=3):
     return np.array(rewards).T
 
 
-@pytest.mark.parametrize("env", [Noisy, partial(Noisy, random.random, 1), OwnGenerators])
+@pytest.mark.parametrize(
+    "env", [Noisy, partial(Noisy, random.random, 1), OwnGenerators, SharedGenerators]
+)
 def test_each_environment_draws_its_own_numbers_whatever_its_neighbours(env):
     together = rewards_of(env, [0, 1, 2])
     assert together[2].tolist() == rewards_of(env, [2])[0].tolist()
