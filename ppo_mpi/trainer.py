@@ -63,6 +63,8 @@ def _collect(run: Run, steps: int) -> dict[str, Report]:
     state, world, began = run.state, run.world, perf_counter()
     waited = world.pulse.seconds_waited
     state.iteration, world.pulse.stage = state.iteration + 1, IN_ROLLOUT
+    for learner in run.learners.values():
+        learner.follow()
     rollouts: list[Rollout] = []
     with ExitStack() as stale:
         for learner in run.learners.values() if state.plan.staleness else ():

@@ -1,8 +1,8 @@
 """The fused backend: hands arrays to tapes of kernel calls."""
 
 from collections.abc import Sequence
-from functools import cache, cached_property, partial
-from typing import TYPE_CHECKING, Any
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -16,38 +16,21 @@ from ppo_mpi.nets.codecs import Observations
 from ppo_mpi.nets.network import Graph, ModelSpec
 from ppo_mpi.nets.user_modules import UserOptimizer
 
-if TYPE_CHECKING:
-    from ppo_mpi.nets.actor_critic import ActorCritic
-
 _NONE = np.zeros(0, np.float32)
 
 
 class FusedBackend:
-    def __init__(self, spec: ModelSpec, graph: Graph, vectors: dict[str, np.ndarray]) -> None:
-        """Those of its flat vectors that are not given start at zero."""
-        self._spec, self._graph, self._model = spec, graph, Model(spec, graph, vectors)
+    def __init__(self, spec: ModelSpec, graph: Graph) -> None:
+        """Its flat vectors start at zero."""
+        self._spec, self._graph, self._model = spec, graph, Model(spec, graph)
         self._acting = cache(partial(passes.acting, self._model))
         self._inferring = cache(partial(passes.inferring, self._model))
         self._learning = cache(partial(Learning, self._model))
         self._figures = np.zeros((0, MOST_FIGURES), np.float32)
         self._figure_rows = list(self._figures)
-        self.size, self._module_is_out = self._graph.size, False
+        self.size, self.is_compiled, self._is_shared = self._graph.size, True, False
         self.optimizer: UserOptimizer | None = None
         self._compile()
-
-    @cached_property
-    def module(self) -> "ActorCritic":
-        import torch
-
-        from ppo_mpi.nets.actor_critic import ActorCritic
-        from ppo_mpi.nets.torch_backend import seeded
-
-        with seeded(0):
-            module = ActorCritic(self._spec)
-        shared = {name: torch.from_numpy(array) for name, array in self.tensors().items()}
-        module.load_state_dict(shared, assign=True)
-        self._module_is_out = True
-        return module
 
     def initial_memory(self, count: int) -> np.ndarray | None:
         size = self._graph.memory_size
@@ -159,7 +142,7 @@ class FusedBackend:
         self.load_vectors({})
 
     def _catch_up(self) -> None:
-        if self._module_is_out:  # whoever holds it may have written to the weights
+        if self._is_shared:  # whoever holds the torch module may have written to the weights
             self._model.refresh("weights")
 
     def _compile(self) -> None:

@@ -21,6 +21,7 @@ from ppo_mpi.base.streams import (
     generators_used_since,
     global_generators,
 )
+from ppo_mpi.nets.backend import Obstacle
 from ppo_mpi.nets.network import Encoded, Node
 
 _QUERIES = {"shape", "size", "ndim", "dim", "len", "numel", "dtype", "device", "is_cuda"}
@@ -30,23 +31,23 @@ _VIEWS |= {"reshape", "view", "flatten", "unflatten", "squeeze", "unsqueeze", "f
 _HOOKS = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
 
 
-class Obstacle(Exception):
-    """Its text says what stands in the way."""
-
-
-def trace(encoder: nn.Module, obs: Node, names: dict[int, str]) -> Encoded:
-    """`names` has the trained tensors, by id. Acting and learning must call the same functions."""
-    layers = {id(layer): _title(name, layer) for name, layer in encoder.named_modules()}
-    for layer in encoder.modules():
+def check_no_hooks(module: nn.Module) -> None:
+    for name, layer in module.named_modules():
         owners: list[tuple[Any, str]] = [(layer, "_"), (nn.modules.module, "_global_")]
         owners += [(parameter, "_") for parameter in layer.parameters(recurse=False)]
         if any(
             getattr(owner, prefix + hooks, None) for owner, prefix in owners for hooks in _HOOKS
         ):
-            raise Obstacle(f"{layers[id(layer)]} has a hook")
+            raise Obstacle(f"{_title(name, layer)} has a hook")
+
+
+def trace(encoder: nn.Module, obs: Node, names: dict[int, str]) -> Encoded:
+    """`names` has the trained tensors, by id. Acting and learning must call the same functions."""
+    layers = {id(layer): _title(name, layer) for name, layer in encoder.named_modules()}
+    check_no_hooks(encoder)
     found = []
     for rows, learns in (1, False), (257, True):
-        watched = {id(layer): Attributes(layer) for layer in encoder.modules()}
+        watched = {id(layer): _Attributes(layer) for layer in encoder.modules()}
         recorder = _Recorder(rows, learns, names, layers)
         with borrowed_global_generators(rows), torch.set_grad_enabled(learns):
             found.append(recorder.watch(encoder, obs))
@@ -68,15 +69,12 @@ def structure(ends: Encoded) -> list[Any]:
     return [layers, [order[end] for end in ends]]
 
 
-class Attributes:
-    """Notices when an attribute, hook or child of these layers is set, added or removed."""
+class _Attributes:
+    """Notices when an attribute, hook or child of this layer is set, added or removed."""
 
-    def __init__(self, *layers: nn.Module) -> None:
-        values = [value for layer in layers for value in vars(layer).values()]
-        holders = [
-            *map(vars, layers),
-            *(v for v in values if isinstance(v, (dict, list, set, deque))),
-        ]
+    def __init__(self, layer: nn.Module) -> None:
+        own = vars(layer)
+        holders = [own, *(v for v in own.values() if isinstance(v, (dict, list, set, deque)))]
         self._live = [h.values() if isinstance(h, dict) else h for h in holders]
         self._before = list(chain.from_iterable(self._live))
 
@@ -86,7 +84,7 @@ class Attributes:
 
 
 def _title(name: str, layer: nn.Module) -> str:
-    kind, path = type(layer).__name__, name.partition(".")[2]
+    kind, path = type(layer).__name__, name.rpartition("network")[2].removeprefix(".")
     return f"layer {path} ({kind})" if path else kind
 
 

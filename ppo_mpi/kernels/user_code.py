@@ -1,155 +1,204 @@
-"""The fused backend for a run with a user's model, loss or optimiser.
+"""The plain torch code beside the kernels, on the same memory: the audit, and users' losses."""
 
-The torch backend builds the modules and owns the flat vector. The kernels still do the network's
-passes, on that same memory.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import count
-from typing import Any
+from functools import partial
+from operator import itemgetter
+from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ppo_mpi.base.trees import Tree, tree_map
 from ppo_mpi.config.options import Config
-from ppo_mpi.errors import UsageError
-from ppo_mpi.kernels.backend import FusedBackend
 from ppo_mpi.kernels.losses import OUTPUTS
-from ppo_mpi.kernels.tracing import Attributes, Obstacle, structure, trace
-from ppo_mpi.nets.backend import Sums, Update, Vector, is_auxiliary, lacks_proximal
+from ppo_mpi.kernels.tracing import check_no_hooks, structure, trace
+from ppo_mpi.kernels.watch import IMPLIED, Watch
+from ppo_mpi.nets.backend import Obstacle, Sums, lacks_proximal
 from ppo_mpi.nets.network import Encoded, ModelSpec, graph_of, observations
-from ppo_mpi.nets.torch_backend import TorchBackend, seeded
+from ppo_mpi.nets.torch_backend import TorchBackend
 
-# A model may also read what is no attribute of its own, so it is traced again now and then.
-_STEPS_BETWEEN_TRACES = 500
+# The kernels' own `gradients`.
+Gradients = Callable[[Sequence[Tree], Config, Sequence[Any], Sequence[int]], list[Sums]]
+_STEPS_COMPARED = 32
+_PARTS = "_modules", "_parameters"
 
 
-class UserCodeBackend(FusedBackend):
-    def __init__(self, spec: ModelSpec) -> None:
-        """Raises an Obstacle if the kernels cannot run the model."""
-        self._torch = TorchBackend(spec)
-        self.module, self._trained = self._torch.module, self._torch.trained
-        self._obs, self._steps = observations(spec), count(1)
-        self._encoded = self._traced() if spec.config.model else {}
+class UserCode:
+    """Each check raises an Obstacle where the kernels would not give the plain code's result."""
+
+    def __init__(self, spec: ModelSpec, shards: range | None) -> None:
+        self.plain, self._spec = TorchBackend(spec, shards=shards), spec
+        self._module, self._trained = self.plain.module, self.plain.trained
+        self._obs, self._outline = observations(spec), _outline(self._module)
+        self._encoded = self._traced()
         shapes = {name: tuple(tensor.shape) for name, tensor in self._trained.items()}
-        graph = replace(graph_of(spec, self._encoded, self._obs), shapes=shapes)
-        if spec.config.has_ewma:
-            self._torch.load_vectors({"proximal": np.zeros(graph.size, np.float32)})
-        super().__init__(spec, graph, self._torch.vectors())
-        for buffer, row in zip(("obs_mean", "obs_scale"), self._model.normalizer, strict=True):
-            getattr(self.module, buffer).data = torch.from_numpy(row)
-        self._module_is_out, self.optimizer = True, self._torch.optimizer
-        self._outputs = [name for name in OUTPUTS if getattr(graph, name, True)]
+        self.graph = replace(graph_of(spec, self._encoded, self._obs), shapes=shapes)
+        self._outputs = [name for name in OUTPUTS if getattr(self.graph, name, True)]
 
-    def gradients(
-        self, shares: Sequence[Tree], plan: Config, outs: Sequence[Vector], keys: Sequence[int]
-    ) -> list[Sums]:
-        if self._encoded:
-            self._check_unchanged()
-        if not self._spec.config.has_loss_hook or any(map(is_auxiliary, shares)):
-            return super().gradients(shares, plan, outs, keys)
-        each = zip(shares, outs, keys, strict=True)
-        return [self._with_hooks(share, plan, out, key) for share, out, key in each]
+    def share(self, vectors: dict[str, np.ndarray], normalizer: np.ndarray) -> None:
+        """Work on the kernels' memory."""
+        self.plain.flat.adopt(vectors)
+        rows = zip(("obs_mean", "obs_scale"), torch.from_numpy(normalizer), strict=True)
+        self._normalizer = dict(rows) if self._spec.config.normalize_obs else {}
+        self._weights = vectors["weights"]
+        for name, row in self._normalizer.items():
+            getattr(self._module, name).data = row
+        self._watch = self._new_watch()
 
-    def apply(self, total: Vector, count: float, update: Update) -> float:
-        if not self.optimizer:
-            return super().apply(total, count, update)
-        norm = self._torch.apply(total, count, update)
-        if update.ewma_share:
-            self._model.refresh("proximal")
-        return norm
+    def has_changed(self) -> bool:
+        """Beyond the values of its tensors, however those were written."""
+        self.plain.loss.look_again()
+        if not self._watch.has_changed():
+            return False
+        self.plain.follow()
+        for name, row in self._normalizer.items():
+            getattr(self._module, name).data = row.copy_(getattr(self._module, name))
+        if not self._watch.has_changed():
+            return False
+        self._watch = self._new_watch()
+        return True
 
-    def vectors(self) -> dict[str, np.ndarray]:
-        return self._torch.vectors() if self.optimizer else super().vectors()
+    def check_structure(self) -> None:
+        """It needs no data, and sees what no numbers would: a hook, or a rare branch."""
+        is_moved = self.plain.flat.vectors["weights"].data_ptr() != self._weights.ctypes.data
+        if is_moved or list(self._trained) != list(self.graph.shapes):
+            raise Obstacle("the model has other parameters than it had")
+        for name in (name for name, p in self._trained.items() if not p.requires_grad):
+            raise Obstacle(f"{name} is frozen")
+        check_no_hooks(self._module)
+        before, now = self._outline, _outline(self._module)
+        for key, value in (before | now).items():
+            if before.get(key) != now.get(key) and (key in before or callable(value)):
+                raise Obstacle(f"{key[0] or 'the model'} was changed")
+        for name, encoded in self._traced().items():
+            if structure(encoded) != structure(self._encoded[name]):
+                raise Obstacle("forward calls other functions than it did")
 
-    def tensors(self) -> dict[str, np.ndarray]:
-        return self._torch.tensors()
+    def check_gradient(self, kernels: Gradients, share: Tree, plan: Config) -> None:
+        """Rounding can put one sample on the other side of a kink, so a second set must agree."""
+        count, name = max(1, _STEPS_COMPARED // max(1, share["target"][:1].size)), None
+        for start in range(0, len(share["target"]), count)[:2]:
+            rows = tree_map(itemgetter(slice(start, start + count)), share)
+            if not (name := self._first_to_differ(kernels, rows, plan)):
+                break
+        if name:
+            raise Obstacle(f"the gradient of {name} differs from autograd's")
 
-    def load_tensors(self, tensors: dict[str, np.ndarray]) -> None:
-        self._torch.load_tensors(tensors)
-
-    def check_against_autograd(self) -> None:
-        """On random rows. The weights are moved meanwhile, since a zero would hide a fault."""
-        rng, weights = np.random.default_rng(0), self.vectors()["weights"]
-        start, shape = weights.copy(), (4, 3) if self._graph.memory_size else (12,)
-        obs = rng.standard_normal((12, self._obs.width), np.float32)
-        noise = self._spec.codecs.action.noise(rng, 1, 12)[0]
-        action = self.act({"vector": obs}, noise, self.initial_memory(12), 0).action
-        rows: Tree = {
-            "obs": {"vector": obs.reshape(*shape, -1)},
-            "action": action.reshape(*shape, -1),
-        }
-        if self._graph.memory_size:
-            rows |= {"memory": self.initial_memory(4), "first": np.zeros(shape, bool)}
-        rows |= dict.fromkeys(("logp", "value", "advantage", "target"), np.zeros(shape, np.float32))
-        rows |= {f"d_{name}": rng.standard_normal(shape, np.float32) for name in ("logp", "value")}
+    def check_on_random_rows(self, kernels: Gradients) -> None:
+        """The weights are moved meanwhile, since a zero would hide a fault."""
+        rng, count = np.random.default_rng(0), 2 * _STEPS_COMPARED
+        obs = {"vector": rng.standard_normal((count, self._obs.width), np.float32)}
+        noise = self._spec.codecs.action.noise(rng, 1, count)[0]
+        action, logp, value, _ = self.plain.act(obs, noise, self.plain.initial_memory(count), 0)
+        rows: Tree = {"obs": obs, "action": action, "logp": logp, "value": value.copy()}
+        rows |= {"advantage": np.ones_like(value), "target": value + 1}
+        if self.graph.memory_size:
+            rows = tree_map(lambda array: array.reshape(-1, 4, *array.shape[1:]), rows)
+            rows["first"] = np.zeros(rows["target"].shape, bool)
+            rows["memory"] = self.plain.initial_memory(len(rows["first"]))
+        start = self._weights.copy()
         try:
-            weights += 0.02 * rng.standard_normal(self.size, np.float32)
-            super().gradients([rows], Config(vf_coef=0), [flat := np.empty_like(start)], [0])
-            with torch.enable_grad():
-                outputs = self.module.assess(batch := self._torch.place(rows))
-                loss = outputs["logp"] * batch["d_logp"] + outputs["value"] * batch["d_value"]
-                trained = list(self._trained.values())
-                true = torch.autograd.grad(loss.sum(), trained, materialize_grads=True)
+            self._weights += 0.02 * rng.standard_normal(start.size, np.float32)
+            self.check_gradient(kernels, rows, Config())
         finally:
-            weights[:] = start
-        for (name, found), expected in zip(self._graph.views(flat).items(), true, strict=True):
-            allowed = 1e-3 * np.abs(found).max(initial=0) + 1e-5 * np.abs(flat).max()
-            if not np.abs(found - expected.numpy()).max(initial=0) <= allowed:
-                raise Obstacle(f"the gradient of {name} differs from autograd's")
+            self._weights[:] = start
 
-    def _with_hooks(self, share: Tree, plan: Config, out: Any, key: int) -> Sums:
+    def with_hooks(
+        self,
+        infer: Callable[..., dict[str, np.ndarray]],
+        kernels: Gradients,
+        shares: Sequence[Tree],
+        plan: Config,
+        outs: Sequence[Any],
+        keys: Sequence[int],
+    ) -> list[Sums]:
         """Torch differentiates the user's terms by the outputs, and the kernels go on."""
-        if not share["target"].size:
-            return super().gradients([share], plan, [out], [key])[0]
-        given = share
-        if lacks_proximal(share, plan):
-            given = share | {"logp_proximal": self.infer(share, "logp", vector="proximal")["logp"]}
-        # Into torch's own memory: its results change with the alignment of their inputs.
-        batch, outputs = tree_map(_copied, (given, self.infer(given, *self._outputs)))
-        inputs = {f"d_{name}": output.requires_grad_() for name, output in outputs.items()}
-        try:
-            with torch.enable_grad(), seeded(key):
-                terms = self._torch.loss.user_terms(batch, outputs, plan)
+        seeded, rest = [], []
+        for share, key in zip(shares, keys, strict=True):
+            if lacks_proximal(share, plan):
+                share = share | {"logp_proximal": infer(share, "logp", vector="proximal")["logp"]}
+            batch, outputs = tree_map(torch.from_numpy, (share, infer(share, *self._outputs)))
+            inputs = {f"d_{name}": output.requires_grad_() for name, output in outputs.items()}
+            with torch.enable_grad(), self.plain.drawing(key):
+                terms = self.plain.loss.user_terms(batch, outputs, plan, _WithoutGraph())
                 found = _gradients(terms, batch, inputs | self._trained)
-        except RuntimeError:
-            # A loss that differentiates the outputs by the weights needs torch's own graph of them.
-            return self._torch.gradients([self._torch.place(share)], plan, [out], [key])[0]
-        seeds = {name: found.pop(name).contiguous().numpy() for name in inputs if name in found}
-        ((weight, sums),) = super().gradients([given | seeds], plan, [out], [key])
-        for name, gradient in found.items():  # of a hook's own parameters, or of any that it reads
-            out[self._graph.starts[name] :][: gradient.numel()] += gradient.numpy().ravel()
-        for name, term in terms.items():
-            real = term.detach()[batch["valid"]] if "valid" in batch else term.detach()
-            sums[name] = sums.get(name, 0.0) + real.sum().item()
-        return weight, sums
+            seeds = {name: found.pop(name).contiguous().numpy() for name in inputs if name in found}
+            seeded.append(share | seeds)
+            rest.append((batch.get("valid"), terms, found))
+        results = kernels(seeded, plan, outs, keys)
+        for (_, sums), out, (valid, terms, found) in zip(results, outs, rest, strict=True):
+            for name, gradient in found.items():  # of a hook's parameters, or of any that it reads
+                out[self.graph.starts[name] :][: gradient.numel()] += gradient.numpy().ravel()
+            for name, term in terms.items():
+                real = term.detach() if valid is None else term.detach()[valid]
+                sums[name] = sums.get(name, 0.0) + real.sum().item()
+        return results
+
+    def _first_to_differ(self, kernels: Gradients, rows: Tree, plan: Config) -> str | None:
+        """Random terms stand in for the user's, which torch computes on either path.
+
+        They also keep the gradient well above its rounding when the real one has all but vanished.
+        """
+        rng, shape = np.random.default_rng(0), rows["target"].shape
+        rows = {name: field for name, field in rows.items() if name != "importance"}
+        for name in "d_logp", "d_value":
+            rows[name] = rng.standard_normal(shape, np.float32) * rows.get("valid", True)
+        found, true = np.empty((2, self.graph.size), np.float32)
+        kernels([rows], plan, [found], [0])
+        loss = self.plain.loss
+        self.plain.loss = cast(Any, partial(_with_stand_ins, loss.without_hooks))
+        try:
+            self.plain.gradient(self.plain.copied(rows), plan, true, 0)
+        finally:
+            self.plain.loss = loss
+        floor = 1e-4 * np.abs(true).max()
+        for name, error in self.graph.views(found - true).items() if np.isfinite(floor) else ():
+            expected = true[self.graph.starts[name] :][: error.size]
+            if not np.abs(error).max(initial=0) <= 3e-3 * np.abs(expected).max(initial=0) + floor:
+                return name
+        return None
 
     def _traced(self) -> dict[str, Encoded]:
-        names = {id(tensor): name for name, tensor in self._trained.items() if tensor.requires_grad}
-        encoders = {name: getattr(self.module, name).encoder for name in self.module.spec.torsos}
-        self._attributes = Attributes(*(m for e in encoders.values() for m in e.modules()))
-        return {name: trace(encoder, self._obs, names) for name, encoder in encoders.items()}
+        names = {id(tensor): name for name, tensor in self._trained.items()}
+        trunks = self._spec.torsos if self._spec.config.model else ()
+        return {n: trace(getattr(self._module, n).encoder, self._obs, names) for n in trunks}
 
-    def _check_unchanged(self) -> None:
-        is_due = next(self._steps) % _STEPS_BETWEEN_TRACES == 0
-        is_frozen = not all(tensor.requires_grad for tensor in self._trained.values())
-        if is_due or is_frozen or self._attributes.have_changed():
-            try:
-                for name, encoded in self._traced().items():
-                    if structure(encoded) != structure(self._encoded[name]):
-                        raise Obstacle("forward calls other functions than it did")
-            except Obstacle as obstacle:
-                raise UsageError(
-                    f"The model changed after the fused kernels had traced it: {obstacle}. "
-                    "To change a model as it trains, use --backend torch."
-                ) from None
+    def _new_watch(self) -> Watch:
+        watch = Watch()
+        watch.add_reach(self._module, [*IMPLIED, *_PARTS, "forward", "assess", "constrain"])
+        for hook in self.plain.hooks.values():  # their code runs anyway
+            watch.add_reach(hook, _PARTS)
+        return watch
 
 
-def _copied(array: np.ndarray) -> Tensor:
-    return torch.from_numpy(array).clone()
+class _WithoutGraph(TorchFunctionMode):
+    """The kernels' outputs lack torch's graph of the network, so they have no derivatives."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+            raise Obstacle("your loss takes a derivative itself")
+        return function(*args, **kwargs or {})
+
+
+def _with_stand_ins(built_in: Callable[..., Any], batch: Tree, outputs: Tree, plan: Config) -> Any:
+    loss, figures = built_in(batch, outputs, plan)
+    return loss + sum(batch[f"d_{name}"] * outputs[name] for name in ("logp", "value")), figures
+
+
+def _outline(network: nn.Module) -> dict[tuple[str, str], Any]:
+    """The classes and settings of the built-in layers, which are restated and not traced."""
+    return {
+        (name, key): value
+        for name, layer in network.named_modules()
+        if ".encoder.network" not in name
+        for key, value in (vars(layer) | {"training": None, "class": type(layer)}).items()
+        if callable(value) or isinstance(value, (int, float, str))
+    }
 
 
 def _gradients(

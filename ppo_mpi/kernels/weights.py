@@ -20,14 +20,13 @@ _NAMES = "weights", "proximal", "policy_mean", "policy_square", "auxiliary_mean"
 
 
 class Model:
-    def __init__(self, spec: ModelSpec, graph: Graph, given: dict[str, np.ndarray]) -> None:
-        """It works on the vectors that are `given` in place, and makes the others."""
+    def __init__(self, spec: ModelSpec, graph: Graph) -> None:
         self.spec, self.graph, self.size = spec, graph, graph.size
         features = spec.codecs.observation.features
         # The observations' mean and scale.
         self.normalizer = np.array([[0] * features, [1] * features], np.float32)
         stack = aligned_rows(len(_NAMES) + 2, self.size)
-        self.vectors = dict(zip(_NAMES, stack, strict=False)) | given
+        self.vectors = dict(zip(_NAMES, stack, strict=False))
         # Each weight's transpose, at the same place.
         self._flipped = {"weights": stack[-2], "proximal": stack[-1]}
         self._settings = np.zeros(7, np.float32)

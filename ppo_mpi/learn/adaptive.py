@@ -14,7 +14,7 @@ from ppo_mpi.config.options import Config
 from ppo_mpi.config.plan import bounded, row_samples
 from ppo_mpi.config.schedule import scheduled_lr
 from ppo_mpi.learn.state import AdaptiveLr, Context, NoiseEstimate
-from ppo_mpi.nets.backend import Vector
+from ppo_mpi.nets.backend import Number, Vector
 
 # The KL grows at most with the square of the step size, so a power under ½ does not overshoot.
 POWER = 0.35
@@ -124,13 +124,13 @@ class NoiseMeter:
         return math.ceil(interval / 3 - 1e-9 if plan.batch_auto else max(4, interval - 1e-9))
 
     def variance(
-        self, share: Tree, plan: Config, whole: Vector, weight: float, key: int
-    ) -> float | None:
+        self, share: Tree, plan: Config, whole: Vector, weight: Number, key: int
+    ) -> Number | None:
         """The per-sample gradient variance. A share is shuffled, so its first rows are random."""
         rows = self._first_half(len(share["target"]))
         if rows == 0:
             return None
-        if self._scratch is None:
+        if self._scratch is None or len(self._scratch) != len(whole):
             self._scratch = whole + 0  # a copy, whether it is an array or a tensor
         first = tree_map(lambda tensor: tensor[:rows], share)
         [(first_weight, _)] = self._context.backend.gradients([first], plan, [self._scratch], [key])
@@ -147,13 +147,15 @@ class NoiseMeter:
         return min(rows // 2, max(1, _SAMPLES // row_samples(self._context.plan)))
 
 
-def variance_from_halves(first: Any, first_count: float, whole: Any, count: float) -> float:
+def variance_from_halves(first: Any, first_count: Number, whole: Any, count: Number) -> Number:
     """S = b₁b₂/(b₁+b₂)·|g₁ − g₂|², from the gradient sums of a share's first half and its whole.
 
     With g the whole share's mean, g₁ − g₂ = (b/b₂)·(g₁ − g), so the second half needs no pass.
     """
     difference = first / first_count - whole / count
-    return first_count * count / (count - first_count) * float((difference * difference).sum())
+    square = (difference * difference).sum()
+    square = square if getattr(square, "is_cuda", False) else float(square)
+    return first_count * count / (count - first_count) * square
 
 
 def updated_noise(

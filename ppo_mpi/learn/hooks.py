@@ -16,7 +16,7 @@ from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.rollout import ExtraRewards, Rollout
 from ppo_mpi.learn.state import PolicyState, RunState
 from ppo_mpi.nets.codecs import MASK_KEY, Observations
-from ppo_mpi.nets.user_modules import load_hook
+from ppo_mpi.nets.user_modules import beside_its_inputs, load_hook
 
 
 class RolloutView(Mapping[str, Any]):
@@ -95,7 +95,8 @@ class RolloutHooks:
         assert hook is not None
         view = RolloutView(rollout, self._fields(rollout, reward), self._state)
         seed = derived_seed(self._config.seed, option, self._state.iteration, shard)
-        with borrowed_global_generators(seed), torch.no_grad() if torch else nullcontext():
+        without_gradients = torch.no_grad() if torch else nullcontext()
+        with borrowed_global_generators(seed), without_gradients, beside_its_inputs(hook):
             return hook(view)
 
     def _fields(self, rollout: Rollout, reward: np.ndarray) -> dict[str, Callable[[], Any]]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, compress
-from typing import Any
+from typing import Any, NamedTuple
 
 from ppo_mpi.base.moments import merge_moments
 from ppo_mpi.base.streams import derived_seed, stream
@@ -18,13 +18,18 @@ from ppo_mpi.learn.reuse import PolicyHistory, Ppg, ReplayPpo
 from ppo_mpi.learn.rollout import Report, Rollout
 from ppo_mpi.learn.state import Context
 from ppo_mpi.minibatch import Entry, StepResult, exact_shares, minibatch_gen, run_epoch
-from ppo_mpi.nets.backend import Update, Vector
+from ppo_mpi.nets.backend import Audited, Number, Update, Vector
+from ppo_mpi.nets.devices import as_floats, set_tail
+from ppo_mpi.nets.user_modules import HookObjects
 from ppo_mpi.parallel.sums import ShardSum
 
 Row = dict[str, Any]
 # After its gradient, a shard's vector carries the figures that decide what the step does: its
-# weight, its KL sum, and its estimate of the gradient variance with a 1 if it has one.
-TRAILER = 4
+# weight, its KL sum, its estimate of the gradient variance with a 1 if it has one, and a 1 if
+# it comes from the kernels.
+TRAILER = 5
+# Iterations between audits that nothing has called for.
+AUDIT_EVERY = 100
 MAX_SKIPS_IN_A_ROW = 5
 # Columns that all policies' rows have alike; and those that are not joined by a mean.
 _COMMON = ("epoch", "iteration", "env_steps")
@@ -38,11 +43,26 @@ _JOINS: dict[str, Any] = {
 }
 
 
+class _Step(NamedTuple):
+    """A step that was taken, unless its norm turns out not to be finite."""
+
+    losses: list[Entry]
+    norm: Number
+    count: Number
+    variances: Number
+    measured: Number
+    ewma_weight_before: float
+
+
 class Learner:
     """In each iteration: `begin_iteration`, `train` on every `next_epoch`, and `end_iteration`."""
 
-    def __init__(self, context: Context, summed: ShardSum) -> None:
-        self._context, self._summed, self.policy = context, summed, context.policy
+    def __init__(self, context: Context, new_sum: Callable[[], ShardSum]) -> None:
+        """Collective. `new_sum` is for vectors of the backend's present size, with the trailer."""
+        self._context, self._new_sum, self.policy = context, new_sum, context.policy
+        self._summed, self._size = new_sum(), context.backend.size
+        self._audited = context.backend if isinstance(context.backend, Audited) else None
+        self._audit_is_due, self._hook_objects = False, HookObjects(context.plan)
         plan, seed, generation = context.plan, context.seed, context.state.generation
         kind = Ppg if plan.has_auxiliary_phase else ReplayPpo if plan.replay_iterations > 1 else Ppo
         self._algorithm, self.history = kind(context), PolicyHistory(context)
@@ -60,6 +80,15 @@ class Learner:
         # Of the latest epoch's first minibatch.
         self._measured_batch_size: int | None = None
 
+    def follow(self) -> None:
+        """Collective. After user code has run: take up what it did to the model."""
+        backend = self._context.backend
+        self._audit_is_due |= backend.follow()
+        if backend.size != self._size:
+            self._summed, self._size = self._new_sum(), backend.size
+            size = backend.vectors()["weights"].size
+            self.history.entries = [old for old in self.history.entries if old[0].size == size]
+
     def begin_iteration(self, rollouts: list[Rollout], report: Report) -> None:
         """Takes a rollout for each of this rank's shards, and the report of all shards."""
         returns = self.policy.returns = merge_moments([self.policy.returns, report.returns])
@@ -69,9 +98,13 @@ class Learner:
             for steps in (rollout.steps for rollout in rollouts):
                 steps |= {name: factor * steps[name] for name in ("value", "next_value")}
         self._phases = self._algorithm.phases(rollouts)
+        state, plan = self._context.state, self._context.plan
+        is_last = state.env_steps >= (plan.total_steps or math.inf)
+        self._audit_is_due |= is_last or state.iteration % AUDIT_EVERY == 1
 
     def next_epoch(self) -> EpochData | None:
         """Collective. None once the iteration has no more."""
+        self.follow()
         while (epoch := next(self._phase, None)) is None:
             if (phase := next(self._phases, None)) is None:
                 return None
@@ -85,30 +118,39 @@ class Learner:
         noise_interval = self._noise.interval(size) if in_policy_phase else 0
         norms: list[float] = []
         kl_stop, lr = False, self._step_size.begin_epoch()
-        watches_kl = in_policy_phase and (self._starts_apart or plan.target_kl is not None)
+        # A GPU is waited for only where the host must decide: else once, when the epoch ends.
+        waits = plan.device == "cpu" or plan.target_kl is not None
+        has_kl_limit = self._starts_apart or plan.target_kl is not None
+        watches_kl = in_policy_phase and waits and has_kl_limit
+        self.follow()
         if plan.has_ewma and not self.policy.ewma_weight:  # the moving average starts here
             context.backend.load_vectors({"proximal": context.backend.vectors()["weights"]})
             self.policy.ewma_weight = 1.0
 
+        sizes, unsettled = exact_shares(epoch.counts, size), list[_Step]()
+        steps_left = len(sizes[0])
+
         def step(shares: Sequence[Tree]) -> StepResult:
-            nonlocal kl_stop
+            nonlocal kl_stop, steps_left
+            steps_left -= 1
             measuring = noise_interval and self.policy.steps % noise_interval == 0
-            losses, total = self._add_gradients(shares, bool(measuring))
-            count, kl, variances, measured = total[-TRAILER:].tolist()
+            losses, total = self._audited_sum(shares, bool(measuring), in_policy_phase)
+            trailer = total[-TRAILER:]
+            count, kl, variances, measured, _ = trailer.tolist() if waits else trailer + 0
             if kl_stop := watches_kl and self._exceeds_target(kl / count):
-                return losses, True
+                return losses if plan.device == "cpu" else as_floats(losses), True
+            before = self.policy.ewma_weight
             norm = self._apply(total[:-TRAILER], count, lr, epoch.phase)
-            if not math.isfinite(norm):
-                self._count_skip(losses)
-                return [(rows, weight, {}) for rows, weight, _ in losses], False
-            norms.append(norm)
-            if measured:
-                self._noise.record(variances / measured, norm, count)
+            unsettled.append(_Step(losses, norm, count, variances, measured, before))
+            if waits or not steps_left or state.out_of_grad_steps:
+                norms.extend(self._settle(unsettled, epoch.phase))
+                if self.policy.skipped_in_a_row:
+                    return losses, False
             if after_step:
                 after_step()
+                self.follow()
             return losses, state.out_of_grad_steps
 
-        sizes = exact_shares(epoch.counts, size)
         gen = partial(minibatch_gen, prefetch=plan.prefetch, constant=True)
         each = zip(context.shards, epoch.data, epoch.rows, self._shuffles, strict=True)
         generators = [
@@ -157,19 +199,28 @@ class Learner:
         return context.world.reduce_shards(own, context.plan.shards, merge_metrics) if own else {}
 
     def state_dict(self) -> Row:
-        return self.policy.state_dict() | {"history": self.history.entries}
+        return self.policy.state_dict() | {
+            "history": self.history.entries,
+            "hooks": self._hook_objects.state_dict(),
+        }
 
     def load_state_dict(self, saved: Row) -> None:
         self.policy.load_state_dict(saved)
         self.history.entries = saved["history"]
+        self._hook_objects.load_state_dict(saved.get("hooks", {}))
 
     def shard_state(self, position: int) -> Row:
         shuffle = self._shuffles[position].bit_generator.state
-        return {"shuffle": shuffle, "algorithm": self._algorithm.shard_state(position)}
+        state = {"shuffle": shuffle, "algorithm": self._algorithm.shard_state(position)}
+        # A hook's object has seen only its rank's shards. Rank 0's is in `state_dict`.
+        is_first_of_rank = position == 0 and not self._context.world.is_root
+        return state | ({"hooks": self._hook_objects.state_dict()} if is_first_of_rank else {})
 
     def load_shard_state(self, position: int, saved: Row) -> None:
         self._shuffles[position].bit_generator.state = saved["shuffle"]
         self._algorithm.load_shard_state(position, saved["algorithm"])
+        if position == 0:
+            self._hook_objects.load_state_dict(saved.get("hooks", {}))
 
     def _exceeds_target(self, kl: float) -> bool:
         state, target = self._context.state, self._context.state.plan.target_kl
@@ -178,6 +229,21 @@ class Learner:
         if self._starts_apart and self._first_kl[0] != state.iteration:
             self._first_kl = state.iteration, kl
         return target is not None and kl - self._first_kl[1] > target
+
+    def _audited_sum(
+        self, shares: Sequence[Tree], measuring: bool, in_policy_phase: bool
+    ) -> tuple[list[Entry], Vector]:
+        """Only shard 0 is compared, and the trailer tells the others: so any rank count agrees."""
+        context, audited = self._context, self._audited
+        if audited and self._audit_is_due and in_policy_phase:
+            self._audit_is_due = False
+            if 0 in context.shards:
+                audited.audit(shares[0], context.plan)
+        losses, total = self._add_gradients(shares, measuring)
+        if audited and 0 < total[-1] < context.plan.shards:
+            audited.step_aside("they differ from the plain code on another rank")
+            return self._add_gradients(shares, measuring)
+        return losses, total
 
     def _add_gradients(self, shares: Sequence[Tree], measuring: bool) -> tuple[list[Entry], Vector]:
         plan, step = self._context.plan, self._context.state.grad_steps
@@ -188,21 +254,23 @@ class Learner:
         if not all(sizes):
             filled = [list(compress(each, sizes)) for each in filled]
         found = iter(self._context.backend.gradients(filled[0], plan, filled[1], filled[2]))
+        is_compiled = float(bool(self._audited and self._audited.is_compiled))
         losses: list[Entry] = []
         for size, share, vector, key in zip(sizes, shares, vectors, keys, strict=True):
             if size == 0:
                 vector[:] = 0
+                set_tail(vector, [is_compiled])
                 losses.append((0, 0, {}))
                 continue
             (weight, sums), variance = next(found), None
             if measuring:
                 variance = self._noise.variance(share, plan, vector[:-TRAILER], weight, key)
-            vector[-4], vector[-3] = weight, sums.get("approx_kl", 0.0)
-            vector[-2], vector[-1] = (0.0, 0.0) if variance is None else (variance, 1.0)
+            measured = (0.0, 0.0) if variance is None else (variance, 1.0)
+            set_tail(vector, (weight, sums.get("approx_kl", 0.0), *measured, is_compiled))
             losses.append((size, weight, sums))
         return losses, self._summed.total()
 
-    def _apply(self, total: Vector, count: float, lr: float, phase: str) -> float:
+    def _apply(self, total: Vector, count: Number, lr: float, phase: str) -> Number:
         plan, state, policy = self._context.plan, self._context.state, self.policy
         ewma = plan.has_ewma and phase == "policy"
         ewma_weight = 1 + plan.ewma_decay * policy.ewma_weight
@@ -215,13 +283,29 @@ class Learner:
             weight_decay=plan.weight_decay,
             ewma_share=1 / ewma_weight if ewma else 0.0,
         )
-        norm = policy.backend.apply(total, count, update)
-        if math.isfinite(norm):
-            policy.adam_steps[phase], policy.skipped_in_a_row = update.step, 0
-            state.grad_steps += 1
-            if ewma:
-                policy.ewma_weight = ewma_weight
-        return norm
+        policy.adam_steps[phase], state.grad_steps = update.step, state.grad_steps + 1
+        policy.ewma_weight = ewma_weight if ewma else policy.ewma_weight
+        return policy.backend.apply(total, count, update)
+
+    def _settle(self, steps: list[_Step], phase: str) -> list[float]:
+        """Empty `steps`, and turn their losses into floats. Returns the norms of the sound ones."""
+        state, policy, norms = self._context.state, self.policy, []
+        known = steps if state.plan.device == "cpu" else as_floats(steps)
+        for step, (losses, norm, count, variances, measured, before) in zip(
+            steps, known, strict=True
+        ):
+            if math.isfinite(norm):
+                norms.append(norm)
+                policy.skipped_in_a_row, step.losses[:] = 0, losses
+                if measured:
+                    self._noise.record(variances / measured, norm, count)
+            else:
+                policy.adam_steps[phase] -= 1
+                state.grad_steps, policy.ewma_weight = state.grad_steps - 1, before
+                self._count_skip(losses)
+                step.losses[:] = [(rows, weight, {}) for rows, weight, _ in losses]
+        steps.clear()
+        return norms
 
     def _count_skip(self, losses: list[Entry]) -> None:
         state, policy = self._context.state, self._context.policy

@@ -7,13 +7,13 @@ kernels back, restate it in `kernels/losses.py`.
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ppo_mpi.base.messages import log
-from ppo_mpi.base.trees import Tree
+from ppo_mpi.base.trees import Tree, tree_map
 from ppo_mpi.config.naming import check_term_names
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
@@ -110,8 +110,13 @@ class Loss:
         self, config: Config, as_user_sees: Callable[[Tree], Tree], trained: Iterable[Tensor]
     ) -> None:
         self._policy, self._extra = (load_hook(config, n) for n in ("policy_loss", "extra_loss"))
-        self._as_user_sees, self._trained = as_user_sees, set(map(id, trained))
-        self._unchecked = {"policy_loss", "extra_loss"}
+        self._as_user_sees, self._trained = as_user_sees, trained
+        self._leaves: list[Tensor] = []
+        self.look_again()
+
+    def look_again(self) -> None:
+        """At the next call, look for weights that the hooks read and nobody trains."""
+        self._looks = True
 
     def __call__(self, batch: Tree, outputs: Tree, plan: Config) -> Terms:
         if is_auxiliary(batch):
@@ -121,17 +126,30 @@ class Loss:
         loss, figures = policy_phase_loss(batch, outputs, plan, policy)
         return sum(terms.values(), loss), figures | terms
 
-    def user_terms(self, batch: Tree, outputs: Tree, plan: Config) -> dict[str, Tensor]:
+    def without_hooks(self, batch: Tree, outputs: Tree, plan: Config) -> Terms:
+        """The part of the policy phase's loss that the kernels compute."""
+        policy = None if self._policy is None else torch.zeros_like(batch["target"])
+        return policy_phase_loss(batch, outputs, plan, policy)
+
+    def user_terms(
+        self,
+        batch: Tree,
+        outputs: Tree,
+        plan: Config,
+        around: AbstractContextManager[Any] | None = None,
+    ) -> dict[str, Tensor]:
         """Those of `extra_loss` by name, and that of `policy_loss` as "loss_policy"."""
-        has_hook = self._policy is not None or self._extra is not None
-        seen, found = self._as_user_sees(batch) if has_hook else batch, {}
+        if self._policy is None and self._extra is None:
+            return {}
+        # They get copies, so that a write reaches neither the built-in loss nor a later epoch.
+        seen, given = tree_map(torch.clone, (batch, outputs))
+        seen, ends = self._as_user_sees(seen) | {"clip": plan.clip}, list(given.values())
+        with around or nullcontext():
+            policy = None if self._policy is None else self._policy(seen, given)
+            terms = {} if self._extra is None else self._extra(seen, given)
+        found = {}
         if self._policy is not None:
-            returned = self._policy(seen | {"clip": plan.clip}, outputs)
-            found["loss_policy"] = _checked("policy_loss", returned, batch, outputs)
-            self._check_parameters("policy_loss", [returned])
-        if self._extra is None:
-            return found
-        terms = self._extra(seen, outputs)
+            found["loss_policy"] = _checked("policy_loss", policy, batch, outputs)
         if not isinstance(terms, Mapping):
             raise UsageError(
                 f"extra_loss returned a {type(terms).__name__}. Return a dict of per-sample terms, "
@@ -140,31 +158,33 @@ class Loss:
         check_term_names("extra_loss", terms)
         for name, term in terms.items():
             found[name] = _checked(f"extra_loss term {name!r}", term, batch, outputs)
-        self._check_parameters("extra_loss", terms.values())
+        if self._looks:
+            self._refuse_strays(found, ends)
         return found
 
-    def _check_parameters(self, option: str, terms: Iterable[Tensor]) -> None:
-        """Once: a parameter outside the flat vector would stay as it is, and nobody would know."""
-        if option not in self._unchecked:
-            return
-        self._unchecked.remove(option)
-        stray = next((p for p in _parameters_behind(terms) if id(p) not in self._trained), None)
-        if stray is not None:
-            log.warning(
-                f"{option} depends on a parameter of shape {list(stray.shape)} that the "
-                "trainer does not know, so it does not train. Make the hook a torch module that "
-                "holds it, or freeze it with requires_grad_(False)."
-            )
+    def _refuse_strays(self, terms: dict[str, Tensor], outputs: list[Tensor]) -> None:
+        """A tensor that asks for a gradient and lasts from call to call counts as a weight."""
+        trained, lasting = set(map(id, self._trained)), set(map(id, self._leaves))
+        leaves = [(n, leaf) for n, term in terms.items() for leaf in _leaves_behind(term, outputs)]
+        self._looks, self._leaves = False, [leaf for _, leaf in leaves]
+        for name, leaf in leaves:
+            if id(leaf) not in trained and (isinstance(leaf, nn.Parameter) or id(leaf) in lasting):
+                raise UsageError(
+                    f"Your loss term {name!r} depends on a weight of shape {list(leaf.shape)} "
+                    "that the trainer does not know, and so could neither train nor save. To train "
+                    "it, make the hook a torch module that holds it, or a functools.partial that "
+                    "is given its module. Otherwise freeze it, or detach what it gives."
+                )
 
 
-def _parameters_behind(terms: Iterable[Tensor]) -> Iterator[Tensor]:
-    waiting, seen = [term.grad_fn for term in terms], set()
+def _leaves_behind(term: Tensor, ends: Iterable[Tensor]) -> Iterator[Tensor]:
+    waiting, seen = [term.grad_fn], {end.grad_fn for end in ends}
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-            if isinstance(leaf := getattr(node, "variable", None), torch.nn.Parameter):
-                yield leaf
+            if hasattr(node, "variable"):
+                yield node.variable
 
 
 def _checked(what: str, term: Any, batch: Tree, outputs: Tree) -> Tensor:
@@ -175,7 +195,8 @@ def _checked(what: str, term: Any, batch: Tree, outputs: Tree) -> Tensor:
             f"{what} is {found}, but it must be a tensor with one value a "
             f"sample, {list(shape)}. Leave the mean to the trainer."
         )
-    if not term.detach().sum().isfinite():
+    # On a GPU this would wait. There the step is skipped, and several in a row name the term.
+    if term.is_cpu and not term.detach().sum().isfinite():
         real = term[batch["valid"]] if "valid" in batch else term
         # A network that has diverged is not the hook's fault: such steps are skipped.
         given = outputs["logp"], outputs["value"], batch["advantage"], batch["target"]

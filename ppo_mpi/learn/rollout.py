@@ -189,7 +189,7 @@ def build_rollouts(
 ) -> list[Rollout]:
     """One for each of the tracks' shards, with the bits that it would have alone."""
     count, valid, all_real = len(tracks.shards), tracks.valid, tracks.valid.all()
-    fields = tracks.steps | _episode_marks(tracks) | {"next_value": _next_values(tracks, plan)}
+    fields = tracks.steps | _episode_marks(tracks) | {"next_value": _next_values(tracks)}
     steps, context = _dealt(fields, count), _dealt(tracks.context, count)
     tails, rollouts = tracks.tails, []
     for position, shard in enumerate(tracks.shards):
@@ -227,11 +227,11 @@ def _episode_marks(tracks: Tracks) -> Tree:
     return {"done": done, "cut": cut, "first": first}
 
 
-def _next_values(tracks: Tracks, plan: Config) -> np.ndarray:
+def _next_values(tracks: Tracks) -> np.ndarray:
     tails, count, value = tracks.tails, len(tracks.shards), tracks.steps["value"]
     if tails is None:
         following = _shifted(value)
-    elif count == 1 or plan.backend == "fused":
+    elif count == 1 or tails.actor.is_compiled:
         following = tails.next_values(value, tracks.key)
     else:  # in torch, a row's bits depend on the batch around it
         owners = tails.rows // value.shape[1] % count

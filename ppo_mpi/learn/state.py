@@ -11,6 +11,7 @@ from ppo_mpi.base.messages import log
 from ppo_mpi.base.moments import Moments
 from ppo_mpi.config.options import Config
 from ppo_mpi.config.plan import plan_values
+from ppo_mpi.errors import UsageError
 from ppo_mpi.nets.backend import Actor, Trainable
 from ppo_mpi.nets.user_modules import UserModules
 from ppo_mpi.parallel.world import World
@@ -159,12 +160,20 @@ class PolicyState:
         """Its parts of a checkpoint, where `run` also holds the RunState."""
         figures = {name: getattr(self, name) for name in POLICY_FIELDS}
         users = {
+            "network": self.backend.state_dict(),
             "modules": self.user_modules.state_dict(),
             "optimizer": self.backend.optimizer.state_dict() if self.backend.optimizer else {},
         }
         return {"run": figures, "vectors": self.backend.vectors()} | users
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.backend.load_state_dict(saved.get("network", {}))
+        then, now = (own["weights"].size for own in (saved["vectors"], self.backend.vectors()))
+        if then != now:
+            raise UsageError(
+                f"The checkpoint has {then:,} weights, but the network now has {now:,}. "
+                "Resume with the run's own model, hooks and environment."
+            )
         self.user_modules.load_state_dict(saved.get("modules", {}))
         self.backend.load_vectors(saved["vectors"])
         if self.backend.optimizer:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
@@ -20,8 +20,14 @@ ADAM_BETAS = (0.9, 0.999)
 Vector: TypeAlias = "np.ndarray | Tensor"
 # Contiguous arrays for an Acted's action, logp and value.
 Slots = tuple[np.ndarray, np.ndarray, np.ndarray]
+# A float; or a tensor of one, which stays on its GPU so that nobody waits for it.
+Number: TypeAlias = Any
 # A share's weight, and its loss sums.
-Sums = tuple[float, dict[str, float]]
+Sums = tuple[Number, dict[str, Number]]
+
+
+class Obstacle(Exception):
+    """The kernels would not give the plain code's result. Its text says why."""
 
 
 class CompileError(RuntimeError):
@@ -71,6 +77,9 @@ class Update(NamedTuple):
 class Actor(Protocol):
     """A network, as those who play with it see it."""
 
+    # Whether it is on the kernels at present, where a row's bits do not depend on other rows.
+    is_compiled: bool
+
     def initial_memory(self, count: int) -> np.ndarray | None: ...
 
     def act(
@@ -91,7 +100,7 @@ class Actor(Protocol):
 
 @runtime_checkable
 class NativeActor(Protocol):
-    """An actor that compiled code can call. A row's bits do not depend on the rows around it."""
+    """An actor that compiled code can call, while it `is_compiled`."""
 
     def native_act(self) -> tuple[int, int]:
         """The addresses of a C function and of its model, to be asked for before each rollout.
@@ -104,13 +113,16 @@ class NativeActor(Protocol):
 class Trainable(Protocol):
     """A network, as the learner sees it."""
 
-    size: int  # of the flat vector of trained weights
+    size: int  # of the flat vector of trained weights; `follow` may change it
     # None for Adam, whose state is among the `vectors`.
     optimizer: UserOptimizer | None
 
     @property
     def module(self) -> "nn.Module":
         """Its parameters view the flat vector."""
+
+    def follow(self) -> bool:
+        """After user code: take up what it did to the model. True if that calls for an audit."""
 
     def place(self, rows: Tree) -> Tree:
         """A tensordict of arrays in the form, and on the device, that `gradients` reads."""
@@ -127,7 +139,7 @@ class Trainable(Protocol):
         not depend on the other shares.
         """
 
-    def apply(self, total: Vector, count: float, update: Update) -> float:
+    def apply(self, total: Vector, count: Number, update: Update) -> Number:
         """Divide once, clip, and step. Returns the norm; if that is not finite, nothing changed."""
 
     def vectors(self) -> dict[str, np.ndarray]:
@@ -140,6 +152,23 @@ class Trainable(Protocol):
         """The module's state by name, as a policy file holds it. They may be views."""
 
     def load_tensors(self, tensors: dict[str, np.ndarray]) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        """What has become of the model, beside its tensors. It is loaded before those."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+@runtime_checkable
+class Audited(Protocol):
+    """A Trainable that restates the plain torch code, and runs that instead once they differ."""
+
+    is_compiled: bool
+
+    def audit(self, share: Tree, plan: Config) -> None:
+        """Compare the two on this share of a policy phase, and step aside if they differ."""
+
+    def step_aside(self, reason: str) -> None: ...
 
 
 class Backend(Actor, Trainable, Protocol):

@@ -1,10 +1,14 @@
-"""A rank's device, and why torch finds no GPU. `doctor` imports this, so torch loads on use."""
+"""A rank's device, numbers that stay on it, and why torch finds no GPU. Torch loads on use."""
 
 import subprocess
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from ppo_mpi.base.trees import tree_items, tree_map
 from ppo_mpi.errors import UsageError
 
 if TYPE_CHECKING:
@@ -32,6 +36,24 @@ def pick_device(name: str, host_rank: int) -> "torch.device":
     device = torch.device("cuda", host_rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
     return device
+
+
+def set_tail(vector: Any, numbers: Sequence[Any]) -> None:
+    """Of an array or a tensor. Assigning to a GPU's tensor would wait for it."""
+    if isinstance(vector, np.ndarray):
+        vector[-len(numbers) :] = numbers
+        return
+    for place, number in zip(vector[-len(numbers) :], numbers, strict=True):
+        place.fill_(number)
+
+
+def as_floats(tree: Any) -> Any:
+    """With a float for each tensor of one number. They leave their GPU in one copy."""
+    import torch
+
+    tensors = [leaf for _, leaf in tree_items(tree) if torch.is_tensor(leaf)]
+    floats = iter(torch.stack(tensors).tolist() if tensors else ())
+    return tree_map(lambda leaf: next(floats) if torch.is_tensor(leaf) else leaf, tree)
 
 
 def gpu_drivers() -> tuple[str, ...]:

@@ -4,6 +4,7 @@
 """
 
 import math
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache, partial
@@ -14,18 +15,29 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ppo_mpi.base.generators import Generators
 from ppo_mpi.base.streams import KEY_STRIDE, borrowed_global_generators, derived_seed
 from ppo_mpi.base.trees import Tree, tree_map
 from ppo_mpi.config.options import Config
-from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.losses import Loss
 from ppo_mpi.nets.actor_critic import ActorCritic, Assessor
-from ppo_mpi.nets.backend import ADAM_BETAS, Acted, Slots, Sums, Update, Vector, lacks_proximal
+from ppo_mpi.nets.backend import (
+    ADAM_BETAS,
+    Acted,
+    Number,
+    Slots,
+    Sums,
+    Update,
+    Vector,
+    lacks_proximal,
+)
 from ppo_mpi.nets.codecs import Observations
 from ppo_mpi.nets.devices import pick_device
+from ppo_mpi.nets.flat import FlatWeights, Places
 from ppo_mpi.nets.layers import keep_recurrent_layers_from_cudnn, steps_at_once
+from ppo_mpi.nets.model_edits import ModelEdits
 from ppo_mpi.nets.network import ModelSpec, initial_tensors
-from ppo_mpi.nets.user_modules import UserOptimizer, hook_modules
+from ppo_mpi.nets.user_modules import UserOptimizer, hooks_for
 
 # Bounds the activations of a pass that needs no gradient.
 _ROWS_AT_ONCE = 256
@@ -33,6 +45,7 @@ _ROWS_AT_ONCE = 256
 _MOST_ROWS, _MOST_PRODUCTS = 32, 2**20
 # The count of real steps is summed with the figures, under a name that no loss term can have.
 _WEIGHT = "samples"
+_DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.RReLU
 
 M = TypeVar("M", bound=Assessor)
 
@@ -81,7 +94,9 @@ def plain_step(vectors: list[Tensor], size: float, epsilon: float) -> None:
     weights.addcdiv_(mean, square.sqrt().add_(epsilon), value=-size)
 
 
-def _fused_step(late: Tensor, vectors: list[Tensor], size: float, epsilon: float) -> None:
+def _fused_step(
+    late: Tensor, vectors: list[Tensor], size: float, epsilon: float, skips: Tensor | None = None
+) -> None:
     # What torch.optim.Adam(fused=True) calls. Constructing that takes seconds.
     weights, gradient, mean, square = vectors
     torch._fused_adam_(
@@ -93,6 +108,7 @@ def _fused_step(late: Tensor, vectors: list[Tensor], size: float, epsilon: float
         eps=epsilon,
         amsgrad=False,
         maximize=False,
+        found_inf=skips,
     )
 
 
@@ -105,31 +121,35 @@ class Autograd(Generic[M]):
         self.module, self.device = module.to(device), device
         self._steps_at_once = steps_at_once
         self._bf16 = config.precision == "bf16"
-        users = config.model or config.has_loss_hook
-        self._draws = bool(users) or not config.has_log_std
+        self._has_user_code = bool(config.model or config.has_loss_hook)
+        self._always_draws = self._draws = self._has_user_code or not config.has_log_std
         # Hooks' parameters follow the network's in the flat vector.
-        owners = nn.ModuleDict(
-            {"network": module} | (hook_modules(config) if config.has_loss_hook else {})
-        )
-        every = owners.to(device).named_parameters()
-        named: dict[str, Tensor] = {
-            n.removeprefix("network."): p for n, p in every if p.requires_grad
-        }
-        self.trained, self._trained = named, list(named.values())
-        self.loss = Loss(config, module.as_user_sees, self._trained)
+        self.hooks = hooks_for(config, device)
+        owners = nn.ModuleDict({"network": module} | self.hooks)
         if device.type == "cuda":
             keep_recurrent_layers_from_cudnn(owners)
-        if any(p.dtype != torch.float32 for p in self._trained):
-            raise UsageError(
-                "The trained parameters of a model or hook must be float32. Call .float() on it."
-            )
-        weights = torch.cat([p.detach().reshape(-1) for p in self._trained])
-        self.size = len(weights)
-        self._vectors, self._gradient = {"weights": weights}, torch.zeros_like(weights)
-        self._views = {"weights": self._split(weights), "gradient": self._split(self._gradient)}
-        self._view("weights")
+        self.flat = FlatWeights(owners, device)
+        self.trained, self._edits = self.flat.trained, ModelEdits(module, self.flat)
+        self.loss = Loss(config, module.as_user_sees, self.trained.values())
+        self._gradient = torch.zeros_like(self.flat.vectors["weights"])
+        self.size = len(self._gradient)
         self._adam_step = adam_for(device)
-        self.optimizer = None if config.optimizer == "adam" else UserOptimizer(config, named)
+        self.optimizer = None if config.optimizer == "adam" else UserOptimizer(config, self.trained)
+
+    def follow(self) -> bool:
+        self._refit(self.flat.follow())
+        self.loss.look_again()
+        self._draws = self._always_draws or any(
+            layer.training and isinstance(layer, _DROPOUTS) for layer in self.module.modules()
+        )
+        return False
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._edits.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._refit(self._edits.load_state_dict(state))
+        self.follow()
 
     def infer(self, rows: Tree, *names: str) -> dict[str, np.ndarray]:
         """Entries of the module's `assess`, for any number of rows."""
@@ -138,7 +158,7 @@ class Autograd(Generic[M]):
             return {name: array[:0] for name, array in self.infer(blank, *names).items()}
         parts, step = [], max(1, _ROWS_AT_ONCE // math.prod(rows["target"].shape[1:]))
         for start in range(0, len(rows["target"]), step):
-            batch = tree_map(lambda array: self._copy(array[start : start + step]), rows)  # noqa: B023
+            batch = self.copied(tree_map(itemgetter(slice(start, start + step)), rows))
             with torch.no_grad(), self._seeded(start), self.autocast():
                 outputs = self.module.assess(batch)
             parts.append(download([outputs[name] for name in names]))
@@ -147,6 +167,9 @@ class Autograd(Generic[M]):
     def place(self, rows: Tree) -> Tree:
         return tree_map(lambda array: torch.from_numpy(array).to(self.device), rows)
 
+    def copied(self, rows: Tree) -> Tree:
+        return tree_map(self._copy, rows)
+
     def gradient(self, rows: Tree, plan: Config, out: Vector, key: int) -> Sums:
         """One share's part of `gradients`."""
         total = torch.as_tensor(out)
@@ -154,14 +177,14 @@ class Autograd(Generic[M]):
             part_key = key + index * KEY_STRIDE
             gradients, names, part_sums = self._differentiate(part, plan, part_key)
             if index == 0:
-                torch.cat([gradient.reshape(-1) for gradient in gradients], out=total)
+                self.flat.join(gradients, total)
                 sums = part_sums
             else:
-                for view, gradient in zip(self._split(total), gradients, strict=True):
+                for view, gradient in zip(self.flat.split(total), gradients, strict=True):
                     view.add_(gradient)
                 sums = sums.double() + part_sums
             del gradients
-        figures = dict(zip(names, sums.tolist(), strict=True))
+        figures = dict(zip(names, sums.tolist() if sums.is_cpu else sums, strict=True))
         return figures.pop(_WEIGHT, rows["target"].numel()), figures
 
     def gradients(
@@ -170,30 +193,37 @@ class Autograd(Generic[M]):
         each = zip(shares, outs, keys, strict=True)
         return [self.gradient(rows, plan, out[: self.size], key) for rows, out, key in each]
 
-    def apply(self, total: Vector, count: float, update: Update) -> float:
+    def apply(self, total: Vector, count: Number, update: Update) -> Number:
         gradient = self._gradient.copy_(torch.as_tensor(total))
-        norm = float(torch.linalg.vector_norm(gradient)) / count
-        if not math.isfinite(norm):
-            return norm
-        gradient.mul_(min(1.0, update.max_norm / (norm + 1e-6)) / count)
-        if self.optimizer:
-            self.optimizer.step(self._views["gradient"], update)
+        norm: Number = torch.linalg.vector_norm(gradient)
+        # Torch's own Adam kernel can skip a step without the host's knowing.
+        if gradient.is_cpu or self.optimizer or self._adam_step is plain_step:
+            norm, count, skips = float(norm) / float(count), float(count), None
+            if not math.isfinite(norm):
+                return norm
+            gradient.mul_(min(1.0, update.max_norm / (norm + 1e-6)) / count)
         else:
-            self._adam(gradient, update)
+            norm, skips = norm / count, (~(norm / count).isfinite()).float()
+            gradient.mul_((update.max_norm / (norm + 1e-6)).clamp(max=1) / count)
+        if self.optimizer:
+            self.optimizer.step(self.flat.split(gradient), update)
+        else:
+            self._adam(gradient, update, skips)
         self.module.constrain()
-        if update.ewma_share:
-            self._vector("proximal").lerp_(self._vectors["weights"], update.ewma_share)
+        if share := update.ewma_share:
+            weights, proximal = map(self.flat.vector, ("weights", "proximal"))
+            proximal.lerp_(weights, share if skips is None else share * (1 - skips))
         return norm
 
     def vectors(self) -> dict[str, np.ndarray]:
-        return {name: vector.cpu().numpy() for name, vector in self._vectors.items()}
+        return {name: self.flat.stored(name) for name in self.flat.vectors}
 
     def load_vectors(self, vectors: dict[str, np.ndarray]) -> None:
         for name, vector in vectors.items():
-            self._vector(name).copy_(torch.as_tensor(vector))
+            self.flat.load(name, vector)
 
     def tensors(self) -> dict[str, np.ndarray]:
-        return {name: t.cpu().numpy() for name, t in self.module.state_dict().items()}
+        return {name: t.cpu().numpy() for name, t in self._edits.tensors().items()}
 
     def load_tensors(self, tensors: dict[str, np.ndarray]) -> None:
         self.module.load_state_dict({name: torch.tensor(a) for name, a in tensors.items()})
@@ -201,12 +231,28 @@ class Autograd(Generic[M]):
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16) if self._bf16 else nullcontext()
 
-    def _adam(self, gradient: Tensor, update: Update) -> None:
-        weights, (step_size, epsilon) = self._vectors["weights"], update.bias_corrected()
-        mean, square = (self._vector(f"{update.phase}_{name}") for name in ("mean", "square"))
-        if update.weight_decay:
-            weights.mul_(1 - update.lr * update.weight_decay)
-        self._adam_step([weights, gradient, mean, square], step_size, epsilon)
+    @contextmanager
+    def drawing(self, key: int) -> Iterator[None]:
+        """For a pass that learns. Generators read only 32 bits of a seed, so the key is hashed."""
+        seed = zlib.crc32(key.to_bytes(16))
+        with Generators(seed) if self._has_user_code else nullcontext(), self._seeded(seed):
+            yield
+
+    def _refit(self, places: Places | None) -> None:
+        if places is not None:
+            self._gradient = torch.zeros_like(self.flat.vectors["weights"])
+            self.size = len(self._gradient)
+            if self.optimizer:
+                self.optimizer.refit(self.trained, list(places.values()))
+
+    def _adam(self, gradient: Tensor, update: Update, skips: Tensor | None) -> None:
+        names = "weights", f"{update.phase}_mean", f"{update.phase}_square"
+        weights, mean, square = map(self.flat.vector, names)
+        step = self._adam_step if skips is None else partial(self._adam_step, skips=skips)
+        with self.flat.sparing_frozen():
+            if decay := update.lr * update.weight_decay:
+                weights.mul_(1 - decay if skips is None else 1 - decay * (1 - skips))
+            step([weights, gradient, mean, square], *update.bias_corrected())
 
     def _micro_batches(self, rows: Tree) -> list[Tree]:
         """The parts of a share that go through the network at once."""
@@ -223,13 +269,13 @@ class Autograd(Generic[M]):
     ) -> tuple[list[Tensor], list[str], Tensor]:
         """Each parameter's gradient, and the names and sums of the logged figures."""
         if lacks_proximal(batch, plan):
-            self._view("proximal")
+            self.flat.view("proximal")
             try:
-                with torch.no_grad(), self._seeded(key), self.autocast():
+                with torch.no_grad(), self.drawing(key), self.autocast():
                     batch = batch | {"logp_proximal": self.module.assess(batch)["logp"]}
             finally:
-                self._view("weights")
-        with torch.enable_grad(), self._seeded(key):
+                self.flat.view("weights")
+        with torch.enable_grad(), self.drawing(key):
             with self.autocast():
                 outputs = self.module.assess(batch)
             loss, figures = self.loss(batch, outputs, plan)
@@ -237,13 +283,17 @@ class Autograd(Generic[M]):
             if "valid" in batch:  # selecting rows instead would wait for a GPU
                 loss = loss.where(batch["valid"], 0)
                 figures.setdefault(_WEIGHT, batch["valid"])
-            found = torch.autograd.grad(loss.sum(), self._trained, allow_unused=True)
+            free = {name: p for name, p in self.trained.items() if p.requires_grad}
+            found = {}
+            if free and loss.requires_grad:
+                each = torch.autograd.grad(loss.sum(), list(free.values()), allow_unused=True)
+                found = {name: g for name, g in zip(free, each, strict=True) if g is not None}
         with torch.no_grad():
             logged = torch.stack(list(figures.values()))
             logged = logged.where(batch["valid"], 0) if "valid" in batch else logged
         gradients = [
-            torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
-            for parameter, gradient in zip(self._trained, found, strict=True)
+            found[name].to_dense() if name in found else torch.zeros_like(parameter)
+            for name, parameter in self.trained.items()
         ]
         return gradients, list(figures), logged.flatten(1).sum(1)
 
@@ -254,22 +304,10 @@ class Autograd(Generic[M]):
         # Always into torch's own memory: its results change with the alignment of their inputs.
         return torch.from_numpy(array).to(self.device, non_blocking=True, copy=True)
 
-    def _vector(self, name: str) -> Tensor:
-        if name not in self._vectors:
-            self._vectors[name] = torch.zeros_like(self._gradient)
-            self._views[name] = self._split(self._vectors[name])
-        return self._vectors[name]
-
-    def _split(self, vector: Tensor) -> list[Tensor]:
-        pieces = vector.split([p.numel() for p in self._trained])
-        return [piece.view(p.shape) for piece, p in zip(pieces, self._trained, strict=True)]
-
-    def _view(self, name: str) -> None:
-        for parameter, view in zip(self._trained, self._views[name], strict=True):
-            parameter.data = view
-
 
 class TorchBackend(Autograd[ActorCritic]):
+    is_compiled = False
+
     def __init__(self, spec: ModelSpec, host_rank: int = 0, shards: range | None = None) -> None:
         """`shards` are those whose environments come to `act_into` together, if they do."""
         config, has_images = spec.config, spec.codecs.observation.images
@@ -278,6 +316,7 @@ class TorchBackend(Autograd[ActorCritic]):
             super().__init__(ActorCritic(spec), config, device, steps_at_once(spec))
         if not (spec.has_user_code or has_images):
             self.load_tensors(self.tensors() | initial_tensors(spec))
+        self._edits.note_settings()
         # What `passes` needs to know of the rank's shards.
         self._layout = None
         if shards and config.shards > 1 and device.type == "cpu":
@@ -292,6 +331,8 @@ class TorchBackend(Autograd[ActorCritic]):
         self, obs: Observations, noise: np.ndarray | None, memory: np.ndarray | None, key: int
     ) -> Acted:
         module, copy = self.module, self._copy
+        if self._layout and self._draws:  # shards that act together have one key, of any of them
+            key = zlib.crc32((next(iter(obs.values())) if noise is None else noise).tobytes())
         # Inference mode is quicker, but what a user's model caches under it cannot be trained on.
         with torch.no_grad() if self._draws else torch.inference_mode(), self._seeded(key):
             inputs = {name: copy(array) for name, array in obs.items()}
@@ -311,7 +352,9 @@ class TorchBackend(Autograd[ActorCritic]):
             out[0][:], out[1][:], out[2][:], memory = self.act(obs, noise, memory, key)
             return memory
         following = None if memory is None else np.empty_like(memory)
-        for fill, rows, places in passes(len(noise), *self._layout):
+        shards, all_shards, most_rows = self._layout
+        most_rows = 0 if self._draws else most_rows
+        for fill, rows, places in passes(len(noise), shards, all_shards, most_rows):
             filled = {name: array.take(fill, 0) for name, array in obs.items()}
             state = None if memory is None else memory.take(fill, 0)
             acted = self.act(filled, noise.take(fill, 0), state, key)

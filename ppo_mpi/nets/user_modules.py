@@ -3,14 +3,18 @@
 Every run imports this, so torch loads on use.
 """
 
+import copy
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
-from ppo_mpi.base.encoding import encode, storable_copy
+from ppo_mpi.base.encoding import Unstorable, encode, storable_copy
+from ppo_mpi.base.objects import packed, unpacked
 from ppo_mpi.base.streams import borrowed_global_generators, derived_seed
 from ppo_mpi.base.trees import tree_map
 from ppo_mpi.config.literals import split_call
@@ -19,10 +23,51 @@ from ppo_mpi.config.options import HOOKS, Config
 from ppo_mpi.errors import UsageError
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor, nn
     from torch.optim import Optimizer
 
     from ppo_mpi.nets.backend import Update
+    from ppo_mpi.nets.network import ModelSpec
+
+# Hooks' modules that came on the CPU, and were moved to a GPU to train there.
+_MOVED: "WeakKeyDictionary[nn.Module, torch.device]" = WeakKeyDictionary()
+
+
+def check_rows_apart(network: Any, spec: "ModelSpec") -> None:
+    """A step is scored in another batch than it was played in, so its neighbours must not count."""
+    import torch
+
+    space = copy.deepcopy(spec.codecs.observation.space)
+    space.seed(0)
+    drawn = spec.codecs.observation.encode_each([space.sample() for _ in range(9)])
+    if "vector" in drawn:  # bounds such as float32's largest number only mean that there are none
+        drawn["vector"][abs(drawn["vector"]) > 1e4] = 1
+
+    def middle_row(rows: list[int]) -> "Tensor":
+        obs = {
+            key: torch.from_numpy(a[rows]).to(network.obs_mean.device) for key, a in drawn.items()
+        }
+        encoder = (network.value_trunk or network.trunk).encoder
+        with borrowed_global_generators(0):
+            output = encoder(network.inputs(obs))
+        parts = output if isinstance(output, (tuple, list)) else [output]
+        return torch.cat([part[2].flatten() for part in parts])
+
+    before = copy.deepcopy(network.state_dict())
+    with torch.no_grad(), borrowed_global_generators(0):
+        for weight in filter(torch.is_floating_point, network.parameters()):
+            weight += 0.02 * torch.randn(weight.shape).to(weight.device)  # a zero would hide it
+        first, again, other = map(middle_row, ([0, 1, 2, 3, 4], [0, 1, 2, 3, 4], [5, 6, 2, 7, 8]))
+    network.load_state_dict(before)
+    if (other - again).abs().max() > 10 * (first - again).abs().max() + 1e-4 * first.abs().max():
+        raise UsageError(
+            f"model={name_of(spec.config.model)} mixes the rows of its batch, which are unrelated "
+            "steps. nn.LSTM, nn.GRU and attention do so with [batch, n], which they read as one "
+            "sequence, and so does any statistic over the batch. Give such a layer "
+            "[batch, length, n] with batch_first=True. For memory across steps, use "
+            "--recurrent lstm."
+        )
 
 
 def load_hook(config: Config, option: str) -> Callable[..., Any] | None:
@@ -44,14 +89,71 @@ def hook_modules(config: Config) -> dict[str, "nn.Module"]:
     return dict(found.values())
 
 
-def _modules_behind(hook: Any) -> Iterator["nn.Module"]:
-    """A hook may be a module, a method of one, or a partial that is given one."""
-    owner, torch = getattr(hook, "__self__", hook), sys.modules.get("torch")
-    if torch and isinstance(owner, torch.nn.Module):
-        yield owner
-    elif isinstance(hook, partial):
+def hooks_for(config: Config, device: "torch.device") -> dict[str, "nn.Module"]:
+    """Those modules that train with the network, on its device."""
+    modules = hook_modules(config) if config.has_loss_hook else {}
+    for module in modules.values() if device.type != "cpu" else ():
+        if all(tensor.is_cpu for tensor in module.parameters()):
+            _MOVED[module] = device
+    return {name: module.to(device) for name, module in modules.items()}
+
+
+@contextmanager
+def beside_its_inputs(hook: Any) -> Iterator[None]:
+    """A rollout is arrays on the host, so a hook's modules return there while it reads one."""
+    moved = [module for module in _modules_behind(hook) if module in _MOVED]
+    views = [(parameter, parameter.data) for module in moved for parameter in module.parameters()]
+    for module in moved:
+        module.cpu()
+    try:
+        yield
+    finally:
+        for parameter, view in views:
+            parameter.data = view.copy_(parameter.data)
+        for module in moved:
+            module.to(_MOVED[module])
+
+
+def _objects_behind(hook: Any) -> Iterator[Any]:
+    """A hook may be an object, a method of one, or a partial that is given one."""
+    if isinstance(hook, partial):
         for part in hook.func, *hook.args, *hook.keywords.values():
-            yield from _modules_behind(part)
+            yield from _objects_behind(part)
+    else:
+        yield getattr(hook, "__self__", hook)
+
+
+def _is_module(thing: Any) -> bool:
+    return "torch" in sys.modules and isinstance(thing, sys.modules["torch"].nn.Module)
+
+
+def _modules_behind(hook: Any) -> Iterator["nn.Module"]:
+    return filter(_is_module, _objects_behind(hook))
+
+
+class HookObjects:
+    """The hooks' objects that are no modules, but have `state_dict` and `load_state_dict`."""
+
+    def __init__(self, config: Config) -> None:
+        found: dict[int, tuple[str, Any]] = {}
+        for option in HOOKS:
+            for place, thing in enumerate(_objects_behind(load_hook(config, option))):
+                has_state = hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+                if has_state and not _is_module(thing):
+                    found.setdefault(id(thing), (f"{option}{place or ''}", thing))
+        self._objects = dict(found.values())
+
+    def state_dict(self) -> dict[str, Any]:
+        try:
+            return {name: packed(thing.state_dict()) for name, thing in self._objects.items()}
+        except Unstorable as error:
+            raise UsageError(f"A hook's state_dict holds {error}. Leave that out.") from None
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for name, state in saved.items():
+            if name not in self._objects:
+                raise UsageError(f"This run's {name} had a state_dict. Pass that object again.")
+            self._objects[name].load_state_dict(unpacked(state))
 
 
 @dataclass(frozen=True)
@@ -102,7 +204,7 @@ class UserOptimizer:
     """The run's `lr` is the first group's step size. Other groups keep their ratio to that one."""
 
     def __init__(self, config: Config, named: dict[str, "Tensor"]) -> None:
-        self._config, self._named = config, named
+        self._config, self._named = config, dict(named)
         self._name = f"optimizer={name_of(config.optimizer)}"
         name, self._arguments, self._keywords = split_call(config.optimizer, "optimizer")
         self._factory = load_named(name, "optimizer")
@@ -110,10 +212,21 @@ class UserOptimizer:
             check_signature(self._factory, "optimizer", "named_parameters")
         phases = ["policy", "auxiliary"] if config.has_auxiliary_phase else ["policy"]
         self._optimizers = {phase: self._made() for phase in phases}
-        groups = self._groups("policy")
-        rates = [float(group.get("lr") or 0) for group in groups]
-        self._ratios = [rate / rates[0] if rates[0] else 1.0 for rate in rates]
-        self.notices = self._doubts(groups, rates[0])
+        self.notices = self._doubts(self._groups("policy"), self._note_rates())
+
+    def refit(self, named: dict[str, "Tensor"], places: Sequence[int | None]) -> None:
+        """Make the optimisers anew for other parameters. Each keeps the state of its old place."""
+        before, self._named = list(self._named.values()), dict(named)
+        elders = {
+            p: before[at] for p, at in zip(named.values(), places, strict=True) if at is not None
+        }
+        for phase, old in self._optimizers.items():
+            state = {p: own for optimizer in old for p, own in optimizer.state.items()}
+            self._optimizers[phase] = self._made()
+            for optimizer in self._optimizers[phase]:
+                own = [p for group in optimizer.param_groups for p in group["params"]]
+                optimizer.state.update({p: state[elders[p]] for p in own if elders.get(p) in state})
+        self._note_rates()
 
     def step(self, gradients: Sequence["Tensor"], update: "Update") -> None:
         """`gradients` are in the order of the parameters."""
@@ -122,7 +235,7 @@ class UserOptimizer:
         for group, ratio in zip(self._groups(update.phase), self._ratios, strict=True):
             group["lr"] = update.lr * ratio
         for parameter, gradient in zip(parameters, gradients, strict=True):
-            parameter.grad = gradient
+            parameter.grad = gradient if parameter.requires_grad else None
         with borrowed_global_generators(derived_seed(self._config.seed, update.phase, update.step)):
             for optimizer in self._optimizers[update.phase]:
                 optimizer.step()
@@ -181,6 +294,12 @@ class UserOptimizer:
                     "has one gradient, summed over all shards. Choose another optimiser."
                 )
         return optimizers
+
+    def _note_rates(self) -> float:
+        """Returns the first group's."""
+        rates = [float(group.get("lr") or 0) for group in self._groups("policy")]
+        self._ratios = [rate / rates[0] if rates[0] else 1.0 for rate in rates]
+        return rates[0]
 
     def _groups(self, phase: str) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers[phase] for group in optimizer.param_groups]

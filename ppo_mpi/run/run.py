@@ -194,7 +194,9 @@ class Run:
             Context(state, policy, world, policy_seed(config.seed, number), name)
             for number, (name, policy) in enumerate(task.policies.items())
         ]
-        self.learners = {own.name: Learner(own, _gradient_sum(own, resources)) for own in contexts}
+        self.learners = {
+            own.name: Learner(own, partial(_gradient_sum, own, resources)) for own in contexts
+        }
         self.saver = Saver(start, state, world, task, self.learners, self._callback)
         self.saver.begin()
         self.steering = Steering(contexts[0], self.pending, self._console, self.saver)

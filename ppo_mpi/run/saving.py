@@ -241,7 +241,6 @@ class Saver:
 
     def _restore(self, saved: Row) -> None:
         world, plan = self._world, self._state.plan
-        world.together(lambda: self._check_sizes(saved))
         world.together(lambda: self._load_learners(saved))
         self._task.load_state_dict(saved["task"])
         self._state.user_state |= with_known_classes(self._state.user_state)
@@ -313,15 +312,6 @@ class Saver:
         """NaN if any weight is."""
         weights = (policy.backend.vectors()["weights"] for policy in self._task.policies.values())
         return float(np.max([max(own.max(), -own.min()) for own in weights]))
-
-    def _check_sizes(self, saved: dict[str, Any]) -> None:
-        then = ", ".join(f"{part['vectors']['weights'].size:,}" for part in _by_policy(saved))
-        now = ", ".join(f"{policy.backend.size:,}" for policy in self._task.policies.values())
-        if then != now:
-            raise UsageError(
-                f"The checkpoint has {then} weights, but the network now has {now}. "
-                "Resume with the run's own model, hooks and environment."
-            )
 
 
 def _packed(value: Any, name: str) -> Any:

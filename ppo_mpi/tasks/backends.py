@@ -1,62 +1,15 @@
 """Pick a backend, say why, and build it."""
 
-import hashlib
 import math
-import re
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
-from types import FunctionType
 
 from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import OPTIONS
 from ppo_mpi.errors import UsageError
-from ppo_mpi.nets.backend import Backend, CompileError
-from ppo_mpi.nets.network import ModelSpec, graph_of, initial_tensors
-
-# The torch code that the kernels restate. An edit to it sends every run to torch.
-# Once the kernels equal it again, or the option that you added has `fused=False`, put the new
-# digest here: `python -m ppo_mpi.tasks.backends` prints them.
-RESTATED = {
-    "learn.losses": "25d0c74e652d",
-    "nets.distributions": "598a3311ce0c",
-    "nets.actor_critic": "fe78918caa04",
-    "nets.layers": "93657496642e",
-}
-_OWN_HOMES = ("ppo_mpi", "torch", "builtins", "types", "typing", "collections", "abc")
-
-
-def edited_file() -> str | None:
-    """The first of those files that was edited, or had a callable replaced in this process."""
-    for name, digest in RESTATED.items():
-        if digest_of(name) not in (digest, None) or _is_patched(f"ppo_mpi.{name}"):
-            return f"{name.replace('.', '/')}.py"
-    return None
-
-
-def digest_of(name: str) -> str | None:
-    """Of the code alone, without blank lines and comment lines. None where there is no source."""
-    path = Path(__file__).parents[1].joinpath(*name.split(".")).with_suffix(".py")
-    if not path.exists():
-        return None
-    lines = (line.rstrip() for line in path.read_text(encoding="utf-8").splitlines())
-    code = "\n".join(line for line in lines if not re.match(r"\s*(#|$)", line))
-    return hashlib.sha256(code.encode()).hexdigest()[:12]
-
-
-def _is_patched(name: str) -> bool:
-    members = list(vars(sys.modules[name]).values()) if name in sys.modules else []
-    own_classes = [m for m in members if isinstance(m, type) and m.__module__ == name]
-    members += [method for kind in own_classes for method in vars(kind).values()]
-    homes = (
-        member.__globals__.get("__name__", "")
-        if isinstance(member, FunctionType)
-        else type(member).__module__
-        for member in members
-        if callable(member) and not isinstance(member, type)
-    )
-    return any(home.partition(".")[0] not in _OWN_HOMES for home in homes)
+from ppo_mpi.kernels.edits import edited_file
+from ppo_mpi.nets.backend import Backend, CompileError, Obstacle
+from ppo_mpi.nets.network import ModelSpec, graph_of
 
 
 def choose_backend(spec: ModelSpec) -> tuple[str, str]:
@@ -94,6 +47,7 @@ def _beyond_the_kernels(spec: ModelSpec) -> Iterator[str]:
 def _trial(spec: ModelSpec) -> str | None:
     """Compile the kernels that the run needs. Returns what stands in their way."""
     try:
+        from ppo_mpi.kernels.audited import AuditedBackend
         from ppo_mpi.kernels.backend import FusedBackend
         from ppo_mpi.kernels.passes import CHOICES
     except Exception as error:  # Numba is missing, or its inner parts have changed
@@ -105,14 +59,11 @@ def _trial(spec: ModelSpec) -> str | None:
         graph = graph_of(spec)
         if not (obstacle := _too_wide(spec, graph.shapes.values())):
             with suppress(MemoryError):  # the task refuses such a network, with the remedy
-                FusedBackend(spec, graph, {})
+                FusedBackend(spec, graph)
         return obstacle
-    from ppo_mpi.kernels.tracing import Obstacle
-    from ppo_mpi.kernels.user_code import UserCodeBackend
-
     try:
-        backend = UserCodeBackend(spec)
-        backend.check_against_autograd()
+        backend = AuditedBackend(spec)
+        backend.try_out()
     except Obstacle as found:
         return f"model={name_of(spec.config.model)}, in which {found}"
     return _too_wide(spec, (tensor.shape for tensor in backend.tensors().values()))
@@ -149,22 +100,10 @@ def may_share_passes(spec: ModelSpec) -> bool:
 def make_backend(
     name: str, spec: ModelSpec, host_rank: int = 0, shards: range | None = None
 ) -> Backend:
-    config = spec.config
     if name == "torch":
         from ppo_mpi.nets.torch_backend import TorchBackend
 
         return TorchBackend(spec, host_rank, shards)
-    if config.model or config.has_loss_hook or config.optimizer != "adam":
-        from ppo_mpi.kernels.user_code import UserCodeBackend
+    from ppo_mpi.kernels.audited import AuditedBackend
 
-        return UserCodeBackend(spec)
-    from ppo_mpi.kernels.backend import FusedBackend
-
-    backend = FusedBackend(spec, graph_of(spec), {})
-    backend.load_tensors(backend.tensors() | initial_tensors(spec))
-    return backend
-
-
-if __name__ == "__main__":
-    for module in RESTATED:
-        print(f'    "{module}": "{digest_of(module)}",')
+    return AuditedBackend(spec, shards)

@@ -44,7 +44,12 @@ class StoredPolicy:
     @classmethod
     def of(cls, policy: PolicyState, spec: ModelSpec) -> "StoredPolicy":
         tensors = {name: array.copy() for name, array in policy.backend.tensors().items()}
-        return cls(tensors, spec.stored, policy.observations, policy.returns)
+        changed = policy.backend.state_dict().get("settings", {})
+        settings = {
+            name: value for name, value in changed.items() if not name.endswith(".training")
+        }
+        described = spec.stored | ({"settings": encode(settings, {})} if settings else {})
+        return cls(tensors, described, policy.observations, policy.returns)
 
     @classmethod
     def joined(cls, policies: dict[str, "StoredPolicy"], agents: dict[str, str]) -> "StoredPolicy":
@@ -152,6 +157,8 @@ class StoredPolicy:
                 "Use the model that it was trained with."
             )
         backend.load_tensors(self.tensors)
+        if "settings" in self.spec:  # attributes that a callback changed
+            backend.load_state_dict({"settings": decode(self.spec["settings"], {})})
 
 
 def first_misfit(stored: Arrays, own: Arrays) -> str | None:

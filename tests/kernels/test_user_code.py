@@ -157,21 +157,6 @@ def test_a_wrong_kernel_is_caught_by_the_check_against_autograd(monkeypatch):
     assert "network.0.weight differs from autograd's" in reason
 
 
-def test_a_change_in_training_is_refused_only_if_it_changes_what_the_model_computes():
-    def model(observation_space, action_space):
-        return nn.Sequential(nn.Linear(4, 8), nn.ELU())
-
-    def note(trainer, epoch, step):
-        trainer.model.trunk.encoder.network.seen = step
-
-    def change(trainer, epoch, step):
-        trainer.model.trunk.encoder.network[1].alpha = 0.5
-
-    assert tiny("noted", model=model, total_steps=128).fit(note)["backend"] == "fused"
-    with pytest.raises(UsageError, match=r"alpha=0\.5.*backend='torch'"):
-        tiny("changed", model=model).fit(change)
-
-
 class Reads(nn.Module):
     """A loss with weights of its own, that reads every output."""
 
@@ -206,8 +191,8 @@ def test_a_users_loss_on_the_kernels_gets_autograds_gradient(options):
     pair = Pair("mixed", masked=True, algo="ppg-ewma", normalize_obs=True, **hooks | options)
     minibatch = pair.minibatch(30, ["importance", "valid"], 4 if "recurrent" in options else 1)
     assert choose_backend(pair.spec)[0] == "fused"
-    pair.fused._torch.gradients = None  # it must not need torch's passes
     pair.assert_same_gradient(minibatch, Config(kl_coef=0.5, algo="ppo-ewma"), floor=1e-6)
+    assert pair.fused.is_compiled
 
 
 @pytest.mark.parametrize("differentiates", [False, True])

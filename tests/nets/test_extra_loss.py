@@ -1,9 +1,10 @@
+import numpy as np
 import pytest
 import torch
 
 from ppo_mpi import UsageError
 from tests.support.puzzles import Count, Spot
-from tests.support.runs import rows, summary, tiny
+from tests.support.runs import assert_same_run, rows, summary, tiny
 
 
 def weights(out, **options):
@@ -54,3 +55,64 @@ def test_an_extra_term_is_logged_as_its_mean_over_uneven_shards():
 def test_an_extra_loss_that_is_not_named_per_sample_terms_is_refused(terms, words):
     with pytest.raises(UsageError, match=words):
         tiny("run", extra_loss=lambda batch, outputs: terms(outputs["value"])).fit()
+
+
+@pytest.mark.parametrize("backend", ["fused", "torch"])
+@pytest.mark.parametrize("kind", ["layer", "tensor"])
+def test_a_weight_that_a_loss_only_closes_over_is_refused_unless_frozen(kind, backend):
+    def loss(batch, outputs):
+        return {
+            "mine": outputs["value"] * (stray(batch["obs"])[:, 0] if kind == "layer" else stray)
+        }
+
+    stray = torch.nn.Linear(4, 1) if kind == "layer" else torch.ones((), requires_grad=True)
+    with pytest.raises(UsageError, match=r"'mine' depends on a weight of shape .* functools"):
+        tiny("run", extra_loss=loss, backend=backend).fit()
+    stray.requires_grad_(False)
+    tiny("frozen", extra_loss=loss, backend=backend, total_steps=128).fit()
+
+
+def test_a_loss_draws_other_numbers_for_each_seed_shard_and_step():
+    def drawing(batch, outputs):
+        drawn.append((torch.rand(()).item(), np.random.random()))
+        return {}
+
+    drawn, sizes = [], {"shards": 4, "total_steps": 16, "rollout_steps": 2, "batch_size": 16}
+    for seed in range(6):
+        tiny(f"run{seed}", extra_loss=drawing, seed=seed, **sizes).fit()
+    assert [len(set(each)) for each in zip(*drawn, strict=True)] == [6 * 4 * 2] * 2
+
+
+class Annealed:
+    """No module, but it has a state."""
+
+    def __init__(self):
+        self.calls = 0
+
+    def bonus(self, rollout):
+        self.calls += 1
+        return {"bonus": rollout["logp"] / self.calls}
+
+    def state_dict(self):
+        return {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.calls = state["calls"]
+
+
+def resumed_beside_whole(folder, **options):
+    tiny(folder / "whole", extra_reward=Annealed().bonus, **options).fit()
+    tiny(folder / "parts", extra_reward=Annealed().bonus, **options).fit(lambda t, *_: t.stop())
+    tiny(folder / "parts", extra_reward=Annealed().bonus, resume=folder / "parts", **options).fit()
+
+
+def test_a_hook_object_with_a_state_dict_comes_back_on_resume(tmp_path):
+    resumed_beside_whole(tmp_path, total_steps=256)
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
+@pytest.mark.mpi(min_size=3, max_size=3)
+def test_each_rank_gets_its_own_hook_object_back(comm, shared_path):
+    resumed_beside_whole(shared_path, comm=comm, total_steps=256, shards=4)
+    comm.Barrier()
+    assert_same_run(shared_path / "whole", shared_path / "parts")

@@ -6,16 +6,16 @@ import pytest
 
 from ppo_mpi import UsageError
 from ppo_mpi.config.options import OPTIONS
-from ppo_mpi.tasks import backends
+from ppo_mpi.kernels import edits
 from tests.support.jobs import ROOT, command
 from tests.support.runs import rows, summary, tiny, tiny_flags
 
 
-@pytest.mark.parametrize("name", backends.RESTATED)
+@pytest.mark.parametrize("name", edits.DIGESTS)
 def test_the_kernels_were_last_matched_to_the_present_torch_code(name):
-    assert backends.digest_of(name) == backends.RESTATED[name], (
+    assert edits.digest_of(name) == edits.DIGESTS[name], (
         "Every run takes torch. Change the kernels alike, or give your new option fused=False; "
-        "then paste into RESTATED what this prints: python -m ppo_mpi.tasks.backends"
+        "then paste into DIGESTS what this prints: python -m ppo_mpi.kernels.edits"
     )
 
 
@@ -49,8 +49,26 @@ def test_a_replaced_method_or_a_partial_counts_as_an_edit(monkeypatch):
     from ppo_mpi.learn import losses
     from ppo_mpi.nets.distributions import Distribution
 
-    assert backends.edited_file() is None
+    assert edits.edited_file() is None
     monkeypatch.setattr(Distribution, "entropy", lambda self, params: 0 * params.sum(-1))
-    assert backends.edited_file() == "nets/distributions.py"
+    assert edits.edited_file() == "nets/distributions.py"
     monkeypatch.setattr(losses, "value_error", partial(losses.value_error))
-    assert backends.edited_file() == "learn/losses.py"
+    assert edits.edited_file() == "learn/losses.py"
+
+
+def test_a_replaced_constant_or_entry_of_a_table_counts_as_an_edit(monkeypatch):
+    from ppo_mpi.nets import layers
+
+    monkeypatch.setitem(layers._ACTIVATIONS, "tanh", layers.nn.Mish)
+    assert edits.edited_file() == "nets/layers.py"
+    monkeypatch.setattr("ppo_mpi.learn.losses.MAX_LOG_IMPORTANCE", 1.0)
+    assert edits.edited_file() == "learn/losses.py"
+
+
+def test_a_function_that_a_callback_replaces_takes_effect_at_the_next_step(monkeypatch):
+    def patch(trainer, epoch, step):
+        if step == 1:
+            monkeypatch.setattr("ppo_mpi.learn.losses.value_error", lambda value, *_: 0 * value + 7)
+
+    tiny("run", total_steps=128, batch_size=128).fit(patch)
+    assert [row["loss_value"] == 7 for row in rows("run", "epochs")] == [False, True]

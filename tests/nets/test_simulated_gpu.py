@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file
 
 from ppo_mpi.parallel.device_sums import DeviceSum, StagedSum
 from ppo_mpi.parallel.sums import shard_sum
@@ -9,6 +10,7 @@ from tests.support.gpu import simulated_gpu
 from tests.support.networks import WithLstm
 from tests.support.puzzles import Recall, Spot
 from tests.support.runs import rows, tiny
+from tests.support.seams import Novelty, Wager
 
 pytestmark = pytest.mark.filterwarnings("ignore:PyTorch was compiled without cuDNN")
 
@@ -65,8 +67,50 @@ def test_a_gradient_step_moves_only_a_few_figures_and_an_epoch_its_indices_once(
     steps = transfers(shards=4)
     # The second iteration's second epoch, of four steps with no noise measurement.
     assert [uploads for uploads, _ in steps[12:]] == [[32 * 8] * 4, [], [], []]
-    # Each shard's five loss sums, the four figures after the gradient, and its norm.
-    assert [waits for _, waits in steps[13:]] == [[20] * 4 + [16, 4]] * 3
+    # Each step's figures come when the epoch ends: five loss sums of each shard, and four more.
+    assert [waits for _, waits in steps[12:]] == [[], [], [], [4 * (4 * 5 + 4) * 4]]
+
+
+def test_a_step_that_is_not_finite_is_skipped_with_no_wait_as_on_the_cpu():
+    def poison(batch, outputs):
+        calls.append(1)
+        return {"poison": (0 * outputs["value"]).sqrt() if len(calls) == 3 else 0 * batch["target"]}
+
+    options = {"extra_loss": poison, "weight_decay": 0.5, "lr": 0.01, "shards": 1, "epochs": 1}
+    options |= {"backend": "torch", "total_steps": 128, "batch_size": 64, "algo": "ppo-ewma"}
+    calls = []
+    tiny("cpu", **options).fit()
+    calls = []
+    with simulated_gpu():
+        tiny("gpu", device="cuda", **options).fit()
+    assert [rows(run, "metrics")[0]["skipped_steps"] for run in ("cpu", "gpu")] == [1, 1]
+    cpu, gpu = (load_file(f"{run}/policy.safetensors") for run in ("cpu", "gpu"))
+    assert gpu == {name: pytest.approx(tensor, abs=1e-6) for name, tensor in cpu.items()}
+
+
+def test_every_parameter_starts_on_16_bytes_and_the_checkpoint_fits_a_cpu():
+    options = {"backend": "torch", "shards": 2, "hidden": (5,), "lr": 0.01}
+    with simulated_gpu():
+        trainer = tiny("parts", device="cuda", total_steps=128, **options)
+        trainer.fit()
+        assert {p.data_ptr() % 16 for p in trainer.model.parameters()} == {0}
+    tiny("parts", resume="parts", device="cpu", total_steps=256, **options).fit()
+    tiny("whole", total_steps=256, **options).fit()
+    assert rows("parts", "epochs") == [pytest.approx(r, abs=1e-4) for r in rows("whole", "epochs")]
+
+
+def test_a_hooks_module_is_on_the_device_of_its_inputs():
+    def options():
+        novelty = Novelty()
+        return {"env": Wager, "extra_reward": novelty, "extra_loss": novelty.loss, "lr": 0.01}
+
+    sizes = {"backend": "torch", "shards": 2, "total_steps": 256, "epochs": 1}
+    tiny("cpu", **options() | sizes).fit()
+    again = options()
+    with simulated_gpu():
+        tiny("gpu", device="cuda", **again | sizes).fit()
+    cpu, gpu = ([row["novelty"] for row in rows(run, "metrics")] for run in ("cpu", "gpu"))
+    assert gpu == pytest.approx(cpu, rel=1e-4)
 
 
 def test_acting_waits_once_a_step_for_all_shards():

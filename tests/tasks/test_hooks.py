@@ -158,9 +158,3 @@ def test_explained_variance_is_that_of_all_shards_together():
 def test_a_hook_that_breaks_its_contract_is_refused_by_name(option, hook, words):
     with pytest.raises(UsageError, match=words):
         tiny("run", **SIZES | {option: hook}).fit()
-
-
-def test_a_module_that_a_loss_only_closes_over_earns_one_warning(capsys):
-    stray = torch.nn.Linear(4, 1)
-    tiny("run", extra_loss=lambda batch, outputs: {"x": stray(batch["obs"])[:, 0]}).fit()
-    assert capsys.readouterr().err.count("extra_loss depends on a parameter of shape") == 1

@@ -38,7 +38,7 @@ class CompiledCollector(EnvCollector):
         """In one call if the actor allows, or else a step at a time. Returns the actions."""
         assert self.drawn
         envs = cast(CompiledEnvs, self.envs)
-        if isinstance(self.actor, NativeActor) and envs.is_flat:
+        if isinstance(self.actor, NativeActor) and self.actor.is_compiled and envs.is_flat:
             began, chunk = perf_counter(), row_samples(self.config)
             record = envs.play(self.actor, *self.drawn, chunk, self.pulse)
             self.played = self._recording(record, chunk, perf_counter() - began)

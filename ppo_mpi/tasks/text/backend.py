@@ -98,7 +98,7 @@ class TextBackend(Autograd[TextPolicy]):
 
     def tensors(self) -> dict[str, np.ndarray]:
         """The trained ones alone."""
-        trained = ((k, p) for k, p in self.module.named_parameters() if p.requires_grad)
+        trained = ((k, p) for k, p in self.module.named_parameters() if k in self.trained)
         return {name: parameter.detach().cpu().numpy() for name, parameter in trained}
 
     def _micro_batches(self, rows: Tree) -> list[Tree]:
