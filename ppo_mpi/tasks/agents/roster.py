@@ -220,6 +220,11 @@ class OpponentPool:
     def actor(self, slot: int, policy: str) -> Actor:
         return self._actors[slot, policy]
 
+    def follow(self) -> None:
+        """A callback may have changed a global that their model reads."""
+        for actor in self._actors.values():
+            actor.follow()
+
     def add(self, backends: Mapping[str, Backend]) -> None:
         """In a full pool it replaces the oldest but one.
 

@@ -111,6 +111,7 @@ class AgentsTask(ActorCriticTask):
         config, state = self.config, self._state
         columns = [return_column(agent) for agent in self._roster.names]
         columns += [AGAINST_POOL] if config.self_play else []
+        self._pool.follow()
         if config.self_play and state.iteration % config.pool_every == 0:
             self._pool.add(self._backends)
         self._look_for_contest()
