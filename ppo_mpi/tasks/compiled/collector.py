@@ -22,6 +22,7 @@ from ppo_mpi.tasks.compiled.plain import Original, PlainEnvs
 from ppo_mpi.tasks.compiled.source import UNCOMPILED, CompiledSource
 from ppo_mpi.tasks.compiled.watch import patch_in
 from ppo_mpi.tasks.gym.collector import EnvCollector, Recording
+from ppo_mpi.tasks.gym.fitting import fitted
 
 
 @dataclass
@@ -147,19 +148,21 @@ class AuditedCollector:
 
     def _leave(self, states: list[dict[str, Any]], reason: str | None) -> None:
         """Python's environments go on from `states`, in the episodes that are under way."""
-        spec, original = self._source.spec, self._source.original
+        spec = self._source.spec
         if self._audit and self._audit.original and patch_in(self._audit.original.unwrapped):
             spec = spec._replace(is_known=False)
         for part, envs, state in zip(self._parts, self._compiled(), states, strict=True):
-            # The user's own instances stay, with all that calls have done to them.
-            kept = envs.release()
-
-            def make(kept: list[Any] = [] if original else kept) -> Any:
-                return kept.pop(0) if kept else Original(original()) if original else spec.make()
-
+            members = envs.release()
+            make = partial(self._make_plain, [] if self._source.original else members)
             plain = self._group(partial(PlainEnvs, spec._replace(make=make)), envs.indices)
             plain.take_over(state)
             part.envs, part.played = plain, None
         self._audit = None
         if reason:
             log.warning(UNCOMPILED.format(reason))
+
+    def _make_plain(self, kept: list[Any]) -> Any:
+        """The user's own instances stay, with all that calls have done to them."""
+        if self._source.original:
+            return Original(self._source.original())
+        return fitted(kept.pop(0) if kept else self._source.spec.make(), adopts=False)

@@ -46,4 +46,4 @@ class PlainEnvs(SyncEnvs):
         self._clock, self._calls, self.obs = state["clock"], list(state["calls"]), state["obs"]
         self._timed_calls = [(0, call) for call in self._calls]
         for env, moment in zip(self._members, state["episodes"], strict=True):
-            go_to(env, moment)
+            go_to(env if isinstance(env, Original) else env.unwrapped, moment)

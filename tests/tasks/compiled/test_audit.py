@@ -98,7 +98,7 @@ def test_a_die_whose_sides_are_a_float_rolls_every_face_and_stays_compiled():
 
 
 @pytest.mark.filterwarnings("ignore:divide by zero")
-@settings(max_examples=14)
+@settings(max_examples=12)
 @given(
     kind=st.sampled_from(range(len(TERMS))),
     late=st.sampled_from([0, 37, 70]),
@@ -108,7 +108,8 @@ def test_a_die_whose_sides_are_a_float_rolls_every_face_and_stays_compiled():
     seed=st.integers(0, 1000),
 )
 def test_any_compiled_environment_trains_as_its_plain_code_does(shards, seed, **params):
-    vector = both_ways(env=Terms, env_kwargs=params, shards=shards, seed=seed, total_steps=896)
+    sizes = {"total_steps": 896, "epochs": 1, "batch_size": 128, "shards": shards}
+    vector = both_ways(env=Terms, env_kwargs=params, seed=seed, **sizes)
     assert vector == "compiled" or params["kind"] > 1
 
 

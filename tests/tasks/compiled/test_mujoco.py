@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box
 
-from ppo_mpi import CompiledMujocoEnv
-from tests.support.runs import tiny
+from ppo_mpi import CompiledMujocoEnv, Trainer
+from ppo_mpi.errors import TrainingError
+from tests.support.runs import assert_same_run, rows, tiny
 
 BALL = """
 <mujoco>
@@ -64,3 +65,20 @@ def test_a_motor_with_no_control_range_is_unbounded():
     assert Ball().action_space == Box(-np.inf, np.inf, (1,))
     result = tiny("run", env=Ball, env_kwargs={"thrust": 10}, total_steps=128).fit()
     assert result["episode_return"] < 4 * 9.81 - 1
+
+
+def test_an_episode_ends_where_its_simulation_diverges_and_is_counted():
+    options = {"env": Ball, "env_kwargs": {"blow": 3}, "rollout_steps": 12}
+    result = tiny("whole", total_steps=192, **options).fit()
+    assert (result["episode_length"], result["episode_return"]) == (2, pytest.approx(2 * 9.81))
+    assert rows("whole", "metrics")[0]["env_restarts"] == 8 * 4
+    tiny("parts", total_steps=192, **options).fit(lambda trainer, *_: trainer.stop())
+    Trainer(resume="parts").fit()
+    assert_same_run("whole", "parts")
+
+
+def test_a_twin_that_always_diverges_ends_the_run_as_gymnasiums_task_does():
+    options = {"env": "Hopper-v5", "env_kwargs": {"reset_noise_scale": 1.1e10}, "num_envs": 2}
+    for vector in "auto", "sync":
+        with pytest.raises(TrainingError, match="has diverged in the first step"):
+            tiny(vector, vector=vector, rollout_steps=128, **options).fit()
