@@ -50,7 +50,8 @@ def patch_in(env: Any) -> str | None:
     No comparison of steps could clear one: it may keep a state, or matter once in a million steps.
     """
     kinds = [kind for layer in wrapper_chain(env) for kind in type(layer).__mro__]
-    for owner in *kinds, sys.modules[type(env.unwrapped).__module__]:
+    owners: list[Any] = [*kinds, sys.modules[type(env.unwrapped).__module__]]
+    for owner in owners:
         for name, member in vars(owner).items():
             function = next((getattr(member, h) for h in _HOLDERS if hasattr(member, h)), member)
             home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
