@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppo_mpi.base.messages import log
+from ppo_mpi.base.moments import Moments
 from ppo_mpi.base.streams import KEY_STRIDE, stream
 from ppo_mpi.base.trees import Tree, tree_map
 from ppo_mpi.config.options import Config
@@ -35,6 +36,7 @@ from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.tasks.agents.games import Game, Outcome, Seen
 from ppo_mpi.tasks.agents.match import LIVE, Chosen, Match
 from ppo_mpi.tasks.agents.roster import OpponentPool, Roster, Sight
+from ppo_mpi.tasks.gym.checks import Scales, scales_of
 from ppo_mpi.tasks.gym.group import Seeds
 
 # One agent of one game.
@@ -72,6 +74,8 @@ class AgentsCollector:
         self._matches: list[Match] = []
         # Steps taken by each game. An episode is numbered by the one at which it begins.
         self._clock = 0
+        # By policy: of the first shard's latest rollout, now and then.
+        self.scales: dict[str, tuple[Scales, Moments]] = {}
 
     def collect(self, num_envs: int, steps: int) -> list[Rollout]:
         """One for each policy. The first one's report also counts the steps and the episodes."""
@@ -102,10 +106,14 @@ class AgentsCollector:
                 moves.close(_tracks_of(due), self._after(policy, due, seen))
         report = Report(steps * len(self._matches), episodes)
         first, *others = self._moves.values()
-        return [
+        rollouts = [
             first.take_rollout(self.shards, key + steps, report, in_env),
             *(moves.take_rollout(self.shards, key + steps, Report(0, []), 0.0) for moves in others),
         ]
+        is_due = table.state.iteration <= 4 or table.state.iteration % 64 == 0
+        looked_at = rollouts if is_due and not self.shards.start else []
+        self.scales = {r.policy: (scales_of(r.steps), r.report.observations) for r in looked_at}
+        return rollouts
 
     def call(self, call: Call) -> None:
         for match in self._matches:

@@ -8,6 +8,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -15,6 +16,7 @@ from weakref import WeakValueDictionary
 from ppo_mpi.base.encoding import Unstorable
 from ppo_mpi.base.generators import Generators
 from ppo_mpi.base.objects import packed, unpacked
+from ppo_mpi.base.trees import on_host
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.state import Call
@@ -23,12 +25,14 @@ from ppo_mpi.tasks.agents.masks import GameMasks
 from ppo_mpi.tasks.agents.openspiel import mend_openspiel
 from ppo_mpi.tasks.gym.checks import as_float
 from ppo_mpi.tasks.gym.factory import EnvFactory, logging_warnings
+from ppo_mpi.tasks.gym.restore import Unsaved
 from ppo_mpi.tasks.gym.wrappers import all_layers, call_env
 
 # The checks that cost time cover this many of an environment's first steps.
 _CHECKED_STEPS = 200
 # RLlib's key among the terminations and truncations, which ends the game for everyone.
 _ALL = "__all__"
+_LIBRARIES = "pettingzoo.", "mpe2.", "shimmy."
 
 
 class Seen(NamedTuple):
@@ -67,6 +71,13 @@ class Game(ABC):
         # Those that have finished, and that the environment still lists.
         self._finished: set[Any] = set()
         self._steps = 0
+        # None for a library's game, whose seed and actions are known to decide each episode.
+        self.unsaved: Unsaved | None = None
+        if not all(type(layer).__module__.startswith(_LIBRARIES) for layer in all_layers(env)):
+            spaces = []
+            with generators, suppress(AttributeError, KeyError, TypeError):  # if a reset makes them
+                spaces = [env.action_space(agent) for agent in self.agents]
+            self.unsaved = Unsaved(env, generators, spaces)
 
     @cached_property
     def masks(self) -> GameMasks | None:
@@ -74,16 +85,12 @@ class Game(ABC):
         return GameMasks.find(layers, self.is_turn_based)
 
     @property
-    def is_known(self) -> bool:
-        """Whether it is a library's, whose seed and actions are known to decide each episode."""
-        modules = (type(layer).__module__ for layer in all_layers(self.env))
-        return all(module.startswith(("pettingzoo.", "mpe2.", "shimmy.")) for module in modules)
-
-    @property
     def is_new(self) -> bool:
         return self._steps < _CHECKED_STEPS
 
     def reset(self, seed: int) -> None:
+        if self.unsaved:
+            self.unsaved.begin()
         try:
             with self.generators:
                 self._begin(self.env.reset(seed=seed))
@@ -128,13 +135,6 @@ class Game(ABC):
         self._finished, self._steps = {self.agents[place] for place in finished}, _CHECKED_STEPS
         if self.masks:
             self.masks.forget()
-
-    def action_spaces(self) -> list[Any]:
-        """No space at all, if the game has them only after its reset."""
-        try:
-            return [self.env.action_space(agent) for agent in self.agents]
-        except (AttributeError, KeyError, TypeError):
-            return []
 
     @abstractmethod
     def observations(self) -> dict[int, Any]:
@@ -198,15 +198,15 @@ class ParallelGame(Game):
         return {self._place(agent): obs for agent, obs in self._obs.items()}
 
     def _begin(self, returned: Any) -> None:
-        self._obs, infos = _dicts(returned, "reset", "observations", "infos")
-        self._finished = set()
+        obs, infos = _dicts(returned, "reset", "observations", "infos")
+        self._obs, self._finished = on_host(obs), set()
         self._find_acting(infos)
 
     def _step(self, actions: dict[int, Any]) -> Outcome:
         returned = self.env.step({self.agents[place]: action for place, action in actions.items()})
         names = "observations", "rewards", "terminations", "truncations", "infos"
-        self._obs, rewards, terminations, truncations, infos = _dicts(returned, "step", *names)
-        live, left = self.env.agents, {}
+        seen, rewards, terminations, truncations, infos = _dicts(returned, "step", *names)
+        self._obs, live, left = on_host(seen), self.env.agents, {}
         for place in actions:
             agent = self.agents[place]
             self._entry(rewards, agent, "rewards")
@@ -245,7 +245,7 @@ class TurnBasedGame(Game):
         self._last_tells = {"since its move", "since the reset", "nothing"}
 
     def observations(self) -> dict[int, Any]:
-        return {self._place(agent): self.env.observe(agent) for agent in self.env.agents}
+        return {self._place(agent): self._seen(agent).obs for agent in self.env.agents}
 
     def _begin(self, returned: Any) -> None:
         self._since_move: dict[int, float] = {}
@@ -271,7 +271,7 @@ class TurnBasedGame(Game):
 
     def _find_acting(self) -> dict[int, Left]:
         """A finished agent is selected once more, and must be stepped with None."""
-        env, left = self.env, {}
+        env, left = self.env, dict[int, Left]()
         self.acting = {}
         while live := env.agents:
             if _is_over(*self._flags):
@@ -281,7 +281,7 @@ class TurnBasedGame(Game):
             if agent not in live:
                 raise self.breach(agent, "is selected, but is not in `agents`")
             if self._ending(agent, *self._flags) is None:
-                self.acting = {place: Seen(env.observe(agent), env.infos.get(agent, {}))}
+                self.acting = {place: self._seen(agent)}
                 break
             left[place] = self._left(agent)
             env.step(None)
@@ -300,8 +300,11 @@ class TurnBasedGame(Game):
 
     def _left(self, agent: Any) -> Left:
         terminated = bool(self._ending(agent, *self._flags))
-        obs = self.env.observe(agent) if self.keeps_every_final or not terminated else None
-        return Left(terminated, Seen(obs, self.env.infos.get(agent, {})))
+        return Left(terminated, self._seen(agent, self.keeps_every_final or not terminated))
+
+    def _seen(self, agent: Any, observes: bool = True) -> Seen:
+        obs = self.env.observe(agent) if observes else None
+        return Seen(on_host(obs), self.env.infos.get(agent, {}))
 
     def _check_rewards(self, mover: int, rewards: dict[int, float]) -> None:
         """Against what `last()` tells the agent that is up next."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ppo_mpi.base.trees import on_host
 from ppo_mpi.errors import UsageError
 from ppo_mpi.nets.codecs import ActionCodec
 
@@ -30,7 +31,7 @@ class GameMasks:
     def of(self, agent: Any, action: ActionCodec) -> np.ndarray:
         layer = self._layer
         if self._takes_agent:
-            return action.flat_mask(getattr(layer, self._name)(agent))
+            return action.flat_mask(on_host(getattr(layer, self._name)(agent)))
         masks = self._given
         if isinstance(masks, Mapping) and not masks.keys().isdisjoint(layer.possible_agents):
             return action.flat_mask(masks.get(agent))
@@ -52,7 +53,7 @@ class GameMasks:
     @cached_property
     def _given(self) -> Any:
         given = getattr(self._layer, self._name)
-        return given() if callable(given) else given
+        return on_host(given() if callable(given) else given)
 
 
 def _takes_agent(method: Any) -> bool:

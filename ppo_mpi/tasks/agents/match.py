@@ -8,13 +8,7 @@ from ppo_mpi.learn.state import Call, Episode, info_values
 from ppo_mpi.tasks.agents.games import Game, Outcome
 from ppo_mpi.tasks.agents.roster import Roster
 from ppo_mpi.tasks.gym.group import Seeds
-from ppo_mpi.tasks.gym.restore import (
-    KEPT_ACTIONS,
-    Unsaved,
-    load_states,
-    saved_states,
-    why_not_reenacted,
-)
+from ppo_mpi.tasks.gym.restore import KEPT_ACTIONS, load_states, saved_states, why_not_reenacted
 
 # In place of a slot of the pool: the policy that is being trained.
 LIVE = -1
@@ -46,17 +40,11 @@ class Match:
         # Each step's encoded actions, end to end; and each call, after how many of those it came.
         self._actions: list[tuple[float, ...]] = []
         self._calls: list[tuple[int, Call]] = []
-        self._unsaved: Unsaved | None = None
-        if not game.is_known:
-            with game.generators:
-                self._unsaved = Unsaved(game.env, game.generators, game.action_spaces())
 
     def begin(self, number: int, players: list[int]) -> None:
         self.number, self.players, self.length = number, players, 0
         self.earned, self.memory, self.info, self._actions = {}, {}, {}, []
         self._calls = [(-1, call) for _, call in self._calls]
-        if self._unsaved:
-            self._unsaved.begin()
         self.game.reset(self._seeds.of(self.index, number))
 
     def step(self, moves: Chosen) -> Outcome:
@@ -91,10 +79,10 @@ class Match:
     def state_dict(self) -> dict[str, Any]:
         game, state = self.game, {name: getattr(self, name) for name in _SAVED}
         state |= {"actions": self._actions, "calls": self._calls, "seen": self._roster.digest(game)}
-        if self._unsaved:
+        if game.unsaved:
             with game.generators:
                 state["layers"] = saved_states(game.env)
-            state |= {"unsaved": self._unsaved.state_dict(), "game": game.state_dict()}
+            state |= {"unsaved": game.unsaved.state_dict(), "game": game.state_dict()}
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> str | None:
@@ -102,8 +90,8 @@ class Match:
         game, calls = self.game, list(state["calls"])
         while calls and calls[0][0] < 0:
             self.call(calls.pop(0)[1])
-        if unsaved := self._unsaved if "unsaved" in state else None:
-            self.begin(state["number"], state["players"])  # a first reset may start a simulator
+        if unsaved := game.unsaved if "unsaved" in state else None:
+            game.reset(game.generators.seed)  # its first reset, which may start a simulator
             unsaved.rewind(state["unsaved"])
 
         def arrives() -> bool:

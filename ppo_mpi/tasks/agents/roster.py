@@ -12,6 +12,7 @@ from gymnasium import Space, spaces
 
 from ppo_mpi.base.encoding import Arrays
 from ppo_mpi.base.streams import policy_seed
+from ppo_mpi.base.trees import on_host
 from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
@@ -152,7 +153,7 @@ class CentralView:
         try:
             if not callable(game.env.unwrapped.state):  # a game may keep its board under that name
                 raise NotImplementedError
-            state = np.asarray(game.env.state())
+            state = np.asarray(on_host(game.env.state()))
             self.space = getattr(game.env, "state_space", None) or spaces.Box(
                 -np.inf, np.inf, state.shape
             )
@@ -169,7 +170,7 @@ class CentralView:
 
     def __call__(self, game: Game) -> Any:
         if not self._codecs:
-            return game.env.state()
+            return on_host(game.env.state())
         seen = game.observations()
         return np.concatenate(
             [
@@ -259,7 +260,7 @@ def _mask(sight: Sight, action: ActionCodec) -> np.ndarray:
         with game.generators:
             mask = game.masks.of(game.agents[sight.agent], action)
     else:
-        mask = action.flat_mask(info.get(MASK_KEY))
+        mask = action.flat_mask(on_host(info.get(MASK_KEY)))
     if len(mask) != action.logits:
         raise _breach(sight, f"has a mask of {len(mask)} entries, for {action.logits} actions")
     return mask

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ppo_mpi.base.messages import log
 from ppo_mpi.base.ram import typical_growth
 from ppo_mpi.config.effects import check_kind
 from ppo_mpi.config.naming import name_of
@@ -30,6 +31,7 @@ from ppo_mpi.tasks.agents.roster import OpponentPool, Roster, SeparateBackends
 from ppo_mpi.tasks.agents.trial import try_seeding
 from ppo_mpi.tasks.backends import choose_backend
 from ppo_mpi.tasks.footprint import Footprint
+from ppo_mpi.tasks.gym.checks import scale_warnings
 from ppo_mpi.tasks.gym.group import Seeds
 
 # Less growth of the process, as one game is made, may be its allocator's.
@@ -59,9 +61,7 @@ class AgentsTask(ActorCriticTask):
             self._footprints[policy] = Footprint(spec.config, spec.codecs, samples)
             self._footprints[policy].env_bytes = grown if grown > _LARGE_GAME else 0
         self.check_memory(state.plan)
-        is_tried = config.check_env == "always" or (
-            config.check_env == "auto" and not game.is_known
-        )
+        is_tried = config.check_env == "always" or (config.check_env == "auto" and game.unsaved)
         if is_tried and world.is_root and not state.iteration:
             try_seeding(self._viewed_game, roster, seed, config.check_env == "auto")
         # Each trial builds a network, so policies with equal spaces share one.
@@ -114,6 +114,8 @@ class AgentsTask(ActorCriticTask):
         self._pool.follow()
         if config.self_play and state.iteration % config.pool_every == 0:
             self._pool.add(self._backends)
+        if self._world.is_root:
+            self._warn_of_scales()
         self._look_for_contest()
         if self._is_contest and not state.plan.eval_every:
             state.best_return = None  # so the latest policy is the best
@@ -135,6 +137,12 @@ class AgentsTask(ActorCriticTask):
     def close(self) -> None:
         for collector in self.collectors:
             collector.close()
+
+    def _warn_of_scales(self) -> None:
+        for policy, (scales, latest) in self.collectors[0].scales.items():
+            codec = self._specs[policy].codecs.observation
+            for text in scale_warnings(scales, latest, self.policies[policy], self.config, codec):
+                log.warning(text)
 
     def _look_for_contest(self) -> None:
         """Where one agent's gain is another's loss, their mean return says nothing of skill."""

@@ -3,6 +3,7 @@
 import numpy as np
 import pyspiel
 import pytest
+import torch
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 from pettingzoo.utils import conversions, wrappers
@@ -166,6 +167,28 @@ def test_an_agent_that_leaves_with_no_reward_counts_in_the_return_also_after_a_r
     assert (result["episode_return"], result["episode_return/c"]) == ((12 + 102 + 0) / 3, 0)
     assert_same_run("whole", "parts")
     assert evaluate_policy("parts", 1, env=Unpaid)["returns"] == [38]
+
+
+def graded(values):
+    return torch.tensor(values, dtype=torch.float32, requires_grad=True) * 1
+
+
+class InTensors(ByAgent):
+    def step(self, actions):
+        obs, rewards, *flags, infos = super().step(actions)
+        obs, rewards = ({a: graded(own) for a, own in each.items()} for each in (obs, rewards))
+        return obs, rewards, *({a: torch.tensor(f) for a, f in own.items()} for own in flags), infos
+
+    def action_masks(self):
+        return torch.tensor(np.array([self.legal(agent) for agent in self.agents]))
+
+    def state(self):
+        return graded([self.time])
+
+
+@pytest.mark.parametrize("env", [InTensors, lambda: conversions.parallel_to_aec(InTensors())])
+def test_a_game_may_return_tensors(env):
+    assert tiny("run", env=env, central_critic=True, total_steps=128).fit()["episode_return"] == 3
 
 
 class NeverTold(Scripted):

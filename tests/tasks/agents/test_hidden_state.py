@@ -17,12 +17,18 @@ from tests.support.runs import assert_same_run, rows, tiny
 
 # Rollouts end in mid-game, and several games pass before the stop.
 SMALL = {"num_envs": 2, "rollout_steps": 9, "batch_size": 8, "epochs": 1, "total_steps": 90}
-TICKS = itertools.count()
+TICKS, DICE = itertools.count(), np.random.default_rng(0)
 
 
 class Unseeded(Meadow):
     def reset(self, seed=None, options=None):
         return super().reset()
+
+
+class Rolling(Meadow):
+    def step(self, actions):
+        self.bonus = DICE.random()
+        return super().step(actions)
 
 
 class Dealt(Nim):
@@ -95,7 +101,9 @@ def converted():
     return wrappers.OrderEnforcingWrapper(conversions.parallel_to_aec_wrapper(game))
 
 
-@pytest.mark.parametrize("env", [Windy, Unseeded, Dealt, Remembering, Sampling, Saving, converted])
+@pytest.mark.parametrize(
+    "env", [Windy, Unseeded, Rolling, Dealt, Remembering, Sampling, Saving, converted]
+)
 def test_a_run_repeats_and_resumes_exactly(env, capsys):
     def grow(trainer, epoch, total_step):
         if epoch == 1:

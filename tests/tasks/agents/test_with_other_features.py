@@ -63,6 +63,21 @@ def test_a_warm_start_says_when_it_drops_a_policy_and_names_a_flag_that_helps(ca
         tiny("other", env=Meadow, warm_start="apart").fit()
 
 
+def test_evaluation_follows_a_call_that_changes_the_game():
+    trainer = tiny("run", env=Meadow, eval_every=128, eval_episodes=2, total_steps=256)
+    trainer.fit(lambda *_: trainer.call_envs("set_bonus", 100))
+    before, after = (row["eval_return"] for row in rows("run", "metrics"))
+    # The foxes live for 7 and 6 steps, and the hare for 1 to 7.
+    assert before < 10 < 450 < after
+    assert evaluate_policy("run", 2, best=True)["mean_return"] > 450
+
+
+def test_rewards_that_are_too_large_to_learn_from_earn_a_warning(capsys):
+    trainer = tiny("run", env=Meadow, total_steps=256)
+    trainer.fit(lambda *_: trainer.call_envs("set_bonus", 1e6))
+    assert "Rewards of 100,000 or more" in capsys.readouterr().err
+
+
 def test_an_evaluation_in_other_spaces_is_refused():
     class Wide(Meadow):
         def action_space(self, agent):
