@@ -96,6 +96,8 @@ def _learn(run: Run, callback: AfterStep) -> Generator[Row, None, bool]:
             pulse.stage = None
             callback()
             pulse.stage = IN_UPDATE
+            for learner in learners.values():
+                learner.follow()
         if is_long:
             run.steering.look()
 

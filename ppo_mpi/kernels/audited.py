@@ -28,7 +28,7 @@ class AuditedBackend(FusedBackend):
         """Raises an Obstacle if the kernels cannot run the model. `shards` act together."""
         config, self._spec, self._shards = spec.config, spec, shards
         self._code: UserCode | None = None
-        self._patches, self._reason = watch_for_patches(), ""
+        self._patches, self._reason = watch_for_patches(in_classes=True), ""
         # Once the kernels have stepped aside.
         self.plain: TorchBackend | None = None
         if config.model or config.has_loss_hook or config.optimizer != "adam":
@@ -54,14 +54,14 @@ class AuditedBackend(FusedBackend):
             self.plain.follow()
             self.size = self.plain.size
             return False
-        if self._patches.has_changed():
-            self._patches = watch_for_patches()
+        has_changed = bool(self._code and self._code.has_changed())
+        if has_changed or self._patches.has_changed():
+            self._patches = watch_for_patches(in_classes=not self._code)
             if path := edited_file():
                 self.step_aside(f"{path} was patched")
-        if not (self._code and self._code.has_changed()):
-            return False
-        self.audit()
-        return True
+        if has_changed:
+            self.audit()
+        return has_changed
 
     def audit(self, share: Tree | None = None, plan: Config | None = None) -> None:
         if self._code and not self.plain:
@@ -162,4 +162,6 @@ class AuditedBackend(FusedBackend):
     def _share_memory_with(self, code: "UserCode") -> "UserCode":
         code.share(super().vectors(), self._model.normalizer)
         self._code, self._is_shared = code, True
+        if not edited_file():  # or else the earlier watch has yet to tell of it
+            self._patches = watch_for_patches(in_classes=False)
         return code

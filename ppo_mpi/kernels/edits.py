@@ -34,12 +34,15 @@ def edited_file() -> str | None:
     return None
 
 
-def watch_for_patches() -> Watch:
+def watch_for_patches(in_classes: bool) -> Watch:
+    """A watch of the network sees its classes, and so this one can leave them out."""
     watch = Watch()
     watch.add_fact(lambda: list(map(sys.modules.__contains__, _MODULES)))
     for name in filter(sys.modules.__contains__, _MODULES):
-        for _, space in _spaces(vars(sys.modules[name])):
-            watch.add(space, _public(space))
+        for owner, space in _spaces(vars(sys.modules[name])):
+            for key in _public(space) if in_classes or not owner else ():
+                if isinstance(space[key], (FunctionType, float, tuple)):
+                    watch.add_entry(space, key)
     return watch
 
 

@@ -22,14 +22,12 @@ IMPLIED = tuple(f"__{name}__" for name in _UNSAID)
 # Of their functions' globals only data is followed, since their code leads everywhere.
 _LIBRARIES = {"torch", "numpy", "ppo_mpi", *sys.stdlib_module_names}
 _NEVER_ENTERED = "torch", "numpy", "sys"
-# A layer fills these and never replaces them, so only their contents are watched.
-_TABLES_OF_TORCH: tuple[str, ...] = "_modules", "_parameters", "_buffers", "_forward_hooks"
-_TABLES_OF_TORCH += (
-    "_forward_pre_hooks",
-    "_backward_hooks",
-    "_backward_pre_hooks",
-    "_is_full_backward_hook",
-)
+# A torch layer fills these and never replaces them, so only their contents are watched.
+_KEPT = {"_modules", "_parameters", "_buffers"}
+_KEPT |= {f"_{way}{when}_hooks" for way in ("forward", "backward") for when in ("", "_pre")}
+# These change only along with its hooks.
+_IGNORED = {"_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs"}
+_IGNORED |= {"_forward_hooks_always_called", "_is_full_backward_hook"}
 _INNER = "__func__", "__self__", "fget", "func", "args", "keywords"
 _WRAPPERS = MethodType, staticmethod, classmethod, property, partial
 _FIXED = type(None), int, float, str, bytes, np.generic, ModelSpec, ObservationCodec
@@ -98,7 +96,7 @@ class _Walk:
             for space, done in self._spaces:
                 for name in (self._names & space.keys()) - done:
                     done.add(name)
-                    is_kept = name.startswith(_TABLES_OF_TORCH)
+                    is_kept = name in _KEPT
                     waiting.append(space[name] if is_kept else self._watch.add_entry(space, name))
 
     def _inside(self, value: Any) -> list[Any]:
@@ -130,7 +128,7 @@ class _Walk:
         kinds = [kind for kind in kinds if kind.__module__ != "builtins"]
         if hasattr(value, "__dict__") and type(value) is not OrderedDict:
             self._watch.add(vars(value))
-            self._spaces.append((vars(value), set()))
+            self._spaces.append((vars(value), set(_IGNORED)))
         members = [m for kind in kinds if "__slots__" in vars(kind) for m in vars(kind).values()]
         slots = [member.__name__ for member in members if type(member) is MemberDescriptorType]
         return kinds + [self._read(value, name) for name in slots]

@@ -122,7 +122,6 @@ class Learner:
         waits = plan.device == "cpu" or plan.target_kl is not None
         has_kl_limit = self._starts_apart or plan.target_kl is not None
         watches_kl = in_policy_phase and waits and has_kl_limit
-        self.follow()
         if plan.has_ewma and not self.policy.ewma_weight:  # the moving average starts here
             context.backend.load_vectors({"proximal": context.backend.vectors()["weights"]})
             self.policy.ewma_weight = 1.0
@@ -148,7 +147,6 @@ class Learner:
                     return losses, False
             if after_step:
                 after_step()
-                self.follow()
             return losses, state.out_of_grad_steps
 
         gen = partial(minibatch_gen, prefetch=plan.prefetch, constant=True)
