@@ -87,6 +87,11 @@ class Generators:
         elif generator := _torch_generator():
             generator.manual_seed(self.seed + 1)  # with NumPy's seed it would draw NumPy's bits
 
+    def reseed(self, seed: int) -> None:
+        """Inside its own block: go on as new ones of that seed would."""
+        self.seed, self._seeded = seed, {}
+        _seed_all(seed)
+
     def share(self, generators: Sequence[Any]) -> None:
         """From now on, these too have a state of their own in this one's blocks."""
         with Generators(0):  # so that this one is not in use

@@ -6,7 +6,7 @@
 import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import lru_cache, partial
 from operator import itemgetter
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -16,7 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from ppo_mpi.base.generators import Generators
-from ppo_mpi.base.streams import KEY_STRIDE, borrowed_global_generators, derived_seed
+from ppo_mpi.base.streams import (
+    KEY_STRIDE,
+    borrowed_global_generators,
+    derived_seed,
+    generators_used_since,
+    global_generators,
+)
 from ppo_mpi.base.trees import Tree, tree_map
 from ppo_mpi.config.options import Config
 from ppo_mpi.learn.losses import Loss
@@ -121,8 +127,9 @@ class Autograd(Generic[M]):
         self.module, self.device = module.to(device), device
         self._steps_at_once = steps_at_once
         self._bf16 = config.precision == "bf16"
-        self._has_user_code = bool(config.model or config.has_loss_hook)
-        self._always_draws = self._draws = self._has_user_code or not config.has_log_std
+        # Users' code may draw from any of the global generators.
+        self._generators = Generators(0) if config.model or config.has_loss_hook else None
+        self._always_draws = self._draws = bool(self._generators) or not config.has_log_std
         # Hooks' parameters follow the network's in the flat vector.
         self.hooks = hooks_for(config, device)
         owners = nn.ModuleDict({"network": module} | self.hooks)
@@ -233,9 +240,14 @@ class Autograd(Generic[M]):
 
     @contextmanager
     def drawing(self, key: int) -> Iterator[None]:
-        """For a pass that learns. Generators read only 32 bits of a seed, so the key is hashed."""
+        """Seeds all generators. They read only 32 bits of a seed, so the key is hashed."""
         seed = zlib.crc32(key.to_bytes(16))
-        with Generators(seed) if self._has_user_code else nullcontext(), self._seeded(seed):
+        with ExitStack() as undo:
+            if self._generators:
+                undo.enter_context(self._generators)
+                self._generators.reseed(seed)
+            if not self._generators or self.device.type != "cpu":
+                undo.enter_context(self._seeded(seed))
             yield
 
     def _refit(self, places: Places | None) -> None:
@@ -316,6 +328,8 @@ class TorchBackend(Autograd[ActorCritic]):
             super().__init__(ActorCritic(spec), config, device, steps_at_once(spec))
         if not (spec.has_user_code or has_images):
             self.load_tensors(self.tensors() | initial_tensors(spec))
+        # Seeding the other generators too would slow every model's acting.
+        self._draws_beyond_torch = bool(config.model) and _draws_beyond_torch(self.module)
         self._edits.note_settings()
         # What `passes` needs to know of the rank's shards.
         self._layout = None
@@ -334,7 +348,8 @@ class TorchBackend(Autograd[ActorCritic]):
         if self._layout and self._draws:  # shards that act together have one key, of any of them
             key = zlib.crc32((next(iter(obs.values())) if noise is None else noise).tobytes())
         # Inference mode is quicker, but what a user's model caches under it cannot be trained on.
-        with torch.no_grad() if self._draws else torch.inference_mode(), self._seeded(key):
+        seeding = self.drawing(key) if self._draws_beyond_torch else self._seeded(key)
+        with torch.no_grad() if self._draws else torch.inference_mode(), seeding:
             inputs = {name: copy(array) for name, array in obs.items()}
             with self.autocast():
                 params, value, _, _, state = module(inputs, tree_map(copy, memory))
@@ -371,6 +386,16 @@ class TorchBackend(Autograd[ActorCritic]):
     def set_normalizer(self, mean: np.ndarray, scale: np.ndarray) -> None:
         self.module.obs_mean.copy_(torch.as_tensor(mean))
         self.module.obs_scale.copy_(torch.as_tensor(scale))
+
+
+def _draws_beyond_torch(network: ActorCritic) -> bool:
+    codec, device = network.spec.codecs.observation, network.obs_mean.device
+    obs = {image.key: torch.zeros(2, *image.shape, device=device) for image in codec.images}
+    obs |= {"vector": torch.zeros(2, codec.features, device=device)} if codec.features else {}
+    with torch.no_grad(), borrowed_global_generators(0):
+        before = global_generators()
+        network.trunk.encoder(network.inputs(obs))
+        return bool(set(generators_used_since(before)) - {"torch"})
 
 
 class Pass(NamedTuple):

@@ -1,5 +1,7 @@
 """What a callback does to `trainer.model` holds: in training, on resume and in the policy file."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from torch import nn
 
 from ppo_mpi import UsageError, load_policy
 from tests.support import edits
-from tests.support.edits import CHANGES, OF_SWITCHED, WRITES, at_step, own, trained, weights
+from tests.support.edits import CHANGES, OF_SWITCHED, WRITES, at_step, own, trained
 from tests.support.runs import assert_same_run
 
 
@@ -109,6 +111,10 @@ def test_a_model_that_mixes_the_rows_of_a_batch_is_refused(layer):
         trained("run", model=lambda *spaces: Mixing(layer()))
 
 
-def test_a_model_that_draws_noise_for_each_row_is_not_taken_to_mix_them():
-    noisy = trained("run", model=lambda *spaces: Mixing(torch.randn_like), total_steps=32)
-    assert np.isfinite(weights(noisy)).all()
+def test_a_model_that_draws_noise_from_any_generator_is_seeded_and_not_taken_to_mix_rows():
+    def noise(x):
+        return torch.randn_like(x) + np.random.normal() + random.random()
+
+    for run in "first", "second":
+        trained(run, model=lambda *spaces: Mixing(noise), total_steps=64)
+    assert_same_run("first", "second")
