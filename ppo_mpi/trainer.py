@@ -63,8 +63,7 @@ def _collect(run: Run, steps: int) -> dict[str, Report]:
     state, world, began = run.state, run.world, perf_counter()
     waited = world.pulse.seconds_waited
     state.iteration, world.pulse.stage = state.iteration + 1, IN_ROLLOUT
-    for learner in run.learners.values():
-        learner.follow()
+    run.follow()
     rollouts: list[Rollout] = []
     with ExitStack() as stale:
         for learner in run.learners.values() if state.plan.staleness else ():
@@ -74,6 +73,7 @@ def _collect(run: Run, steps: int) -> dict[str, Report]:
     run.logs.seconds_collecting = perf_counter() - began - (world.pulse.seconds_waited - waited)
     run.logs.seconds_in_env = sum(rollout.seconds_in_env for rollout in rollouts)
 
+    run.follow()
     reports: dict[str, Report] = {}
     for name, learner in run.learners.items():
         own = [rollout for rollout in rollouts if rollout.policy == name]
@@ -96,8 +96,7 @@ def _learn(run: Run, callback: AfterStep) -> Generator[Row, None, bool]:
             pulse.stage = None
             callback()
             pulse.stage = IN_UPDATE
-            for learner in learners.values():
-                learner.follow()
+            run.follow()
         if is_long:
             run.steering.look()
 
@@ -186,6 +185,7 @@ class Trainer:
         )
         self._task: Task | None = None
         self._summary: Row | None = None
+        self._yields_to_user = True
         self._caller = Caller(self, Trainer, to_start, options) if to_start else None
 
     def fit(self, callback: Callback | None = None) -> Row:
@@ -195,6 +195,7 @@ class Trainer:
         """
         if self._caller:
             self._caller.in_step = False
+        self._yields_to_user = False
         for _ in self.fitter(callback):
             pass
         return self._summary or {}
@@ -219,6 +220,8 @@ class Trainer:
                     if STOP_SIGNALS.insisted:
                         raise
                     pending.left = True
+                if self._yields_to_user:
+                    run.follow()
         self._summary = run.logs.summary
 
     def set_params(self, **values: Any) -> None:

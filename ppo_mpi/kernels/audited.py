@@ -97,7 +97,7 @@ class AuditedBackend(FusedBackend):
     def act(
         self, obs: Observations, noise: np.ndarray | None, memory: np.ndarray | None, key: int
     ) -> Acted:
-        return (self.plain or super()).act(obs, noise, memory, key)
+        return self._playing().act(obs, noise, memory, key)
 
     def infer(self, rows: Tree, *names: str, vector: str = "weights") -> dict[str, np.ndarray]:
         if self.plain:
@@ -105,7 +105,7 @@ class AuditedBackend(FusedBackend):
         return super().infer(rows, *names, vector=vector)
 
     def score(self, obs: Observations, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return (self.plain or super()).score(obs, action)
+        return self._playing().score(obs, action)
 
     def gradients(
         self, shares: Sequence[Tree], plan: Config, outs: Sequence[Vector], keys: Sequence[int]
@@ -129,19 +129,19 @@ class AuditedBackend(FusedBackend):
         return norm
 
     def set_normalizer(self, mean: np.ndarray, scale: np.ndarray) -> None:
-        (self.plain or super()).set_normalizer(mean, scale)
+        self._playing().set_normalizer(mean, scale)
 
     def vectors(self) -> dict[str, np.ndarray]:
-        return (self._code.plain if self._code else super()).vectors()
+        return self._holding().vectors()
 
     def load_vectors(self, vectors: dict[str, np.ndarray]) -> None:
-        (self.plain or super()).load_vectors(vectors)
+        self._playing().load_vectors(vectors)
 
     def tensors(self) -> dict[str, np.ndarray]:
-        return (self._code.plain if self._code else super()).tensors()
+        return self._holding().tensors()
 
     def load_tensors(self, tensors: dict[str, np.ndarray]) -> None:
-        (self._code.plain if self._code else super()).load_tensors(tensors)
+        self._holding().load_tensors(tensors)
 
     def state_dict(self) -> dict[str, Any]:
         state = self._code.plain.state_dict() if self._code else {}
@@ -153,6 +153,13 @@ class AuditedBackend(FusedBackend):
         if "stepped_aside" in state:
             self.step_aside(state["stepped_aside"])
         self.follow()
+
+    def _playing(self) -> Any:
+        return self.plain or super()
+
+    def _holding(self) -> Any:
+        """The torch modules, where there are any, have the last word on the weights."""
+        return self._code.plain if self._code else super()
 
     def _built_code(self) -> "UserCode":
         from ppo_mpi.kernels.user_code import UserCode

@@ -124,8 +124,8 @@ class _Walk:
         return found + self._with_attributes(value)
 
     def _with_attributes(self, value: Any) -> list[Any]:
-        kinds = value.__mro__[1:] if isinstance(value, type) else type(value).__mro__
-        kinds = [kind for kind in kinds if kind.__module__ != "builtins"]
+        order = value.__mro__[1:] if isinstance(value, type) else type(value).__mro__
+        kinds = [kind for kind in order if kind.__module__ != "builtins"]
         if hasattr(value, "__dict__") and type(value) is not OrderedDict:
             self._watch.add(vars(value))
             self._spaces.append((vars(value), set(_IGNORED)))

@@ -104,7 +104,6 @@ class Learner:
 
     def next_epoch(self) -> EpochData | None:
         """Collective. None once the iteration has no more."""
-        self.follow()
         while (epoch := next(self._phase, None)) is None:
             if (phase := next(self._phases, None)) is None:
                 return None

@@ -94,6 +94,11 @@ class Run:
             finally:
                 start.out = self._folder.out if self._folder else start.out
 
+    def follow(self) -> None:
+        """After user code has run: take up what it did to the models."""
+        for learner in self.learners.values():
+            learner.follow()
+
     def call_envs(self, call: Call) -> None:
         def call_each() -> None:
             for collector in self.task.collectors:

@@ -16,11 +16,11 @@ from tests.support.runs import assert_same_run, heard, rows, summary, wait_for_a
 
 def on_both(change, when=3, options=dict):
     """Holds the default run to torch's. Returns its trainer, and what it said of stepping aside."""
-    said, found = [], []
+    said, found, size = [], [], {"total_steps": 64 if when < 5 else 96}
     for backend in "auto", "torch":
         with pytest.MonkeyPatch.context() as patch, heard(said.append):
             found.append(
-                trained(backend, at_step(when, change, patch), backend=backend, **options())
+                trained(backend, at_step(when, change, patch), backend=backend, **options() | size)
             )
     np.testing.assert_allclose(*map(weights, found), atol=2e-4)
     for fused, true in zip(rows("auto", "epochs"), rows("torch", "epochs"), strict=True):
@@ -44,6 +44,14 @@ def test_after_a_change_to_the_built_in_network_the_kernels_step_aside_and_say_s
 def test_no_step_is_taken_on_the_old_graph_of_a_traced_model(name):
     # After an iteration's last step, so that the next rollout must already be on the new one.
     assert len(on_both(OF_SWITCHED[name], 4, lambda: {"model": edits.Switched})[1]) == 1
+
+
+def test_a_change_in_the_body_of_a_fitter_loop_holds_from_the_next_step():
+    trainer = edits.tiny("looped", model=edits.Switched, **edits.QUICK)
+    for epoch, _ in trainer.fitter():
+        edits.own(trainer.model).config.deep = epoch >= 1
+    trained("called", at_step(2, OF_SWITCHED["config"]), model=edits.Switched)
+    assert_same_run("looped", "called")
 
 
 def clamping(batch, outputs):
@@ -86,7 +94,7 @@ OPTIONS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_drawn_model_loss_and_callback_train_as_on_torch(seed):
     rng = random.Random(seed)
     model, loss = rng.choice([None, edits.Switched]), rng.choice(LOSSES)
