@@ -146,20 +146,34 @@ class UserCode:
         rows = {name: field for name, field in rows.items() if name != "importance"}
         for name in "d_logp", "d_value":
             rows[name] = rng.standard_normal(shape, np.float32) * rows.get("valid", True)
-        found, true = np.empty((2, self.graph.size), np.float32)
-        kernels([rows], plan, [found], [0])
-        loss = self.plain.loss
+        kernels([rows], plan, [found := np.empty(self.graph.size, np.float32)], [0])
+        true = self._plain_gradient(rows, plan)
+        if not self._first_beyond(found - true, true, 0 * true):
+            return None
+        # Rounding weighs more where the policy is sharp. A nudge to the inputs tells how much.
+        obs = rows["obs"] | {"vector": rows["obs"]["vector"] * np.float32(1 + 1e-5)}
+        nudged = self._plain_gradient(rows | {"obs": obs}, plan)
+        return self._first_beyond(found - true, true, nudged - true)
+
+    def _first_beyond(self, error: np.ndarray, true: np.ndarray, slack: np.ndarray) -> str | None:
+        if not np.isfinite(floor := 1e-4 * np.abs(true).max()):  # such a step is skipped
+            return None
+        errors, sizes, slacks = (
+            {name: np.abs(part).max(initial=0) for name, part in self.graph.views(flat).items()}
+            for flat in (error, true, slack)
+        )
+        return next(
+            (n for n in errors if not errors[n] <= 3e-3 * sizes[n] + slacks[n] + floor), None
+        )
+
+    def _plain_gradient(self, rows: Tree, plan: Config) -> np.ndarray:
+        out, loss = np.empty(self.graph.size, np.float32), self.plain.loss
         self.plain.loss = cast(Any, partial(_with_stand_ins, loss.without_hooks))
         try:
-            self.plain.gradient(self.plain.copied(rows), plan, true, 0)
+            self.plain.gradient(self.plain.copied(rows), plan, out, 0)
         finally:
             self.plain.loss = loss
-        floor = 1e-4 * np.abs(true).max()
-        for name, error in self.graph.views(found - true).items() if np.isfinite(floor) else ():
-            expected = true[self.graph.starts[name] :][: error.size]
-            if not np.abs(error).max(initial=0) <= 3e-3 * np.abs(expected).max(initial=0) + floor:
-                return name
-        return None
+        return out
 
     def _traced(self) -> dict[str, Encoded]:
         names = {id(tensor): name for name, tensor in self._trained.items()}

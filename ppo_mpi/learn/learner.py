@@ -29,7 +29,7 @@ Row = dict[str, Any]
 # it comes from the kernels.
 TRAILER = 5
 # Iterations between audits that nothing has called for.
-AUDIT_EVERY = 100
+AUDIT_EVERY = 256
 MAX_SKIPS_IN_A_ROW = 5
 # Columns that all policies' rows have alike; and those that are not joined by a mean.
 _COMMON = ("epoch", "iteration", "env_steps")
