@@ -124,7 +124,8 @@ def _objects_behind(hook: Any) -> Iterator[Any]:
 
 
 def _is_module(thing: Any) -> bool:
-    return "torch" in sys.modules and isinstance(thing, sys.modules["torch"].nn.Module)
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(thing, torch.nn.Module)
 
 
 def _modules_behind(hook: Any) -> Iterator["nn.Module"]:
