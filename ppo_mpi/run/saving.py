@@ -282,7 +282,7 @@ class Saver:
         """All of a checkpoint but its shards."""
         policies, user_state = self._learners_state(), {}
         for key, value in self._state.user_state.items():
-            if isinstance(value, _HANDLES):
+            if isinstance(value, _HANDLES) or type(value) is object:
                 log.warning(f"user_state[{key!r}] is a handle, which a resume must make again.")
             else:
                 user_state[key] = _packed(value, f"user_state[{key!r}]")

@@ -55,7 +55,9 @@ def test_tails_bootstrap_from_their_own_observation_and_torch_values_each_shard_
         return SimpleNamespace(value=obs["vector"][:, 0])
 
     seen = {"vector": np.array([[10.0], [20.0], [30.0]])}
-    tails = Tails(SimpleNamespace(act=act), np.array([0, 4, 8]), seen)
+    tails = Tails(
+        SimpleNamespace(act=act, is_compiled=backend == "fused"), np.array([0, 4, 8]), seen
+    )
     tracks = tracks_of("t. ", ".. ", "...", shards=2, tails=tails)
     even, odd = build_rollouts(tracks, Config(backend=backend))
     assert even.steps["next_value"].tolist() == [10, 3, 0, 8, 9, 30]

@@ -18,7 +18,7 @@ TIMEOUT = 3
 def stuck_job(fault, index, ranks):
     kwargs = f"fault={fault}", f"index={index}"
     flags = tiny_flags(env="tests.support.faulty:Faulty", env_kwargs=kwargs, timeout=TIMEOUT)
-    flags += ["--shards", ranks]
+    flags += ["--shards", ranks or 1]
     result = command("train", "--out", "run", "--checkpoint-every=1", *flags, ranks=ranks, status=1)
     assert re.search(rf'faulty.py", line \d+,? in {fault}', result.stderr), result.stderr
     return result.stderr

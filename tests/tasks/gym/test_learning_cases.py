@@ -99,7 +99,7 @@ def test_log_probabilities_are_those_of_the_unclipped_action(monkeypatch):
 
 def test_advantages_are_standardised_over_all_shards_together(monkeypatch):
     shares = watch_the_loss(monkeypatch)
-    tiny("run", shards=3, **ONE_STEP).fit()
+    tiny("run", **ONE_STEP | {"shards": 3}).fit()
     advantage = np.concatenate([share["advantage"] for share in shares])
     assert (advantage.mean(), advantage.std()) == pytest.approx((0, 1), abs=1e-5)
     assert max(abs(share["advantage"].mean()) for share in shares) > 0.01
