@@ -50,6 +50,7 @@ if __name__ == "__main__":
         env="Pendulum-v1",
         distribution=BetaHead,
         num_envs=32,
+        shards=1,  # a distribution of your own acts shard by shard, and this is one process
         rollout_steps=64,
         batch_size=256,
         epochs=6,

@@ -11,7 +11,7 @@ RECALL = {
     **{"num_envs": 64, "rollout_steps": 9, "chunk_steps": 9, "batch_size": 288, "epochs": 3},
     **{"lr": 1e-2, "memory_size": 16, "networks": "shared", "total_steps": 576 * 16},
 }
-PIXELS = QUICK | {"lr": 5e-4, "epochs": 2, "ent_coef": 0.05, "total_steps": 256 * 10}
+PIXELS = QUICK | {"lr": 5e-4, "epochs": 2, "ent_coef": 0.05, "total_steps": 256 * 10, "shards": 1}
 PICTURES = partial(Spot, 12)
 
 
