@@ -8,7 +8,8 @@ import hashlib
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, partial
+from itertools import filterfalse
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -18,7 +19,7 @@ from ppo_mpi.kernels.watch import Watch
 # Once the kernels equal an edited file again, or the option that you added has `fused=False`, put
 # its new digest here: `python -m ppo_mpi.kernels.edits` prints them.
 DIGESTS = {
-    "learn.losses": "7a91b703fda2",
+    "learn.losses": "cadb892019a2",
     "nets.distributions": "598a3311ce0c",
     "nets.actor_critic": "fe78918caa04",
     "nets.layers": "93657496642e",
@@ -37,7 +38,8 @@ def edited_file() -> str | None:
 def watch_for_patches(in_classes: bool) -> Watch:
     """A watch of the network sees its classes, and so this one can leave them out."""
     watch = Watch()
-    watch.add_fact(lambda: list(map(sys.modules.__contains__, _MODULES)))
+    for name in filterfalse(sys.modules.__contains__, _MODULES):
+        watch.add_fact(partial(sys.modules.__contains__, name))
     for name in filter(sys.modules.__contains__, _MODULES):
         for owner, space in _spaces(vars(sys.modules[name])):
             for key in _public(space) if in_classes or not owner else ():

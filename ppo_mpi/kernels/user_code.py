@@ -9,7 +9,6 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ppo_mpi.base.trees import Tree, tree_map
 from ppo_mpi.config.options import Config
@@ -18,7 +17,7 @@ from ppo_mpi.kernels.tracing import check_no_hooks, structure, trace
 from ppo_mpi.kernels.watch import IMPLIED, Watch
 from ppo_mpi.nets.backend import Obstacle, Sums, lacks_proximal
 from ppo_mpi.nets.network import Encoded, ModelSpec, graph_of, observations
-from ppo_mpi.nets.torch_backend import TorchBackend
+from ppo_mpi.nets.torch_backend import TorchBackend, seed_of
 
 # The kernels' own `gradients`.
 Gradients = Callable[[Sequence[Tree], Config, Sequence[Any], Sequence[int]], list[Sums]]
@@ -116,18 +115,23 @@ class UserCode:
         keys: Sequence[int],
     ) -> list[Sums]:
         """Torch differentiates the user's terms by the outputs, and the kernels go on."""
-        seeded, rest = [], []
-        for share, key in zip(shares, keys, strict=True):
-            if lacks_proximal(share, plan):
-                share = share | {"logp_proximal": infer(share, "logp", vector="proximal")["logp"]}
-            batch, outputs = tree_map(torch.from_numpy, (share, infer(share, *self._outputs)))
-            inputs = {f"d_{name}": output.requires_grad_() for name, output in outputs.items()}
-            with torch.enable_grad(), self.plain.drawing(key):
-                terms = self.plain.loss.user_terms(batch, outputs, plan, _WithoutGraph())
+        seeded, rest, generators = [], [], self.plain.generators
+        assert generators
+        with torch.enable_grad(), generators:
+            for share, key in zip(shares, keys, strict=True):
+                if lacks_proximal(share, plan):
+                    share = share | {
+                        "logp_proximal": infer(share, "logp", vector="proximal")["logp"]
+                    }
+                batch = tree_map(torch.from_numpy, share)
+                outputs = tree_map(torch.from_numpy, infer(share, *self._outputs))
+                inputs = {f"d_{name}": output.requires_grad_() for name, output in outputs.items()}
+                generators.reseed(seed_of(key))
+                terms = self.plain.loss.user_terms(batch, outputs, plan, has_graph=False)
                 found = _gradients(terms, batch, inputs | self._trained)
-            seeds = {name: found.pop(name).contiguous().numpy() for name in inputs if name in found}
-            seeded.append(share | seeds)
-            rest.append((batch.get("valid"), terms, found))
+                seeds = {n: found.pop(n).contiguous().numpy() for n in inputs if n in found}
+                seeded.append(share | seeds)
+                rest.append((batch.get("valid"), terms, found))
         results = kernels(seeded, plan, outs, keys)
         for (_, sums), out, (valid, terms, found) in zip(results, outs, rest, strict=True):
             for name, gradient in found.items():  # of a hook's parameters, or of any that it reads
@@ -182,21 +186,11 @@ class UserCode:
 
     def _new_watch(self) -> Watch:
         watch = Watch()
-        watch.add_reach(self._module, [*IMPLIED, *_PARTS, "forward", "assess", "constrain"])
+        names = *IMPLIED, *_PARTS, "forward", "assess", "constrain"
+        watch.add_reach(self._module.modules(), names)
         for hook in self.plain.hooks.values():  # their code runs anyway
-            watch.add_reach(hook, _PARTS)
+            watch.add_reach(hook.modules(), _PARTS)
         return watch
-
-
-class _WithoutGraph(TorchFunctionMode):
-    """The kernels' outputs lack torch's graph of the network, so they have no derivatives."""
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
-            raise Obstacle("your loss takes a derivative itself")
-        return function(*args, **kwargs or {})
 
 
 def _with_stand_ins(built_in: Callable[..., Any], batch: Tree, outputs: Tree, plan: Config) -> Any:

@@ -6,9 +6,18 @@ A change only calls for the audit, which decides. So a watch may well see too mu
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
-from operator import call, getitem, is_
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from operator import attrgetter, call, getitem, is_
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
@@ -32,6 +41,9 @@ _INNER = "__func__", "__self__", "fget", "func", "args", "keywords"
 _WRAPPERS = MethodType, staticmethod, classmethod, property, partial
 _FIXED = type(None), int, float, str, bytes, np.generic, ModelSpec, ObservationCodec
 _MOST_BYTES, _MOST_ITEMS = 2**14, 2**12
+# A model may hold what leads to the whole process. The walk then keeps to what is nearest.
+_MOST_OBJECTS_A_LAYER = 128
+_FLAGS = attrgetter("requires_grad", "_backward_hooks")
 
 
 class Watch:
@@ -52,31 +64,33 @@ class Watch:
                 and all(map(is_, map(getitem, self._holders, self._keys), self._values))
                 and list(map(call, self._readers)) == self._facts
             )
-        except LookupError:
+        except Exception:  # a key is gone, or a user's container objects
             return True
 
     def add(self, holder: Any, keys: Iterable[Any] = ()) -> list[Any]:
         """A container's size, and its entries at `keys`, which are returned."""
-        if holder:
+        if size := len(holder):
             self._sized.append(holder)
-            self._sizes.append(len(holder))
+            self._sizes.append(size)
         else:
             self._empty.append(holder)
         return [self.add_entry(holder, key) for key in list(keys)]
 
     def add_entry(self, holder: Any, key: Any) -> Any:
-        self._holders.append(holder)
-        self._keys.append(key)
-        self._values.append(holder[key])
-        return self._values[-1]
+        # Some mappings make their values as they are read, which would always seem a change.
+        if (value := holder[key]) is holder[key]:
+            self._holders.append(holder)
+            self._keys.append(key)
+            self._values.append(value)
+        return value
 
     def add_fact(self, read: Callable[[], Any]) -> None:
-        self._readers.append(read)
         self._facts.append(read())
+        self._readers.append(read)
 
-    def add_reach(self, root: Any, names: Iterable[str]) -> None:
-        """All that `root` leads to by attributes of these names, or of names in the code met."""
-        _Walk(self, set(names)).start(root)
+    def add_reach(self, layers: Iterable[Any], names: Iterable[str]) -> None:
+        """What they lead to by attributes of these names, or of names in the code met."""
+        _Walk(self, set(names)).start(deque(layers))
 
 
 class _Walk:
@@ -86,18 +100,22 @@ class _Walk:
         # Each object's attributes, with the names among them that are watched already.
         self._spaces: list[tuple[Any, set[str]]] = []
 
-    def start(self, root: Any) -> None:
-        waiting = [root]
-        while waiting:
-            while waiting:
-                if not isinstance(value := waiting.pop(), _FIXED) and id(value) not in self._seen:
-                    self._seen[id(value)] = value
+    def start(self, waiting: deque[Any]) -> None:
+        most = _MOST_OBJECTS_A_LAYER * len(waiting)
+        while waiting and len(self._seen) < most:
+            value = waiting.popleft()
+            if not issubclass(type(value), _FIXED) and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                with suppress(Exception):  # proxies and lazy objects may refuse any question
                     waiting += self._inside(value)
-            for space, done in self._spaces:
-                for name in (self._names & space.keys()) - done:
-                    done.add(name)
-                    is_kept = name in _KEPT
-                    waiting.append(space[name] if is_kept else self._watch.add_entry(space, name))
+            if not waiting:
+                waiting += self._named_attributes()
+
+    def _named_attributes(self) -> Iterator[Any]:
+        for space, done in self._spaces:
+            for name in sorted((self._names & space.keys()) - done):
+                done.add(name)
+                yield space[name] if name in _KEPT else self._watch.add_entry(space, name)
 
     def _inside(self, value: Any) -> list[Any]:
         watch, kind = self._watch, type(value)
@@ -110,9 +128,11 @@ class _Walk:
         if isinstance(value, _WRAPPERS):
             return [getattr(value, name, None) for name in _INNER]
         if isinstance(value, sys.modules["torch"].Tensor):
-            if not value.is_sparse:
-                watch.add_fact(partial(_tensor_facts, value))
-            return []
+            watch.add_fact(partial(_FLAGS, value))
+            watch.add_fact(value.data_ptr)
+            if value.ndim > 1:  # its transpose has the same address
+                watch.add_fact(value.is_contiguous)
+            return [value._backward_hooks]
         if kind is np.ndarray and value.nbytes <= _MOST_BYTES:
             watch.add_fact(value.tobytes)
         elif isinstance(value, set):
@@ -126,9 +146,10 @@ class _Walk:
     def _with_attributes(self, value: Any) -> list[Any]:
         order = value.__mro__[1:] if isinstance(value, type) else type(value).__mro__
         kinds = [kind for kind in order if kind.__module__ != "builtins"]
-        if hasattr(value, "__dict__") and type(value) is not OrderedDict:
-            self._watch.add(vars(value))
-            self._spaces.append((vars(value), set(_IGNORED)))
+        space: Any = getattr(value, "__dict__", None)
+        if isinstance(space, (dict, MappingProxyType)) and type(value) is not OrderedDict:
+            self._watch.add(space)
+            self._spaces.append((space, set(_IGNORED)))
         members = [m for kind in kinds if "__slots__" in vars(kind) for m in vars(kind).values()]
         slots = [member.__name__ for member in members if type(member) is MemberDescriptorType]
         return kinds + [self._read(value, name) for name in slots]
@@ -160,15 +181,6 @@ def _attribute_or_none(owner: Any, name: str) -> Any:
         return getattr(owner, name)
     except (AttributeError, ValueError):  # the latter from an empty cell
         return None
-
-
-def _tensor_facts(tensor: Any) -> Any:
-    return (
-        tensor.data_ptr(),
-        tensor.is_contiguous(),
-        tensor.requires_grad,
-        not tensor._backward_hooks,
-    )
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

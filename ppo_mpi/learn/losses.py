@@ -7,17 +7,17 @@ kernels back, restate it in `kernels/losses.py`.
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ppo_mpi.base.trees import Tree, tree_map
 from ppo_mpi.config.naming import check_term_names
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
-from ppo_mpi.nets.backend import is_auxiliary
+from ppo_mpi.nets.backend import Obstacle, is_auxiliary
 from ppo_mpi.nets.user_modules import load_hook
 
 MAX_LOG_IMPORTANCE = math.log(100.0)
@@ -132,19 +132,19 @@ class Loss:
         return policy_phase_loss(batch, outputs, plan, policy)
 
     def user_terms(
-        self,
-        batch: Tree,
-        outputs: Tree,
-        plan: Config,
-        around: AbstractContextManager[Any] | None = None,
+        self, batch: Tree, outputs: Tree, plan: Config, has_graph: bool = True
     ) -> dict[str, Tensor]:
-        """Those of `extra_loss` by name, and that of `policy_loss` as "loss_policy"."""
+        """Those of `extra_loss` by name, and that of `policy_loss` as "loss_policy".
+
+        The kernels' outputs lack torch's graph of the network.
+        """
         if self._policy is None and self._extra is None:
             return {}
         # They get copies, so that a write reaches neither the built-in loss nor a later epoch.
-        seen, given = tree_map(torch.clone, (batch, outputs))
-        seen, ends = self._as_user_sees(seen) | {"clip": plan.clip}, list(given.values())
-        with around or nullcontext():
+        seen = self._as_user_sees(tree_map(torch.clone, batch)) | {"clip": plan.clip}
+        given = {name: output.clone() for name, output in outputs.items()}
+        originals = {given[name]: output for name, output in outputs.items()}
+        with _Derivatives(originals if has_graph else None):
             policy = None if self._policy is None else self._policy(seen, given)
             terms = {} if self._extra is None else self._extra(seen, given)
         found = {}
@@ -159,7 +159,7 @@ class Loss:
         for name, term in terms.items():
             found[name] = _checked(f"extra_loss term {name!r}", term, batch, outputs)
         if self._looks:
-            self._refuse_strays(found, ends)
+            self._refuse_strays(found, list(given.values()))
         return found
 
     def _refuse_strays(self, terms: dict[str, Tensor], outputs: list[Tensor]) -> None:
@@ -175,6 +175,24 @@ class Loss:
                     "it, make the hook a torch module that holds it, or a functools.partial that "
                     "is given its module. Otherwise freeze it, or detach what it gives."
                 )
+
+
+class _Derivatives(TorchFunctionMode):
+    """A hook's derivative by its copy of an output is taken by the output that the network used."""
+
+    def __init__(self, originals: dict[Tensor, Tensor] | None) -> None:
+        super().__init__()
+        self._originals = originals
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+            if self._originals is None:
+                raise Obstacle("your loss takes a derivative itself")
+            if function is torch.autograd.grad:
+                args = args[0], [self._originals.get(tensor, tensor) for tensor in args[1]]
+        return function(*args, **kwargs or {})
 
 
 def _leaves_behind(term: Tensor, ends: Iterable[Tensor]) -> Iterator[Tensor]:

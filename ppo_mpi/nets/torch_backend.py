@@ -16,13 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ppo_mpi.base.generators import Generators
-from ppo_mpi.base.streams import (
-    KEY_STRIDE,
-    borrowed_global_generators,
-    derived_seed,
-    generators_used_since,
-    global_generators,
-)
+from ppo_mpi.base.streams import KEY_STRIDE, borrowed_global_generators, derived_seed
 from ppo_mpi.base.trees import Tree, tree_map
 from ppo_mpi.config.options import Config
 from ppo_mpi.learn.losses import Loss
@@ -43,6 +37,7 @@ from ppo_mpi.nets.flat import FlatWeights, Places
 from ppo_mpi.nets.layers import keep_recurrent_layers_from_cudnn, steps_at_once
 from ppo_mpi.nets.model_edits import ModelEdits
 from ppo_mpi.nets.network import ModelSpec, initial_tensors
+from ppo_mpi.nets.probes import draws_beyond_torch
 from ppo_mpi.nets.user_modules import UserOptimizer, hooks_for
 
 # Bounds the activations of a pass that needs no gradient.
@@ -68,6 +63,11 @@ def seeded(key: int, device: torch.device | None = None) -> Iterator[None]:
         yield
     finally:
         generator.set_state(before)
+
+
+def seed_of(key: int) -> int:
+    """Generators read only 32 bits of a seed, so the key is hashed."""
+    return zlib.crc32(key.to_bytes(16))
 
 
 def download(tensors: Sequence[Tensor]) -> list[np.ndarray]:
@@ -128,8 +128,8 @@ class Autograd(Generic[M]):
         self._steps_at_once = steps_at_once
         self._bf16 = config.precision == "bf16"
         # Users' code may draw from any of the global generators.
-        self._generators = Generators(0) if config.model or config.has_loss_hook else None
-        self._always_draws = self._draws = bool(self._generators) or not config.has_log_std
+        self.generators = Generators(0) if config.model or config.has_loss_hook else None
+        self._always_draws = self._draws = bool(self.generators) or not config.has_log_std
         # Hooks' parameters follow the network's in the flat vector.
         self.hooks = hooks_for(config, device)
         owners = nn.ModuleDict({"network": module} | self.hooks)
@@ -240,13 +240,13 @@ class Autograd(Generic[M]):
 
     @contextmanager
     def drawing(self, key: int) -> Iterator[None]:
-        """Seeds all generators. They read only 32 bits of a seed, so the key is hashed."""
-        seed = zlib.crc32(key.to_bytes(16))
+        """Seeds all generators that the run's code may draw from."""
+        seed = seed_of(key)
         with ExitStack() as undo:
-            if self._generators:
-                undo.enter_context(self._generators)
-                self._generators.reseed(seed)
-            if not self._generators or self.device.type != "cpu":
+            if self.generators:
+                undo.enter_context(self.generators)
+                self.generators.reseed(seed)
+            if not self.generators or self.device.type != "cpu":
                 undo.enter_context(self._seeded(seed))
             yield
 
@@ -329,7 +329,7 @@ class TorchBackend(Autograd[ActorCritic]):
         if not (spec.has_user_code or has_images):
             self.load_tensors(self.tensors() | initial_tensors(spec))
         # Seeding the other generators too would slow every model's acting.
-        self._draws_beyond_torch = bool(config.model) and _draws_beyond_torch(self.module)
+        self._draws_beyond_torch = bool(config.model) and draws_beyond_torch(self.module)
         self._edits.note_settings()
         # What `passes` needs to know of the rank's shards.
         self._layout = None
@@ -386,16 +386,6 @@ class TorchBackend(Autograd[ActorCritic]):
     def set_normalizer(self, mean: np.ndarray, scale: np.ndarray) -> None:
         self.module.obs_mean.copy_(torch.as_tensor(mean))
         self.module.obs_scale.copy_(torch.as_tensor(scale))
-
-
-def _draws_beyond_torch(network: ActorCritic) -> bool:
-    codec, device = network.spec.codecs.observation, network.obs_mean.device
-    obs = {image.key: torch.zeros(2, *image.shape, device=device) for image in codec.images}
-    obs |= {"vector": torch.zeros(2, codec.features, device=device)} if codec.features else {}
-    with torch.no_grad(), borrowed_global_generators(0):
-        before = global_generators()
-        network.trunk.encoder(network.inputs(obs))
-        return bool(set(generators_used_since(before)) - {"torch"})
 
 
 class Pass(NamedTuple):

@@ -3,7 +3,6 @@
 Every run imports this, so torch loads on use.
 """
 
-import copy
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,46 +27,9 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
     from ppo_mpi.nets.backend import Update
-    from ppo_mpi.nets.network import ModelSpec
 
 # Hooks' modules that came on the CPU, and were moved to a GPU to train there.
 _MOVED: "WeakKeyDictionary[nn.Module, torch.device]" = WeakKeyDictionary()
-
-
-def check_rows_apart(network: Any, spec: "ModelSpec") -> None:
-    """A step is scored in another batch than it was played in, so its neighbours must not count."""
-    import torch
-
-    space = copy.deepcopy(spec.codecs.observation.space)
-    space.seed(0)
-    drawn = spec.codecs.observation.encode_each([space.sample() for _ in range(9)])
-    if "vector" in drawn:  # bounds such as float32's largest number only mean that there are none
-        drawn["vector"][abs(drawn["vector"]) > 1e4] = 1
-
-    def middle_row(rows: list[int]) -> "Tensor":
-        obs = {
-            key: torch.from_numpy(a[rows]).to(network.obs_mean.device) for key, a in drawn.items()
-        }
-        encoder = (network.value_trunk or network.trunk).encoder
-        with borrowed_global_generators(0):
-            output = encoder(network.inputs(obs))
-        parts = output if isinstance(output, (tuple, list)) else [output]
-        return torch.cat([part[2].flatten() for part in parts])
-
-    before = copy.deepcopy(network.state_dict())
-    with torch.no_grad(), borrowed_global_generators(0):
-        for weight in filter(torch.is_floating_point, network.parameters()):
-            weight += 0.02 * torch.randn(weight.shape).to(weight.device)  # a zero would hide it
-        first, again, other = map(middle_row, ([0, 1, 2, 3, 4], [0, 1, 2, 3, 4], [5, 6, 2, 7, 8]))
-    network.load_state_dict(before)
-    if (other - again).abs().max() > 10 * (first - again).abs().max() + 1e-4 * first.abs().max():
-        raise UsageError(
-            f"model={name_of(spec.config.model)} mixes the rows of its batch, which are unrelated "
-            "steps. nn.LSTM, nn.GRU and attention do so with [batch, n], which they read as one "
-            "sequence, and so does any statistic over the batch. Give such a layer "
-            "[batch, length, n] with batch_first=True. For memory across steps, use "
-            "--recurrent lstm."
-        )
 
 
 def load_hook(config: Config, option: str) -> Callable[..., Any] | None:

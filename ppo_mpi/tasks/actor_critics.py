@@ -13,7 +13,7 @@ from ppo_mpi.learn.state import PolicyState, RunState, in_force
 from ppo_mpi.nets.backend import Backend
 from ppo_mpi.nets.codecs import Codecs
 from ppo_mpi.nets.network import ModelSpec, uniform_layers
-from ppo_mpi.nets.user_modules import UserModules, check_rows_apart
+from ppo_mpi.nets.user_modules import UserModules
 from ppo_mpi.parallel.world import World
 from ppo_mpi.tasks.evaluation import Evaluator, Rules, evaluate
 from ppo_mpi.tasks.footprint import Footprint, check_footprints
@@ -78,8 +78,10 @@ class ActorCriticTask:
         for name, backend in backends.items():
             self._footprints[name].weights = backend.size
             own = backend.module if self._specs[name].has_user_code else None
-            if config.model:
-                check_rows_apart(backend.module, self._specs[name])
+            if config.model and not state.iteration:
+                from ppo_mpi.nets.probes import check_rows_apart
+
+                check_rows_apart(backend.module)  # type: ignore[arg-type]
             normalised = backend if config.normalize_obs else None
             self.policies[name] = PolicyState(backend, normalised, UserModules.of(config, own))
             self._hooks[name] = RolloutHooks(config, state, self.policies[name])

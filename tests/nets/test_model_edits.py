@@ -2,9 +2,11 @@
 
 import random
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from gymnasium.wrappers import TransformObservation
 from torch import nn
 
 from ppo_mpi import UsageError, load_policy
@@ -109,6 +111,18 @@ class Mixing(nn.Module):
 def test_a_model_that_mixes_the_rows_of_a_batch_is_refused(layer):
     with pytest.raises(UsageError, match=r"mixes the rows of its batch.*nn\.LSTM"):
         trained("run", model=lambda *spaces: Mixing(layer()))
+
+
+def test_a_model_may_use_observations_as_indices_though_their_space_is_wider():
+    class Table(nn.Embedding):
+        def forward(self, x):
+            return super().forward(x[:, 0].long())
+
+    def env():
+        space = gym.spaces.Box(0, 255, (1,), np.uint8)
+        return TransformObservation(gym.make("CartPole-v1"), lambda x: np.uint8(x[:1] > 0), space)
+
+    trained("run", env=env, model=lambda *spaces: Table(2, 8), total_steps=32)
 
 
 def test_a_model_that_draws_noise_from_any_generator_is_seeded_and_not_taken_to_mix_rows():
