@@ -6,6 +6,7 @@ Each workload trains once, on one rank, after a short run that loads the kernels
 """
 
 import argparse
+import gc
 import tempfile
 import time
 from collections.abc import Callable
@@ -63,6 +64,7 @@ def seconds(
         for owner, name, sign in calls:
             patches.enter_context(patch.object(owner, name, timed(getattr(owner, name), sign)))
         trainer = Trainer(out=folder, preset="none", total_steps=steps, quiet=True, **options)
+        gc.collect()  # or the imports' garbage is charged to whatever call happens to collect it
         began = time.process_time()
         assert trainer.fit(callback)["vector"] == "compiled"
         return sum(spent), time.process_time() - began

@@ -59,18 +59,19 @@ class AuditedBackend(FusedBackend):
             self._patches = watch_for_patches(in_classes=not self._code)
             if path := edited_file():
                 self.step_aside(f"{path} was patched")
-        if has_changed:
-            self.audit()
+        if has_changed and (difference := self.audit()):
+            self.step_aside(difference)
         return has_changed
 
-    def audit(self, share: Tree | None = None, plan: Config | None = None) -> None:
+    def audit(self, share: Tree | None = None, plan: Config | None = None) -> str | None:
         if self._code and not self.plain:
             try:
                 self._code.check_structure()
                 if share and plan:
                     self._code.check_gradient(super().gradients, share, plan)
             except Obstacle as obstacle:
-                self.step_aside(str(obstacle))
+                return str(obstacle)
+        return None
 
     def try_out(self) -> None:
         """Before there is data. Raises an Obstacle."""

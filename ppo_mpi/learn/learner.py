@@ -6,6 +6,7 @@ from functools import partial
 from itertools import chain, compress
 from typing import Any, NamedTuple
 
+from ppo_mpi.base.messages import log
 from ppo_mpi.base.moments import merge_moments
 from ppo_mpi.base.streams import derived_seed, stream
 from ppo_mpi.base.trees import Tree
@@ -63,6 +64,8 @@ class Learner:
         self._summed, self._size = new_sum(), context.backend.size
         self._audited = context.backend if isinstance(context.backend, Audited) else None
         self._audit_is_due, self._hook_objects = False, HookObjects(context.plan)
+        # Shard 0's latest in a policy phase, on the rank that has it.
+        self._share_to_audit: Tree | None = None
         plan, seed, generation = context.plan, context.seed, context.state.generation
         kind = Ppg if plan.has_auxiliary_phase else ReplayPpo if plan.replay_iterations > 1 else Ppo
         self._algorithm, self.history = kind(context), PolicyHistory(context)
@@ -98,9 +101,7 @@ class Learner:
             for steps in (rollout.steps for rollout in rollouts):
                 steps |= {name: factor * steps[name] for name in ("value", "next_value")}
         self._phases = self._algorithm.phases(rollouts)
-        state, plan = self._context.state, self._context.plan
-        is_last = state.env_steps >= (plan.total_steps or math.inf)
-        self._audit_is_due |= is_last or state.iteration % AUDIT_EVERY == 1
+        self._audit_is_due |= self._context.state.iteration % AUDIT_EVERY == 1
 
     def next_epoch(self) -> EpochData | None:
         """Collective. None once the iteration has no more."""
@@ -190,6 +191,18 @@ class Learner:
             "noise_scale": policy.noise.scale,
         }
 
+    def end(self) -> None:
+        """However the run ends. No step is left to take in torch, so a difference is only told."""
+        if difference := self._audit():
+            log.warning(
+                f"The last steps may not have followed your code: {difference}, for no reason "
+                "that the kernels could see. Train such a model with --backend torch."
+            )
+
+    @property
+    def has_left_kernels(self) -> bool:
+        return bool(self._audited and not self._audited.is_compiled)
+
     def buffer_metrics(self) -> Any:
         """Collective. Those of all shards' replay buffers, if there are any."""
         own, context = self._algorithm.report(), self._context
@@ -227,15 +240,20 @@ class Learner:
             self._first_kl = state.iteration, kl
         return target is not None and kl - self._first_kl[1] > target
 
+    def _audit(self) -> str | None:
+        share = self._share_to_audit
+        return self._audited.audit(share, self._context.plan) if self._audited and share else None
+
     def _audited_sum(
         self, shares: Sequence[Tree], measuring: bool, in_policy_phase: bool
     ) -> tuple[list[Entry], Vector]:
         """Only shard 0 is compared, and the trailer tells the others: so any rank count agrees."""
         context, audited = self._context, self._audited
-        if audited and self._audit_is_due and in_policy_phase:
+        if audited and in_policy_phase and 0 in context.shards:
+            self._share_to_audit = shares[0]
+            if self._audit_is_due and (difference := self._audit()):
+                audited.step_aside(difference)
             self._audit_is_due = False
-            if 0 in context.shards:
-                audited.audit(shares[0], context.plan)
         losses, total = self._add_gradients(shares, measuring)
         if audited and 0 < total[-1] < context.plan.shards:
             audited.step_aside("they differ from the plain code on another rank")

@@ -165,8 +165,8 @@ class Audited(Protocol):
 
     is_compiled: bool
 
-    def audit(self, share: Tree, plan: Config) -> None:
-        """Compare the two on this share of a policy phase, and step aside if they differ."""
+    def audit(self, share: Tree, plan: Config) -> str | None:
+        """How the two differ on this share of a policy phase, if they do."""
 
     def step_aside(self, reason: str) -> None: ...
 

@@ -137,6 +137,8 @@ class Run:
                 "The policy files keep the later weights that an earlier job saved, at "
                 f"gradient step {saver.policy_grad_steps:,}."
             )
+        for learner in self.learners.values():
+            learner.end()
         reason = limit or self.steering.stop or ""
         self._record_end("finished" if limit else "stopped", reason)
         self.logs.facts = self.world.broadcast(self.logs.facts)
@@ -148,6 +150,8 @@ class Run:
 
     def _write_summary(self, sync: bool = False, **facts: Any) -> None:
         facts["vector"] = getattr(self.task, "vector", self.task.config.vector)
+        if any(learner.has_left_kernels for learner in self.learners.values()):
+            facts["backend"] = "torch"
         self.logs.write_summary(sync, saved=self.saver.on_disk, **facts)
 
     def _record_end(self, status: str, reason: str, **details: Any) -> None:

@@ -3,6 +3,7 @@
 import random
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -26,8 +27,9 @@ def on_both(change, when=3, options=dict):
     for fused, true in zip(rows("auto", "epochs"), rows("torch", "epochs"), strict=True):
         assert fused.pop("phase", None) == true.pop("phase", None)
         assert fused == pytest.approx(true, rel=2e-3, abs=1e-4)
-    assert summary("auto")["backend"] == "fused"
-    return found[0], [text for text in said if "goes on in torch" in text]
+    said = [text for text in said if "goes on in torch" in text]
+    assert summary("auto")["backend"] == ("torch" if said else "fused")
+    return found[0], said
 
 
 @pytest.mark.parametrize("name", WRITES)
@@ -135,23 +137,65 @@ def test_what_a_loss_writes_into_its_arguments_stays_its_own(backend):
     np.testing.assert_allclose(weights(written), weights(plain), atol=1e-5)
 
 
-def test_a_difference_that_nothing_announces_is_found_before_the_end():
-    def spoil(model, patch):
-        def halved(self, shares, plan, outs, keys):
-            found = gradients(self, shares, plan, outs, keys)
-            for out in outs:
-                out[: self.size] /= 2
-            return found
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_a_loss_can_differentiate_one_output_by_another(backend):
+    options = {"extra_loss": slope_of_value, "networks": "shared", "lr": 0, "total_steps": 32}
+    head = trained("run", backend=backend, **options).model.value_head
+    assert rows("run", "epochs")[0]["slope"] == pytest.approx(head.weight.square().sum().item())
 
-        patch.setattr(FusedBackend, "gradients", halved)
 
-    gradients, said = FusedBackend.gradients, []
-    with pytest.MonkeyPatch.context() as patch, heard(said.append):
-        spoiled = trained("spoiled", at_step(8, spoil, patch), max_grad_norm=None)
+def halving_gradients(model, patch):
+    def halved(self, shares, plan, outs, keys):
+        found = gradients(self, shares, plan, outs, keys)
+        for out in outs:
+            out[: self.size] /= 2
+        return found
+
+    gradients = FusedBackend.gradients
+    patch.setattr(FusedBackend, "gradients", halved)
+
+
+def test_a_difference_that_nothing_announces_is_found_by_the_periodic_audit(monkeypatch):
+    monkeypatch.setattr("ppo_mpi.learn.learner.AUDIT_EVERY", 2)
+    with pytest.MonkeyPatch.context() as patch:
+        spoiled = trained("spoiled", at_step(8, halving_gradients, patch), max_grad_norm=None)
+    sound = trained("sound", max_grad_norm=None)
+    np.testing.assert_allclose(weights(spoiled), weights(sound), atol=1e-4)
+
+
+@pytest.mark.parametrize("ending", ["total_steps", "max_grad_steps", "stop"])
+def test_a_difference_that_nothing_announces_is_told_however_the_run_ends(ending, monkeypatch):
+    def spoil(trainer, epoch, step):
+        at_step(2, halving_gradients, monkeypatch)(trainer, epoch, step)
+        if ending == "stop":
+            trainer.stop()
+
+    said, limit = [], {"max_grad_steps": 3} if ending == "max_grad_steps" else {}
+    with heard(said.append):
+        trained("run", spoil, total_steps=32, **limit)
     assert sum("differs from autograd's" in text for text in said) == 1
-    np.testing.assert_allclose(
-        weights(spoiled), weights(trained("sound", max_grad_norm=None)), atol=1e-4
-    )
+
+
+class Touchy:
+    __dict__ = property(lambda self: self)
+
+    def __getattribute__(self, name):
+        raise RuntimeError(name)
+
+
+def test_the_kernels_run_a_model_whatever_else_it_holds():
+    class Holding(torch.nn.Linear):
+        def forward(self, x):
+            assert self.things
+            return super().forward(x)
+
+    def factory(*spaces):
+        model, dead = Holding(4, 8), weakref.proxy(set())
+        model.things = [Touchy(), dead, torch.eye(2).to_sparse(), dict(sys.modules)]
+        return model
+
+    trained("run", lambda *_: None, model=factory, total_steps=32)
+    assert summary("run")["backend"] == "fused"
 
 
 def test_a_run_with_a_callback_and_none_of_the_users_torch_code_never_imports_torch():
