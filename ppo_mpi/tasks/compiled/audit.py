@@ -5,24 +5,25 @@ count and after a resume.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ppo_mpi.base.streams import stream
+from ppo_mpi.base.trees import Tree
 from ppo_mpi.config.plan import steps_to_collect
 from ppo_mpi.learn.state import RunState
 from ppo_mpi.parallel.world import World
+from ppo_mpi.tasks.compiled import marks
 from ppo_mpi.tasks.compiled.group import CompiledEnvs, Fault
 from ppo_mpi.tasks.compiled.kernel import TERMINATED, TRUNCATED, Record
-from ppo_mpi.tasks.compiled.marks import MARKS, NEVER, OF_FUNCTIONS
 from ppo_mpi.tasks.compiled.plain import Moment, Original, go_to, moment_of
 
 # A step of the rollout, and an environment's index.
 Place = tuple[int, int]
-# A rank's reason to leave, its environments' settings, and where each case first came up.
-Findings = tuple[str | None, set[Any], dict[int, Place]]
+# A group, a position in it, that environment as the rollout began, and its actions.
+Track = tuple[CompiledEnvs, int, Moment, np.ndarray]
 
 # A case is audited in this many of the rollouts in which it comes up.
 _TIMES_A_CASE = 3
@@ -37,6 +38,16 @@ _TOLERANCE_IN_MUJOCO = 1e-3
 _CARRIED = "state", "extra", "qpos", "qvel", "act", "mocap_pos", "mocap_quat", "body_mass"
 
 
+class Findings(NamedTuple):
+    """Of a rollout."""
+
+    reason_to_leave: str | None
+    settings: set[Any]
+    # Where each case first came up.
+    firsts: dict[int, Place]
+    largest_reward: float
+
+
 class Audit:
     """Of one rank's groups. `original` makes the plain environment, if they hold twins."""
 
@@ -49,7 +60,7 @@ class Audit:
     ) -> None:
         self._groups, self._world, self._state = groups, world, state
         self._code, self._watch = groups[0].loop.name, groups[0].loop.functions.watch
-        self._marks = MARKS[: OF_FUNCTIONS + groups[0].loop.functions.cases]
+        self._words = groups[0].loop.functions.words
         self.original = Original(original().unwrapped) if original else None
         if self.original:
             self.original.reset(seed=0)
@@ -58,31 +69,35 @@ class Audit:
         self._times, self._calls = Counter[int](), 0
 
     def play(
-        self, plays: Sequence[Callable[[], np.ndarray]], starts: list[dict[str, Any]], steps: int
+        self, plays: Sequence[Callable[[], Tree]], starts: list[dict[str, Any]], steps: int
     ) -> str | None:
         """Collective. Play each group's rollout; returns why they must be redone in Python, if so.
 
-        `starts` has the groups' states, and each of `plays` returns its actions.
+        `starts` has the groups' states, and each of `plays` returns its steps.
         """
-        actions: list[np.ndarray] = []
+        played: list[Tree] = []
         found: list[Findings] = []
         changed = self._watch.changed()
         reason = changed and f"{changed} has changed since it was compiled"
         for envs, play, start in zip(self._groups, plays, starts, strict=True):
-            self._marks[:] = NEVER
+            marks.clear(self._words)
             try:
-                actions += [] if reason else [play()]
+                played += [] if reason else [play()]
             except Fault as fault:
                 reason = f"compiled, it gave {fault}"
-            found.append((reason, envs.settings, self._first_places(envs, start["clock"])))
-        reason, settings, firsts = self._world.reduce(_merged(found), _merged)
+            firsts = self._first_places(envs, start["clock"])
+            largest = 0.0 if reason else float(abs(played[-1]["reward"]).max())
+            found.append(Findings(reason, envs.settings, firsts, largest))
+        reason, settings, firsts, largest = self._world.reduce(_merged(found), _merged)
         if len(settings) > 1:
             return "its instances differ in params or max_episode_steps"
         if reason or not (places := {*firsts.values(), *self._sample(steps)}):
             return reason
         self._times.update(firsts.keys())
         self._calls = len(self._state.calls)
-        return self._world.reduce(next(self._differences(places, starts, actions), None), _first)
+        tracks = self._tracks(places, starts, played)
+        differences = (self._difference(*track, largest) for track in tracks)
+        return self._world.reduce(_first(differences), _first)
 
     def state_dict(self) -> dict[str, Any]:
         return {"code": self._code, "times": dict(self._times), "calls": self._calls}
@@ -93,9 +108,9 @@ class Audit:
 
     def _first_places(self, envs: CompiledEnvs, clock: int) -> dict[int, Place]:
         firsts = {}
-        for case in (self._marks != NEVER).nonzero()[0][1:].tolist():
+        for case, moment in marks.earliest(self._words).items():
             if self._times[case] < _TIMES_A_CASE:
-                step, position = divmod(self._marks.item(case), len(envs.indices))
+                step, position = divmod(moment, len(envs.indices))
                 firsts[case] = step - clock, envs.indices[position]
         return firsts
 
@@ -111,26 +126,25 @@ class Audit:
         indices = rng.permutation(plan.num_envs)[: _ENVS_LATER if self._times else _ENVS_AT_FIRST]
         return [(t, i) for i in indices.tolist() for t in rng.permutation(steps)[:_STEPS].tolist()]
 
-    def _differences(
-        self, places: set[Place], starts: list[dict[str, Any]], actions: list[np.ndarray]
-    ) -> Iterator[str]:
+    def _tracks(
+        self, places: set[Place], starts: list[dict[str, Any]], played: list[Tree]
+    ) -> Iterator[tuple[Track, list[int]]]:
+        """This rank's tracks that have any of `places`, each with those steps."""
         steps_of = defaultdict(list)
         for step, index in sorted(places):
             steps_of[index].append(step)
-        for envs, start, chosen in zip(self._groups, starts, actions, strict=True):
+        for envs, start, own in zip(self._groups, starts, played, strict=True):
             for position, index in enumerate(envs.indices):
                 if steps := steps_of.get(index):
-                    track = start["episodes"][position], chosen[position, : steps[-1] + 1]
-                    if difference := self._difference(envs, position, *track, steps):
-                        yield difference
+                    actions = own["action"][position, : steps[-1] + 1]
+                    yield (envs, position, start["episodes"][position], actions), steps
 
-    def _difference(
-        self, envs: CompiledEnvs, position: int, start: Moment, chosen: np.ndarray, steps: list[int]
-    ) -> str | None:
+    def _difference(self, track: Track, steps: list[int], largest_reward: float) -> str | None:
         """Replay one track, and take each of `steps` both ways from the same state.
 
         Rounding then has no time to grow, however chaotic the environment is.
         """
+        envs, position, start, chosen = track
         env, record, take = envs.replay(position, chosen)
         plain, decoded = self.original or env, envs.codecs.action.decode_each(chosen)
         end, done, pairs = moment_of(env), 0, defaultdict(list)
@@ -156,10 +170,9 @@ class Audit:
             go_to(env, after)
             self._world.pulse.beats += 1
         go_to(env, end)
-        loose = _TOLERANCE_IN_MUJOCO if "qpos" in pairs else _TOLERANCE
-        return _first(
-            [_unequal(n, pairs[n], _TOLERANCE if n == "reward" else loose) for n in pairs]
-        )
+        tolerance = _TOLERANCE_IN_MUJOCO if "qpos" in pairs else _TOLERANCE
+        in_reward = _unequal("reward", pairs.pop("reward"), _TOLERANCE, largest_reward)
+        return in_reward or _first(_unequal(name, own, tolerance) for name, own in pairs.items())
 
 
 def _plain_step(env: Any, action: Any, is_out_of_time: bool) -> dict[str, Any]:
@@ -182,24 +195,25 @@ def _compiled_step(record: Record, step: int) -> dict[str, Any]:
     }
 
 
-def _unequal(name: str, steps: list[Any], tolerance: float) -> str | None:
-    """`steps` has both sides' values. One near 0 may be the difference of larger ones."""
+def _unequal(name: str, steps: list[Any], tolerance: float, size: float = 0) -> str | None:
+    """`steps` has both sides' values. One near 0 may be a difference of larger ones, of `size`."""
     pairs = np.array(steps, float)
     ours, theirs = pairs[:, 0], pairs[:, 1]
     if (ours == theirs).all():
         return None
-    floor = tolerance * min(np.nanmax(abs(pairs), initial=0), 1)
+    floor = tolerance * min(np.nanmax(abs(pairs), initial=size), 1)
     for at in np.argwhere(~np.isclose(ours, theirs, tolerance, floor, equal_nan=True)):
         return f"compiled, its {name} had {ours[*at]:.7g} where Python's had {theirs[*at]:.7g}"
     return None
 
 
-def _first(reasons: list[str | None]) -> str | None:
+def _first(reasons: Iterable[str | None]) -> str | None:
     return next(filter(None, reasons), None)
 
 
 def _merged(parts: list[Findings]) -> Findings:
+    reasons, settings, places, rewards = zip(*parts, strict=True)
     firsts: dict[int, Place] = {}
-    for case, place in (item for part in parts for item in part[2].items()):
+    for case, place in (item for own in places for item in own.items()):
         firsts[case] = min(place, firsts.get(case, place))
-    return _first([part[0] for part in parts]), set().union(*(part[1] for part in parts)), firsts
+    return Findings(_first(reasons), set().union(*settings), firsts, max(rewards))

@@ -10,6 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from ppo_mpi.base.messages import log
+from ppo_mpi.base.trees import Tree
 from ppo_mpi.config.plan import row_samples
 from ppo_mpi.learn.rollout import Rollout, Tails
 from ppo_mpi.learn.state import Call
@@ -35,8 +36,8 @@ class CompiledCollector(EnvCollector):
     def draw_ahead(self, num_envs: int, steps: int) -> None:
         self.drawn, self.played = super()._draw(num_envs, steps), None
 
-    def play_ahead(self) -> np.ndarray:
-        """In one call if the actor allows, or else a step at a time. Returns the actions."""
+    def play_ahead(self) -> Tree:
+        """In one call if the actor allows, or else a step at a time. Returns the steps."""
         assert self.drawn
         envs = cast(CompiledEnvs, self.envs)
         if isinstance(self.actor, NativeActor) and self.actor.is_compiled and envs.is_flat:
@@ -45,7 +46,7 @@ class CompiledCollector(EnvCollector):
             self.played = self._recording(record, chunk, perf_counter() - began)
         else:
             self.played = super()._play(*self.drawn)
-        return self.played.steps["action"]
+        return self.played.steps
 
     def _draw(self, num_envs: int, steps: int) -> tuple[np.ndarray, np.ndarray | None, int]:
         drawn, self.drawn = self.drawn, None

@@ -5,7 +5,7 @@ Its state is an array, or a MuJoCo simulation.
 
 import ctypes
 from collections import namedtuple
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from inspect import getattr_static, isfunction
 from pathlib import Path
@@ -297,7 +297,7 @@ class CompiledMujocoEnv(CompiledEnv):
             self.mujoco_renderer = None
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | physics_of(self.model, self.data)
+        return super().state_dict() | physics_of(self.model, self.data, names=())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
@@ -330,12 +330,12 @@ class CompiledMujocoEnv(CompiledEnv):
         return self.state.arrays
 
 
-def physics_of(model: Any, data: Any) -> dict[str, np.ndarray]:
+def physics_of(model: Any, data: Any, names: Sequence[str] = _OF_DATA) -> dict[str, np.ndarray]:
     mujoco = _mujoco()
     physics = np.empty(mujoco.mj_stateSize(model, mujoco.mjtState.mjSTATE_INTEGRATION))
     mujoco.mj_getState(model, data, physics, mujoco.mjtState.mjSTATE_INTEGRATION)
     # The arrays too: what is derived lags the physics by a step, so it cannot be recomputed.
-    return {name: getattr(data, name).copy() for name in _OF_DATA} | {"physics": physics}
+    return {name: getattr(data, name).copy() for name in names} | {"physics": physics}
 
 
 def load_physics(model: Any, data: Any, state: dict[str, Any]) -> None:

@@ -161,8 +161,8 @@ class Functions:
         # False once the code refers to something whose changes cannot be seen.
         self.can_be_cached = True
         self.watch = Watch()
-        # How many of `marks.MARKS` the code can use.
-        self.cases = 0
+        # How many words of cases the code can mark.
+        self.words = 0
         self._digest = hashlib.sha256()
         self._made: dict[Any, Any] = {}
 
@@ -193,8 +193,8 @@ class Functions:
             return self._made[function]
         code = function.__code__
         # Under this module's name, which loading the cache can always import.
-        scope: dict[str, Any] = {"__name__": __name__, marks.FIRST_MARK: self.cases}
-        self.cases += 2 * _length(code)
+        scope: dict[str, Any] = {"__name__": __name__, marks.FIRST_WORD: self.words}
+        self.words += marks.words_for(_length(code))
         self.watch.add_attribute(function, "__code__")
         cells = {name: CellType() for name in code.co_freevars}
         copy = FunctionType(code, scope, None, function.__defaults__, tuple(cells.values()))
