@@ -21,7 +21,7 @@ from ppo_mpi.kernels.watch import Watch
 DIGESTS = {
     "learn.losses": "cadb892019a2",
     "nets.distributions": "598a3311ce0c",
-    "nets.actor_critic": "fe78918caa04",
+    "nets.actor_critic": "eeff5ce1f08a",
     "nets.layers": "93657496642e",
 }
 _MODULES = [f"ppo_mpi.{name}" for name in DIGESTS]

@@ -5,11 +5,9 @@ what it does. Whatever might not repeat in just that way is an Obstacle.
 """
 
 import inspect
-import operator
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
 from typing import Any
 
 import torch
@@ -47,13 +45,13 @@ def trace(encoder: nn.Module, obs: Node, names: dict[int, str]) -> Encoded:
     check_no_hooks(encoder)
     found = []
     for rows, learns in (1, False), (257, True):
-        watched = {id(layer): _Attributes(layer) for layer in encoder.modules()}
+        watched = [(layer, _contents(layer)) for layer in encoder.modules()]
         recorder = _Recorder(rows, learns, names, layers)
         with borrowed_global_generators(rows), torch.set_grad_enabled(learns):
             found.append(recorder.watch(encoder, obs))
-        for key, attributes in watched.items():
-            if attributes.have_changed():
-                raise Obstacle(f"{layers[key]} changes its attributes as it runs")
+        for layer, before in watched:
+            if list(map(id, before)) != list(map(id, _contents(layer))):
+                raise Obstacle(f"{layers[id(layer)]} changes its attributes as it runs")
         if recorder.keeps_a_tensor():
             raise Obstacle("forward keeps a tensor for later")
     if structure(found[0]) != structure(found[1]):
@@ -69,18 +67,11 @@ def structure(ends: Encoded) -> list[Any]:
     return [layers, [order[end] for end in ends]]
 
 
-class _Attributes:
-    """Notices when an attribute, hook or child of this layer is set, added or removed."""
-
-    def __init__(self, layer: nn.Module) -> None:
-        own = vars(layer)
-        holders = [own, *(v for v in own.values() if isinstance(v, (dict, list, set, deque)))]
-        self._live = [h.values() if isinstance(h, dict) else h for h in holders]
-        self._before = list(chain.from_iterable(self._live))
-
-    def have_changed(self) -> bool:
-        now = list(chain.from_iterable(self._live))
-        return len(now) != len(self._before) or not all(map(operator.is_, now, self._before))
+def _contents(layer: nn.Module) -> list[Any]:
+    """Its attributes, and what they hold, such as its hooks and children."""
+    own = vars(layer)
+    holders = [own, *(v for v in own.values() if isinstance(v, (dict, list, set, deque)))]
+    return [item for h in holders for item in (h.values() if isinstance(h, dict) else h)]
 
 
 def _title(name: str, layer: nn.Module) -> str:

@@ -96,6 +96,8 @@ class Watch:
 class _Walk:
     def __init__(self, watch: Watch, names: set[str]) -> None:
         self._watch, self._names = watch, names
+        # Whether the user's code reads attributes by names that it works out.
+        self._reads_any = False
         self._seen: dict[int, Any] = {}
         # Each object's attributes, with the names among them that are watched already.
         self._spaces: list[tuple[Any, set[str]]] = []
@@ -113,7 +115,9 @@ class _Walk:
 
     def _named_attributes(self) -> Iterator[Any]:
         for space, done in self._spaces:
-            for name in sorted((self._names & space.keys()) - done):
+            is_instance = type(space) is dict and "__name__" not in space
+            names = space if self._reads_any and is_instance else self._names
+            for name in [name for name in space if name in names and name not in done]:
                 done.add(name)
                 yield space[name] if name in _KEPT else self._watch.add_entry(space, name)
 
@@ -135,7 +139,7 @@ class _Walk:
             return [value._backward_hooks]
         if kind is np.ndarray and value.nbytes <= _MOST_BYTES:
             watch.add_fact(value.tobytes)
-        elif isinstance(value, set):
+        elif isinstance(value, (set, bytearray)):
             watch.add_fact(value.copy)
         found = list(value) if isinstance(value, tuple) else []
         if isinstance(value, (dict, list, deque)):
@@ -161,6 +165,7 @@ class _Walk:
         used = names & space.keys()
         if space.get("__name__", "").partition(".")[0] in _LIBRARIES:
             return found + [item for item in map(space.get, used) if _is_data(item)]
+        self._reads_any |= not names.isdisjoint(("getattr", "vars", "__dict__"))
         self._watch.add_fact(partial(getattr, function, "__code__"))
         return found + self._watch.add(space, used) + self._with_attributes(function)
 

@@ -1,6 +1,7 @@
 """The policy and value networks, with the observation normaliser that is saved with them."""
 
 from abc import ABC, abstractmethod
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -57,7 +58,7 @@ class UserEncoder(nn.Module):
 
 
 class Outputs(NamedTuple):
-    """One entry a step, but `memory` has one a row."""
+    """One entry a step. But `memory` has one a row, and so have the `features` of sequences."""
 
     params: Tensor
     value: Tensor
@@ -152,6 +153,10 @@ class ActorCritic(Assessor):
         if memory is not None and value_trunk:
             state, value_state = memory.chunk(2, -1)
         features, memory = trunk(inputs, state, first)
+        sequences = None
+        if first is not None and trunk.memory:  # a loss may differentiate the heads by these
+            sequences = features.unflatten(0, first.shape)
+            features = sequences.flatten(0, 1)
         value_features = features
         if value_trunk:
             value_features, value_state = value_trunk(inputs, value_state, first)
@@ -160,11 +165,10 @@ class ActorCritic(Assessor):
             params = self.distribution(features[0].float(), obs.get("mask"))
             value = value_features[1].float().reshape(-1)
             return Outputs(params, value, features[1].float().reshape(-1), None, None)
-        if not is_autocast and features.dtype == torch.float32:
-            return self._heads(features, value_features, obs.get("mask"), memory)
         # The heads stay in float32: a probability ratio cannot bear bfloat16's three digits.
-        with torch.autocast(features.device.type, enabled=False):
-            return self._heads(features.float(), value_features.float(), obs.get("mask"), memory)
+        with torch.autocast(features.device.type, enabled=False) if is_autocast else nullcontext():
+            found = self._heads(features.float(), value_features.float(), obs.get("mask"), memory)
+        return found if sequences is None else found._replace(features=sequences)
 
     def _heads(
         self, features: Tensor, value_features: Tensor, mask: Tensor | None, memory: Tensor | None
@@ -183,7 +187,7 @@ class ActorCritic(Assessor):
         outputs = self(obs, batch.get("memory"), batch.get("first"))._asdict()
         found = {k: t for k, t in outputs.items() if t is not None and k != "memory"}
         if len(shape) > 1:
-            found = {key: tensor.unflatten(0, shape) for key, tensor in found.items()}
+            found |= {k: t.unflatten(0, shape) for k, t in found.items() if k != "features"}
         if "action" in batch:
             found["logp"] = self.distribution.log_prob(found["params"], batch["action"])
             found["entropy"] = self.distribution.entropy(found["params"])

@@ -43,12 +43,8 @@ def load_hook(config: Config, option: str) -> Callable[..., Any] | None:
 
 
 def hook_modules(config: Config) -> dict[str, "nn.Module"]:
-    """The modules behind the hooks, each once, in evaluation mode like the network."""
-    found: dict[int, tuple[str, nn.Module]] = {}
-    for option in HOOKS:
-        for place, module in enumerate(_modules_behind(load_hook(config, option))):
-            found.setdefault(id(module), (f"{option}{place or ''}", module.eval()))
-    return dict(found.values())
+    """In evaluation mode, like the network."""
+    return {name: module.eval() for name, module in _behind_hooks(config, _is_module).items()}
 
 
 def hooks_for(config: Config, device: "torch.device") -> dict[str, "nn.Module"]:
@@ -63,7 +59,7 @@ def hooks_for(config: Config, device: "torch.device") -> dict[str, "nn.Module"]:
 @contextmanager
 def beside_its_inputs(hook: Any) -> Iterator[None]:
     """A rollout is arrays on the host, so a hook's modules return there while it reads one."""
-    moved = [module for module in _modules_behind(hook) if module in _MOVED]
+    moved = [module for module in _objects_behind(hook) if _is_module(module) and module in _MOVED]
     views = [(parameter, parameter.data) for module in moved for parameter in module.parameters()]
     for module in moved:
         module.cpu()
@@ -90,21 +86,27 @@ def _is_module(thing: Any) -> bool:
     return torch is not None and isinstance(thing, torch.nn.Module)
 
 
-def _modules_behind(hook: Any) -> Iterator["nn.Module"]:
-    return filter(_is_module, _objects_behind(hook))
+def _is_other_with_state(thing: Any) -> bool:
+    has_state = hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+    return has_state and not _is_module(thing)
+
+
+def _behind_hooks(config: Config, is_wanted: Callable[[Any], bool]) -> dict[str, Any]:
+    """Each object once, by the name under which it is stored."""
+    found: dict[int, tuple[str, Any]] = {}
+    for option in HOOKS:
+        for place, thing in enumerate(
+            filter(is_wanted, _objects_behind(load_hook(config, option)))
+        ):
+            found.setdefault(id(thing), (f"{option}{place or ''}", thing))
+    return dict(found.values())
 
 
 class HookObjects:
     """The hooks' objects that are no modules, but have `state_dict` and `load_state_dict`."""
 
     def __init__(self, config: Config) -> None:
-        found: dict[int, tuple[str, Any]] = {}
-        for option in HOOKS:
-            for place, thing in enumerate(_objects_behind(load_hook(config, option))):
-                has_state = hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
-                if has_state and not _is_module(thing):
-                    found.setdefault(id(thing), (f"{option}{place or ''}", thing))
-        self._objects = dict(found.values())
+        self._objects = _behind_hooks(config, _is_other_with_state)
 
     def state_dict(self) -> dict[str, Any]:
         try:

@@ -138,9 +138,10 @@ def test_what_a_loss_writes_into_its_arguments_stays_its_own(backend):
 
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])
-def test_a_loss_can_differentiate_one_output_by_another(backend):
+@pytest.mark.parametrize("memory", [{}, OPTIONS[4]], ids=["mlp", "gru"])
+def test_a_loss_can_differentiate_one_output_by_another(backend, memory):
     options = {"extra_loss": slope_of_value, "networks": "shared", "lr": 0, "total_steps": 32}
-    head = trained("run", backend=backend, **options).model.value_head
+    head = trained("run", backend=backend, **options | memory).model.value_head
     assert rows("run", "epochs")[0]["slope"] == pytest.approx(head.weight.square().sum().item())
 
 

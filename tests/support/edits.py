@@ -19,6 +19,7 @@ QUICK |= {"lr": 0.02, "hidden": (8,), "vector": "sync", "tensorboard": False}
 @dataclass
 class Settings:
     deep: bool = False
+    extra_1: bool = False
 
 
 class Switched(nn.Module):
@@ -34,6 +35,7 @@ class Switched(nn.Module):
 
     def is_deep(self):
         outside = SWITCHES["skip"] or IS_WIDE or os.getenv("SWITCHED_DEEP")
+        outside = outside or any(getattr(self.config, f"extra_{n}") for n in [1])
         return self.config.deep or self.of_class or self.flags[1] or outside
 
     def forward(self, x):
@@ -100,6 +102,7 @@ CHANGES = {
 OF_BUILT_IN = {"activation": lambda m, _: m.trunk.encoder.vector.__setitem__(1, nn.Softsign())}
 OF_SWITCHED = {
     "config": lambda m, _: setattr(own(m).config, "deep", True),
+    "computed name": lambda m, _: setattr(own(m).config, "extra_1", True),
     "global": lambda _, patch: patch.setitem(globals(), "IS_WIDE", True),
     "global dict": lambda _, patch: patch.setitem(SWITCHES, "skip", True),
     "class": lambda _, patch: patch.setattr(Switched, "of_class", True),
