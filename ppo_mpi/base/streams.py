@@ -5,7 +5,6 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import numpy as np
 
@@ -43,21 +42,3 @@ def borrowed_global_generators(seed: int) -> Iterator[None]:
             undo.callback(torch.set_rng_state, torch.get_rng_state())
             torch.default_generator.manual_seed(seed)
         yield
-
-
-def global_generators() -> dict[str, Any]:
-    numpy_state: Any = np.random.get_state(legacy=False)
-    states = {"random": random.getstate(), "numpy.random": _flattened(numpy_state)}
-    if torch := sys.modules.get("torch"):
-        states["torch"] = torch.get_rng_state().numpy().tobytes()
-    return states
-
-
-def generators_used_since(before: dict[str, Any]) -> list[str]:
-    return [name for name, state in global_generators().items() if before.get(name, state) != state]
-
-
-def _flattened(state: Any) -> Any:
-    if isinstance(state, dict):
-        return [_flattened(value) for value in state.values()]
-    return state.tobytes() if isinstance(state, np.ndarray) else state

@@ -14,11 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ppo_mpi.base.streams import (
-    borrowed_global_generators,
-    generators_used_since,
-    global_generators,
-)
+from ppo_mpi.base.generators import Generators
 from ppo_mpi.nets.backend import Obstacle
 from ppo_mpi.nets.network import Encoded, Node
 
@@ -47,7 +43,7 @@ def trace(encoder: nn.Module, obs: Node, names: dict[int, str]) -> Encoded:
     for rows, learns in (1, False), (257, True):
         watched = [(layer, _contents(layer)) for layer in encoder.modules()]
         recorder = _Recorder(rows, learns, names, layers)
-        with borrowed_global_generators(rows), torch.set_grad_enabled(learns):
+        with torch.set_grad_enabled(learns):
             found.append(recorder.watch(encoder, obs))
         for layer, before in watched:
             if list(map(id, before)) != list(map(id, _contents(layer))):
@@ -90,17 +86,17 @@ class _Recorder(TorchFunctionMode):
         self._obstacle: str | None = None
 
     def watch(self, encoder: nn.Module, obs: Node) -> Encoded:
-        vector = torch.randn(self._rows, obs.width)
+        vector = torch.randn(self._rows, obs.width, generator=torch.Generator())
         self._remember(vector, obs)
-        before = global_generators()
+        generators = Generators(0)
         try:
-            with self:
+            with generators, self:
                 output = encoder({"vector": vector})
         except Exception as error:  # the run itself may never have a batch of this size
             raise Obstacle(f"a batch of {self._rows} raises {error!r}") from error
         if self._obstacle:
             raise Obstacle(self._obstacle)
-        if generators_used_since(before):
+        if not generators.is_untouched:
             raise Obstacle("forward draws random numbers")
         try:
             return tuple(map(self._node, _each(output)))

@@ -6,36 +6,32 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from ppo_mpi.base.streams import (
-    borrowed_global_generators,
-    generators_used_since,
-    global_generators,
-)
+from ppo_mpi.base.generators import Generators
 from ppo_mpi.config.naming import name_of
 from ppo_mpi.errors import UsageError
 from ppo_mpi.nets.actor_critic import ActorCritic
 
 
 def draws_beyond_torch(network: ActorCritic) -> bool:
-    with torch.no_grad(), borrowed_global_generators(0):
-        before = global_generators()
+    generators = Generators(0)
+    with torch.no_grad(), generators:
         _encoded(network, {key: 0 * rows for key, rows in _made_up(network, 2).items()})
-        return bool(set(generators_used_since(before)) - {"torch"})
+    return bool(generators.state_dict().keys() - {"seed", "torch"})
 
 
 def check_rows_apart(network: ActorCritic) -> None:
     """A step is scored in another batch than it was played in, so its neighbours must not count."""
 
     def middle_row(rows: list[int]) -> Tensor:
-        with borrowed_global_generators(0):
+        with Generators(0):
             return _encoded(network, {key: part[rows] for key, part in obs.items()})[2]
 
     before, mixes = copy.deepcopy(network.state_dict()), False
     # A model may well reject what its environment would never give.
-    with torch.no_grad(), borrowed_global_generators(0), suppress(Exception):
+    with torch.no_grad(), Generators(0), suppress(Exception):
         obs = _made_up(network, 9)
         for weight in filter(torch.is_floating_point, network.parameters()):
-            weight += 0.02 * torch.randn(weight.shape).to(weight.device)  # a zero would hide it
+            weight.add_(0.02 * torch.randn(weight.shape).to(weight.device))  # a zero would hide it
         first, again, other = map(middle_row, ([0, 1, 2, 3, 4], [0, 1, 2, 3, 4], [5, 6, 2, 7, 8]))
         noise = 10 * (first - again).abs().max() + 1e-4 * first.abs().max()
         mixes = bool((other - again).abs().max() > noise)

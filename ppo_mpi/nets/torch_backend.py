@@ -166,7 +166,7 @@ class Autograd(Generic[M]):
         parts, step = [], max(1, _ROWS_AT_ONCE // math.prod(rows["target"].shape[1:]))
         for start in range(0, len(rows["target"]), step):
             batch = self.copied(tree_map(itemgetter(slice(start, start + step)), rows))
-            with torch.no_grad(), self._seeded(start), self.autocast():
+            with torch.no_grad(), self.drawing(start), self.autocast():
                 outputs = self.module.assess(batch)
             parts.append(download([outputs[name] for name in names]))
         return dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=True))

@@ -130,5 +130,5 @@ def test_a_model_that_draws_noise_from_any_generator_is_seeded_and_not_taken_to_
         return torch.randn_like(x) + np.random.normal() + random.random()
 
     for run in "first", "second":
-        trained(run, model=lambda *spaces: Mixing(noise), total_steps=64)
+        trained(run, model=lambda *spaces: Mixing(noise), total_steps=64, recompute_advantages=True)
     assert_same_run("first", "second")
