@@ -11,24 +11,21 @@ from ppo_mpi.parallel.process import launcher_rank
 
 def main(words: Sequence[str]) -> int:
     parser = Parser("export", __doc__)
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run folder or a policy file")
-    parser.add_argument("--onnx", type=Path, metavar="FILE", required=True, help="ends in .onnx")
-    parser.add_argument("--best", action="store_true", help="the run's best policy, not its latest")
-    parser.add_argument("--model", help="module:factory, if the run's cannot be imported by name")
-    parser.add_argument("--agent", help="whose policy, if the run has several")
-    parser.add_argument(
-        "--trust", action="store_true", help="run the code that another user's run names"
-    )
+    add = parser.add_argument
+    add("run", type=Path, metavar="RUN", help="a run folder or a policy file")
+    add("--onnx", dest="path", type=Path, metavar="FILE", required=True, help="ends in .onnx")
+    add("--best", action="store_true", help="the run's best policy, not its latest")
+    add("--model", help="module:factory, if the run's cannot be imported by name")
+    add("--agent", help="whose policy, if the run has several")
+    add("--trust", action="store_true", help="run the code that another user's run names")
     flags = parser.parse_args(words)
     if launcher_rank() != 0:
         return 0
 
     from ppo_mpi.tools.onnx_file import export_onnx
 
-    ports, agreement = export_onnx(
-        flags.run, flags.onnx, flags.best, flags.model, flags.agent, flags.trust
-    )
-    lines = [f"Wrote {flags.onnx} ({flags.onnx.stat().st_size:,} bytes)."]
+    ports, agreement = export_onnx(**vars(flags))
+    lines = [f"Wrote {flags.path} ({flags.path.stat().st_size:,} bytes)."]
     lines += [f"  {side:6} {port}" for side, described in ports.items() for port in described]
     lines.append(
         f"Checked in onnxruntime against load_policy on {agreement.observations} observations: "

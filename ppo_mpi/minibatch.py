@@ -126,7 +126,7 @@ def minibatch_gen(
 
     Give exactly one of:
       nminibatch: that many minibatches. If it exceeds the rows it must be a multiple of them,
-        and each row is cut along axis 1 (time), which all leaves that have one must share.
+        and each row is cut along axis 1 (time), which all leaves must share.
       batch_size: `max(rows // batch_size, 1)` minibatches, so the size is approximate.
       sizes: the exact number of rows in each minibatch.
 
@@ -388,25 +388,18 @@ def _pieces_per_row(data: Mapping[str, Any], count: int, nminibatch: int) -> int
     pieces, remainder = divmod(nminibatch, count)
     if nminibatch <= count:
         return 1
-    steps = {leaf.shape[1] for _, leaf in tree_items(data) if leaf.ndim > 1}
-    if len(steps) > 1:
-        raise UsageError(
-            f"nminibatch={nminibatch} is more than the {count} rows, which cuts each along axis 1. "
-            f"That is no time axis here, since its lengths differ: {sorted(steps)}. Lower "
-            "nminibatch."
-        )
-    if remainder or max(steps, default=0) < pieces:
+    steps = {leaf.shape[1] if leaf.ndim > 1 else 0 for _, leaf in tree_items(data)}
+    if remainder or len(steps) > 1 or min(steps) < pieces:
         raise UsageError(
             f"nminibatch={nminibatch} is more than the {count} rows, so it must be a multiple of "
-            "them, with enough steps along axis 1 to cut each row. Lower nminibatch."
+            "them, and all leaves must share a time axis 1 that is long enough to cut each row. "
+            f"Its lengths are {sorted(steps)}. Lower nminibatch."
         )
     return pieces
 
 
 def _cut_in_time(minibatch: Tree, pieces: int) -> Iterator[Tree]:
     def piece(leaf: Any, k: int) -> Any:
-        if leaf.ndim < 2:
-            return leaf
         return leaf[:, leaf.shape[1] * k // pieces : leaf.shape[1] * (k + 1) // pieces]
 
     return (tree_map(lambda leaf: piece(leaf, k), minibatch) for k in range(pieces))  # noqa: B023

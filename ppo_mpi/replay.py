@@ -12,12 +12,11 @@ from ppo_mpi.errors import UsageError
 
 def main(words: Sequence[str]) -> int:
     parser = Parser("replay", __doc__)
-    parser.add_argument("file", type=Path, help="a run's failed_episode.safetensors")
-    parser.add_argument("--env", help="module:factory, if the run's cannot be imported by name")
-    parser.add_argument("--env-kwargs", metavar="JSON", help="laid over the run's")
-    parser.add_argument(
-        "--trust", action="store_true", help="run the code that another user's run names"
-    )
+    add = parser.add_argument
+    add("file", type=Path, help="a run's failed_episode.safetensors")
+    add("--env", help="module:factory, if the run's cannot be imported by name")
+    add("--env-kwargs", metavar="JSON", help="laid over the run's")
+    add("--trust", action="store_true", help="run the code that another user's run names")
     flags = parser.parse_args(words)
 
     from ppo_mpi.base.bundles import NOTED, read_bundle

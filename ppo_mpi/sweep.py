@@ -5,7 +5,6 @@ Any other flag is one of ppo_mpi.train, and goes to every run.
 
 import hashlib
 import itertools
-import json
 import math
 import re
 import shlex
@@ -32,8 +31,11 @@ from ppo_mpi.base.files import (
     write_json,
 )
 from ppo_mpi.base.messages import Console
+from ppo_mpi.config.files import INCIDENTAL_OPTIONS, read_given
 from ppo_mpi.config.flags import Parser, parse_flags, run_command
-from ppo_mpi.config.options import LOCATION_OPTIONS, OPTIONS
+from ppo_mpi.config.options import LIMITS, OPTIONS
+from ppo_mpi.config.resolve import resolve
+from ppo_mpi.config.sharing import revealed, shareable, with_other_secrets
 from ppo_mpi.config.values import (
     as_typed,
     flag_of,
@@ -48,7 +50,6 @@ from ppo_mpi.parallel import process
 from ppo_mpi.parallel.signals import STOP_SIGNALS
 
 LOG = "train.log"
-_LIMITS = {name for name, option in OPTIONS.items() if option.group == "Limits"}
 _POLL_SECONDS = 0.05
 _MAX_POINTS = 100_000
 _LONGEST_NAME = 200
@@ -71,15 +72,13 @@ class Point:
 
     def changed_limits(self) -> dict[str, Any]:
         """Those that differ from the stored run's. One that is no longer given has its default."""
-        from ppo_mpi.config.resolve import resolve
-
         if not (plan := read_json(self.folder / SUMMARY).get("plan")):
             return {}
         was_given = dict.fromkeys(read_json(self.folder / GIVEN), True)
         for row, _ in read_rows(self.folder / CHANGES):
             was_given |= dict.fromkeys(row["values"], row["source"] == "resume")
-        limits = {name: value for name, value in self.options.items() if name in _LIMITS}
-        if dropped := [name for name in _LIMITS - limits.keys() if was_given.get(name)]:
+        limits = {name: value for name, value in self.options.items() if name in LIMITS}
+        if dropped := [name for name in LIMITS - limits.keys() if was_given.get(name)]:
             with Console(is_root=False):  # the run itself says what there is to say
                 defaults = resolve(self.options, 1)
             limits |= {name: getattr(defaults, name) for name in dropped}
@@ -148,8 +147,6 @@ def grid_points(
     grid: Sequence[str], seeds: Sequence[str], shared: dict[str, Any], out: Path
 ) -> list[Point]:
     """Each seed's settings come before the next seed's, so a sweep that is cut short is even."""
-    from ppo_mpi.config.files import read_given
-
     shared = read_options(shared)
     axes: dict[str, dict[str, str]] = {}
     for word in [*grid, f"seed={','.join(seeds)}"] if seeds else grid:
@@ -178,8 +175,6 @@ def grid_points(
 
 def _with_control_arms(points: list[Point], varied: Sequence[str]) -> list[Point]:
     """An option that has an effect at one point of the grid may go without at the others."""
-    from ppo_mpi.config.resolve import resolve
-
     inert: list[set[str]] = []
     with Console(is_root=False):  # each run gives its own notices and refusals
         for point in points:
@@ -199,8 +194,6 @@ def _with_control_arms(points: list[Point], varied: Sequence[str]) -> list[Point
 
 def _axis(word: str) -> tuple[str, dict[str, str]]:
     """An option, and its values as typed, under labels that do not depend on their spelling."""
-    from ppo_mpi.config.sharing import shareable
-
     key, _, text = word.partition("=")
     if not text.strip():
         raise UsageError(f"--grid {word} must be an option and its values, such as lr=1e-3,3e-4.")
@@ -240,17 +233,15 @@ def _folder_name(label: str) -> str:
 
 def _check_same_experiment(folder: Path, options: dict[str, Any]) -> None:
     """A resume would take a new step size, say, from the middle of the run on."""
-    from ppo_mpi.base.encoding import decode
-    from ppo_mpi.config.files import INCIDENTAL_OPTIONS, storable
-    from ppo_mpi.config.sharing import revealed
+    from ppo_mpi.run.start import as_stored
 
     if not (holds_run(folder) and (folder / GIVEN).is_file()):
         return
-    there = decode(revealed(read_json(folder / GIVEN)), {})
-    here = json.loads(json.dumps(storable(options)))
+    there, here = revealed(read_json(folder / GIVEN)), as_stored(options)
+    there |= with_other_secrets(there, here)  # those that this account does not hold
     for name in OPTIONS:
-        may_change = name in (*INCIDENTAL_OPTIONS, *LOCATION_OPTIONS, *_LIMITS)
-        if repr(there.get(name, ...)) != repr(here.get(name, ...)) and not may_change:
+        may_change = name in (*INCIDENTAL_OPTIONS, *LIMITS)
+        if there.get(name, ...) != here.get(name, ...) and not may_change:
             was, now = (f"{name}={o[name]!r}" if name in o else f"no {name}" for o in (there, here))
             raise UsageError(
                 f"{folder} was started with {was}, and this sweep gives {now}. "
@@ -309,15 +300,12 @@ def _train(point: Point, flags: Sequence[str], abandoned: threading.Event) -> tu
 
 def _note_start(outcome: Outcome) -> None:
     """So that `compare` knows of a seed that left no run."""
-    from ppo_mpi.base.encoding import encode
-    from ppo_mpi.config.files import storable
-    from ppo_mpi.config.sharing import shareable
+    from ppo_mpi.run.start import as_stored
 
     point = outcome.point
     (point.folder / NOT_STARTED).unlink(missing_ok=True)
     if outcome.status == "failed" and not holds_run(point.folder):
-        given = json.loads(json.dumps(shareable(storable(point.options))))
-        write_json(point.folder / NOT_STARTED, encode(given, {}))
+        write_json(point.folder / NOT_STARTED, shareable(as_stored(point.options)))
 
 
 def _outcome(point: Point, code: int, lines: list[str]) -> Outcome:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from ppo_mpi import Trainer, UsageError, compare, sweep
+from ppo_mpi.config.options import Config
 from ppo_mpi.run.fingerprint import fingerprint
 from ppo_mpi.tools.interval import interquartile_interval, mean_interval
 from tests.support.logs import returns, written
@@ -224,7 +225,7 @@ def test_runs_that_were_stopped_extended_or_watched_are_still_seeds_of_one_setti
     seen = []
     trained("s/0", 0, env=Scaled)
     trained("s/1", 1, lambda trainer, *_: seen.append(trainer.stop()), env=Scaled)
-    trained("s/2", 2, env=Scaled, total_steps=64)
+    trained("s/2", 2, env=Scaled, total_steps=64, snapshots=False, check_env="auto")
     for run in "s/1", "s/2":
         Trainer(resume=run, total_steps=128, keep_checkpoints=4).fit()
     assert [setting["seeds"] for setting in compared("s", "--json")[0]] == [[0, 1, 2]]
@@ -238,11 +239,12 @@ def test_runs_with_other_rewards_or_with_objects_of_an_older_version_beat_no_one
     assert [setting["beats"] for setting in compared("old", "--json")[0]] == [[None, None]] * 2
 
 
-def test_a_fingerprint_follows_what_the_code_reads_and_nothing_else():
-    def of(source, **variables):
-        exec(source, variables := variables | {"__name__": "__main__"})
-        return fingerprint(variables["f"], variables.get("seed"))
+def of(source, **variables):
+    exec(source, variables := variables | {"__name__": "__main__"})
+    return fingerprint(variables["f"], Config(seed=variables.get("seed", 0)))
 
+
+def test_a_fingerprint_follows_what_the_code_reads_and_nothing_else():
     reads = "def f(): return helper()\ndef helper(): return args.g * table['k']"
     first = of(reads, args=Namespace(g=1, out="a"), table={"k": 1, "out": "a"})
     assert first == of(f"\n\n{reads}", args=Namespace(g=1, out="b"), table={"k": 1, "out": "b"})
@@ -258,3 +260,24 @@ def test_a_fingerprint_follows_what_the_code_reads_and_nothing_else():
     sources += ["f = lambda x, k=3: x + k", "class f: g = 1", "class f: g = 2"]
     sources += [f"import functools\n@functools.cache\ndef f(): return {n}" for n in (1, 2)]
     assert len({of(source) for source in sources * 2}) == len(sources)
+    assert of("def f(): 'One.'; return 1") == of("def f(): 'Two.'; return 1")
+    counted = "class f:\n n = made\n def __init__(self): f.n += 1"
+    assert of(counted, made=1) == of(counted, made=8)
+    whole = "f = lambda: dict(args)"
+    assert of(whole, args={"g": 1, "out": "a"}) == of(whole, args={"g": 1, "out": "b"})
+
+
+def test_a_fingerprint_of_a_cycle_does_not_depend_on_the_order_of_names():
+    source = "def a(): return b\ndef b(): return a\nf = {k: globals()[k] for k in order}"
+    assert of(source, order="ab") == of(source, order="ba")
+
+
+def test_a_fingerprint_reads_a_bounded_part_of_large_data_and_all_of_a_given_network():
+    import torch
+
+    huge = [np.broadcast_to(float(k), 10**13) for k in (1, 1, 2)]
+    rows = [[{"answer": k}] * 10**6 for k in (1, 1, 2)]
+    weights = [torch.full((2,), float(k), requires_grad=True) for k in (1, 1, 2)]
+    for values in huge, rows, weights:
+        first, same, other = (of("f = lambda: data", data=data) for data in values)
+        assert first == same != other

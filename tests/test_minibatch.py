@@ -83,7 +83,8 @@ def test_forever_reshuffles_each_epoch_and_torchs_seed_repeats_it():
         (numbered(4), {"sizes": [5, -1]}, "0 or more"),
         (numbered(0), {"nminibatch": 1}, "no rows"),
         ({"x": torch.zeros(4, 8)}, {"nminibatch": 6}, "multiple"),
-        ({"obs": torch.zeros(4, 6), "action": torch.zeros(4, 2)}, {"nminibatch": 8}, "no time"),
+        ({"obs": torch.zeros(4, 6), "action": torch.zeros(4, 2)}, {"nminibatch": 8}, "share"),
+        ({"obs": torch.zeros(4, 6), "action": torch.zeros(4)}, {"nminibatch": 8}, "share"),
         (numbered(4) | {"y": torch.zeros(5)}, {"nminibatch": 1}, "same number of rows"),
     ],
 )

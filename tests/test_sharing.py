@@ -10,11 +10,20 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from ppo_mpi import Trainer, UsageError, compare, evaluate_policy, export, load_policy, replay
+from ppo_mpi import (
+    Trainer,
+    UsageError,
+    compare,
+    evaluate_policy,
+    export,
+    load_policy,
+    replay,
+    sweep,
+)
 from ppo_mpi.base import secrets
 from tests.support.jobs import ROOT
 from tests.support.pinned import TEXT
-from tests.support.runs import assert_same_run, summary, tiny
+from tests.support.runs import assert_same_run, summary, tiny, tiny_flags
 
 HELPER = """
 import gymnasium as gym
@@ -37,6 +46,9 @@ class Login(gym.Wrapper):
         if self.fail:
             raise RuntimeError(self.fail())
         return super().step(action)
+
+    def log_in(self, account):
+        open("account", "w").write(repr(account))
 
 class Sink:
     def __init__(self, folder, options):
@@ -223,6 +235,40 @@ def test_ones_own_run_opens_where_the_home_cannot_be_written(become):
     become("nowhere")
     tiny("run", env="shared.helper:make", **BRIEF).fit()
     assert Trainer(resume="run", total_steps=256).fit()["env_steps"] == 256
+    Path("nowhere").unlink()  # as on a cluster's login node
+    assert evaluate_policy("run", 1)["episodes"] == 1
+
+
+def test_a_job_repeats_its_command_in_a_fresh_container_and_its_run_opens_at_home(become):
+    for home, steps in ("ann", 128), ("container", 256):
+        become(home)
+        tiny(None, resume="run", env="shared.helper:make", total_steps=steps).fit()
+    become("ann")
+    assert evaluate_policy("run", 1)["episodes"] == 1
+
+
+def test_seeds_with_a_secret_are_one_setting_from_any_home_unless_it_differs(become, capsys):
+    options = {"env": "shared.helper:make", "env_kwargs": '{"token": "yellow"}', **BRIEF}
+    tiny("s/seed=1", seed=1, **options).fit()
+    tiny("s/other", seed=2, **options | {"env_kwargs": {"token": "purple"}}).fit()
+    become("container")
+    assert sweep.main(["--seeds", "1", "--out", "s", *tiny_flags(**options)]) == 0
+    tiny("s/seed=3", seed=3, **options).fit()
+    capsys.readouterr()
+    compare.main(["s/seed=1", "s/other", "s/seed=3", "--json"])
+    assert [setting["seeds"] for setting in json.loads(capsys.readouterr().out)] == [[1, 3], [2]]
+
+
+def test_evaluation_repeats_a_call_with_its_secret_which_the_policy_file_lacks(become):
+    account = {"auth": ("me", "p4ssw0rd")}
+    tiny("run", wrappers=[LOGIN]).fit(lambda t, _, n: n == 1 and t.call_envs("log_in", account))
+    assert b"p4ssw0rd" not in Path("run/policy.safetensors").read_bytes()
+    Path("account").unlink()
+    evaluate_policy("run", 1)
+    assert Path("account").read_text() == repr(account)
+    become("bob")
+    with pytest.raises(UsageError, match="call_envs has a secret"):
+        evaluate_policy("run", 1, wrappers=[LOGIN], trust=True)
 
 
 def leaks(text, folder="run"):
@@ -251,19 +297,19 @@ def test_the_environment_gets_its_secrets_and_no_file_sink_or_table_does(become,
 
 
 def test_another_user_goes_on_with_secrets_of_their_own(become):
-    tiny("run", env="shared.helper:make", env_kwargs={"token": "anns", "n": 1}, **BRIEF).fit()
+    tiny("run", env="shared.helper:make", env_kwargs={"token": "anns-1", "n": 1}, **BRIEF).fit()
     become("bob")
     for use in evaluate_policy, lambda run, **more: Trainer(resume=run, **more):
         with pytest.raises(UsageError, match="env_kwargs has a secret"):
             use("run", trust=True)
     with pytest.raises(UsageError, match="cannot change on resume"):
-        Trainer(resume="run", env_kwargs={"token": "bobs", "n": 2})
-    evaluate_policy("run", 1, env_kwargs={"token": "bobs"})
-    assert Path("received").read_text() == repr({"token": "bobs", "n": 1})
-    Trainer(resume="run", env_kwargs={"token": "bobs", "n": 1}, trust=True, total_steps=256).fit()
+        Trainer(resume="run", env_kwargs={"token": "bobs-1", "n": 2})
+    evaluate_policy("run", 1, env_kwargs={"token": "bobs-1"})
+    assert Path("received").read_text() == repr({"token": "bobs-1", "n": 1})
+    Trainer(resume="run", env_kwargs={"token": "bobs-1", "n": 1}, trust=True, total_steps=256).fit()
     become("bob")
     Trainer(resume="run").fit()
-    assert Path("received").read_text() == repr({"token": "bobs", "n": 1})
+    assert Path("received").read_text() == repr({"token": "bobs-1", "n": 1})
 
 
 def test_a_borrowed_stand_in_does_not_send_the_secret_elsewhere():
@@ -294,7 +340,7 @@ def test_a_failure_tells_no_secret_and_is_replayed_only_for_its_owner(become, ca
 @pytest.mark.parametrize(
     ("value", "shown"),
     [
-        ({"apiKey": "a", "HF_TOKEN": "b"}, {"apiKey": "*", "HF_TOKEN": "*"}),
+        ({"apiKey": "a", "HF_TOKEN": "b1"}, {"apiKey": "*", "HF_TOKEN": "*"}),
         ({"db": {"passwd": 123456, "port": 5432}}, {"db": {"passwd": "*", "port": 5432}}),
         (
             {"auth": ("me", "x"), "credentials": {"id": "y"}},
@@ -304,17 +350,18 @@ def test_a_failure_tells_no_secret_and_is_replayed_only_for_its_owner(become, ca
         ({"aws_secret_access_key": "a"}, {"aws_secret_access_key": "*"}),
         ({"openai_key": "a1" * 10, "obs_key": "image"}, {"openai_key": "*", "obs_key": "image"}),
         (
-            ["sim", "--password", "a", "--token=b", "-v"],
+            ["sim", "--password", "a", "--token=b1", "-v"],
             ["sim", "--password", "*", "--token=*", "-v"],
         ),
         ("redis://:a@b@host/0", "redis://:*@host/0"),
         ("https://abc@host/?access_token=a%20b&n=1", "https://*@host/?access_token=*&n=1"),
-        ("m:W(2, token='a b', n=1, auth=('u', 'p'))", "m:W(2, token='*', n=1, auth=*)"),
+        ("m:W(2, token='a b c d', n=1, auth=('u', 'p'))", "m:W(2, token='*', n=1, auth=*)"),
         ("m:W({'Authorization': 'Bearer a'})", "m:W({'Authorization': '*'})"),
         ("Authorization: Bearer abc123xyz", "Authorization: Bearer *"),
-        ('{"secret": "a"} Server=x;Pwd=b;', '{"secret": "*"} Server=x;Pwd=*;'),
+        ('{"secret": "a1"} Server=x;Pwd=b;', '{"secret": "*"} Server=x;Pwd=*;'),
         ("hf_" + "a" * 30, "*"),
         ({"max_tokens": 4096, "eos_token": "</s>", "pad_token_id": 50256, "token": 3}, None),
+        ({"agent_token": "X", "goal_token": 50256, "secret": "apple", "key": "left"}, None),
         ({"use_auth_token": True, "password": None, "tokenizer": "gpt2", "bypass": "a"}, None),
         ("auth:Wrapper(passes=2, token=None) ssh://git@host http://host:80/a@b", None),
     ],

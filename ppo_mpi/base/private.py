@@ -13,6 +13,8 @@ from platformdirs import user_state_path
 
 from ppo_mpi.base.files import read_json
 
+_DIGITS_OF_SALT = 4
+
 
 def private_folder() -> Path:
     return user_state_path("ppo_mpi")
@@ -40,9 +42,19 @@ def recall(key: Any) -> dict[str, Any]:
     return read_json(private_folder() / _digest(key))
 
 
+def can_remember() -> bool:
+    return remember("notes can be taken", {"yes": True})
+
+
 def label_of(secret: Any) -> str:
     """The same for one user's equal secrets, and of no help to anyone who guesses at them."""
-    return _digest([_salt(private_folder()), secret])[:12]
+    salt = _salt(private_folder())
+    return _digest(salt)[:_DIGITS_OF_SALT] + _digest([salt, secret])[:8]
+
+
+def are_unequal(label: str, other: str) -> bool:
+    """Whether their secrets are known to be. Labels from two private folders do not tell."""
+    return label != other and label[:_DIGITS_OF_SALT] == other[:_DIGITS_OF_SALT]
 
 
 @cache

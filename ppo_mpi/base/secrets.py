@@ -19,6 +19,9 @@ _INNOCENT_NAME = re.compile(
     r"(?:.*_)?(?:[be]os|pad|unk|sep|cls|mask|stop|start|end|special|max|min|per)_token|.*token_id"
     r"|(?:.*_)?(?:low|high|band|forward|backward|n|num|per)_pass"
 )
+# These names are also everyday words, as of a game's pieces. Under them, no short word is a secret.
+_EVERYDAY_NAME = re.compile(r"(?:.*_)?(?:token|secrets?|pass|sig|signature|cookies?)")
+_EVERYDAY_VALUE = re.compile(r"\d{1,6}|\D{1,5}|<\S+>|\[[A-Z]+\]")
 # Under a name that merely ends in "key", such as obs_key, only this counts.
 _RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])\S{16,}")
 _QUOTED = r"""'(?:\\.|[^'\\\n])*'|"(?:\\.|[^"\\\n])*\""""
@@ -32,7 +35,7 @@ _UNNAMED = re.compile(
     r"|\b(?:Bearer|Basic) (?![a-z]+\b)([\w.~+/=-]{6,})"
     r"|\b(sk-[\w-]{16,}|(?:hf|gh[opsu]|github_pat)_\w{20,}|AKIA[0-9A-Z]{16}|eyJ[\w-]+\.[\w.-]{16,})"
 )
-_NO_SECRETS = {"none", "null", "true", "false", "", "..."}
+_NO_SECRETS = {"none", "null", "true", "false", "", "...", "tuple"}  # the last is `encode`'s tag
 # A shorter one is hidden only where its name stands, since it would be found in any text.
 _SHORTEST_KNOWN = 6
 _known: set[str] = set()
@@ -53,7 +56,7 @@ def hidden(value: Any, cover: _Cover = lambda secret: "<secret>", name: str = ""
     """A copy, with `cover(secret)` for each secret at any depth. `name` is the value's own."""
     if isinstance(value, Mapping):
         # All that stands under a name such as `credentials` is secret.
-        is_inherited = _is_secret(name, "text")
+        is_inherited = _is_secret(name, "some text")
         return {k: hidden(v, cover, name if is_inherited else str(k)) for k, v in value.items()}
     if isinstance(value, (list, tuple)):
         names = [name] * len(value)
@@ -73,6 +76,8 @@ def _is_secret(name: str, value: Any) -> bool:
     if str(value).lower() in _NO_SECRETS or STAND_IN.search(str(value)):
         return False
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", name).lower()
+    if _EVERYDAY_NAME.fullmatch(name) and _EVERYDAY_VALUE.fullmatch(str(value)):
+        return False
     if _SECRET_NAME.fullmatch(name):
         return not _INNOCENT_NAME.fullmatch(name)
     return name.rpartition("_")[2] == "key" and bool(_RANDOM.fullmatch(str(value)))

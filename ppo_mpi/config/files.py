@@ -48,7 +48,8 @@ _MOST_TYPED = 100
 # These leave a run's weights as they are.
 INCIDENTAL_OPTIONS = (
     *(name for name, option in OPTIONS.items() if option.group == "Output"),
-    *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "timeout"),
+    *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "snapshots", "timeout"),
+    *("check_env", "info_keys", "logged_samples"),
 )
 
 

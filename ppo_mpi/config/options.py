@@ -297,5 +297,6 @@ _DEFAULTS = Config()
 OPTIONS: dict[str, Option] = {item.name: item.metadata["option"] for item in fields(Config)}
 LIVE_OPTIONS = tuple(name for name, o in OPTIONS.items() if o.change in ("epoch", "iteration"))
 HOOKS = ("extra_reward", "advantages", "extra_loss", "policy_loss")
+LIMITS = {name for name, option in OPTIONS.items() if option.group == "Limits"}
 # These say how one job is started, so they are no part of what defines a run.
 LOCATION_OPTIONS = ("out", "config", "resume", "scratch", "force", "allow_unused", "trust")

@@ -14,7 +14,7 @@ from ppo_mpi.errors import UsageError
 
 Options = Mapping[str, Any]
 _FREE_TEXT = ("table", "callable", "callables", "text", "path")
-_MAY_HOLD_SECRETS = {name for name, option in OPTIONS.items() if option.kind in _FREE_TEXT}
+_MAY_HOLD_SECRETS = {"call_envs", *(n for n, o in OPTIONS.items() if o.kind in _FREE_TEXT)}
 
 
 def shareable(options: Options) -> dict[str, Any]:
@@ -38,9 +38,12 @@ def check_secrets(options: Options) -> None:
     """Before options are put to use."""
     notice({name: value for name, value in options.items() if name in _MAY_HOLD_SECRETS})
     for name in _gaps(options):
+        remedy = (
+            f"Give it with your own, by {flag_of(name)}" if name in OPTIONS else "Pass --no-calls"
+        )
         raise UsageError(
             f"{name} has a secret that was kept out of the run's files, and this account does not "
-            f"hold it: {options[name]!r}. Give it with your own, by {flag_of(name)}."
+            f"hold it: {options[name]!r}. {remedy}."
         )
 
 
@@ -70,7 +73,7 @@ def _put_away(name: str, value: Any) -> Any:
     if secrets and not remember([name, shown], secrets):
         log.warning(
             f"{private_folder()} cannot be written, so the secret in {name} is stored nowhere. "
-            f"Give {flag_of(name)} again to resume or evaluate this run."
+            "Give it again to resume or evaluate this run, or set XDG_STATE_HOME."
         )
     return shown
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ppo_mpi.base.files import CONFIG, PROVENANCE, holds_run, read_rows
-from ppo_mpi.base.private import recall, remember, user_id
+from ppo_mpi.base.private import can_remember, recall, remember, user_id
 from ppo_mpi.config.naming import import_named_module, is_installed, is_placeholder
 from ppo_mpi.config.options import OPTIONS
 from ppo_mpi.errors import UsageError
@@ -55,7 +55,7 @@ class Origin:
     place: Path
     other_owners: list[int]
     user: str
-    # False for a file of a version that took no notes.
+    # False if its version took no notes, or its job could not.
     is_noted: bool
     # Whether this user has said to run its code.
     trust: bool
@@ -64,9 +64,11 @@ class Origin:
     def of(cls, path: Path, trust: bool, is_noted: bool = False) -> "Origin":
         """`path` is a run folder or a file."""
         run = next((folder for folder in (path, path.parent) if holds_run(folder)), path)
-        users = [str(row["user"]) for row, _ in read_rows(run / PROVENANCE) if "user" in row]
+        jobs = [row for row, _ in read_rows(run / PROVENANCE) if "user" in row]
+        own = [job for job in jobs if job["user"] == user_id()]
+        job = (own or jobs or [{"user": user_id(), "noted": is_noted}])[-1]
         owners = _other_owners(path, run, run / CONFIG)
-        return cls(run, owners, [user_id(), *users][-1], is_noted or bool(users), trust)
+        return cls(run, owners, job["user"], job.get("noted", True), trust)
 
     def check(
         self,
@@ -103,7 +105,7 @@ class Origin:
         """With no note to go by: whether the code is this user's, and did not come with the run."""
         if self.other_owners or self.user != user_id() or code.option == "trust_remote_code":
             return False
-        if self.is_noted and not is_edited and remember("notes can be taken", _NOTED):
+        if self.is_noted and not is_edited and can_remember():
             return False
         name, _, arguments = code.value.partition("(")
         module, _, path = name.strip().partition(":")

@@ -6,6 +6,7 @@ one experiment. Nothing is imported for them.
 
 import dis
 import hashlib
+import json
 import os
 import re
 import sys
@@ -13,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import reduce
+from itertools import islice
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -24,7 +26,7 @@ from ppo_mpi.base.private import label_of
 from ppo_mpi.base.secrets import hidden
 from ppo_mpi.config.files import INCIDENTAL_OPTIONS, storable
 from ppo_mpi.config.naming import is_installed, is_placeholder
-from ppo_mpi.config.options import OPTIONS, Config
+from ppo_mpi.config.options import HOOKS, OPTIONS, Config
 
 # Their state follows from a seed or from an earlier run, and is no part of the experiment.
 _KNOWN_BY_TYPE = {"Trainer", "Generator", "RandomState", "Random", "Thread", "BaseProcess"}
@@ -32,21 +34,26 @@ _ADDING = {"append", "extend", "add", "update", "setdefault"}
 _WRITING = {"STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF"}
 _READ_AT_FIRST_START = ("warm_start", "replay_changes", "lm")
 _NAMES_AN_OUTPUT = re.compile(r"(?i)(?<![a-z])(log|out|save|record|trace|cache)")
-_BYTES_OF_A_FILE = 1 << 26
+_PLACE_OF_OUTPUT = re.compile(r"(?i)out|(log|out|output|save|run)_?(dir|folder)")
+# A fingerprint reads this much of each file, and of all arrays together; of later ones, a page.
+_MOST_BYTES, _PAGE = 1 << 26, 4096
+# A collection with more items is data, of which the first are read in one call.
+_MANY_ITEMS, _MOST_ITEMS = 256, 100_000
+_MOST_PARTS = 100_000
 
 
-def fingerprint(value: Any, seed: int | None = None) -> str:
-    return _Reader(seed).digest(value)
+def fingerprint(value: Any, config: Config, option: str = "") -> str:
+    return _Reader(config, option).digest(value)
 
 
 def of_objects(config: Config, callback: Any) -> dict[str, str]:
     """By option, for those that hold an object with no name. Take them before the run uses any."""
     found = {
-        name: fingerprint(getattr(config, name), config.seed)
+        name: fingerprint(getattr(config, name), config, name)
         for name, value in _shaping(config)
         if any(is_placeholder(leaf) for _, leaf in _leaves(name, value))
     }
-    reader = _Reader(config.seed)
+    reader = _Reader(config, "model")
     digest = reader.digest(callback)
     # What else a callback does to a run is in the run's record of changes and calls.
     return found | ({"callback": digest} if reader.may_steer else {})
@@ -59,7 +66,7 @@ def of_names(config: Config, is_first_start: bool) -> dict[str, str]:
         if is_first_start or name not in _READ_AT_FIRST_START:
             texts = [(key, leaf) for key, leaf in _leaves(name, value) if isinstance(leaf, str)]
             if things := [thing for key, text in texts for thing in _named(name, key, text)]:
-                found[name] = fingerprint(things, config.seed)
+                found[name] = fingerprint(things, config, name)
     return found
 
 
@@ -100,14 +107,18 @@ def _named(option: str, key: str, text: str) -> Iterator[Any]:
 
 def _content(file: Path) -> tuple[int, str]:
     with file.open("rb") as opened:
-        return file.stat().st_size, hashlib.sha256(opened.read(_BYTES_OF_A_FILE)).hexdigest()
+        return file.stat().st_size, hashlib.sha256(opened.read(_MOST_BYTES)).hexdigest()
 
 
 class _Reader:
     """Describes a value by plain ones. A library's code counts by its name, and a user's whole."""
 
-    def __init__(self, seed: int | None) -> None:
-        self._seed = seed
+    def __init__(self, config: Config, option: str) -> None:
+        self._seed = config.seed
+        hook = getattr(config, option) if option in HOOKS else None
+        # Weights that the run is yet to train were drawn at random, as the policy's are.
+        self._trains = option == "model" or hasattr(getattr(hook, "__self__", hook), "parameters")
+        self._parts_left, self._bytes_left = _MOST_PARTS, _MOST_BYTES
         # By id. The objects are held, so that no id is used again.
         self._met: dict[int, tuple[Any, str]] = {}
         # Whether the code that was read reaches for a model, or assigns to more than its locals.
@@ -116,10 +127,15 @@ class _Reader:
     def digest(self, value: Any) -> str:
         try:
             return self._described([value])[:16]
-        except Exception:  # a value that cannot be read equals no other
+        except Exception:  # a value that cannot be read, or not in a moment, equals no other
             return os.urandom(8).hex()
 
     def _described(self, value: Any, name: Any = "") -> str:
+        self._parts_left -= 1
+        if self._parts_left < 0:
+            raise OverflowError
+        if isinstance(value, (str, Path)) and _PLACE_OF_OUTPUT.fullmatch(str(name)):
+            return "a place"
         if value is None or type(value) in (bool, int, float, complex, str):
             if "seed" in str(name).lower() and value == self._seed:
                 return "the seed"
@@ -132,21 +148,31 @@ class _Reader:
 
     def _parts(self, value: Any) -> Any:
         each, torch = self._described, sys.modules.get("torch")
+        if isinstance(value, (dict, set, list, tuple)) and len(value) > _MANY_ITEMS:
+            first = islice(value.items() if isinstance(value, dict) else value, _MOST_ITEMS)
+            in_order = sorted if isinstance(value, (dict, set)) else list
+            with suppress(TypeError, ValueError):  # it holds more than plain values
+                return len(value), json.dumps(in_order(first))
         if isinstance(value, Mapping):
-            return sorted((each(key), each(item, key)) for key, item in value.items())
+            # In a fixed order, on which it depends where a cycle is cut.
+            return [(each(key), each(value[key], key)) for key in sorted(value, key=each)]
         if isinstance(value, (set, frozenset)):
             return sorted(map(each, value))
         if isinstance(value, (list, tuple)):
             return list(map(each, value))
         if isinstance(value, (bytes, bytearray)):
-            return hashlib.sha256(value).hexdigest()
+            return each(np.frombuffer(value, np.uint8))
         if isinstance(value, np.ndarray):
-            content = value.tolist() if value.dtype.hasobject else value.tobytes()
-            return str(value.dtype), value.shape, each(content)
+            flat = value.ravel() if value.flags.c_contiguous else value.flat
+            part = flat[: max(self._bytes_left, _PAGE) // value.itemsize]
+            self._bytes_left -= part.nbytes
+            if value.dtype.hasobject:
+                return value.shape, each(part.tolist())
+            return value.dtype.str, value.shape, hashlib.sha256(part.tobytes()).hexdigest()
         if torch and isinstance(value, torch.Tensor):
-            # Weights that are yet to be trained were drawn at random, as the policy's are.
-            content = None if value.requires_grad else value.cpu().flatten().view(torch.uint8)
-            return value.dtype, value.shape, content is None or each(content.numpy())
+            is_drawn = self._trains and value.requires_grad
+            part = value.detach().flatten()[: 0 if is_drawn else max(self._bytes_left, _PAGE)]
+            return value.dtype, value.shape, each(part.cpu().contiguous().view(torch.uint8).numpy())
         if isinstance(value, MethodType):
             return each(value.__func__), each(value.__self__)
         if isinstance(value, FunctionType):
@@ -164,14 +190,13 @@ class _Reader:
     def _object(self, value: Any) -> Any:
         if _KNOWN_BY_TYPE & {kind.__name__ for kind in type(value).__mro__}:
             return None
+        # A static method, a cache, or a function that Numba compiles.
+        if hasattr(type(value), "__get__") and hasattr(value, "__wrapped__"):
+            return self._described(value.__wrapped__)
+        parts = []
         with suppress(Exception):  # a lock or a socket has nothing to give
-            # A static method, a cache, or a function that Numba compiles.
-            if hasattr(type(value), "__get__") and hasattr(value, "__wrapped__"):
-                return self._described(value.__wrapped__)
-            parts = value.__reduce_ex__(4)
-            listed = [list(part) if isinstance(part, Iterator) else part for part in parts]
-            return self._described([type(value), *listed])
-        return self._described(type(value))
+            parts = [list(p) if isinstance(p, Iterator) else p for p in value.__reduce_ex__(4)]
+        return self._described([type(value), *parts])
 
     def _class(self, kind: type) -> Any:
         members = {
@@ -179,10 +204,14 @@ class _Reader:
             for name, member in vars(kind).items()
             if not name.startswith(("__", "_abc")) or isinstance(member, FunctionType)
         }
-        if not is_installed(kind.__module__):
-            return self._described([members, kind.__bases__])
-        patches = {n: m for n, m in members.items() if isinstance(m, FunctionType) and _is_own(m)}
-        return kind.__module__, kind.__qualname__, self._described(patches)
+        own = {n: m for n, m in members.items() if isinstance(m, FunctionType) and _is_own(m)}
+        if is_installed(kind.__module__):  # a script may have patched it
+            return kind.__module__, kind.__qualname__, self._described(own)
+        # What it writes to itself, such as a count of its objects, depends on the rank count.
+        for method in own.values():
+            for name in _Uses(method.__code__).written[kind.__name__]:
+                members.pop(name, None)
+        return self._described([members, kind.__bases__])
 
     def _function(self, function: FunctionType) -> Any:
         code, variables = function.__code__, {}
@@ -197,6 +226,8 @@ class _Reader:
         read = {n: uses.part_read(n, variables[n]) for n in uses.parts.keys() & variables.keys()}
         names = reversed(code.co_varnames[: code.co_argcount])
         defaults = dict(zip(names, reversed(function.__defaults__ or ()), strict=False))
+        constants = tuple(None if it is function.__doc__ else it for it in code.co_consts)
+        code = code.replace(co_consts=constants)
         return self._described([code, defaults, function.__kwdefaults__, read])
 
 
@@ -206,16 +237,16 @@ class _Uses:
     def __init__(self, code: CodeType) -> None:
         # The attributes or keys that are taken of each. None stands for any other use.
         self.parts: dict[str, set[Any]] = defaultdict(set)
-        self._written: dict[str, set[Any]] = defaultdict(set)
+        self.written: dict[str, set[Any]] = defaultdict(set)
         self.may_steer = False
         self._read(code, set(code.co_freevars))
 
     def part_read(self, name: str, value: Any) -> Any:
         """Of `args`, say, a function reads args.gravity and not args.out."""
         # What it writes is a counter or a log, which holds what earlier runs left in it.
-        if name in self._written and isinstance(value, dict):
-            return {key: value.get(key) for key in self.parts[name] - self._written[name]}
-        if name in self._written and isinstance(value, (list, set, int, float)):
+        if name in self.written and isinstance(value, dict):
+            return {key: value.get(key) for key in self.parts[name] - self.written[name]}
+        if name in self.written and isinstance(value, (list, set, int)):
             return None
         if isinstance(value, ModuleType):
             own = {} if is_installed(value.__name__) else vars(value)
@@ -225,7 +256,7 @@ class _Uses:
         return {part: held[part] for part in self.parts[name]} if is_partial else value
 
     def _read(self, code: CodeType, outer: set[str]) -> None:
-        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        steps = [s for s in dis.get_instructions(code) if s.opname not in ("EXTENDED_ARG", "COPY")]
         # `log.append(x)` and `log[k] = x` begin where their `log` does.
         writes = [s for s in steps if s.opname in _WRITING or s.argrepr.split(" ")[0] in _ADDING]
         written = {step.positions[::2] for step in writes if step.positions}
@@ -237,7 +268,7 @@ class _Uses:
                 is_part |= (following.opname, last.opname) == ("LOAD_CONST", "BINARY_SUBSCR")
                 self.parts[step.argval].add(part := following.argval if is_part else None)
                 if step.positions and step.positions[::2] in written:
-                    self._written[step.argval].add(part)
+                    self.written[step.argval].add(part)
         for inner in code.co_consts:
             if isinstance(inner, CodeType):
                 self._read(inner, outer & set(inner.co_freevars))

@@ -4,14 +4,7 @@ import time
 from time import perf_counter
 from typing import Any
 
-from ppo_mpi.base.files import (
-    EPOCHS,
-    FORMAT,
-    METRICS,
-    SUMMARY,
-    finite_or_none,
-    write_json,
-)
+from ppo_mpi.base.files import EPOCHS, FORMAT, METRICS, SUMMARY, finite_or_none, write_json
 from ppo_mpi.base.messages import Console, LossTable, log
 from ppo_mpi.config.plan import plan_values
 from ppo_mpi.errors import UsageError

@@ -14,7 +14,7 @@ from typing import Any
 from ppo_mpi.base.encoding import encode
 from ppo_mpi.base.files import PROVENANCE, read_rows
 from ppo_mpi.base.messages import log
-from ppo_mpi.base.private import user_id
+from ppo_mpi.base.private import can_remember, user_id
 from ppo_mpi.config.files import storable
 from ppo_mpi.config.options import LIVE_OPTIONS, VERSION, Config
 from ppo_mpi.config.sharing import shareable
@@ -64,6 +64,7 @@ def record_provenance(
         "cpu": cpu_type(),
         "git": _git_state(),
         "user": user_id(),
+        "noted": can_remember(),
         "fingerprints": {k: objects.get(k, "") + named.get(k, "") for k in objects | named},
         "changed": encode(shareable(changed), {}),
     }

@@ -108,8 +108,8 @@ class Run:
         self.saver.task_may_change(call)
         self.state.calls.append(call)
         if self._folder:
-            row = {"iteration": self.state.iteration, "call": [call[0], fingerprint(call[1])]}
-            self._folder.append(CALLS, row)
+            shown = [call[0], fingerprint(call[1], self.task.config)]
+            self._folder.append(CALLS, {"iteration": self.state.iteration, "call": shown})
 
     def save(self, due: Due) -> None:
         answer = self.saver.save(due)

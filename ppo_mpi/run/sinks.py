@@ -11,11 +11,7 @@ from typing import Any, Protocol
 
 import google_crc32c
 
-from ppo_mpi.base.files import (
-    EPOCHS,
-    METRICS,
-    read_rows,
-)
+from ppo_mpi.base.files import EPOCHS, METRICS, read_rows
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.secrets import hidden
 from ppo_mpi.config.files import storable

@@ -25,7 +25,7 @@ from ppo_mpi.base.objects import unpacked
 from ppo_mpi.config.effects import changing
 from ppo_mpi.config.files import config_text, read_config, read_given, storable
 from ppo_mpi.config.naming import is_placeholder
-from ppo_mpi.config.options import LIVE_OPTIONS, OPTIONS, Config
+from ppo_mpi.config.options import LIMITS, LIVE_OPTIONS, OPTIONS, Config
 from ppo_mpi.config.plan import plan_for
 from ppo_mpi.config.resolve import check_config, check_schedule, fit_shards, resolve
 from ppo_mpi.config.sharing import check_secrets, revealed, shareable, with_other_secrets
@@ -50,26 +50,26 @@ _PYTHON_OBJECTS = [n for n, o in OPTIONS.items() if o.kind in ("callable", "call
 class RunStart:
     config: Config
     # The value last given for each option, over all of this run's jobs.
-    given: dict[str, Any]
+    given: Row
     steering: ChangesState
     # None until a run that was given no `out` gets its folder.
     out: Path | None
     # The stored run that this job continues, and the checkpoint that it starts from.
     source: Path | None = None
     checkpoint_path: Path | None = None
-    checkpoint: dict[str, Any] | None = None
+    checkpoint: Row | None = None
     # What `_progress_of` said as the run was read, which was before its lock was taken.
     progress: Any = None
-    held_changes: list[dict[str, Any]] = field(default_factory=list)
-    lost_changes: list[dict[str, Any]] = field(default_factory=list)
+    held_changes: list[Row] = field(default_factory=list)
+    lost_changes: list[Row] = field(default_factory=list)
     # Options that this job changes. Live ones are not yet in `config`: they go through the plan.
-    overrides: dict[str, Any] = field(default_factory=dict)
+    overrides: Row = field(default_factory=dict)
     resharded: bool = False
     # A copy, and options that differ from the checkpoint's, are stored before anything else.
     must_save: bool = False
     # Set where `auto` picks the backend again.
     backend_before: str | None = None
-    resumes: list[dict[str, Any]] = field(default_factory=list)
+    resumes: list[Row] = field(default_factory=list)
     # The gradient steps behind the policy files that an earlier job left.
     policy_grad_steps: int = 0
     # The text of the run's config.toml. A checkpoint holds it, so that a resume can tell an edit.
@@ -102,7 +102,7 @@ class RunStart:
         folder.rewind(iteration, self.held_changes + self.lost_changes)
 
 
-def start_run(typed: dict[str, Any], world: World, console: Console, ranks: int = 0) -> RunStart:
+def start_run(typed: Row, world: World, console: Console, ranks: int = 0) -> RunStart:
     """Collective. Only rank 0's copy has the checkpoint's shards. `ranks` are yet to start."""
     keywords = world.together(lambda: read_options(with_built_env(typed)))
     # Functions cannot travel between ranks, so each rank puts its own back afterwards.
@@ -124,7 +124,7 @@ def _progress_of(run: Path) -> tuple[list[Path], int]:
     return checkpoints.list_checkpoints(run), size
 
 
-def _open(keywords: dict[str, Any], ranks: int, console: Console) -> RunStart:
+def _open(keywords: Row, ranks: int, console: Console) -> RunStart:
     given = read_given(keywords)
     if debugged := os.environ.get(DEBUG_VARIABLE):
         given |= {"resume": debugged, "scratch": True}
@@ -152,12 +152,10 @@ def _open(keywords: dict[str, Any], ranks: int, console: Console) -> RunStart:
     config = resolve(with_inherited(given), ranks)
     if out:
         check_free(out)
-    return RunStart(config, _as_stored(given), ChangesState(script=script_for(config)), out)
+    return RunStart(config, as_stored(given), ChangesState(script=script_for(config)), out)
 
 
-def _continue(
-    source: Path, out: Path | None, given: dict[str, Any], ranks: int, console: Console
-) -> RunStart:
+def _continue(source: Path, out: Path | None, given: Row, ranks: int, console: Console) -> RunStart:
     summary = read_json(source / SUMMARY)
     check_format(summary.get("format"), source)
     progress, saved = _progress_of(source), _what_is_saved(source, summary)
@@ -183,7 +181,7 @@ def _continue(
     for row in *lost, *steering.script:  # no other value may come in behind the check for code
         for name in row["values"].keys() - LIVE_OPTIONS:
             raise UsageError(f"{source} records a live change of {name}, which cannot be made.")
-    suspects: list[dict[str, Any]] = []
+    suspects: list[Row] = []
     # A scratch copy is made to meet the failure again, and a repeated record is asked for.
     if not (given.get("scratch") or stored.replay_changes):
         lost, suspects = _split_suspects(lost, summary, given)
@@ -247,7 +245,7 @@ def _continue(
         )
     return RunStart(
         replace(config, scratch=given.get("scratch", False)),
-        last_given | _as_stored(given),
+        last_given | as_stored(given),
         steering,
         out,
         source=source,
@@ -266,7 +264,7 @@ def _continue(
     )
 
 
-def _what_is_saved(run: Path, summary: dict[str, Any]) -> dict[str, Any]:
+def _what_is_saved(run: Path, summary: Row) -> Row:
     """A summary's `saved`. Older runs have it in a file of its own, or only their logs to tell."""
     if "saved" in summary:
         return dict(summary["saved"])
@@ -280,7 +278,7 @@ def _what_is_saved(run: Path, summary: dict[str, Any]) -> dict[str, Any]:
     return older | {"checkpoint_iteration": 0 if older["checkpointed"] else None}
 
 
-def _check_known(checkpoint: dict[str, Any], path: Path | None) -> None:
+def _check_known(checkpoint: Row, path: Path | None) -> None:
     """Options and state fields are added without a new format, but cannot be ignored."""
     for part, record in ("config", Config), ("run", RunState), ("steering", ChangesState):
         known = [item.name for item in fields(record)] + (POLICY_FIELDS if part == "run" else [])
@@ -298,7 +296,7 @@ def _split_suspects(lost: list[Row], summary: Row, given: Row) -> tuple[list[Row
     stage = summary["failed_in"]
 
     def is_suspect(row: Row, name: str) -> bool:
-        if OPTIONS[name].group == "Limits" or given.get(name, ...) == row["values"][name]:
+        if name in LIMITS or given.get(name, ...) == row["values"][name]:
             return False
         if row["source"] == "control" or stage in (IN_UPDATE, DIVERGED):
             return True
@@ -312,7 +310,7 @@ def _split_suspects(lost: list[Row], summary: Row, given: Row) -> tuple[list[Row
 
 
 def _without_suspects(
-    suspects: list[dict[str, Any]], stored: Config, steering: ChangesState, epochs_done: int
+    suspects: list[Row], stored: Config, steering: ChangesState, epochs_done: int
 ) -> Config:
     """The checkpoint's config, less the suspect changes of its own boundary."""
     for row in reversed(suspects):
@@ -328,14 +326,14 @@ def _without_suspects(
     return stored
 
 
-def _forced_options(given: dict[str, Any]) -> set[str]:
+def _forced_options(given: Row) -> set[str]:
     names = set(map(option_name, given.get("force", ())))
     for name in sorted(names - given.keys()):
         raise UsageError(f"force names {name}, but gives it no value. Pass {flag_of(name)} too.")
     return names
 
 
-def _name_losing_flags(given: dict[str, Any], asked: dict[str, Any], live: dict[str, Any]) -> None:
+def _name_losing_flags(given: Row, asked: Row, live: Row) -> None:
     for name, value in live.items():
         if name not in asked and given.get(name, value) != value:
             log.warning(
@@ -344,7 +342,7 @@ def _name_losing_flags(given: dict[str, Any], asked: dict[str, Any], live: dict[
             )
 
 
-def _not_overruled(changes: list[dict[str, Any]], new: dict[str, Any]) -> list[dict[str, Any]]:
+def _not_overruled(changes: list[Row], new: Row) -> list[Row]:
     """Recorded changes, less those that would undo a value that this job was given."""
     rows = (
         row | {"values": {k: v for k, v in row["values"].items() if new.get(k, v) == v}}
@@ -353,13 +351,11 @@ def _not_overruled(changes: list[dict[str, Any]], new: dict[str, Any]) -> list[d
     return [row for row in rows if row["values"]]
 
 
-def _newly_given(
-    given: dict[str, Any], last: Row, stored: Config, remedy: str = "Leave it out"
-) -> Row:
+def _newly_given(given: Row, last: Row, stored: Config, remedy: str = "Leave it out") -> Row:
     """The options that differ from the value last given for them. Unsafe ones are refused."""
     asked = {}
-    for name, value in _as_stored(given).items():
-        current = _as_stored({name: getattr(stored, name)})[name]
+    for name, value in as_stored(given).items():
+        current = as_stored({name: getattr(stored, name)})[name]
         if value == last.get(name, ...) or (name, value) == ("shards", 0):
             continue
         if is_placeholder(value) and is_placeholder(current):
@@ -383,7 +379,7 @@ def _may_be_the_same(given: Any, stored: Any) -> bool:
     return bool(given == stored) or (is_placeholder(stored) and given is not None)
 
 
-def _as_stored(options: dict[str, Any]) -> dict[str, Any]:
+def as_stored(options: Row) -> Row:
     """As given.json holds them, so that values from a file, a flag or Python compare equal."""
     plain = json.loads(json.dumps(storable(options)))
     return encode(plain, {})

@@ -13,10 +13,10 @@ from ppo_mpi.base.bundles import NOTED, read_bundle, write_bundle
 from ppo_mpi.base.encoding import Arrays, decode, encode
 from ppo_mpi.base.files import BEST_POLICY, CONFIG, POLICY, holds_run
 from ppo_mpi.base.moments import Moments
-from ppo_mpi.base.secrets import hidden
 from ppo_mpi.config.files import read_config, storable
 from ppo_mpi.config.naming import is_placeholder
 from ppo_mpi.config.options import OPTIONS, Named
+from ppo_mpi.config.sharing import revealed, shareable
 from ppo_mpi.config.trust import Origin
 from ppo_mpi.errors import UsageError, verbatim
 from ppo_mpi.learn.state import Call, PolicyState
@@ -92,8 +92,8 @@ class StoredPolicy:
 
     def write(self, path: Path) -> None:
         arrays = Arrays()
-        calls = {"calls": encode(hidden(self.calls), arrays, _OF_CALLS)} if self.calls else {}
-        write_bundle(path, self.tensors | arrays, self._description() | calls)
+        calls = {"call_envs": encode(self.calls, arrays, _OF_CALLS)} if self.calls else {}
+        write_bundle(path, self.tensors | arrays, self._description() | shareable(calls))
 
     def write_for_user(self, path: Path, rank: int) -> None:
         """All ranks may at once: their weights are equal, and each replaces the file whole."""
@@ -117,7 +117,7 @@ class StoredPolicy:
         if "lm" in found["policy"]:
             raise _text_run(file.parent)
         origin = Origin.of(file, trust, NOTED in found)
-        calls = decode(found.get("calls", []), tensors)
+        calls = decode(revealed({"call_envs": found.get("call_envs", [])})["call_envs"], tensors)
         tensors = {name: own for name, own in tensors.items() if not name.startswith(_OF_CALLS)}
         return replace(cls._from_description(tensors, found), origin=origin, calls=calls)
 

@@ -1,18 +1,21 @@
 """All that shaped a stored run's result but its seed. Runs are pooled only where that is equal."""
 
+import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ppo_mpi.base.files import CALLS, CHANGES, PROVENANCE, read_rows
+from ppo_mpi.base.private import are_unequal
 from ppo_mpi.config.files import INCIDENTAL_OPTIONS
-from ppo_mpi.config.options import LOCATION_OPTIONS, OPTIONS, Config
+from ppo_mpi.config.options import LIMITS, LOCATION_OPTIONS, Config
 from ppo_mpi.run.changes import DERIVED_SOURCES
 
 Options = dict[str, Any]
 _OF_REPEATS = {"seed", *INCIDENTAL_OPTIONS, *LOCATION_OPTIONS}
+_LABEL = re.compile(r"(?<=<secret-)[0-9a-f]+")
 _OF_EVALUATION = {"eval_episodes", "eval_max_steps"}
-_LIMITS = {name for name, option in OPTIONS.items() if option.group == "Limits"}
 # With another value of one of these, a return measures something else.
 _OF_THE_TASK = {
     *("env", "env_kwargs", "wrappers", "atari_preprocessing", "call_envs", "self_play"),
@@ -44,7 +47,7 @@ class Identity:
         # A run that is older than an option has its default.
         settings = {k: v for k, v in (vars(Config()) | options).items() if k not in ignored}
         # When a limit moved matters only to a step size that decays towards it.
-        ends = _LIMITS - ({"total_steps"} if settings["lr_schedule"] != "constant" else set())
+        ends = LIMITS - ({"total_steps"} if settings["lr_schedule"] != "constant" else set())
         changes = []
         for row, _ in read_rows(run / CHANGES):
             values = row.get("values")
@@ -60,6 +63,8 @@ class Identity:
 
     def difference(self, other: "Identity", is_cut_short: bool) -> str | None:
         """From a run with equal settings. One that `is_cut_short` lacks its later changes."""
+        if any(map(are_unequal, _LABEL.findall(self._text), _LABEL.findall(other._text))):
+            return "a secret"
         if self.fingerprints is None or other.fingerprints is None:
             if unknown := [name for name, v in self.settings.items() if "<python " in repr(v)]:
                 return f"their {unknown[0]}, for all that an older version's files can tell"
@@ -74,8 +79,12 @@ class Identity:
 
     @property
     def key(self) -> str:
-        """Equal for equal settings."""
-        return repr(_sorted(self.settings))
+        """Equal for settings that are equal but for their secrets."""
+        return _LABEL.sub("", self._text)
+
+    @property
+    def _text(self) -> str:
+        return json.dumps(self.settings, sort_keys=True, default=str)
 
     def _of_task(self) -> "Identity":
         def part(table: Options) -> Options:
@@ -87,7 +96,7 @@ class Identity:
 
 def is_repeat(given: Options, other: Options) -> bool:
     """By the options that two runs were given."""
-    return all(given.get(n) == other.get(n) for n in {*given, *other} - _OF_REPEATS - _LIMITS)
+    return all(given.get(n) == other.get(n) for n in {*given, *other} - _OF_REPEATS - LIMITS)
 
 
 def _jobs(run: Path, iterations: int, ignored: set[str]) -> tuple[Options | None, list[Change]]:
@@ -108,9 +117,3 @@ def _jobs(run: Path, iterations: int, ignored: set[str]) -> tuple[Options | None
             known |= found or {}
         changes += [Change(began, None, values)] if began < iterations else []
     return first, changes
-
-
-def _sorted(value: Any) -> Any:
-    if isinstance(value, dict):
-        return sorted((name, _sorted(item)) for name, item in value.items())
-    return [_sorted(item) for item in value] if isinstance(value, (list, tuple)) else value

@@ -123,6 +123,7 @@ def evaluate_policy(
 def _calls(stored: StoredPolicy) -> Sequence[Call]:
     if stored.calls and stored.origin:
         stored.origin.check({"calls": stored.calls})
+        check_secrets({"call_envs": stored.calls})
         names = ", ".join(dict.fromkeys(name for name, _ in stored.calls))
         log.info(f"The environments get training's calls of {names}; --no-calls leaves them out.")
     return stored.calls
