@@ -187,6 +187,10 @@ def with_a_call(out, seed, k):
     trained(out, seed, lambda t, _, step: step == 1 and t.call_envs("set_scale", k), env=Scaled)
 
 
+def with_seeds_that_are_fixed_or_follow(out, seed, k):
+    trained(out, seed, env=lambda own_seed=seed, map_seed=k: Scaled(map_seed))
+
+
 def with_a_file(out, seed, k):
     Path("scale.txt").write_text(str(k))
     trained(out, seed, env=lambda path: Scaled(np.loadtxt(path)), env_kwargs={"path": "scale.txt"})
@@ -209,6 +213,7 @@ def with_a_live_change(out, seed, k):
         (lambda o, s, k: trained(o, s, env=Scaled, env_kwargs={"scale": np.full(2, k)}), False),
         (with_a_call, False),
         (with_a_file, False),
+        (with_seeds_that_are_fixed_or_follow, False),
         (with_a_resume, True),
         (with_a_live_change, True),
     ],
@@ -241,7 +246,7 @@ def test_runs_with_other_rewards_or_with_objects_of_an_older_version_beat_no_one
 
 def of(source, **variables):
     exec(source, variables := variables | {"__name__": "__main__"})
-    return fingerprint(variables["f"], Config(seed=variables.get("seed", 0)))
+    return fingerprint(variables["f"], Config())
 
 
 def test_a_fingerprint_follows_what_the_code_reads_and_nothing_else():
@@ -250,8 +255,8 @@ def test_a_fingerprint_follows_what_the_code_reads_and_nothing_else():
     assert first == of(f"\n\n{reads}", args=Namespace(g=1, out="b"), table={"k": 1, "out": "b"})
     assert first != of(reads, args=Namespace(g=2, out="a"), table={"k": 1})
     assert first != of(reads, args=Namespace(g=1, out="a"), table={"k": 2})
-    logs = "def f(): log.append(seed); counts[0] += 1"
-    assert of(logs, log=[], counts=[0], seed=1) == of(logs, log=[1], counts=[5], seed=2)
+    logs = "def f(): log.append(1); counts[0] += 1"
+    assert of(logs, log=[], counts=[0]) == of(logs, log=[1], counts=[5])
     counts = "def f(): c['n'] += c['k']"
     assert (
         of(counts, c={"n": 0, "k": 1}) == of(counts, c={"n": 5, "k": 1}) != of(counts, c={"k": 2})

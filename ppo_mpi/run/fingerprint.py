@@ -2,6 +2,9 @@
 
 They are equal in any process for equal code and values, so `compare` can tell which runs repeat
 one experiment. Nothing is imported for them.
+
+A variable that is named like a seed may be fixed, or follow the run's seed, which only a second run
+can tell. So its value stands after the digest, with a star if it equals the run's.
 """
 
 import dis
@@ -115,6 +118,7 @@ class _Reader:
 
     def __init__(self, config: Config, option: str) -> None:
         self._seed = config.seed
+        self._seeds: list[str] = []
         hook = getattr(config, option) if option in HOOKS else None
         # Weights that the run is yet to train were drawn at random, as the policy's are.
         self._trains = option == "model" or hasattr(getattr(hook, "__self__", hook), "parameters")
@@ -126,7 +130,7 @@ class _Reader:
 
     def digest(self, value: Any) -> str:
         try:
-            return self._described([value])[:16]
+            return " ".join([self._described([value])[:16], *self._seeds])
         except Exception:  # a value that cannot be read, or not in a moment, equals no other
             return os.urandom(8).hex()
 
@@ -136,9 +140,10 @@ class _Reader:
             raise OverflowError
         if isinstance(value, (str, Path)) and _PLACE_OF_OUTPUT.fullmatch(str(name)):
             return "a place"
+        if type(value) is int and "seed" in str(name).lower():
+            self._seeds.append(f"{value}{'*' * (value == self._seed)}")
+            return "a seed"
         if value is None or type(value) in (bool, int, float, complex, str):
-            if "seed" in str(name).lower() and value == self._seed:
-                return "the seed"
             return repr(hidden(value, label_of, str(name)) if name else value)
         if id(value) not in self._met:
             self._met[id(value)] = value, "a cycle"

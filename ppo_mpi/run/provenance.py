@@ -65,7 +65,7 @@ def record_provenance(
         "git": _git_state(),
         "user": user_id(),
         "noted": can_remember(),
-        "fingerprints": {k: objects.get(k, "") + named.get(k, "") for k in objects | named},
+        "fingerprints": named | {k: f"{v} {named.get(k, '')}".strip() for k, v in objects.items()},
         "changed": encode(shareable(changed), {}),
     }
     rows = [row for row, _ in read_rows(folder.path / PROVENANCE)]

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,11 +66,14 @@ class Identity:
         """From a run with equal settings. One that `is_cut_short` lacks its later changes."""
         if any(map(are_unequal, _LABEL.findall(self._text), _LABEL.findall(other._text))):
             return "a secret"
-        if self.fingerprints is None or other.fingerprints is None:
+        own, others = self.fingerprints, other.fingerprints
+        if own is None or others is None:
             if unknown := [name for name, v in self.settings.items() if "<python " in repr(v)]:
                 return f"their {unknown[0]}, for all that an older version's files can tell"
-        elif differing := self.fingerprints.items() ^ other.fingerprints.items():
-            return f"the code or the data of their {min(differing)[0]}"
+        else:
+            for name in sorted(own | others):
+                if not _are_alike(own.get(name, ""), others.get(name, "")):
+                    return f"the code or the data of their {name}"
         theirs = other.changes[: len(self.changes)] if is_cut_short else other.changes
         return None if self.changes == theirs else "what was changed as they ran"
 
@@ -97,6 +101,11 @@ class Identity:
 def is_repeat(given: Options, other: Options) -> bool:
     """By the options that two runs were given."""
     return all(given.get(n) == other.get(n) for n in {*given, *other} - _OF_REPEATS - LIMITS)
+
+
+def _are_alike(fingerprint: str, other: str) -> bool:
+    pairs = zip_longest(fingerprint.split(), other.split(), fillvalue="-")
+    return all(a.rstrip("*") == b.rstrip("*") or a[-1] == b[-1] == "*" for a, b in pairs)
 
 
 def _jobs(run: Path, iterations: int, ignored: set[str]) -> tuple[Options | None, list[Change]]:
