@@ -42,7 +42,8 @@ class ActorCriticTask:
     def check_memory(self, plan: Config) -> None:
         if not self.policies:  # the libraries that load as they are built take their share
             self._available = available_bytes(self._world.host_size)
-        each, plan = list(self._footprints.values()), replace(plan, backend=self.config.backend)
+        each = list(self._footprints.values())
+        plan = replace(plan, backend=self.config.backend, vector=self.config.vector)
         check_footprints(each, plan, self._available, self._world, self._resumed_at)
 
     def begin(self) -> None:
@@ -77,6 +78,7 @@ class ActorCriticTask:
         config, state = self.config, self._state
         for name, backend in backends.items():
             self._footprints[name].weights = backend.size
+            self._footprints[name].masked = self._specs[name].masked
             own = backend.module if self._specs[name].has_user_code else None
             if config.model and not state.iteration:
                 from ppo_mpi.nets.probes import check_rows_apart

@@ -17,13 +17,13 @@ from ppo_mpi.nets.network import ModelSpec, Torso
 from ppo_mpi.parallel.world import World
 
 # Beside its observation and action, a step holds about this many bytes of scalars at the peak.
-_SCALAR_BYTES = 160
+_SCALAR_BYTES = 80
 # Copies of the weights: in a backend; and at a save or a resume, with the best policy.
 _IN_BACKEND, _WHILE_SAVING = 8, 9
 # A backend keeps this many rows of each layer's output, and its Python objects.
 _KEPT_ROWS, _BACKEND_BYTES = 400, 2**17
-# A backward pass in torch holds this many copies of each layer's output.
-_IN_AUTOGRAD = 8
+# A backward pass in torch holds this many copies of each layer's output, and more of the logits.
+_IN_AUTOGRAD, _OF_LOGITS = 2, 3
 _WIDE_SPACE = 10_000
 _OF_NETWORK = ("hidden", "value_hidden", "memory_size", "staleness", "shards")
 _OF_SAMPLES = ("replay_iterations", "memory_size", "chunk_steps")
@@ -36,6 +36,7 @@ class Footprint:
     config: Config
     codecs: Codecs
     samples_a_step: int = 1
+    masked: bool = False
     # Measured: one environment, and the weights of a network that has been built.
     env_bytes: int = 0
     weights: int | None = None
@@ -50,23 +51,26 @@ class Footprint:
     def network(self, plan: Config, ranks: int) -> float:
         shards = max(plan.shards, ranks)
         vectors = _WHILE_SAVING + plan.staleness + shards / ranks + 2
-        rows = _KEPT_ROWS
+        rows, row = _KEPT_ROWS, self._row(plan)
         if plan.backend == "torch" and plan.device == "cpu":
-            rows = _IN_AUTOGRAD * max(plan.batch_size // shards, plan.num_envs // ranks)
-        return self.backend(plan) + vectors * self.vector(plan) + rows * self._row(plan)
+            rows = max(plan.batch_size // shards, plan.num_envs // ranks)
+            row = _IN_AUTOGRAD * row + _OF_LOGITS * 4 * self.codecs.action.outputs
+        return self.backend(plan) + vectors * self.vector(plan) + rows * row
 
     def rollout(self, plan: Config, ranks: int) -> float:
         codecs, steps = self.codecs, plan.rollout_steps
-        step = codecs.observation.row_bytes + 16 * codecs.action.width + codecs.action.logits
+        step = codecs.observation.row_bytes + 16 * codecs.action.width
+        step += codecs.action.logits * self.masked
         if plan.recurrent:
             steps = -(-steps // plan.chunk_steps) * plan.chunk_steps
             step += 16 * plan.memory_size // plan.chunk_steps
-        # As it is recorded and as it is laid out; and one shard's, while that is worked on.
-        copies = 2 + 2 * ranks / max(plan.shards, ranks)
-        copies += 4 * plan.replay_iterations if plan.replay_iterations > 1 else 0
-        copies += 2 * plan.phase_iterations if plan.has_auxiliary_phase else 0
+        kept = 1 + (4 * plan.replay_iterations if plan.replay_iterations > 1 else 0)
+        kept += 2 * plan.phase_iterations if plan.has_auxiliary_phase else 0
+        # Compiled code records in another order. One shard at a time is laid out, or normalised.
+        of_a_shard = 3 if plan.vector == "pettingzoo" else 2 if plan.normalize_obs else 0.5
+        passing = (plan.vector == "compiled") + of_a_shard * ranks / max(plan.shards, ranks)
         samples = plan.num_envs / ranks * steps * self.samples_a_step
-        return samples * (step * copies + _SCALAR_BYTES * (copies - 1))
+        return samples * ((step + _SCALAR_BYTES) * kept + step * passing)
 
     def _row(self, plan: Config) -> int:
         """One sample's input, and its output of every layer."""
