@@ -28,8 +28,8 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=24)
     flags = parser.parse_args()
     torch.set_num_threads(1)
-    lm = hub.load_model("AutoModelForCausalLM", "lm", flags.lm, False)
-    tokenizer = hub.load_tokenizer("lm", flags.lm, False)
+    lm = hub.load_model("AutoModelForCausalLM", hub.Source("lm", flags.lm))
+    tokenizer = hub.load_tokenizer(hub.Source("lm", flags.lm))
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     lm.generation_config.eos_token_id = None
     texts = PROMPTS.read_text().splitlines()[::11][:BATCH]

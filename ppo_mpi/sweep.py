@@ -166,8 +166,9 @@ def grid_points(
     for labels in itertools.product(*(axes[name] for name in reversed(names))):
         chosen = dict(zip(names, reversed(labels), strict=True))
         typed = {name: axes[name][label] for name, label in chosen.items()}
-        options = read_given(shared | read_options(typed))
         folder = out / _folder_name(",".join(f"{name}={label}" for name, label in chosen.items()))
+        options = read_given(shared | read_options(typed) | {"resume": str(folder)})
+        del options["resume"]
         _check_same_experiment(folder, options)
         points.append(Point(folder, [f"{flag_of(n)}={text}" for n, text in typed.items()], options))
     return _with_control_arms(points, names)
@@ -180,7 +181,7 @@ def _with_control_arms(points: list[Point], varied: Sequence[str]) -> list[Point
         for point in points:
             with suppress(UsageError):
                 config = resolve(point.options | {"allow_unused": tuple(OPTIONS)}, 1)
-                inert.append(set(config.inert_options()))
+                inert.append({*config.inert_options(), *config.schedule})
     nowhere = set(OPTIONS).intersection(*inert)
     # What an option lacks in one environment shows only when that is made.
     varies_env = any(OPTIONS[name].builds == "environment" for name in varied)

@@ -11,7 +11,7 @@ from typing import Any
 
 import tomli_w
 
-from ppo_mpi.base.files import CONFIG, holds_run, read_text
+from ppo_mpi.base.files import CONFIG, GIVEN, holds_run, read_json, read_text
 from ppo_mpi.base.messages import log
 from ppo_mpi.config.literals import WORDS, literal
 from ppo_mpi.config.naming import name_of
@@ -43,7 +43,7 @@ _OF_OTHER_PROGRAMS = {
     "a config of rsl_rl": "num_steps_per_env",
     "the args.yml of an RL Zoo agent, whose config.yml can be read": "log_folder",
 }
-# A file with more options is a run's config.toml. The first release's name none as unused.
+# A file with more options is a run's config.toml. Those of 0.1.0 have no allow_unused.
 _MOST_TYPED = 100
 # These leave a run's weights as they are.
 INCIDENTAL_OPTIONS = (
@@ -59,8 +59,9 @@ def read_given(keywords: dict[str, Any]) -> dict[str, Any]:
         return keywords
     table = _table_in(read_text(path), path)
     if Path(path).suffix.lower() in (".yml", ".yaml", ".json") and is_zoo_file(table):
+        started_with = read_json(Path(run, GIVEN)) if (run := keywords.get("resume")) else {}
         with _naming(path):
-            return zoo_options(table, keywords, path)
+            return zoo_options(table, keywords, path, started_with)
     options = revealed(_own_options(table, path))
     if Path(path).name == CONFIG and holds_run(Path(path).parent):  # perhaps another's run wrote it
         options.pop("trust", None)
@@ -75,9 +76,10 @@ def read_given(keywords: dict[str, Any]) -> dict[str, Any]:
 def _laid_over(file: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """A flag that overrules a line of the file also releases the lines that depend on that."""
     now, before = (Config(**each).inert_options() for each in (file | flags, flags | file))
-    allowed = (now.keys() - before.keys() - flags.keys()) & file.keys()
+    released = now.keys() - before.keys() | {*flags.get("schedule", ())}
     if "allow_unused" not in file and len(file) > _MOST_TYPED:
-        allowed = file.keys() - flags.keys()
+        file, released = {"text_rules": 1} | file, set(file)
+    allowed = released & file.keys() - flags.keys()
     allowed |= {*file.get("allow_unused", ()), *flags.get("allow_unused", ())}
     return file | flags | ({"allow_unused": tuple(sorted(allowed))} if allowed else {})
 

@@ -213,6 +213,7 @@ class Config:
     micro_batch_size: int = _text(16, "int", "completions that a shard trains on or scores at once; it bounds the RAM", change="resume", low=1, high=2**20)
     decode_batch_size: int = _text(64, "int", "prompts that a shard decodes at once; it bounds the key-value cache", change="resume", low=1, high=2**20)
     logged_samples: int = _text(8, "int", "completions of each iteration written to samples.jsonl", change="resume", low=0, high=2**20)
+    text_rules: int = _text(1, "int", "how prompts, adapters and completions are read: a new run takes 2, and a run of version 0.1.0 keeps 1", low=1, high=2)
     trust_remote_code: bool = _text(False, "bool", "run the Python code that comes with the model or classifier")
 
     batch_schedule: str | None = _resizing(None, "schedule", "batch sizes by env step, such as 0:256,50000:1024", change="resume")

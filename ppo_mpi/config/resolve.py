@@ -12,7 +12,7 @@ from typing import Any
 from ppo_mpi.base.messages import log
 from ppo_mpi.config.effects import check_effects, check_kind, with_allowances
 from ppo_mpi.config.naming import EPOCH_COLUMNS, METRIC_COLUMNS
-from ppo_mpi.config.options import Config
+from ppo_mpi.config.options import OPTIONS, Config
 from ppo_mpi.config.plan import FEWEST_FIRST_STEPS, bounded, check_plan, plan_for
 from ppo_mpi.config.schedule import batch_sizes_passed, points_of, scheduled_values
 from ppo_mpi.config.values import read_options
@@ -85,6 +85,7 @@ def resolve(given: dict[str, Any], ranks: int) -> Config:
     config = replace(Config(**(preset | given)), preset=name)
     if config.lm:
         config = replace(config, rollout_steps=given.get("rollout_steps", 1))
+        config = replace(config, text_rules=given.get("text_rules", 2))
     if config.has_groups:
         config = _for_groups(config, given, ranks)
     if config.replay_iterations > 1 and not config.lm:
@@ -178,8 +179,15 @@ def _for_batch_auto(config: Config, given: dict[str, Any]) -> Config:
 def _at_start_of_schedule(config: Config, given: dict[str, Any]) -> Config:
     first: dict[str, Any] = scheduled_values(config.schedule, 0)
     for name, value in first.items():
-        if given.get(name, value) != value:
-            log.info(f"{name} starts at {value:g}, the schedule's value for step 0.")
+        if given.get(name, value) == value:
+            continue
+        # A size is fitted to the run in other ways too, so there the given one only gives way.
+        if OPTIONS[name].kind == "float" and name not in config.allow_unused:
+            raise UsageError(
+                f"{name}={given[name]} has no effect beside its schedule, which starts at "
+                f"{value:g}. Leave it out, or start the schedule with it."
+            )
+        log.info(f"{name} starts at {value:g}, the schedule's value for step 0.")
     if "lr" in first and "lr_schedule" not in given:
         first["lr_schedule"] = "constant"  # a preset's choice gives way
     return replace(config, **first)
@@ -273,4 +281,5 @@ def _exclusive_pairs(config: Config) -> list[tuple[tuple[str, Any], tuple[str, A
         (used("replay_iterations"), ppg),
         (used("recompute_advantages"), used("recurrent")),
         (used("lm"), ppg),
+        (used("prompt_column"), used("prompt_format")),
     ]

@@ -48,13 +48,23 @@ def _is_entry(table: dict[str, Any]) -> bool:
     return bool(is_all_zoo or table.keys() & {"n_timesteps", "n_envs", "n_steps", "policy_kwargs"})
 
 
-def zoo_options(table: dict[str, Any], flags: dict[str, Any], path: object) -> dict[str, Any]:
-    """The options for the environment that `flags` name, with those flags laid over them."""
+def zoo_options(
+    table: dict[str, Any], flags: dict[str, Any], path: object, started_with: dict[str, Any]
+) -> dict[str, Any]:
+    """The options for the environment that `flags` name, with those flags laid over them.
+
+    `started_with` is what the run was first given, if this is a resume.
+    """
     name, entry = _entry_for(table, flags.get("env"), path) if _has_entries(table) else ("", table)
     if not (name or "env" in flags or "env" in entry):
         raise UsageError("it is an RL Zoo entry that names no environment. Give it with --env.")
     translation, allowed = _Translation(dict(entry), flags), flags.get("allow_unused", ())
-    if unmatched := {k: v for k, v in translation.unmatched.items() if k not in allowed}:
+    unmatched = {key: value for key, value in translation.unmatched.items() if key not in allowed}
+    options = translation.options | ({"env": name} if name else {})
+    if started_with:
+        if dropped := [*unmatched, *_drop_what_is_late(options, started_with)]:
+            log.warning(f"{path}: the run began without {', '.join(dropped)}, and goes on so.")
+    elif unmatched:
         listed = ", ".join(f"{key}={value}" for key, value in unmatched.items())
         hint = did_you_mean(next(iter(unmatched)), {*_ZOO_KEYS, *_NAMED_ALIKE} - unmatched.keys())
         raise UsageError(
@@ -63,12 +73,22 @@ def zoo_options(table: dict[str, Any], flags: dict[str, Any], path: object) -> d
         )
     if not name and entry.keys() - _NAMED_ALIKE == {"learning_rate"}:
         log.warning(f"{path} is read as an RL Zoo entry, over the defaults of Stable-Baselines3.")
-    options = translation.options | ({"env": name} if name else {})
     # One entry may serve many environments, as a preset does.
     joined: dict[str, Any] = {"allow_unused": (*allowed, *sorted(options.keys() - flags.keys()))}
     if flags.get("schedule"):
         joined["schedule"] = options.get("schedule", {}) | flags["schedule"]
     return options | flags | joined
+
+
+def _drop_what_is_late(options: dict[str, Any], started_with: dict[str, Any]) -> list[str]:
+    """Remove and name what only a start can set. Version 0.1.0 read fewer of an entry's keys."""
+    late = [n for n in options if OPTIONS[n].change == "never" and n not in started_with]
+    curves, first = options.pop("schedule", {}), started_with.get("schedule", {})
+    for name in late:
+        del options[name]
+    if kept := {name: curve for name, curve in curves.items() if name in first}:
+        options["schedule"] = kept
+    return late + [f"the decay of {name}" for name in curves if name not in kept]
 
 
 def _has_entries(table: dict[str, Any]) -> bool:
@@ -100,7 +120,7 @@ class _Translation:
         self.options: dict[str, Any] = dict(_DEFAULTS)
         self.unmatched: dict[str, Any] = {}
         self._flags = flags
-        decaying = {ours: entry.pop(key) for key, ours in _MAY_DECAY.items() if key in entry}
+        decaying = {key: entry.pop(key) for key in _MAY_DECAY if key in entry}
         entry.pop("sde_sample_freq", None)  # use_sde answers for it
         self._policy(entry.pop("policy", "MlpPolicy"), entry.pop("policy_kwargs", None), entry)
         self._normalize(entry.pop("normalize", False))
@@ -113,8 +133,8 @@ class _Translation:
         self.options = options = read_options(self.options)
         if options.get("target_kl"):
             options["target_kl"] *= 1.5  # where Stable-Baselines3 stops
-        for name, value in decaying.items():
-            self._constant_or_linear(name, value)
+        for key, value in decaying.items():
+            self._constant_or_linear(key, value)
         sizes = options | flags
         largest = sizes["num_envs"] * sizes["rollout_steps"] * sizes.get("replay_iterations", 1)
         options["batch_size"] = min(options["batch_size"], largest)
@@ -125,8 +145,8 @@ class _Translation:
     def _go_without(self, table: dict[Any, Any]) -> None:
         self.unmatched |= {str(k): v for k, v in table.items() if v != _AS_HERE.get(k, ...)}
 
-    def _constant_or_linear(self, name: str, value: Any) -> None:
-        is_linear = isinstance(value, str) and value.startswith("lin_")
+    def _constant_or_linear(self, key: str, value: Any) -> None:
+        name, is_linear = _MAY_DECAY[key], isinstance(value, str) and value.startswith("lin_")
         self.options[name] = read_value(name, value[4:] if is_linear else value)
         given = self.options | self._flags
         if not is_linear or given[name] is None or name in self._flags.get("schedule", {}):
@@ -134,8 +154,8 @@ class _Translation:
         if name == "lr" and "lr_schedule" in self._flags:
             return
         if not (steps := given.get("total_steps", Config.total_steps)):
-            raise UsageError(f"{value} decays over total_steps, which is none. Give --total-steps.")
-        if name == "lr":
+            self.unmatched[key] = f"{value} in a run with no total_steps"
+        elif name == "lr":
             self.options["lr_schedule"] = "linear"
         else:
             decay = read_value("schedule", {name: {0: given[name], steps: 0}})

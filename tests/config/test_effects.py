@@ -47,6 +47,13 @@ def test_a_schedule_for_it_is_refused_too():
         Trainer(schedule={"adaptive_kl": "0:0.03,100:0.01"})
 
 
+def test_a_value_that_its_schedule_beats_is_refused_unless_a_file_gave_it():
+    with pytest.raises(UsageError, match=r"^clip=0\.1 has no effect beside its schedule"):
+        Trainer(clip=0.1, schedule="clip=0:0.3,99:0")
+    Path("mine.toml").write_text("clip = 0.1")
+    assert Trainer(config="mine.toml", schedule="clip=0:0.3,99:0").clip == 0.3
+
+
 def test_a_flag_that_overrules_a_file_releases_what_depends_on_that():
     Path("ppg.toml").write_text("algo = 'ppg'\naux_epochs = 3")
     assert Trainer(config="ppg.toml", algo="ppo").algo == "ppo"

@@ -132,6 +132,16 @@ def test_what_has_no_counterpart_is_refused_unless_it_is_allowed():
     assert "log_std" not in read(text, allow_unused=("use_sde",))[0]
 
 
+def test_the_command_that_started_a_run_resumes_it_though_more_of_its_entry_is_read_now():
+    entry = "n_steps: 8, n_epochs: 1, n_timesteps: 8"
+    Path("zoo.yml").write_text(f"CartPole-v1: {{{entry}, clip_range_vf: 0.1}}")
+    Trainer(config="zoo.yml", resume="a", quiet=True).fit()
+    later = "use_sde: true, clip_range_vf: lin_0.1, policy_kwargs: {ortho_init: false}"
+    Path("zoo.yml").write_text(f"CartPole-v1: {{{entry}, {later}}}")
+    Trainer(config="zoo.yml", resume="a", quiet=True, total_steps=16).fit()
+    assert [row.get("value_clip", 0.1) for row in rows("a", "metrics")] == [0.1] * 2
+
+
 def test_an_entry_opens_though_a_key_of_it_has_no_effect_in_this_environment():
     Path("zoo.yml").write_text("default: {policy_kwargs: {log_std_init: -2}, n_timesteps: 8}")
     assert Trainer("CartPole-v1", config="zoo.yml", quiet=True).fit()["status"] == "finished"

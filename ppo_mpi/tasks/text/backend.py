@@ -42,12 +42,12 @@ def load_models(
 
     The model's weights come last, so that no refusal waits for their download.
     """
-    source = "lm", str(config.lm), config.trust_remote_code
-    context = hub.context_length(hub.load_config(*source))
-    tokenizer = hub.load_tokenizer(*source)
+    source = hub.Source("lm", str(config.lm), config.trust_remote_code, config.text_rules > 1)
+    context = hub.context_length(hub.load_config(source))
+    tokenizer = hub.load_tokenizer(source)
     encoded = encode_prompts(prompts, tokenizer, config, context, pulse)
     rewards.load_classifiers(config, device, pulse)
-    lm = hub.load_model("AutoModelForCausalLM", *source)
+    lm = hub.load_model("AutoModelForCausalLM", source)
     pulse.beats += 1
     check_vocabulary(encoded, lm)
     return lm, tokenizer, encoded

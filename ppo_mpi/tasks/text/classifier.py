@@ -21,12 +21,12 @@ class Classifier:
     """Scores a prompt and its completion together: a label's probability, or the one output."""
 
     def __init__(self, name: str, config: Config, device: torch.device, pulse: Pulse) -> None:
-        source = "reward", name, config.trust_remote_code
-        model_config = hub.load_config(*source)
+        source = hub.Source("reward", name, config.trust_remote_code)
+        model_config = hub.load_config(source)
         self.name, self._label = name, _label_index(model_config.id2label, name, config)
-        self._model = hub.load_model("AutoModelForSequenceClassification", *source)
+        self._model = hub.load_model("AutoModelForSequenceClassification", source)
         self._model.requires_grad_(False).to(device)
-        self._tokenizer = hub.load_tokenizer(*source)
+        self._tokenizer = hub.load_tokenizer(source)
         # What does not fit is cut from the prompt's start, so that the completion always counts.
         self._tokenizer.truncation_side = "left"
         # RoBERTa's positions start at 2.
@@ -54,10 +54,9 @@ class Classifier:
 
     @torch.no_grad()
     def _logits(self, texts: Sequence[str]) -> Tensor:
-        rows = []
+        rows, limits = [], {"truncation": True, "max_length": self._limit}
         for text in texts:
             special = not self.template and needs_special_tokens(self._tokenizer, text)
-            limits = {"truncation": True, "max_length": self._limit}
             rows.append(self._tokenizer(text, add_special_tokens=special, **limits))
         # A decoder finds the end of a text by its config's padding, whatever its tokenizer's is.
         padding = getattr(self._model.config.get_text_config(), "pad_token_id", None) or 0

@@ -91,7 +91,7 @@ class TextCollector:
         log_ratio = found["logp"] - (found["logp"] if reference is None else reference)
 
         stops = backend.decoder.stops
-        samples = decoded(self.tokenizer, stops, prompts, found["action"], found["valid"])
+        samples = decoded(self.tokenizer, stops, config, prompts, found)
         start = perf_counter()
         scores = self.rewards(samples, derived_seed(config.seed, "reward", numbers[0]))
         seconds = perf_counter() - start

@@ -29,7 +29,7 @@ from ppo_mpi.tasks.evaluation import Result, Rules
 from ppo_mpi.tasks.text.backend import load_models
 from ppo_mpi.tasks.text.hub import SCORING, hushed_libraries
 from ppo_mpi.tasks.text.model import Decoder, TextPolicy, fitted
-from ppo_mpi.tasks.text.prompts import Prompt, check_whole, read_prompts
+from ppo_mpi.tasks.text.prompts import Prompt, read_prompts
 from ppo_mpi.tasks.text.rewards import Rewards
 from ppo_mpi.tasks.text.tokens import dated, decoded, stop_tokens
 
@@ -72,7 +72,7 @@ class TextEvaluator:
         encoded = [prompt.tokens for prompt in prompts]
         noise = 1 - stream(seed, "held out", batch.start).random((len(batch), limit), np.float32)
         found = self.decoder.decode(encoded, limit, noise if self.rules.stochastic else None)
-        samples = decoded(self.tokenizer, self.decoder.stops, prompts, found.action, found.valid)
+        samples = decoded(self.tokenizer, self.decoder.stops, self.config, prompts, found._asdict())
         key = derived_seed(seed, "held-out reward", batch.start)
         totals, terms = self.rewards(samples, key)
         lengths = found.valid.sum(1)
@@ -168,12 +168,10 @@ def _config(run: Path, which: str, given: dict[str, Any], trust: bool) -> Config
 
 def _read(run: Path, config: Config, is_named: bool, count: int | None) -> tuple[list[Prompt], str]:
     """A file that the caller names is scored whole. The run's own is scored as in the run."""
-    prompts = read_prompts(str(config.eval_prompts), config.prompt_column, config.prompt_format)
+    prompts = read_prompts(str(config.eval_prompts), config)
     if not is_named:
         trained_on = set(read_json(run / MODEL / SCORING).get(TRAINED_ON, ()))
         prompts = [prompt for prompt in prompts if prompt.digest not in trained_on]
-    elif not (config.prompt_column or config.prompt_format):
-        check_whole(prompts)
     if count and count > len(prompts):
         log.info(
             f"{config.eval_prompts} holds only {len(prompts):,} prompts. Each is completed once."

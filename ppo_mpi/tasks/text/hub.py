@@ -7,10 +7,9 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +26,33 @@ _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _HEADS = (".score.weight", ".classifier.weight", ".out_proj.weight")
 # In a model's folder: the options by which `evaluate` scores it.
 SCORING = "scoring.json"
+
+
+class Source(NamedTuple):
+    """A folder or a hub name, and the option that gave it."""
+
+    option: str
+    name: str
+    trust_remote_code: bool = False
+    # Whether an adapter on one of two tied layers leaves the other as it is.
+    unties: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.option}={self.name!r}"
+
+    @property
+    def path(self) -> str:
+        return os.path.expanduser(self.name)
+
+    @property
+    def holds_adapter(self) -> bool:
+        return self.file(_ADAPTER_CONFIG) is not None
+
+    def file(self, name: str) -> Path | None:
+        utils = import_extra("transformers.utils", "text", "lm")
+        with suppress(OSError, ValueError):  # `_load` says what is wrong with the name
+            return Path(found) if (found := utils.cached_file(self.path, name)) else None
+        return None
 
 
 @contextmanager
@@ -47,33 +73,26 @@ def hushed_libraries(show_downloads: bool) -> Iterator[None]:
         yield
 
 
-def load_tokenizer(option: str, name: str, trust_remote_code: bool) -> Any:
-    while (base := _base(option, name)) and not _file(name, "tokenizer_config.json"):
-        name = base
-    tokenizer = _load("AutoTokenizer", option, name, trust_remote_code)
+def load_tokenizer(source: Source) -> Any:
+    while (base := _base(source)) and not source.file("tokenizer_config.json"):
+        source = base
+    tokenizer = _load("AutoTokenizer", source)
     # Given a model's config and no vocabulary, transformers makes up an empty one.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise UsageError(
-            f"{option}={name!r} has no tokenizer. Add it with the tokenizer's save_pretrained."
-        )
+        raise UsageError(f"{source} has no tokenizer. Add it with the tokenizer's save_pretrained.")
     return tokenizer
 
 
-def load_config(option: str, name: str, trust_remote_code: bool) -> Any:
-    if base := _base(option, name):
-        config = load_config(
-            f"{option}={name!r} is an adapter, whose base", base, trust_remote_code
-        )
-    else:
-        config = _load("AutoConfig", option, name, trust_remote_code)
-    if holds_adapter(name):
+def load_config(source: Source) -> Any:
+    config = load_config(base) if (base := _base(source)) else _load("AutoConfig", source)
+    if source.holds_adapter:
         # A classifier's adapter brings its own last layer, which the base's config does not know.
-        own = read_json(Path(path)) if (path := _file(name, "config.json")) else {}
+        own = read_json(path) if (path := source.file("config.json")) else {}
         for setting in own.keys() & {"problem_type", "pad_token_id"}:
             setattr(config, setting, own[setting])
         if "id2label" in own:
             config.id2label = {int(index): label for index, label in own["id2label"].items()}
-        for key, shape in _adapter_shapes(option, name).items():
+        for key, shape in _adapter_shapes(source).items():
             if key.endswith(_HEADS):
                 config.num_labels = shape[0]
     # Another value may name a kernel on the hub, which is code, or one that needs half precision.
@@ -82,66 +101,57 @@ def load_config(option: str, name: str, trust_remote_code: bool) -> Any:
     return config
 
 
-def load_model(auto_class: str, option: str, name: str, trust_remote_code: bool) -> Any:
+def load_model(auto_class: str, source: Source) -> Any:
     """In float32, with dropout off. An adapter is merged into the model that it was made for."""
-    config = load_config(option, name, trust_remote_code)
-    model, missing = _assembled(auto_class, option, name, trust_remote_code, config)
+    model, missing = _assembled(auto_class, source, load_config(source))
     if missing:
         raise UsageError(
-            f"{option}={name!r} has no weights for {', '.join(sorted(missing)[:3])}, which would "
+            f"{source} has no weights for {', '.join(sorted(missing)[:3])}, which would "
             f"start at random. Name a model that was trained as an {auto_class}."
         )
     return model.eval()
 
 
-def holds_adapter(name: str) -> bool:
-    return _file(name, _ADAPTER_CONFIG) is not None
-
-
-def _base(option: str, name: str) -> str | None:
-    """The model that `name` adapts, if it holds an adapter and no model."""
-    folder = Path(name).expanduser()
-    if not (path := _file(name, _ADAPTER_CONFIG)) or any(any(folder.glob(w)) for w in _WEIGHTS):
+def _base(source: Source) -> Source | None:
+    """The model that it adapts, if it holds an adapter and no model."""
+    path = source.file(_ADAPTER_CONFIG)
+    if not path or any(any(Path(source.path).glob(pattern)) for pattern in _WEIGHTS):
         return None
-    base = read_json(Path(path)).get("base_model_name_or_path")
-    if not (base and isinstance(base, str)) or os.path.realpath(base) == os.path.realpath(folder):
+    base = read_json(path).get("base_model_name_or_path")
+    if not (base and isinstance(base, str)) or Path(base).resolve() == Path(source.path).resolve():
         raise UsageError(
-            f"{option}={name!r} is an adapter that does not name its model. "
+            f"{source} is an adapter that does not name its model. "
             "Set base_model_name_or_path in its adapter_config.json."
         )
-    return base
+    return source._replace(option=f"{source} is an adapter, whose base", name=base)
 
 
-def _assembled(
-    auto_class: str, option: str, name: str, trust_remote_code: bool, config: Any
-) -> tuple[Any, set[str]]:
+def _assembled(auto_class: str, source: Source, config: Any) -> tuple[Any, set[str]]:
     """The model, and the names of the weights that no file gave it."""
-    if base := _base(option, name):
-        model, missing = _assembled(auto_class, option, base, trust_remote_code, config)
+    if base := _base(source):
+        model, missing = _assembled(auto_class, base, config)
     else:
         settings = {"config": config, "dtype": torch.float32, "ignore_mismatched_sizes": True}
-        with _without_adapter(name) as source:
-            model, found = _load(
-                auto_class, option, source, trust_remote_code, output_loading_info=True, **settings
-            )
+        with _without_adapter(source) as alone:
+            model, found = _load(auto_class, alone, output_loading_info=True, **settings)
         missing = {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
-    if not holds_adapter(name):
+    if not source.holds_adapter:
         return model, missing
-    shapes = _adapter_shapes(option, name)
-    return _merged(model, option, name, shapes), {k for k in missing if f".{k}" not in shapes}
+    shapes = _adapter_shapes(source)
+    return _merged(model, source, shapes), {key for key in missing if f".{key}" not in shapes}
 
 
 @contextmanager
-def _without_adapter(name: str) -> Iterator[str]:
+def _without_adapter(source: Source) -> Iterator[Source]:
     """Given both, transformers would load the adapter too, unmerged and with all else frozen."""
-    if not holds_adapter(name):
-        yield name
+    if not source.holds_adapter:
+        yield source
         return
     with tempfile.TemporaryDirectory() as view:
-        for path in Path(name).expanduser().resolve().iterdir():
+        for path in Path(source.path).resolve().iterdir():
             if path.name != _ADAPTER_CONFIG:
                 Path(view, path.name).symlink_to(path)
-        yield view
+        yield source._replace(name=view)
 
 
 def context_length(model_config: Any) -> int | None:
@@ -149,36 +159,29 @@ def context_length(model_config: Any) -> int | None:
     return length if isinstance(length, int) and length > 0 else None
 
 
-def _file(name: str, file: str) -> str | None:
-    utils = import_extra("transformers.utils", "text", "lm")
-    with suppress(OSError, ValueError):  # `_load` says what is wrong with the name
-        return utils.cached_file(os.path.expanduser(name), file)
-    return None
-
-
-def _adapter_shapes(option: str, name: str) -> dict[str, torch.Size]:
+def _adapter_shapes(source: Source) -> dict[str, torch.Size]:
     """By the weights' names in the model, each with a dot before it."""
-    with _adapter_faults(option, name) as peft:
-        weights = peft.load_peft_weights(os.path.expanduser(name), device="cpu")
+    with _adapter_faults(source) as peft:
+        weights = peft.load_peft_weights(source.path, device="cpu")
     return {
         key.removeprefix("base_model.model").replace(".base_layer", ""): tensor.shape
         for key, tensor in weights.items()
     }
 
 
-def _merged(model: Any, option: str, name: str, shapes: Mapping[str, torch.Size]) -> Any:
+def _merged(model: Any, source: Source, shapes: Mapping[str, torch.Size]) -> Any:
     embedding = model.get_input_embeddings()
     path = next(path for path, layer in model.named_modules() if layer is embedding)
-    with _adapter_faults(option, name) as peft:
+    with _adapter_faults(source) as peft:
         # An adapter that was trained with new tokens holds all the embeddings.
         if (shape := shapes.get(f".{path}.weight")) and shape != embedding.weight.shape:
             model.resize_token_embeddings(shape[0], mean_resizing=False)
-        settings = peft.PeftConfig.from_pretrained(os.path.expanduser(name))
+        settings = peft.PeftConfig.from_pretrained(source.path)
         settings.megatron_config = None  # with it, peft imports a module that the file names
-        adapted = peft.PeftModel.from_pretrained(model, os.path.expanduser(name), config=settings)
+        adapted = peft.PeftModel.from_pretrained(model, source.path, config=settings)
         # A weight may serve two layers, as tied embeddings do, and an adapter changes only its own.
         for layer in (it.get_base_layer() for it in adapted.modules() if hasattr(it, "base_layer")):
-            if isinstance(getattr(layer, "weight", None), nn.Parameter):
+            if source.unties and isinstance(getattr(layer, "weight", None), nn.Parameter):
                 layer.weight = nn.Parameter(layer.weight.detach().clone())
         model = adapted.merge_and_unload().requires_grad_(True)
     head = model.get_output_embeddings()
@@ -189,7 +192,7 @@ def _merged(model: Any, option: str, name: str, shapes: Mapping[str, torch.Size]
 
 
 @contextmanager
-def _adapter_faults(option: str, name: str) -> Iterator[Any]:
+def _adapter_faults(source: Source) -> Iterator[Any]:
     """Yields peft."""
     peft = import_extra("peft", "text", "An adapter")
     try:
@@ -198,48 +201,44 @@ def _adapter_faults(option: str, name: str) -> Iterator[Any]:
             warnings.filterwarnings("error", message=".*(missing adapter keys|unexpected.*lora_)")
             yield peft
     except Exception as error:  # each kind of adapter has exception types of its own
-        raise UsageError(
-            f"{option}={name!r} cannot be merged into its model: {_reason(error)}. "
-            "Name a LoRA adapter that was made for it."
-        ) from error
+        fault = f"{source} cannot be merged into its model: {_reason(error)}."
+        raise UsageError(f"{fault} Name a LoRA adapter that was made for it.") from error
 
 
 def _reason(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".:")[:300]
 
 
-def _load(auto_class: str, option: str, name: str, trust_remote_code: bool, **settings: Any) -> Any:
+def _load(auto_class: str, source: Source, **settings: Any) -> Any:
     loader = getattr(import_extra("transformers", "text", "lm"), auto_class)
-    source = os.path.expanduser(name)
-    if source.startswith(("/", "./", "../")) and not os.path.isdir(source):
-        raise UsageError(f"{option}={name!r} is not a folder on this host. Check the path.")
-    described = any(Path(source, f"{kind}config.json").is_file() for kind in ("", "adapter_"))
-    if os.path.isdir(source) and not described:
-        inner = Path(source, "model")
+    path, trusted = source.path, source.trust_remote_code
+    if path.startswith(("/", "./", "../")) and not os.path.isdir(path):
+        raise UsageError(f"{source} is not a folder on this host. Check the path.")
+    described = any(Path(path, f"{kind}config.json").is_file() for kind in ("", "adapter_"))
+    if os.path.isdir(path) and not described:
+        inner = Path(path, "model")
         remedy = f"Try {inner}." if inner.is_dir() else "Name a folder that save_pretrained wrote."
-        raise UsageError(f"{option}={name!r} holds no config.json. {remedy}")
+        raise UsageError(f"{source} holds no config.json. {remedy}")
     try:
         # An explicit False: left unset, transformers asks on the terminal.
-        return loader.from_pretrained(source, trust_remote_code=trust_remote_code, **settings)
+        return loader.from_pretrained(path, trust_remote_code=trusted, **settings)
     except Exception as error:  # each layer below has exception types of its own
-        if not trust_remote_code and "trust_remote_code" in str(error):
+        if not trusted and "trust_remote_code" in str(error):
             raise UsageError(
-                f"{option}={name!r} comes with Python code of its own, which was not run. "
+                f"{source} comes with Python code of its own, which was not run. "
                 "Read it; if you trust it, pass --trust-remote-code."
             ) from None
         raise UsageError(
-            f"{option}={name!r} cannot be loaded by {auto_class}: {_reason(error)}. Check the "
+            f"{source} cannot be loaded by {auto_class}: {_reason(error)}. Check the "
             "name and the network, or name a folder that every host has."
         ) from error
 
 
-@dataclass(frozen=True)
-class Export:
+class Export(NamedTuple):
     lm: Any
     tokenizer: Any
-    has_adapters: bool
-    # False if the starting model was itself merged from an adapter: ours would not fit its base.
-    writes_adapters: bool
+    # If the starting model was itself merged from an adapter, ours would not fit its base.
+    began_adapted: bool
     scoring: dict[str, Any]
 
 
@@ -272,8 +271,8 @@ def save_model(export: Export, weights: Mapping[str, np.ndarray], folder: Path) 
 
 def _write(export: Export, weights: Mapping[str, np.ndarray], folder: Path) -> None:
     lm = _host_copy(export.lm, weights)
-    if export.has_adapters:
-        if export.writes_adapters:
+    if hasattr(lm, "merge_and_unload"):
+        if not export.began_adapted:
             lm.save_pretrained(folder / _ADAPTER, save_embedding_layers=False)
         lm = lm.merge_and_unload()
     # Models are published with settings that transformers loads but refuses to save, such as a

@@ -3,11 +3,13 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from string import Formatter, ascii_uppercase
 from typing import Any, NamedTuple
 
+from ppo_mpi.base.messages import log
+from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.tasks.text.records import BLANK, BadRecord, find_column, no_column, plain, read_records
 
@@ -60,44 +62,49 @@ class Prompt(NamedTuple):
         return hashlib.sha256(ascii(words).encode()).hexdigest()[:16]
 
 
-def read_prompts(path: str, column: str | None, form: str | None = None) -> list[Prompt]:
-    """A named `column` is taken alone, and a `form` is filled from the columns that it names.
+def read_prompts(path: str, config: Config) -> list[Prompt]:
+    """`prompt_column` is taken alone, and `prompt_format` is filled from the columns that it names.
 
     Otherwise the columns that complete the prompt's are joined to it.
     """
+    column, form = config.prompt_column, config.prompt_format
     prompts = []
     try:
         for place, record in read_records(path, column or _first_field(form)):
             try:
-                prompts.append(_prompt(f"{path}, {place}", record, column, form))
+                prompts.append(_prompt(f"{path}, {place}", record, config))
             except ValueError as fault:
                 raise BadRecord(place, str(fault)) from None
     except BadRecord as fault:
         raise UsageError(f"{path}, {fault.args[0]}: {fault.args[1]}") from None
     if not prompts:
         raise UsageError(f"{path} holds no prompts. Write one on each line.")
+    if fault := not (column or form) and next(filter(None, map(_not_whole, prompts)), None):
+        if config.text_rules > 1:
+            raise UsageError(fault)
+        log.warning(fault)
     return prompts
 
 
-def check_whole(prompts: Sequence[Prompt]) -> None:
-    """Refuse a row of which the model would miss a part of the task, or read the answer."""
-    for prompt in prompts:
-        key, beside = plain(prompt.key), _filled_beside(prompt.columns, prompt.key)
-        alone = f"to read {prompt.key!r} as it is, pass --prompt-column {prompt.key}."
-        if key == "text" and _REPLY.search(prompt.text):
-            raise UsageError(f"{prompt.place}: the text holds a reply too. Remove it; or, {alone}")
-        others = ["text", "input"] if key in (*_TASKS, "input") else []
-        others += list("abcde") if beside.keys() >= {"a", "b"} else []
-        parts = [name for name in beside if _TASK_PARTS.fullmatch(name) or name in others]
-        read = _words(" ".join(turn["content"] for turn in prompt.conversation)) if parts else ""
-        # These often hold the prompt again, with its answer or in a template.
-        copies = [name for name in _COPIES if _holds(beside.get(name), prompt.text)]
-        if unseen := [n for n in parts if n not in copies and not _is_read(beside[n], read)]:
-            form = "\\n".join(f"{{{name}}}" for name in (key, *unseen))
-            raise UsageError(
-                f"{prompt.place}: the model would not see {', '.join(map(repr, unseen))}. "
-                f"Say where that goes, as in --prompt-format '{form}'; or, {alone}"
-            )
+def _not_whole(prompt: Prompt) -> str | None:
+    """What to say of a row of which the model would miss a part of the task, or read the answer."""
+    key, beside = plain(prompt.key), _filled_beside(prompt.columns, prompt.key)
+    alone = f"to read {prompt.key!r} as it is, pass --prompt-column {prompt.key}."
+    if key == "text" and _REPLY.search(prompt.text):
+        return f"{prompt.place}: the text holds a reply too. Remove it; or, {alone}"
+    others = ["text", "input"] if key in (*_TASKS, "input") else []
+    others += list("abcde") if beside.keys() >= {"a", "b"} else []
+    parts = [name for name in beside if _TASK_PARTS.fullmatch(name) or name in others]
+    read = _words(" ".join(turn["content"] for turn in prompt.conversation)) if parts else ""
+    # These often hold the prompt again, with its answer or in a template.
+    copies = [name for name in _COPIES if _holds(beside.get(name), prompt.text)]
+    if not (unseen := [n for n in parts if n not in copies and not _is_read(beside[n], read)]):
+        return None
+    form = "\\n".join(f"{{{name}}}" for name in (key, *unseen))
+    return (
+        f"{prompt.place}: the model would not see {', '.join(map(repr, unseen))}. "
+        f"Say where that goes, as in --prompt-format '{form}'; or, {alone}"
+    )
 
 
 def _holds(cell: Any, text: str) -> bool:
@@ -124,7 +131,8 @@ def _texts_in(cell: Any) -> Iterator[str]:
             yield str(cell)
 
 
-def _prompt(place: str, record: Any, column: str | None, form: str | None) -> Prompt:
+def _prompt(place: str, record: Any, config: Config) -> Prompt:
+    column, form = config.prompt_column, config.prompt_format
     cells, key = (record if isinstance(record, dict) else {}), None
     if form:
         record = _Form().filled(form, cells or {"prompt": record})
@@ -143,7 +151,7 @@ def _prompt(place: str, record: Any, column: str | None, form: str | None) -> Pr
         if all(message["role"] == "system" for message in asked):
             raise ValueError("the conversation has no message to answer. Add the user's.")
         # Under `prompt`, as TRL has it, the assistant's last turn is one to continue.
-        if asked != messages and plain(key) != "prompt":
+        if asked != messages and (plain(key) != "prompt" or config.text_rules == 1):
             cells, messages = {REFERENCE: messages[-1]["content"]} | cells, asked
         text = asked[-1]["content"]
     elif not isinstance(text, str) or not text.strip(BLANK):

@@ -187,7 +187,7 @@ def _header(
             if row.width == 1:
                 fits = is_apart and len(below) >= place
             elif opens_with_name:
-                fits = is_tight and len(below) >= place and _is_wide(below)
+                fits = is_tight and len(below) >= place and _is_wide(below, row.width)
             else:
                 fits = (is_tight and place == 0) or (
                     _is_wide(below) and (is_tight or (is_apart and is_table))
@@ -197,8 +197,8 @@ def _header(
     return (min(found)[1], min(found)[3]) if found else None
 
 
-def _is_wide(rows: Sequence[_Row]) -> bool:
-    return sum(len(row.cells) > 1 for row in rows) > 0.75 * len(rows)
+def _is_wide(rows: Sequence[_Row], cells: int = 2) -> bool:
+    return sum(len(row.cells) >= cells for row in rows) > 0.75 * len(rows)
 
 
 def _from_table(table: Iterator[_Row], column: str | None) -> list[Record]:

@@ -16,6 +16,7 @@ _P = inspect.Parameter
 # Names for a list of completions, and for the one completion of a function that takes no lists.
 _SEVERAL = ("completions", "solution_strs", "responses", "replies", "outputs", "generations")
 _ONE = ("solution_str", "completion", "response", "model_output", "predict_str")
+_ASKED = ("prompt", "question", "query")
 # A column of one of these names comes before the text.
 _LOOSE = (*_SEVERAL[2:], "question", "query")
 # Names for the right answer, and the columns that may hold it.
@@ -66,20 +67,20 @@ class RewardFunction:
 
     def __call__(self, samples: Sequence[Sample]) -> Any:
         try:
-            return self._rewards(samples, _ChatText if self._is_chat else None)
+            return self._rewards(samples, as_messages=False)
         except (TypeError, AttributeError) as error:
             # It goes through the messages one by one, where a text gives its letters.
             if "string indices" not in str(error) and "no attribute 'get'" not in str(error):
                 raise
-        return self._rewards(samples, lambda text, messages: messages)
+        return self._rewards(samples, as_messages=True)
 
-    def _rewards(self, samples: Sequence[Sample], as_chat: Callable[..., Any] | None) -> Any:
+    def _rewards(self, samples: Sequence[Sample], as_messages: bool) -> Any:
         def value(source: Source, sample: Sample) -> Any:
             # A copy, or a function that changed a cell would change what this rank scores later.
             found = copy.deepcopy(source(sample))
-            if isinstance(found, _Turns):
-                return as_chat(*found) if as_chat else found.text
-            return found
+            if not isinstance(found, _ChatText):
+                return found
+            return found.messages if as_messages else found if self._is_chat else str(found)
 
         rows = [{k: value(source, one) for k, source in self._sources.items()} for one in samples]
         if self._style == "lists":
@@ -141,70 +142,63 @@ def _style(
     name: str, parameters: list[inspect.Parameter], columns: list[str]
 ) -> tuple[str, dict[str, str]]:
     """A key of `_TEXTS`, and the texts that go by place, under their parameters' names."""
-    names, kinds = [p.name for p in parameters], {p.kind for p in parameters}
+    names, kinds = {p.name for p in parameters}, {p.kind for p in parameters}
     first, second, *_ = *(p.name for p in parameters if p.kind <= _P.POSITIONAL_OR_KEYWORD), "", ""
-    by_place = {first: "prompts", second: "completions"}
-    cells = set(map(plain, columns))
-    is_unexplained = first.lower() not in (
-        *cells,
-        *_SEVERAL,
-        *_TRUTHS,
-        "completion_ids",
-        "data_sources",
-    )
-    if second in _SEVERAL and is_unexplained and "completions" not in names[2:]:
-        return "lists", by_place
-    if set(names) & {*_SEVERAL[:2], "completion_ids"} or first in _SEVERAL:
+    if second and _go_by_place(first, second, columns) and "completions" not in names - {second}:
+        return "lists", {first: "prompts", second: "completions"}
+    if names & {*_SEVERAL[:2], "completion_ids"} or first in _SEVERAL:
         return "lists", {}
-    if "queries" in names and second.lower() in ("", "prompts", "queries", "labels", *cells):
+    if "queries" in names:
         return "queries", {}
-    if set(names) & set(_ONE) and "prompts" not in names:
+    if names & set(_ONE) and "prompts" not in names:
         return "one", {}
     if not second and _P.VAR_POSITIONAL in kinds:
         return "lists", {first or "*": "prompts", "**": "completions"}
-    if not first and _P.VAR_KEYWORD in kinds:
+    if not second and _P.VAR_KEYWORD in kinds:
         return "lists", {}
-    # The first two may have any names, unless those ask for something else.
-    is_prompt = first.removesuffix("s") in ("prompt", "question")
-    if second and (is_prompt or second.lower() not in ("prompts", *_TRUTHS, *cells)):
-        return "lists", by_place
     raise UsageError(
         f"reward={name} must take (prompts, completions), or name its completions. Change it."
     )
 
 
-class _Turns(NamedTuple):
-    text: str
-    messages: list[Message]
+def _go_by_place(first: str, second: str, columns: list[str]) -> bool:
+    """Two parameters of any names get prompts and completions, unless they ask for other things."""
+    cells = set(map(plain, columns))
+    others = {*_TRUTHS, "solution_str", "completion_ids", "data_source", "data_sources"}
+    if second in (*others, "prompts", "queries") or first in (*others, *_SEVERAL, *_ONE):
+        return False
+    if second != "completions" and first.removesuffix("s") in (*_ASKED, "input"):
+        return True
+    return first.lower() not in cells and (second in (*_SEVERAL, *_ONE) or second not in cells)
 
 
 class _ChatText(str):
     """A text that can also be read as TRL's list of messages: `text[0]["content"]`."""
 
-    _messages: list[Message]
+    messages: list[Message]
 
     def __new__(cls, text: str, messages: Sequence[Message] = ()) -> "_ChatText":
         made = super().__new__(cls, text)
-        made._messages = list(messages)
+        made.messages = list(messages)
         return made
 
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, str) and self._messages:
-            return self._messages[0][key]
-        if isinstance(key, int) and -len(self._messages) <= key < len(self._messages):
-            return _ChatText(self[key:][:1], [self._messages[key]])
+        if isinstance(key, str) and self.messages:
+            return self.messages[0][key]
+        if isinstance(key, int) and -len(self.messages) <= key < len(self.messages):
+            return _ChatText(self[key:][:1], [self.messages[key]])
         return super().__getitem__(key)
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self._messages[0].get(key, default)
+        return self.messages[0].get(key, default)
 
 
-def _asked(sample: Sample) -> _Turns:
-    return _Turns(sample.prompt.text, sample.prompt.conversation)
+def _asked(sample: Sample) -> _ChatText:
+    return _ChatText(sample.prompt.text, sample.prompt.conversation)
 
 
-def _answered(sample: Sample) -> _Turns:
-    return _Turns(sample.completion, [{"role": "assistant", "content": sample.completion}])
+def _answered(sample: Sample) -> _ChatText:
+    return _ChatText(sample.completion, [{"role": "assistant", "content": sample.completion}])
 
 
 def _query(sample: Sample) -> str:
@@ -222,7 +216,7 @@ _TEXTS: dict[str, dict[str, Source]] = {
     "lists": {"prompts": _asked, "completion_ids": lambda sample: list(sample.tokens)}
     | dict.fromkeys(_SEVERAL, _answered),
     "queries": {"queries": _query, "prompts": lambda sample: sample.prompt.as_read},
-    "one": dict.fromkeys(("prompt", "question", "query"), _asked) | dict.fromkeys(_ONE, _answered),
+    "one": dict.fromkeys(_ASKED, _asked) | dict.fromkeys(_ONE, _answered),
 }
 # What **kwargs gets beside the columns.
 _UNASKED = {

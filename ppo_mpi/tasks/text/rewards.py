@@ -52,14 +52,14 @@ class Rewards:
         if config.reward_label and len(self._functions) == len(given):
             raise UsageError("reward_label has no effect on a reward function. Leave it out.")
         self._is_chat = config.chat_template
-        self._bound = self._bound_to(rows)
+        self._bind(rows)
         self.classifiers: dict[str, Classifier] = {}
         self.columns = list(self._given)
 
     def on(self, rows: Sequence[Prompt]) -> "Rewards":
         """The same rewards for another file, whose columns may differ. Classifiers are shared."""
         other = copy.copy(self)
-        other._bound = self._bound_to(rows) if rows else {}
+        other._bind(rows)
         return other
 
     def load_classifiers(self, config: Config, device: torch.device, pulse: Pulse) -> None:
@@ -67,8 +67,8 @@ class Rewards:
             if column not in self._functions:
                 self.classifiers[column] = Classifier(name, config, device, pulse)
 
-    def _bound_to(self, rows: Sequence[Prompt]) -> dict[str, RewardFunction]:
-        return {
+    def _bind(self, rows: Sequence[Prompt]) -> None:
+        self._bound = {
             column: RewardFunction(function, name_of(self._given[column]), rows, self._is_chat)
             for column, function in self._functions.items()
         }

@@ -1,7 +1,7 @@
 """The text task: a causal language model completes prompts, and a reward scores the text."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import date
@@ -29,9 +29,9 @@ from ppo_mpi.tasks.text import hub
 from ppo_mpi.tasks.text.backend import TextBackend, load_models
 from ppo_mpi.tasks.text.collector import TextCollector, adapted_scale
 from ppo_mpi.tasks.text.evaluator import SCORING_OPTIONS, TRAINED_ON, TextEvaluator
-from ppo_mpi.tasks.text.hub import Export, save_model
+from ppo_mpi.tasks.text.hub import save_model
 from ppo_mpi.tasks.text.model import Decoder
-from ppo_mpi.tasks.text.prompts import Prompt, check_whole, read_prompts
+from ppo_mpi.tasks.text.prompts import Prompt, read_prompts
 from ppo_mpi.tasks.text.rewards import Rewards
 from ppo_mpi.tasks.text.tokens import dated, reads_the_clock, stop_tokens, unread_arguments
 
@@ -58,7 +58,7 @@ class TextTask:
         config = dated(self.config, today)
         self._rewards = Rewards(config, prompts)
         self.score_names: Sequence[str] = ["return", *self._rewards.columns]
-        self._held_out_rewards = self._rewards.on(held_out)
+        self._held_out_rewards = self._rewards.on(held_out or prompts)
         with ExitStack() as resources:
             resources.enter_context(hub.hushed_libraries(world.is_root and not config.quiet))
             self._build(config, prompts, held_out)
@@ -68,12 +68,8 @@ class TextTask:
         """Those to train on, those held out, and today's date."""
         config = self.config
         _check_no_model_is_overwritten(config)
-        prompts, held_out = (
-            read_prompts(path, config.prompt_column, config.prompt_format) if path else []
-            for path in (config.prompts, config.eval_prompts)
-        )
-        if self._state.iteration == 0:
-            _check_whole(config, prompts + held_out)
+        paths = config.prompts, config.eval_prompts
+        prompts, held_out = (read_prompts(path, config) if path else [] for path in paths)
         return prompts, held_out, date.today().isoformat()
 
     def _build(self, config: Config, prompts: list[Prompt], held_out: list[Prompt]) -> None:
@@ -86,18 +82,15 @@ class TextTask:
         self._longest_prompt = max(len(prompt.tokens) for prompt in encoded)
         self._digests, self._held_out_digest = _digests(prompts), _digests(held_out)["rows"]
         self._note_templates(config, tokenizer.chat_template)
-        self._prompts = encoded
         if state.iteration == 0:
             _check_positions(config, lm.config, encoded)
         self._check_weights_fit(lm.num_parameters())
         self._backend = backend = TextBackend(lm, stop_tokens(tokenizer, lm), config, device, pulse)
         self.policies = {"": PolicyState(backend, user_modules=UserModules.of(config))}
         self.check_memory(state.plan)
-        notices = backend.optimizer.notices if backend.optimizer and state.iteration == 0 else []
-        for text in notices:
+        for text in backend.optimizer.notices if backend.optimizer and not state.iteration else []:
             log.warning(text)
-        for text in _decoder_notes(config, backend.decoder):
-            log.info(text)
+        _note_slow_decoding(config, backend.decoder)
 
         shards = world.shards_of(config.shards)
         collector = TextCollector(
@@ -109,11 +102,9 @@ class TextTask:
             config, rules, backend.decoder, tokenizer, held_out, self._held_out_rewards
         )
         scoring = {name: getattr(self.config, name) for name in SCORING_OPTIONS}
-        self._export = Export(
-            *(backend.module.lm, tokenizer, bool(config.lora_rank)),
-            writes_adapters=not hub.holds_adapter(str(config.lm)),
-            scoring=shareable(storable(scoring)) | {TRAINED_ON: self._trained_on},
-        )
+        scoring = shareable(storable(scoring)) | {TRAINED_ON: self._trained_on}
+        is_adapted = hub.Source("lm", str(config.lm)).holds_adapter
+        self._export = hub.Export(backend.module.lm, tokenizer, is_adapted, scoring)
         how = f"LoRA rank {config.lora_rank}" if config.lora_rank else "all weights"
         self.title = f"{config.lm} ({how}, {count:,} prompts)"
 
@@ -161,8 +152,7 @@ class TextTask:
         columns["decode_gap"] = max(extra.decode_gaps)
         if config.has_groups:
             columns["equal_groups_fraction"] = extra.equal_groups * config.group_size / count
-        for text in _iteration_warnings(config, columns):
-            log.warning(text)
+        _warn_of_iteration(config, columns)
         if target := self.config.reference_kl_target:
             self._kl_scale = adapted_scale(self._kl_scale, kl, target, count)
         self._samples = [row for _, row in sorted(extra.samples)]
@@ -195,7 +185,6 @@ class TextTask:
                 "is held out. Pass other --eval-prompts."
             )
         if any(state.get(name, digest) != digest for name, digest in self._digests.items()):
-            self._world.together(lambda: _check_whole(self.config, self._prompts))
             log.warning(
                 f"The prompts in {self.config.prompts} have changed since the checkpoint. "
                 "The run goes on with the new ones, so this resume is not exact."
@@ -258,8 +247,6 @@ def _digest(items: Iterable[object]) -> str:
 def _check_options(config: Config) -> None:
     if not config.prompts:
         raise UsageError("lm needs prompts. Pass --prompts with a text, JSON, CSV or Parquet file.")
-    if config.prompt_column and config.prompt_format:
-        raise UsageError("prompt_column cannot be combined with prompt_format. Leave one out.")
     if not config.reward:
         raise UsageError("lm needs a reward. Pass --reward with module:function or a classifier.")
     if config.eval_every and not config.eval_prompts:
@@ -279,11 +266,6 @@ def _check_no_model_is_overwritten(config: Config) -> None:
             )
 
 
-def _check_whole(config: Config, prompts: Sequence[Prompt]) -> None:
-    if not (config.prompt_column or config.prompt_format):
-        check_whole(prompts)
-
-
 def _apart(
     config: Config, prompts: list[Prompt], held_out: list[Prompt]
 ) -> tuple[list[Prompt], list[Prompt], list[str]]:
@@ -293,6 +275,9 @@ def _apart(
     """
     both = {p.digest for p in held_out} & {p.digest for p in prompts} if held_out else set()
     if not both:
+        return prompts, held_out, []
+    if config.text_rules == 1:
+        log.warning(f"{len(both):,} prompts of {config.eval_prompts} are trained on, and scored.")
         return prompts, held_out, []
     trained, scored = ([p for p in own if p.digest not in both] for own in (prompts, held_out))
     if scored:
@@ -321,24 +306,24 @@ def _check_positions(config: Config, model_config: Any, prompts: Sequence[Prompt
             )
 
 
-def _decoder_notes(config: Config, decoder: Decoder) -> Iterator[str]:
+def _note_slow_decoding(config: Config, decoder: Decoder) -> None:
     if not decoder.cached:
-        yield "This model has no usable key-value cache, so decoding is slower."
+        log.info("This model has no usable key-value cache, so decoding is slower.")
     if not decoder.padded:
-        yield "Padding changes this model's output, so only equal lengths share a batch."
+        log.info("Padding changes this model's output, so only equal lengths share a batch.")
     if config.has_groups and not decoder.policy.shares_prompts:
-        yield "This model reads a group's prompt again for each completion, which is slower."
+        log.info("This model reads a group's prompt again for each completion, which is slower.")
 
 
-def _iteration_warnings(config: Config, row: dict[str, float]) -> Iterator[str]:
+def _warn_of_iteration(config: Config, row: dict[str, float]) -> None:
     if row["decode_gap"] * min(config.temperature, 1) > _ROUNDING[config.precision]:
-        yield (
+        log.warning(
             "Decoding and training give the same tokens different probabilities; decode_gap logs "
             "by how much. The ratio is taken against those of decoding, so more of it is clipped. "
             "Shorten the prompts, or lower --max-new-tokens."
         )
     if row.get("equal_groups_fraction") == 1:
-        yield (
+        log.warning(
             "An iteration had nothing to learn from: within each group, all rewards were equal. "
             "If equal_groups_fraction stays at 1, give partial credit, use easier or harder "
             "prompts, or raise --group-size or --temperature."

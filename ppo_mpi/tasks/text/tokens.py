@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ppo_mpi.base.trees import Tree
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.parallel.world import Pulse
@@ -46,9 +47,10 @@ def encode_prompts(
                 f"{prompt.place}: the prompt is a conversation, or has a system message beside it. "
                 "Pass --chat-template, or name a column of plain text with --prompt-column."
             )
-        where, text = prompt.place, chat.asked(prompt) if chat else prompt.text
+        where, as_given = prompt.place, config.text_rules == 1
+        text = chat.asked(prompt, as_given) if chat else prompt.text
         # A template writes the special tokens itself.
-        special = not chat and needs_special_tokens(tokenizer, text)
+        special = not chat and (as_given or needs_special_tokens(tokenizer, text))
         tokens = tokenizer.encode(text, add_special_tokens=special)
         if not tokens:
             raise UsageError(f"{where}: the tokenizer finds no token in this prompt. Remove it.")
@@ -68,17 +70,14 @@ def needs_special_tokens(tokenizer: Any, text: str) -> bool:
 
 
 def decoded(
-    tokenizer: Any,
-    stops: Sequence[int],
-    prompts: Sequence[Prompt],
-    action: np.ndarray,
-    valid: np.ndarray,
+    tokenizer: Any, stops: Sequence[int], config: Config, prompts: Sequence[Prompt], found: Tree
 ) -> list[Sample]:
-    """Special tokens such as <think> stay. Those that end or pad a text, or have none, do not."""
-    silent = {tokenizer.eos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id}
-    silent |= {stop for stop in stops if not tokenizer.decode([stop], skip_special_tokens=True)}
+    """Special tokens such as <think> stay. Those that end or pad a text do not."""
+    unseen = stops if config.text_rules > 1 else tokenizer.added_tokens_decoder
+    silent = {token for token in unseen if not tokenizer.decode([token], skip_special_tokens=True)}
+    silent |= {tokenizer.eos_token_id, tokenizer.pad_token_id}
     samples = []
-    for prompt, taken, real in zip(prompts, action, valid, strict=True):
+    for prompt, taken, real in zip(prompts, found["action"], found["valid"], strict=True):
         context, tokens = prompt.tokens.tolist(), taken[real].tolist()
         said = [token for token in tokens if token not in silent]
         # Decoded alone, a completion can lose its leading space.
@@ -147,9 +146,9 @@ class ChatTemplate:
         self._marks = tuple(t for t in added if t.strip() and openings[0].startswith(t))
         self._openings = tuple(filter(None, openings))
 
-    def asked(self, prompt: Prompt) -> str:
-        """Up to where the model goes on."""
-        if text := self._held_by(prompt):
+    def asked(self, prompt: Prompt, as_given: bool = False) -> str:
+        """Up to where the model goes on. `as_given` looks for no template within the prompt."""
+        if not as_given and (text := self._held_by(prompt)):
             # A table's cell has lost its last line break, or the reply was never opened.
             for ending in filter(None, (self._invitation.rstrip(), self._closing.rstrip())):
                 if text.rstrip().endswith(ending):
@@ -157,7 +156,8 @@ class ChatTemplate:
             return text
         goes_on = prompt.conversation[-1]["role"] == "assistant"
         how = "continue_final_message" if goes_on else "add_generation_prompt"
-        return self._rendered(self._turns(prompt), prompt.place, **{how: True})
+        turns = prompt.conversation if as_given else self._turns(prompt)
+        return self._rendered(turns, prompt.place, **{how: True})
 
     def answered(self, prompt: Prompt, completion: str) -> str:
         if self._held_by(prompt):

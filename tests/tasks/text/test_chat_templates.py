@@ -24,7 +24,7 @@ def tokenizer_of(template):
 
 
 def encoded(prompt, template, chat_template=True):
-    config = Config(chat_template=chat_template)
+    config = Config(chat_template=chat_template, text_rules=2)
     return encode_prompts([prompt], tokenizer_of(template), config, None, Pulse())[0]
 
 
@@ -62,6 +62,6 @@ def test_a_reward_model_reads_the_template_once():
 
 def test_an_assistants_last_turn_under_prompt_is_continued():
     turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-    (prompt,) = read_prompts(write_records("p.jsonl", [{"prompt": turns}]), None)
+    (prompt,) = read_prompts(write_records("p.jsonl", [{"prompt": turns}]), Config(text_rules=2))
     assert encoded(prompt, MARKED).as_read == SYSTEM + ASKED + OPENED + "b"
     assert ChatTemplate(tokenizer_of(MARKED), None).answered(prompt, " c").endswith("b c<over>\n")

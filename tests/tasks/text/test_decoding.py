@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from ppo_mpi import UsageError
+from ppo_mpi.config.options import Config
 from ppo_mpi.tasks.text.model import Decoder, TextPolicy, draw, fitted
 from ppo_mpi.tasks.text.prompts import Prompt
 from ppo_mpi.tasks.text.tokens import decoded, right_padded, stop_tokens
@@ -106,11 +107,13 @@ def test_tokens_are_drawn_in_proportion_and_never_with_probability_zero():
 def test_a_completion_keeps_its_leading_space_and_its_tags_and_loses_its_stop_token():
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(["<think>", "</think>", "<turn>"], special_tokens=True)
-    action = np.array([[4, 5, 0, 0, 0], [16, 4, 17, 5, 18]])
+    action = np.array([[4, 1, 0, 0, 0], [16, 4, 17, 5, 18]])
     valid = np.arange(5) < np.array([[3], [5]])
-    found = decoded(tokenizer, [0, 18], [Prompt("", "a", tokens=np.array([6]))] * 2, action, valid)
+    prompts, batch = [Prompt("", "a", tokens=np.array([6]))] * 2, {"action": action, "valid": valid}
+    old, found = (decoded(tokenizer, [0, 18], Config(text_rules=n), prompts, batch) for n in (1, 2))
+    assert [sample.completion for sample in old] == [" good", " good bad"]
     assert [sample[1:] for sample in found] == [
-        (" good bad", [4, 5, 0]),
+        (" good<unknown>", [4, 1, 0]),
         ("<think> good</think> bad", [16, 4, 17, 5, 18]),
     ]
 

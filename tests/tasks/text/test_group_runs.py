@@ -62,7 +62,7 @@ def test_two_steps_on_uneven_shards_equal_those_of_a_plain_computation(algo, mon
     def note(batch, outputs):
         for row, length in enumerate(batch["prompt_length"]):
             tokens = batch["action"][row][batch["valid"][row]].tolist()
-            text = "".join(f" {WORDS[token]}" for token in tokens if token > 1)
+            text = "".join(" " * (token > 1) + WORDS[token] for token in tokens if token)
             entry = batch["prompt"][row, :length].tolist(), tokens, len(text) % 5
             seen.setdefault(int(batch["group"][row]), []).append(entry)
         return {}

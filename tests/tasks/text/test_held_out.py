@@ -117,3 +117,10 @@ def test_held_out_prompts_that_were_all_taken_from_the_training_file_are_not_tra
     text_trainer(lm, "all", **options | {"eval_prompts": None, "eval_every": None}).fit()
     with pytest.raises(UsageError, match="has trained on all the prompts"):
         Trainer(resume="all", eval_prompts="e.jsonl", total_steps=24).fit()
+
+
+def test_a_run_of_the_first_release_goes_on_scoring_prompts_that_it_trains_on(lm):
+    options = OPTIONS | {"eval_prompts": "p.jsonl", "total_steps": 12}
+    text_trainer(lm, **options, text_rules=1).fit()
+    Trainer(resume="run", total_steps=24).fit()
+    assert column("eval_return")[-1] is not None

@@ -29,7 +29,7 @@ def adapter(vocabulary=None, **settings):
 
 
 def load(name):
-    return hub.load_model("AutoModelForCausalLM", "lm", name, trust_remote_code=False)
+    return hub.load_model("AutoModelForCausalLM", hub.Source("lm", name))
 
 
 def edit(path, **settings):

@@ -8,17 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppo_mpi import UsageError
-from ppo_mpi.tasks.text.prompts import check_whole, read_prompts
+from ppo_mpi.config.options import Config
+from ppo_mpi.tasks.text.prompts import read_prompts
 
 TEXTS = ["Well, it was; fine", 'She said "да"', "这部电影"]
 
 
 def read(name, content, column=None, form=None):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    prompts = read_prompts(name, column, form)
-    if not (column or form):
-        check_whole(prompts)
-    return prompts
+    return read_prompts(name, Config(prompt_column=column, prompt_format=form, text_rules=2))
 
 
 def texts(*arguments, **keywords):
@@ -85,6 +83,7 @@ def test_one_column_with_no_header_keeps_its_first_row():
         ["Say hi", "Use in a sentence: answer, question, reply"],
         ["Use in a sentence: answer, question, reply", "Rank: red, green, blue", "Add 1, 2, 3"],
         ["Say hi", "Say bye", "input,output"],
+        ["Use these:answer,question,reply", "Add 1,2", "Add 3,4"],
         ["a" * 200_000],
     ],
     ids=lambda prompts: prompts[-1][:20],
@@ -230,7 +229,7 @@ def test_parquet_keeps_its_types_and_counts_rows(name):
 
     records = [{"messages": ANSWERED, "answer": [1, 2]}, {"messages": ASKED, "answer": None}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), name)
-    found = [(p.place, p.messages, p.columns["answer"]) for p in read_prompts(name, None)]
+    found = [(p.place, p.messages, p.columns["answer"]) for p in read_prompts(name, Config())]
     assert found == [(f"{name}, row 1", ASKED, [1, 2]), (f"{name}, row 2", ASKED, None)]
 
 

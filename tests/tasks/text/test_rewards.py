@@ -51,6 +51,10 @@ def scored(function):
     [
         lambda prompts, completions, right_answer: (completions, right_answer),
         lambda questions, replies, *, right_answer, absent=0: (replies, right_answer),
+        lambda prompt, completion, right_answer: (completion, right_answer),
+        lambda query, response, right_answer: (response, right_answer),
+        lambda queries, answers, right_answer: (answers, right_answer),
+        lambda prompts, **more: (more["completions"], more["Right Answer"]),
         lambda q, completions, right_answer: (completions, right_answer),
         lambda completions, right_answer: (completions, right_answer),
         lambda right_answer, completions, **more: (completions, right_answer),
