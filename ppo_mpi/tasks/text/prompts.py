@@ -79,10 +79,10 @@ def read_prompts(path: str, config: Config) -> list[Prompt]:
         raise UsageError(f"{path}, {fault.args[0]}: {fault.args[1]}") from None
     if not prompts:
         raise UsageError(f"{path} holds no prompts. Write one on each line.")
-    if fault := not (column or form) and next(filter(None, map(_not_whole, prompts)), None):
+    if doubt := not (column or form) and next(filter(None, map(_not_whole, prompts)), None):
         if config.text_rules > 1:
-            raise UsageError(fault)
-        log.warning(fault)
+            raise UsageError(doubt)
+        log.warning(doubt)
     return prompts
 
 

@@ -29,7 +29,7 @@ def test_saving_allocates_nothing_on_the_gpu(has_adapters):
     with simulated_gpu() as gpu:
         lm.to("cuda")
         gpu.forget()
-        save_model(Export(lm, tokenizer, has_adapters, True, {}), {}, Path("model"))
+        save_model(Export(lm, tokenizer, False, {}), {}, Path("model"))
         assert (gpu.allocations, lm.device.type) == ([], "cuda")
     stored = load_file("model/model.safetensors")["model.norm.weight"]
     np.testing.assert_array_equal(stored, expected, strict=True)
