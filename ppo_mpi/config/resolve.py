@@ -97,7 +97,7 @@ def resolve(given: dict[str, Any], ranks: int) -> Config:
     if config.batch_auto and "lr_schedule" not in given:
         config = replace(config, lr_schedule="adaptive")
     config = _at_start_of_schedule(config, given)
-    given = given | scheduled_values(config.schedule, 0)
+    typed, given = given, given | scheduled_values(config.schedule, 0)
     config = fit_shards(
         replace(config, shards=config.shards or _default_shards(config, given, ranks)), given, ranks
     )
@@ -124,6 +124,7 @@ def resolve(given: dict[str, Any], ranks: int) -> Config:
     config = with_allowances(config, given)
     check_config(config)
     check_schedule(config)
+    _check_not_overruled(config, typed)
     first_size = plan_for(config).num_envs
     if config.total_steps is not None and config.total_steps < first_size:
         raise UsageError(
@@ -178,19 +179,21 @@ def _for_batch_auto(config: Config, given: dict[str, Any]) -> Config:
 
 def _at_start_of_schedule(config: Config, given: dict[str, Any]) -> Config:
     first: dict[str, Any] = scheduled_values(config.schedule, 0)
-    for name, value in first.items():
-        if given.get(name, value) == value:
-            continue
-        # A size is fitted to the run in other ways too, so there the given one only gives way.
-        if OPTIONS[name].kind == "float" and name not in config.allow_unused:
-            raise UsageError(
-                f"{name}={given[name]} has no effect beside its schedule, which starts at "
-                f"{value:g}. Leave it out, or start the schedule with it."
-            )
-        log.info(f"{name} starts at {value:g}, the schedule's value for step 0.")
     if "lr" in first and "lr_schedule" not in given:
         first["lr_schedule"] = "constant"  # a preset's choice gives way
     return replace(config, **first)
+
+
+def _check_not_overruled(config: Config, given: dict[str, Any]) -> None:
+    """A size is fitted to the run in other ways too, so a given one only gives way."""
+    for name, value in scheduled_values(config.schedule, 0).items():
+        if given.get(name, value) != value:
+            if OPTIONS[name].kind == "float" and name not in config.allow_unused:
+                raise UsageError(
+                    f"{name}={given[name]} has no effect beside its schedule, which starts at "
+                    f"{value:g}. Leave it out, or start the schedule with it."
+                )
+            log.info(f"{name} starts at {value:g}, the schedule's value for step 0.")
 
 
 def _default_shards(config: Config, given: dict[str, Any], ranks: int) -> int:
