@@ -5,11 +5,15 @@ import sys
 from typing import Any
 
 
-def mend_openspiel(env: Any) -> None:
-    """In place, so that the wrappers around it see the same. Any other game is left alone."""
-    shimmy = sys.modules.get("shimmy.openspiel_compatibility")
-    if not (shimmy and isinstance(env, shimmy.OpenSpielCompatibilityV0)):
-        return
+def mend_openspiel(game: Any) -> None:
+    """The adapter that `game` is, or holds as Hanabi does. In place, so wrappers see the same."""
+    if shimmy := sys.modules.get("shimmy.openspiel_compatibility"):
+        for part in game, *vars(game).values():
+            if isinstance(part, shimmy.OpenSpielCompatibilityV0):
+                _mend(part)
+
+
+def _mend(env: Any) -> None:
     # Each reset loads the game again, by its bare name and these parameters.
     env.config = env.config or env._env.get_parameters()
     shimmys_step = env.step
@@ -23,6 +27,6 @@ def mend_openspiel(env: Any) -> None:
         # It repeats the last reward while players choose at once, and drops those before a chance.
         after, ids = env.game_state.returns(), env.agent_name_id_mapping
         env.rewards = {agent: after[ids[agent]] - before[ids[agent]] for agent in env.agents}
-        env._cumulative_rewards = {a: owed[a] + reward for a, reward in env.rewards.items()}
+        env._cumulative_rewards |= {a: owed[a] + reward for a, reward in env.rewards.items()}
 
     env.step = step

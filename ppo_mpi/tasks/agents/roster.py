@@ -30,6 +30,7 @@ from ppo_mpi.nets.network import ModelSpec
 from ppo_mpi.nets.spaces import misfit, parts_of
 from ppo_mpi.tasks.agents.games import Game, Seen
 from ppo_mpi.tasks.backends import make_backend
+from ppo_mpi.tasks.gym.checks import inspect_observation
 
 
 class Sight(NamedTuple):
@@ -46,6 +47,7 @@ class Roster:
     def __init__(self, game: Game, config: Config) -> None:
         self.names, self.info_keys = [str(agent) for agent in game.agents], config.info_keys
         self.spaces = [_spaces_of(game, agent) for agent in game.agents]
+        self._checks_bounds = config.check_env != "never"
         self.policy_of = _assigned(config.policies, self.names, self.spaces)
         self.central = (
             CentralView(game, [own for own, _ in self.spaces]) if config.central_critic else None
@@ -111,12 +113,12 @@ class Roster:
     ) -> Observations:
         for sight in sights:
             if sight.game.is_new:
-                self._check(sight)
+                self._check(sight, acts=masked is not None)
         try:
             obs = codecs.observation.encode_each(raw)
         except (ValueError, TypeError, KeyError, IndexError):
             for sight in sights:
-                self._check(sight)
+                self._check(sight, acts=False)
             raise
         if masked is None:
             obs.pop("mask", None)
@@ -137,12 +139,10 @@ class Roster:
         is_dict = isinstance(self.spaces[sight.agent][0], spaces.Dict)
         return {**(obs if is_dict else {OWN_KEY: obs}), CENTRAL_KEY: sight.game.view}
 
-    def _check(self, sight: Sight) -> None:
-        for name, space, values in parts_of(sight.seen.obs, self.spaces[sight.agent][0]):
-            if fault := misfit(name, space, values):
-                raise _breach(
-                    sight, f"was given an observation that does not fit its space: {fault}"
-                )
+    def _check(self, sight: Sight, acts: bool) -> None:
+        space, skips_bounds = self.spaces[sight.agent][0], not (acts and self._checks_bounds)
+        if fault := inspect_observation(sight.seen.obs, space, (), skips_bounds):
+            raise _breach(sight, f"was given an observation that does not fit its space: {fault}")
 
 
 class CentralView:

@@ -96,31 +96,40 @@ class EnvChecks:
         return result
 
     def _observation(self, obs: Any, method: str, batch: tuple[int, ...], terminal: bool) -> None:
-        for name, space, values in parts_of(obs, self._space):
-            shape = (*batch, *space.shape)
-            is_padded = values.shape != shape and _long_axes(values.shape) == _long_axes(shape)
-            if is_padded and values.dtype != object:
-                log.warning(
-                    f"The environment's {name} differs from its space's shape {space.shape} by an "
-                    "axis of length 1. Training reads it, but predict takes the space's shape."
-                )
-                values = values.reshape(shape)
-            if problem := misfit(name, space, values, batch):
-                raise UsageError(
-                    f"What the environment's {method} returned does not fit its space: {problem}. "
-                    "Change what it returns, or its observation_space."
-                )
-            # Many episodes end because a value has left its bounds, and that one is not used.
-            if isinstance(space, spaces.Box) and not terminal and is_out_of_bounds(values, space):
-                log.warning(
-                    f"The environment's {name} holds values outside the bounds of its space. "
-                    "Check the bounds: they are not enforced, and images are scaled by them."
-                )
-            if space.dtype == np.uint8 and values.dtype.kind == "f" and values.max(initial=0) == 1:
-                log.warning(
-                    f"The environment's {name} holds floats up to 1, but its space is uint8. "
-                    "If these are scaled pixels, return them unscaled or declare a float space."
-                )
+        if problem := inspect_observation(obs, self._space, batch, terminal):
+            raise UsageError(
+                f"What the environment's {method} returned does not fit its space: {problem}. "
+                "Change what it returns, or its observation_space."
+            )
+
+
+def inspect_observation(
+    obs: Any, whole: Space, batch: tuple[int, ...], terminal: bool
+) -> str | None:
+    """Warn of what is doubtful in it. Returns why it would be misread, if it would."""
+    for name, space, values in parts_of(obs, whole):
+        shape = (*batch, *space.shape)
+        is_padded = values.shape != shape and _long_axes(values.shape) == _long_axes(shape)
+        if is_padded and values.dtype != object:
+            log.warning(
+                f"The environment's {name} differs from its space's shape {space.shape} by an "
+                "axis of length 1. Training reads it, but predict takes the space's shape."
+            )
+            values = values.reshape(shape)
+        if problem := misfit(name, space, values, batch):
+            return problem
+        # Many episodes end because a value has left its bounds, and that one is not used.
+        if isinstance(space, spaces.Box) and not terminal and is_out_of_bounds(values, space):
+            log.warning(
+                f"The environment's {name} holds values outside the bounds of its space. "
+                "Check the bounds: they are not enforced, and images are scaled by them."
+            )
+        if space.dtype == np.uint8 and values.dtype.kind == "f" and values.max(initial=0) == 1:
+            log.warning(
+                f"The environment's {name} holds floats up to 1, but its space is uint8. "
+                "If these are scaled pixels, return them unscaled or declare a float space."
+            )
+    return None
 
 
 def _stepped_objects(env: Any) -> list[object]:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
+from pettingzoo.classic import hanabi_v5
 from pettingzoo.utils import conversions, wrappers
 from shimmy import OpenSpielCompatibilityV0
 
@@ -245,3 +246,29 @@ def test_an_openspiel_game_is_played_to_its_end_for_its_own_returns(name, capsys
     logged = [rows("run", "metrics")[0][f"episode_return/player_{n}"] for n in (0, 1)]
     assert logged == pytest.approx(np.mean([state.returns() for state in states], axis=0))
     assert not capsys.readouterr().err
+
+
+def test_a_long_game_of_hanabi_is_played_to_its_end():
+    class Cautious(hanabi_v5.raw_env):
+        """Only the last legal hint is open, or else the first discard, so no life is lost."""
+
+        def observe(self, agent):
+            seen = super().observe(agent)
+            legal = seen["action_mask"].nonzero()[0]
+            move = legal[-1] if legal[-1] >= 4 else legal[0]
+            return seen | {"action_mask": np.int8(np.arange(len(seen["action_mask"])) == move)}
+
+        def reset(self, seed=None, options=None):
+            ended.append(getattr(self.hanabi_env, "game_state", None))
+            super().reset(seed)
+
+    ended, small = [], {"colors": 2, "hand_size": 2, "max_information_tokens": 3}
+    options = {"num_envs": 1, "rollout_steps": 64, "total_steps": 64, "check_env": "never"}
+    assert tiny("run", env=lambda: Cautious(**small), **options).fit()["episodes"] == 1
+    assert ended[-1].is_terminal()
+
+
+def test_values_outside_an_agent_s_space_are_named(capsys):
+    narrow = type("Game", (Doors,), {"observation_space": lambda *_: spaces.Box(0, 1, (1,))})
+    tiny("run", env=narrow, total_steps=64).fit()
+    assert capsys.readouterr().err.count("outside the bounds of its space") == 1
