@@ -8,8 +8,8 @@ import sys
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
-from operator import attrgetter
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ppo_mpi.base.messages import inert, log, show
@@ -21,7 +21,6 @@ from ppo_mpi.parallel.process import launcher_rank
 if TYPE_CHECKING:  # what loads NumPy is imported where it is used, so that --help need not wait
     from ppo_mpi.tools.curves import Group, RunCurves
 
-_BY_SEED = attrgetter("seed")
 _WHOLE = ("finished", None)
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -99,10 +98,8 @@ def compare_runs(
     from ppo_mpi.tools.curves import check_column, group_runs, read_runs
 
     check_column(column, runs := read_runs(paths, [column]))
-    scored = [
-        (group, [_score(run, group, column, at) for run in sorted(group.runs, key=_BY_SEED)])
-        for group in group_runs(runs, by_options=by_options)
-    ]
+    groups = group_runs(runs, by_options=by_options)
+    scored = [(group, _scores(group, column, at)) for group in groups]
     everyone = [score for _, scores in scored for score in scores]
     if at is not None and all(score.lack for score in everyone):
         raise UsageError(f"No run has a value of {column} at step {at}. Change --at.")
@@ -111,29 +108,28 @@ def compare_runs(
     return [_setting(group, scores, scored) for group, scores in scored]
 
 
-def _score(run: "RunCurves", group: "Group", column: str, at: int | None) -> _Score:
-    steps, values = run.curves.get(column, ((), ()))
-    count = len(steps) if at is None else bisect_right(steps, at)
-    some_finished = not all(other.is_unfinished for other in group.runs)
-    if at is None and run.is_unfinished and (some_finished or run.status == "failed" or not count):
-        return _Score(run, lack=f"it is {run.status}")
-    if not count:
-        return _Score(run, lack=f"it has logged no {column}{' by then' * bool(at)}")
-    if at is not None and _falls_short(run, at):
-        return _Score(run, lack=f"it has not reached step {at:,}")
-    return _Score(run, int(steps[count - 1]), float(values[count - 1]))
+def _scores(group: "Group", column: str, at: int | None) -> list[_Score]:
+    some_finished = not all(run.is_unfinished for run in group.runs)
 
+    def score(run: "RunCurves") -> _Score:
+        steps, values = run.curves.get(column, ((), ()))
+        count = len(steps) if at is None else bisect_right(steps, at)
+        is_outdone = run.is_unfinished and (some_finished or not count)
+        if at is None and (is_outdone or run.status == "failed"):
+            return _Score(run, lack=f"it is {run.status}")
+        if not count:
+            return _Score(run, lack=f"it has logged no {column}{' by then' * bool(at)}")
+        # A run ends less than one step of each environment before its limit.
+        if at and run.curves["env_steps"].steps[-1] + run.options.get("num_envs", 1) <= at:
+            return _Score(run, lack=f"it has not reached step {at:,}")
+        return _Score(run, int(steps[count - 1]), float(values[count - 1]))
 
-def _falls_short(run: "RunCurves", at: int) -> bool:
-    # A run ends less than one step of each environment before its limit.
-    return bool(run.curves["env_steps"].steps[-1] + run.options.get("num_envs", 1) <= at)
+    return [score(run) for run in sorted(group.runs, key=lambda run: run.seed)]
 
 
 def _setting(
     group: "Group", scores: list[_Score], everyone: list[tuple["Group", list[_Score]]]
 ) -> Setting:
-    import numpy as np
-
     from ppo_mpi.tools import interval
 
     own, identity = [score for score in scores if not score.lack], group.runs[0].identity
@@ -159,9 +155,9 @@ def _setting(
             for run, _, _, lack in scores
             if lack
         ],
-        float(np.mean(values)) if own else None,
+        fmean(values) if own else None,
         interval.mean_interval(values),
-        float(interval.interquartile_mean(np.array(values))) if own else None,
+        float(interval.interquartile_mean(values)) if own else None,
         interval.interquartile_interval(values),
         beats,
     )

@@ -7,13 +7,14 @@ from pathlib import Path
 from ppo_mpi.base.messages import inert
 from ppo_mpi.config.flags import Parser, run_command
 from ppo_mpi.parallel.process import launcher_rank
+from ppo_mpi.tools.outputs import check_output
 
 
 def main(words: Sequence[str]) -> int:
     parser = Parser("export", __doc__)
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="a run folder or a policy file")
-    add("--onnx", dest="path", type=Path, metavar="FILE", required=True, help="ends in .onnx")
+    add("--onnx", type=Path, metavar="FILE", required=True, help="ends in .onnx")
     add("--best", action="store_true", help="the run's best policy, not its latest")
     add("--model", help="module:factory, if the run's cannot be imported by name")
     add("--agent", help="whose policy, if the run has several")
@@ -22,10 +23,13 @@ def main(words: Sequence[str]) -> int:
     if launcher_rank() != 0:
         return 0
 
+    from ppo_mpi.tasks.policy_file import StoredPolicy
     from ppo_mpi.tools.onnx_file import export_onnx
 
-    ports, agreement = export_onnx(**vars(flags))
-    lines = [f"Wrote {flags.path} ({flags.path.stat().st_size:,} bytes)."]
+    check_output(flags.onnx, "--onnx", (".onnx",))
+    stored = StoredPolicy.read(flags.run, flags.best, flags.trust).of_agent(flags.agent)
+    ports, agreement = export_onnx(stored, flags.onnx, flags.model)
+    lines = [f"Wrote {flags.onnx} ({flags.onnx.stat().st_size:,} bytes)."]
     lines += [f"  {side:6} {port}" for side, described in ports.items() for port in described]
     lines.append(
         f"Checked in onnxruntime against load_policy on {agreement.observations} observations: "

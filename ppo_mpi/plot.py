@@ -52,16 +52,15 @@ _STYLE = {
 
 def main(words: Sequence[str]) -> int:
     parser = Parser("plot", __doc__)
-    parser.add_argument(
-        "runs", type=Path, nargs="+", metavar="RUN", help="runs, or folders of them"
-    )
-    parser.add_argument("--out", type=Path, metavar="FILE", required=True, help=".png, .svg, .pdf")
-    parser.add_argument("--columns", nargs="+", default=[], metavar="NAME", help="a panel for each")
+    add = parser.add_argument
+    add("runs", type=Path, nargs="+", metavar="RUN", help="runs, or folders of them")
+    add("--out", type=Path, metavar="FILE", required=True, help=".png, .svg, .pdf")
+    add("--columns", nargs="+", default=[], metavar="NAME", help="a panel for each")
     seeds = parser.add_mutually_exclusive_group()
     seeds.add_argument("--separate", action="store_true", help="a line for each seed, not a band")
     seeds.add_argument("--interval", action="store_true", help="shade the mean's 95%% interval")
-    parser.add_argument("--by-options", action="store_true", help="pool seeds whatever their code")
-    parser.add_argument("--title", help="by default, the environments")
+    add("--by-options", action="store_true", help="pool seeds whatever their code")
+    add("--title", help="by default, the environments")
     flags = parser.parse_intermixed_args(words)
     if launcher_rank() != 0:
         return 0

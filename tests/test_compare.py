@@ -261,6 +261,8 @@ def test_a_fingerprint_follows_what_the_code_reads_and_nothing_else():
     assert (
         of(counts, c={"n": 0, "k": 1}) == of(counts, c={"n": 5, "k": 1}) != of(counts, c={"k": 2})
     )
+    fills = "def f(): c['n'] = 1; return dict(**c)"
+    assert of(fills, c={"k": 1}) != of(fills, c={"k": 2})
     sources = ["f = lambda x: x + 1", "f = lambda x: x - 1", "f = lambda x, k=2: x + k"]
     sources += ["f = lambda x, k=3: x + k", "class f: g = 1", "class f: g = 2"]
     sources += [f"import functools\n@functools.cache\ndef f(): return {n}" for n in (1, 2)]

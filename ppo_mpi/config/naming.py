@@ -44,10 +44,8 @@ def is_placeholder(name: Any) -> bool:
 
 def is_installed(module: str) -> bool:
     """Whether a loaded module is Python's or a library's, and so not the user's own code."""
-    file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
-    is_packaged = module != "__main__" and not {"site-packages", "dist-packages"}.isdisjoint(
-        file.parts
-    )
+    folders = Path(getattr(sys.modules.get(module), "__file__", None) or "").parts
+    is_packaged = module != "__main__" and bool({"site-packages", "dist-packages"} & {*folders})
     return is_packaged or module.partition(".")[0] in {*sys.stdlib_module_names, "ppo_mpi"}
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.private import label_of, private_folder, recall, remember
 from ppo_mpi.base.secrets import STAND_IN, hidden, notice
+from ppo_mpi.base.trees import tree_map
 from ppo_mpi.config.options import OPTIONS
 from ppo_mpi.config.values import flag_of
 from ppo_mpi.errors import UsageError
@@ -79,10 +80,7 @@ def _put_away(name: str, value: Any) -> Any:
 
 
 def _filled(value: Any, secrets: dict[str, Any]) -> Any:
-    if isinstance(value, dict):
-        return {key: _filled(item, secrets) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return type(value)(_filled(item, secrets) for item in value)
-    if not isinstance(value, str):
-        return value
-    return secrets.get(value) or STAND_IN.sub(lambda it: str(secrets.get(it[0], it[0])), value)
+    def fill(text: str) -> Any:
+        return secrets.get(text) or STAND_IN.sub(lambda it: str(secrets.get(it[0], it[0])), text)
+
+    return tree_map(lambda leaf: fill(leaf) if isinstance(leaf, str) else leaf, value)

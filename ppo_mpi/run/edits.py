@@ -12,14 +12,11 @@ _DERIVED = {"shards", "num_envs", "backend", "lr_schedule"}
 
 
 def edited_options(run: Path, text: str, checkpoint: dict[str, Any]) -> dict[str, Any]:
-    if text == checkpoint.get("config_file"):
-        return {}
-    now = options_in(text, run / CONFIG)
-    if checkpoint.get("config_file"):
-        before = options_in(checkpoint["config_file"], run / CONFIG)
-    else:
-        before = now | _as_first_written(run, checkpoint)
-    return {name: value for name, value in now.items() if value != before.get(name, ...)}
+    now, saved = options_in(text, run / CONFIG), checkpoint.get("config_file")
+    before = options_in(saved, run / CONFIG) if saved else now | _as_first_written(run, checkpoint)
+    return {
+        name: value for name, value in now.items() if repr(value) != repr(before.get(name, ...))
+    }
 
 
 def _as_first_written(run: Path, checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -27,6 +27,7 @@ import numpy as np
 
 from ppo_mpi.base.private import label_of
 from ppo_mpi.base.secrets import hidden
+from ppo_mpi.base.trees import tree_items
 from ppo_mpi.config.files import INCIDENTAL_OPTIONS, storable
 from ppo_mpi.config.naming import is_installed, is_placeholder
 from ppo_mpi.config.options import HOOKS, OPTIONS, Config
@@ -53,8 +54,9 @@ def of_objects(config: Config, callback: Any) -> dict[str, str]:
     """By option, for those that hold an object with no name. Take them before the run uses any."""
     found = {
         name: fingerprint(getattr(config, name), config, name)
-        for name, value in _shaping(config)
-        if any(is_placeholder(leaf) for _, leaf in _leaves(name, value))
+        for name, value in storable(config).items()
+        if name not in INCIDENTAL_OPTIONS
+        and any(is_placeholder(leaf) for _, leaf in tree_items(value))
     }
     reader = _Reader(config, "model")
     digest = reader.digest(callback)
@@ -64,26 +66,13 @@ def of_objects(config: Config, callback: Any) -> dict[str, str]:
 
 def of_names(config: Config, is_first_start: bool) -> dict[str, str]:
     """By option, for the code and the files that it names. Take them once the code is loaded."""
-    found = {}
-    for name, value in _shaping(config):
-        if is_first_start or name not in _READ_AT_FIRST_START:
-            texts = [(key, leaf) for key, leaf in _leaves(name, value) if isinstance(leaf, str)]
+    found, skipped = {}, INCIDENTAL_OPTIONS + (() if is_first_start else _READ_AT_FIRST_START)
+    for name, value in storable(config).items():
+        if name not in skipped:
+            texts = sorted(item for item in tree_items(value) if isinstance(item[1], str))
             if things := [thing for key, text in texts for thing in _named(name, key, text)]:
                 found[name] = fingerprint(things, config, name)
     return found
-
-
-def _shaping(config: Config) -> list[tuple[str, Any]]:
-    return [item for item in storable(config).items() if item[0] not in INCIDENTAL_OPTIONS]
-
-
-def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict):
-        yield from (leaf for own, item in sorted(value.items()) for leaf in _leaves(own, item))
-    elif isinstance(value, (list, tuple)):
-        yield from (leaf for item in value for leaf in _leaves(key, item))
-    else:
-        yield key, value
 
 
 def _named(option: str, key: str, text: str) -> Iterator[Any]:
@@ -140,7 +129,7 @@ class _Reader:
             raise OverflowError
         if isinstance(value, (str, Path)) and _PLACE_OF_OUTPUT.fullmatch(str(name)):
             return "a place"
-        if type(value) is int and "seed" in str(name).lower():
+        if isinstance(value, (int, np.integer)) and "seed" in str(name).lower():
             self._seeds.append(f"{value}{'*' * (value == self._seed)}")
             return "a seed"
         if value is None or type(value) in (bool, int, float, complex, str):
@@ -249,16 +238,17 @@ class _Uses:
     def part_read(self, name: str, value: Any) -> Any:
         """Of `args`, say, a function reads args.gravity and not args.out."""
         # What it writes is a counter or a log, which holds what earlier runs left in it.
+        parts = self.parts[name]
         if name in self.written and isinstance(value, dict):
-            return {key: value.get(key) for key in self.parts[name] - self.written[name]}
+            parts = parts - self.written[name]
         if name in self.written and isinstance(value, (list, set, int)):
             return None
         if isinstance(value, ModuleType):
             own = {} if is_installed(value.__name__) else vars(value)
-            return value, {part: own[part] for part in self.parts[name] & own.keys()}
-        held = value if type(value) is dict else getattr(value, "__dict__", {})
-        is_partial = self.parts[name] <= held.keys() and not isinstance(value, type)
-        return {part: held[part] for part in self.parts[name]} if is_partial else value
+            return value, {part: own[part] for part in parts & own.keys()}
+        held = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+        is_partial = parts <= held.keys() and not isinstance(value, type)
+        return {part: held[part] for part in parts} if is_partial else value
 
     def _read(self, code: CodeType, outer: set[str]) -> None:
         steps = [s for s in dis.get_instructions(code) if s.opname not in ("EXTENDED_ARG", "COPY")]
@@ -270,7 +260,7 @@ class _Uses:
             is_closed_over = step.opname == "LOAD_DEREF" and step.argval in outer
             if is_closed_over or step.opname == "LOAD_GLOBAL":
                 is_part = following.opname in ("LOAD_ATTR", "LOAD_METHOD")
-                is_part |= (following.opname, last.opname) == ("LOAD_CONST", "BINARY_SUBSCR")
+                is_part |= following.opname == "LOAD_CONST" and last.opname.endswith("_SUBSCR")
                 self.parts[step.argval].add(part := following.argval if is_part else None)
                 if step.positions and step.positions[::2] in written:
                     self.written[step.argval].add(part)

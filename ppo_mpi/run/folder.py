@@ -96,11 +96,6 @@ class RunFolder:
         self._find()
         return self._path
 
-    def create(self, config_text: str, given: dict[str, Any]) -> None:
-        check_free(self._path)
-        write_json(self._path / GIVEN, given)
-        write_whole(self._path / CONFIG, config_text.encode())  # from here on, it is a run
-
     def copy_run(self, source: Path) -> None:
         """All but its checkpoint, which the job holds and saves anew before it trains."""
         check_free(self._path)
@@ -115,8 +110,8 @@ class RunFolder:
             if (source / CONFIG).exists():  # last, since it makes this a run
                 write_whole(self._path / CONFIG, (source / CONFIG).read_bytes())
 
-    def reopen(self, config_text: str, given: dict[str, Any]) -> None:
-        """Go on with a stored run. A missing config is written again from the one in force."""
+    def write_options(self, config_text: str, given: dict[str, Any]) -> None:
+        """Those files that are missing. The config comes last, since it makes this a run."""
         if not (self._path / GIVEN).exists():
             write_json(self._path / GIVEN, given)
         if not (self._path / CONFIG).exists():

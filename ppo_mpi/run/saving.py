@@ -244,7 +244,7 @@ class Saver:
         world.together(lambda: self._load_learners(saved))
         self._task.load_state_dict(saved["task"])
         self._state.user_state |= with_known_classes(self._state.user_state)
-        if self._callback and saved.get("callback") is not None:
+        if self._callback is not None and saved.get("callback") is not None:
             self._callback.load_state_dict(unpacked(saved["callback"]))
         self._best = StoredPolicy(**saved["task"]["best"]) if saved["task"].get("best") else None
         if self._start.resharded:
@@ -286,15 +286,13 @@ class Saver:
                 log.warning(f"user_state[{key!r}] is a handle, which a resume must make again.")
             else:
                 user_state[key] = _packed(value, f"user_state[{key!r}]")
-        callback = None
-        if self._callback is not None:
-            callback = _packed(self._callback.state_dict(), "The callback's state_dict")
+        callback = None if self._callback is None else self._callback.state_dict()
         return policies | {
             "config": shareable(storable(self.changes.config)),
             "steering": vars(self.changes.state),
             "given": shareable(self._start.given),
             "config_file": self._start.config_file,
-            "callback": callback,
+            "callback": _packed(callback, "The callback's state_dict"),
             "run": policies["run"] | self._state.to_dict() | {"user_state": user_state},
             # The policy files are written after the checkpoint, and a kill may come between.
             "task": self._task.state_dict() | {"best": self._best and vars(self._best)},

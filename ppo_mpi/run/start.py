@@ -90,14 +90,14 @@ class RunStart:
         """On rank 0: make the folder hold the run as it stood after `iteration`."""
         self.config_file = self.config_file or config_text(config)
         if self.source is None:
-            folder.create(config_text(config), shareable(self.given))
+            check_free(folder.path)
         elif self.source != self.out:
             folder.copy_run(self.source)
         elif _progress_of(self.source) != self.progress:
             raise UsageError(f"Another job wrote to {self.source} meanwhile. Resume it again.")
         else:
             checkpoints.tidy(folder.path, self.checkpoint_path)
-            folder.reopen(config_text(config), shareable(self.given))
+        folder.write_options(self.config_file, shareable(self.given))
         note_as_own(storable(config), folder.path)
         folder.rewind(iteration, self.held_changes + self.lost_changes)
 

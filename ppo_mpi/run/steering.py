@@ -232,10 +232,8 @@ class Steering:
             return "max_grad_steps"
         if plan.target_return is not None and mean is not None and mean >= plan.target_return:
             return "target_return"
-        if (
-            plan.max_minutes is not None
-            and time.monotonic() - self._started >= 60 * plan.max_minutes
-        ):
+        minutes = (time.monotonic() - self._started) / 60
+        if plan.max_minutes is not None and minutes >= plan.max_minutes:
             return "max_minutes"
         return None
 

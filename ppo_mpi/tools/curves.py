@@ -39,7 +39,6 @@ from ppo_mpi.tools.interval import student_quantile
 
 _OF_AUXILIARY_PHASE = ("loss_auxiliary", "loss_clone")
 _SIZES = frozenset({"batch_size", "num_envs", "rollout_steps"})
-_FAILED = ("failed", "killed")
 _MAX_POINTS = 300
 _MAX_NAMED_OPTIONS = 4
 
@@ -81,7 +80,7 @@ class RunCurves:
 
     @property
     def has_failed(self) -> bool:
-        return self.status in _FAILED
+        return self.status in ("failed", "killed")
 
     @property
     def is_unfinished(self) -> bool:
@@ -278,12 +277,8 @@ def _repeats(runs: Sequence[RunCurves], by_options: bool) -> list[list[RunCurves
 
 
 def _how_little_is_known(run: RunCurves) -> tuple[Any, ...]:
-    return (
-        not run.has_started,
-        run.is_unfinished,
-        -len(run.identity.changes),
-        run.identity.fingerprints is None,
-    )
+    known = run.identity
+    return not run.has_started, run.is_unfinished, -len(known.changes), known.fingerprints is None
 
 
 def _name(run: RunCurves) -> str:

@@ -19,10 +19,10 @@ def mean_interval(samples: Sequence[float]) -> tuple[float, float] | None:
     return mean - radius, mean + radius
 
 
-def interquartile_mean(samples: np.ndarray, axis: int = -1) -> np.ndarray:
-    """The mean of what is left without the lowest and the highest ⌊n/4⌋ samples."""
-    count = samples.shape[axis]
-    return np.sort(samples, axis).take(range(count // 4, count - count // 4), axis).mean(axis)
+def interquartile_mean(samples: Sequence[float] | np.ndarray) -> np.ndarray:
+    """Along the last axis, the mean without the lowest and the highest ⌊n/4⌋ samples."""
+    count = np.shape(samples)[-1]
+    return np.sort(samples)[..., count // 4 : count - count // 4].mean(-1)
 
 
 def interquartile_interval(samples: Sequence[float]) -> tuple[float, float] | None:

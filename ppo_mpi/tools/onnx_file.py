@@ -25,7 +25,7 @@ from ppo_mpi.nets.spaces import Path as LeafPath
 from ppo_mpi.nets.spaces import leaves, nest, pick, space_to_json
 from ppo_mpi.policy import Policy
 from ppo_mpi.tasks.policy_file import StoredPolicy
-from ppo_mpi.tools.outputs import check_output, output_file
+from ppo_mpi.tools.outputs import output_file
 
 OPSET = 18
 STATE, NEXT_STATE = "state", "next_state"
@@ -50,16 +50,9 @@ class Agreement(NamedTuple):
 
 
 def export_onnx(
-    run: Path,
-    path: Path,
-    best: bool = False,
-    model: Named | None = None,
-    agent: str | None = None,
-    trust: bool = False,
+    stored: StoredPolicy, path: Path, model: Named | None
 ) -> tuple[dict[str, list[str]], Agreement]:
     """Returns a description of each input and output, and the result of the check."""
-    check_output(path, "--onnx", (".onnx",))
-    stored = StoredPolicy.read(run, best, trust).of_agent(agent)
     runtime = import_extra("onnxruntime", "export", "Exporting")
     import_extra("onnxscript", "export", "Exporting")
     spec = stored.model_spec(model=model)
