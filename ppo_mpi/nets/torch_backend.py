@@ -6,7 +6,7 @@
 import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache, partial
 from operator import itemgetter
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -129,7 +129,8 @@ class Autograd(Generic[M]):
         self._bf16 = config.precision == "bf16"
         # Users' code may draw from any of the global generators.
         self.generators = Generators(0) if config.model or config.has_loss_hook else None
-        self._always_draws = self._draws = bool(self.generators) or not config.has_log_std
+        # Whether the network itself may draw from torch's.
+        self._always_draws = self._draws = bool(config.model) or not config.has_log_std
         # Hooks' parameters follow the network's in the flat vector.
         self.hooks = hooks_for(config, device)
         owners = nn.ModuleDict({"network": module} | self.hooks)
@@ -241,13 +242,13 @@ class Autograd(Generic[M]):
     @contextmanager
     def drawing(self, key: int) -> Iterator[None]:
         """Seeds all generators that the run's code may draw from."""
-        seed = seed_of(key)
-        with ExitStack() as undo:
-            if self.generators:
-                undo.enter_context(self.generators)
-                self.generators.reseed(seed)
-            if not self.generators or self.device.type != "cpu":
-                undo.enter_context(self._seeded(seed))
+        seed, generators = seed_of(key), self.generators
+        # `generators` leave out a GPU's.
+        seeds_torch = self.device.type != "cpu" if generators else self._draws
+        of_torch = seeded(seed, self.device) if seeds_torch else nullcontext()
+        with generators or nullcontext(), of_torch:
+            if generators:
+                generators.reseed(seed)
             yield
 
     def _refit(self, places: Places | None) -> None:

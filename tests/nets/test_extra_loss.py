@@ -72,6 +72,12 @@ def test_a_weight_that_a_loss_only_closes_over_is_refused_unless_frozen(kind, ba
     tiny("frozen", extra_loss=loss, backend=backend, total_steps=128).fit()
 
 
+def test_a_loss_with_no_terms_leaves_the_bits_of_a_run_on_torch():
+    for name, hook in ("plain", None), ("hooked", lambda batch, outputs: {}):
+        tiny(name, backend="torch", extra_loss=hook, shards=4, total_steps=128).fit()
+    assert_same_run("plain", "hooked")
+
+
 def test_a_loss_draws_other_numbers_for_each_seed_shard_and_step():
     def drawing(batch, outputs):
         drawn.append((torch.rand(()).item(), np.random.random()))
