@@ -3,7 +3,8 @@
 An object that was reached at the start is known by its path, is saved only if it has changed, and
 is never replaced. So data costs nothing, and whatever refers to the object stays valid. A later
 object is saved whole, once, however many refer to it. A *handle*, such as a simulator or a file,
-has state that cannot be read: an attribute that leads to one is left as it is.
+has state that cannot be read: an attribute that leads to one is left as it is. So is one that has
+grown too large, such as a log.
 
 A saved value is a scalar, or one of these lists:
 
@@ -14,12 +15,14 @@ import random
 import sys
 import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
+from io import IOBase
 from itertools import chain, islice
 from operator import is_
-from types import ModuleType, SimpleNamespace
+from pathlib import PurePath
+from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -30,15 +33,20 @@ from ppo_mpi.base.objects import class_name, defined_class, is_record, packed, u
 
 # By id: what an object holds. See `_content`.
 Contents = dict[int, Any]
-_SCALARS = type(None), bool, int, float, str, np.bool_, np.integer, np.floating
+_SCALARS = {type(None), bool, int, float, str, *(np.dtype(code).type for code in "?bBhHiIlLqQefd")}
+# Arrays of other than plain numbers are saved as their bytes.
+_ARRAY_KINDS = "biufcSUMm"
 _DICTS = dict, OrderedDict, defaultdict, Counter
 _CONTAINERS = {kind.__name__: kind for kind in (*_DICTS, list, deque, set)}
-# What is larger than this from the start is data, which is taken not to change.
+# What is larger than this from the start is data, which is taken not to change. No attribute is
+# saved that has grown beyond it.
 _MOST_BYTES, _MOST_ITEMS, _MOST_OBJECTS = 2**24, 250_000, 10_000
 # What is quick to copy at every reset.
 _FEW_BYTES, _FEW_ITEMS, _FEW_OBJECTS = 2**16, 256, 64
 # Their objects hold nothing that an episode depends on, or nothing that it changes.
 _INERT = ("logging", "_thread", "threading", "re", "pandas", "pygame", "numpy.dtypes", "ppo_mpi")
+# Stable-Baselines3's list of a wrapper's members, and the makers of Gymnasium's.
+_NO_STATE = "/class_attributes", "/env_fns"
 _LEFT = ["left"]
 _ABSENT: Any = object()
 
@@ -49,18 +57,30 @@ class Attributes:
     def __init__(self, roots: Sequence[Any], closed: Sequence[Any] = ()) -> None:
         self._roots, self._closed = {id(root): root for root in roots}, set(map(id, closed))
         # Other libraries' objects are handles: changing their insides is not safe.
-        self._packages = {_package(kind) for root in roots for kind in type(root).__mro__}
-        self._packages -= {"ppo_mpi", *sys.stdlib_module_names}
+        packages = {_package(kind) for root in roots for kind in type(root).__mro__}
+        self._packages = packages - {"ppo_mpi", *sys.stdlib_module_names} | {"argparse"}
         self._made: dict[str, Any] = {}
         self._paths: dict[int, str] = {}
         # By path: what each object that can change held at the start.
         self._first: dict[str, Any] = {}
+        self._settled: dict[str, str] = {}
         self.has_handles = False
+        # Their paths. Re-enacting one episode cannot bring back how far they have got.
+        self._iterators: list[str] = []
         waiting = deque((str(place), root) for place, root in enumerate(roots))
-        while waiting and len(self._made) < _MOST_OBJECTS:
+        while waiting and len(self._made) < _MOST_OBJECTS + _FEW_OBJECTS * len(roots):
             path, value = waiting.popleft()
             if id(value) not in self._paths:
                 waiting += ((f"{path}/{key}", item) for key, item in self._enter(path, value))
+        for path, value in list(self._made.items()):  # so that later windows on data cost nothing
+            base = value.base if isinstance(value, np.ndarray) else None
+            if isinstance(base, np.ndarray) and id(base) not in self._paths:
+                self._made[f"{path}/base"], self._paths[id(base)] = base, f"{path}/base"
+
+    def settle(self) -> None:
+        """Call it after a first reset that a resume will repeat. A name or a number that comes out
+        differently then, such as a port or a folder, is that process's own, and is left to it."""
+        self._settled = self._settled or self._labels()
 
     def glance(self) -> Contents:
         """A quick and shallow copy, for `state_dict` to describe this moment later."""
@@ -78,17 +98,31 @@ class Attributes:
             content = writer.content(self._made[path])
             if self._is_instance(self._made[path]):
                 names = [name for name in content if content[name] is not first.get(name, _ABSENT)]
-                own = {name: writer.entry([content[name]])[0] for name in names}
+                own = {name: writer.entry([content[name]], f"{path}/{name}")[0] for name in names}
                 changed |= {path: own} if own else {}
             elif not _is_unchanged(content, first):
-                changed[path] = writer.entry(content) if isinstance(content, list) else content
+                is_list = isinstance(content, list)
+                changed[path] = writer.entry(content, path) if is_list else content
         self.has_handles |= writer.has_left
-        return {"changed": changed, "new": writer.new, "has_handles": self.has_handles}
+        places = (path.rpartition("/") for path in self._iterators)
+        held = {f"{path}/{name}" for path, _, name in places if name not in changed.get(path, ())}
+        return {
+            "changed": changed,
+            "new": writer.new,
+            "has_handles": self.has_handles,
+            "lost": sorted(held | writer.too_large),
+            "settled": dict(self._labels(then).items() & self._settled.items()),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         """Returns whether anything had to change."""
         reader, moved = _Reader(self, state["new"]), False
-        objects = [(self._made[p], self._first[p], state["changed"].get(p)) for p in self._first]
+        changed = dict(state["changed"])
+        for label, text in state["settled"].items():
+            path, name = label.split("/", 1)
+            if self._settled.get(label, text) != text:
+                changed[path] = changed.get(path, {}) | {name: _LEFT}
+        objects = [(self._made[path], self._first[path], changed.get(path)) for path in self._first]
         # First find all that is right already, so that what is built refers to that.
         for value, _, saved in objects:
             if saved is not None and self._is_instance(value):
@@ -120,12 +154,26 @@ class Attributes:
                 moved = True
         return moved
 
+    def _labels(self, then: Contents | None = None) -> dict[str, str]:
+        """The names and numbers that the roots have been given since the start."""
+        content = _Writer(self, then).content
+        return {
+            f"{self._paths[key]}/{name}": str(item)
+            for key, root in self._roots.items()
+            for name, item in content(root).items()
+            if isinstance(item, (str, int, PurePath))
+            and item is not self._first[self._paths[key]].get(name)
+        }
+
     def _enter(self, path: str, value: Any) -> Iterable[tuple[Any, Any]]:
         """Note an object of the start. Returns the further ones that it holds."""
         self._made[path], self._paths[id(value)] = value, path
-        # Each of Stable-Baselines3's VecEnv wrappers keeps a list of its class's members.
-        if _exceeds(value, _MOST_BYTES, _MOST_ITEMS) or path.endswith("/class_attributes"):
+        if _exceeds(value, _MOST_BYTES, _MOST_ITEMS) or path.endswith(_NO_STATE):
             return ()
+        if type(value) is FunctionType:
+            return zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        if isinstance(value, Iterator) and not isinstance(value, IOBase):
+            self._iterators.append(path)
         content: Any = value if isinstance(value, tuple) else self._content(value)
         if content is None:
             self.has_handles |= not (_is_inert(value) or _as_value(value))
@@ -135,11 +183,11 @@ class Attributes:
         held: Iterable[tuple[Any, Any]] = content.items() if self._is_instance(value) else ()
         if isinstance(value, (tuple, list, deque, dict)) and content:
             held = enumerate(content)
-        return islice(((k, v) for k, v in held if not isinstance(v, _SCALARS)), _MOST_OBJECTS)
+        return islice(((k, v) for k, v in held if type(v) not in _SCALARS), _MOST_OBJECTS)
 
     def _is_instance(self, value: Any) -> bool:
         kind: Any = type(value)
-        if id(value) in self._roots or kind is SimpleNamespace:
+        if id(value) in self._roots or kind in (SimpleNamespace, CellType):
             return True
         return _is_rebuildable(kind) and (_package(kind) in self._packages or _is_own(kind))
 
@@ -152,6 +200,10 @@ class Attributes:
             return dict(vars(value))
         if type(value) in _CONTAINERS.values():
             return list(chain.from_iterable(value.items()) if type(value) in _DICTS else value)
+        if type(value) is CellType:
+            with suppress(ValueError):  # it is empty
+                return {"cell_contents": value.cell_contents}
+            return {}
         if self._is_instance(value):
             state: Any = object.__getstate__(value)
             own, slots = state if isinstance(state, tuple) else (state, None)
@@ -165,12 +217,14 @@ class _Writer:
         # For each later object: its class, what it takes to make an empty one, and its content.
         self.new: list[Any] = []
         self._numbers: dict[int, tuple[int, Any]] = {}
+        self._load = 0.0  # the share of the limits that the present entry has taken
+        self.too_large: set[str] = set()
 
     def content(self, value: Any) -> Any:
         return self._then[id(value)][1] if id(value) in self._then else self._owner._content(value)
 
-    def entry(self, items: list[Any]) -> list[Any]:
-        count = len(self.new)
+    def entry(self, items: list[Any], path: str = "") -> list[Any]:
+        count, self._load = len(self.new), 0.0
         try:
             return [self._saved(item) for item in items]
         except (Unstorable, RecursionError):
@@ -178,6 +232,7 @@ class _Writer:
             while len(self._numbers) > count:
                 self._numbers.popitem()
             self.has_left = True
+            self.too_large |= {path} if self._load > 1 else set()
             return [_LEFT]
 
     def can_save(self, value: Any) -> bool:
@@ -185,22 +240,29 @@ class _Writer:
         return not self.has_left
 
     def _saved(self, value: Any) -> Any:
-        if type(value) in _SCALARS or isinstance(value, _SCALARS[-3:]):
+        self._bear(1 / _MOST_ITEMS)
+        if type(value) in _SCALARS:
             return value
         if id(value) in self._owner._paths:
             return ["made", self._owner._paths[id(value)]]
         if isinstance(value, tuple):
             return ["tuple", class_name(type(value)), [self._saved(item) for item in value]]
         if id(value) not in self._numbers:
-            content = None if _exceeds(value, _MOST_BYTES, sys.maxsize) else self.content(value)
-            if content is None and not _as_value(value):
-                raise Unstorable
-            if content is None:
+            is_view = self._is_view(value)
+            self._bear(1 / _MOST_OBJECTS + (0 if is_view else _bytes(value) / _MOST_BYTES))
+            if (content := () if is_view else self.content(value)) is None:
+                if not _as_value(value):
+                    raise Unstorable
                 return ["value", packed(value)]
             self._numbers[id(value)] = len(self.new), value
             self.new.append(node := [])
             node += self._node(value, content)
         return ["new", self._numbers[id(value)][0]]
+
+    def _bear(self, share: float) -> None:
+        self._load += share
+        if self._load > 1:
+            raise Unstorable
 
     def _node(self, value: Any, content: Any) -> list[Any]:
         if self._owner._is_instance(value):
@@ -210,15 +272,20 @@ class _Writer:
             setting = getattr(value, "maxlen", None) or getattr(value, "default_factory", None)
             items = [self._saved(item) for item in content]
             return [type(value).__name__, self._saved(setting), items]
-        base = value.base if isinstance(value, np.ndarray) else None
-        if isinstance(base, np.ndarray) and base.flags.forc and base.nbytes <= _FEW_BYTES:
-            offset = value.ctypes.data - base.ctypes.data
-            return [
-                "view",
-                self._saved(base),
-                (value.shape, value.dtype.str, offset, value.strides),
-            ]
+        if self._is_view(value):
+            return ["view", self._saved(value.base), _layout(value)]
+        if type(value) is np.ndarray and value.dtype.type not in _SCALARS:
+            return ["view", self._saved(content), (value.shape, value.dtype.str, 0, None)]
         return ["numbers", type(value).__name__, content]
+
+    def _is_view(self, value: Any) -> bool:
+        """Of an array that is known already, or is cheap to save with it."""
+        base = value.base if type(value) is np.ndarray else None
+        if not isinstance(base, np.ndarray) or value.dtype.kind not in _ARRAY_KINDS:
+            return False
+        if id(base) in self._owner._paths:
+            return base.flags.forc
+        return base.flags.c_contiguous and base.nbytes <= _FEW_BYTES
 
 
 class _Reader:
@@ -265,9 +332,9 @@ class _Reader:
                 return False
             return self._match(list(content.values()), [now[name] for name in content], found)
         if kind == "view":
-            is_view = isinstance(present, np.ndarray) and present.base is not None
-            node = _Writer(self._owner)._node(present, now) if is_view else ()
-            return node[2:] == [content] and self._is_match(setting, present.base, found)
+            base = present.base if isinstance(present, np.ndarray) else None
+            is_there = isinstance(base, np.ndarray) and content == _layout(present)
+            return is_there and self._is_match(setting, base, found)
         if kind == "numbers":
             return type(present).__name__ == setting and same_values(content, now)
         return type(present).__name__ == kind and self._match(content, now, found)
@@ -293,7 +360,7 @@ class _Reader:
         if kind == "view":
             shape, dtype, offset, strides = content
             base = self._built(setting)
-            self._objects[number] = np.ndarray(shape, _numeric(dtype), base, offset, strides)
+            self._objects[number] = np.ndarray(shape, _plain_dtype(dtype), base, offset, strides)
         elif kind == "numbers":
             # A generator is set in place, since a handle may draw from it.
             is_there = _is_generator(present) and type(present).__name__ == setting
@@ -361,17 +428,23 @@ def _of_torch(name: str) -> Any:
     return getattr(sys.modules.get("torch"), name, None)
 
 
+def _bytes(value: Any) -> int:
+    is_array = isinstance(value, np.ndarray) or type(value) is _of_torch("Tensor")
+    return value.nbytes if is_array else 0
+
+
 def _exceeds(value: Any, most_bytes: int, most_items: int) -> bool:
-    if isinstance(value, np.ndarray) or type(value) is _of_torch("Tensor"):
-        return value.nbytes > most_bytes
-    return type(value) in (tuple, *_CONTAINERS.values()) and len(value) > most_items
+    has_items = type(value) in (tuple, *_CONTAINERS.values())
+    return len(value) > most_items if has_items else _bytes(value) > most_bytes
 
 
 def _numbers(value: Any) -> Any:
     kind = type(value)
-    if kind is np.ndarray and value.dtype.kind in "biuf":
+    if kind is np.ndarray and value.dtype.kind in _ARRAY_KINDS:
         # Memory that a simulator owns is one of its handles.
         is_own = value.base is None or type(value.base) in (np.ndarray, bytes, _of_torch("Tensor"))
+        if is_own and value.dtype.type not in _SCALARS:
+            return np.frombuffer(value.tobytes(), np.uint8)
         return value.copy() if is_own else None
     if kind is _of_torch("Tensor") and value.is_cpu and not value.requires_grad:
         with suppress(TypeError):  # a type that NumPy lacks
@@ -391,8 +464,12 @@ def _blank(kind: str, content: Any) -> Any:
     return maker(bits[content["bit_generator"]](0))
 
 
-def _numeric(dtype: str) -> np.dtype:
-    if np.dtype(dtype).kind not in "biuf":
+def _layout(view: Any) -> tuple[Any, ...]:
+    return view.shape, view.dtype.str, view.ctypes.data - view.base.ctypes.data, view.strides
+
+
+def _plain_dtype(dtype: str) -> np.dtype:
+    if np.dtype(dtype).kind not in _ARRAY_KINDS:
         raise KeyError(dtype)
     return np.dtype(dtype)
 
@@ -411,7 +488,8 @@ def _fill(value: Any, content: Any) -> None:
     elif kind is _of_torch("Generator"):
         value.set_state(_of_torch("from_numpy")(content.copy()))
     elif (array := np.asarray(value)).flags.writeable:
-        array[...] = content
+        is_bytes = array.dtype.type not in _SCALARS
+        array[...] = content.view(array.dtype).reshape(array.shape) if is_bytes else content
 
 
 def _set(owner: Any, name: str, value: Any) -> None:
@@ -435,6 +513,6 @@ def _is_same(first: Any, second: Any) -> bool:
     if len(first) != len(second):
         return False
     return all(map(is_, first, second)) or all(
-        a is b or (isinstance(a, _SCALARS) and same_values(a, b))
+        a is b or (type(a) in _SCALARS and same_values(a, b))
         for a, b in zip(first, second, strict=True)
     )

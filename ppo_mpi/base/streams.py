@@ -1,12 +1,13 @@
 """Random streams, each derived from the seed, a purpose and indices: never from rank or clock."""
 
-import random
 import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import numpy as np
+
+from ppo_mpi.base.generators import Generators
 
 # Between keys that must draw differently. Torch's CPU generator reads only the low 32 bits of one.
 KEY_STRIDE = 0x9E3779B1
@@ -33,12 +34,7 @@ def _sequence(seed: int, purpose: str, indices: tuple[int, ...]) -> np.random.Se
 @contextmanager
 def borrowed_global_generators(seed: int) -> Iterator[None]:
     """Users' code that draws from these must neither disturb the process nor depend on its rank."""
-    with ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state(legacy=False))
-        random.seed(seed)
-        np.random.seed(seed)
+    with Generators(seed):
         if torch := sys.modules.get("torch"):
-            undo.callback(torch.set_rng_state, torch.get_rng_state())
             torch.default_generator.manual_seed(seed)
         yield

@@ -69,7 +69,7 @@ class CompiledEnvs(EnvGroup):
         self._finish(record, done)
         return record
 
-    def step(self, actions: np.ndarray) -> Step:
+    def _step(self, actions: np.ndarray) -> Step:
         record = self._one_step
         record.action[0], record.mask[1] = actions, False
         self._run(self._arguments(record))

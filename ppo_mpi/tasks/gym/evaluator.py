@@ -47,7 +47,7 @@ class EnvEvaluator:
         memory, rng = self.actor.initial_memory(size), stream(key, "played actions")
         totals, began, ended = [0.0] * size, [0] * size, dict[int, Result]()
         indices = range(batch.start, batch.start + size)
-        with closing(source.group(indices, seeds, calls=rules.calls)) as envs:
+        with closing(source.group(indices, seeds, calls=rules.calls, is_saved=False)) as envs:
             for step in range(1, rules.max_steps + 1):
                 if watch:
                     watch(envs.render())

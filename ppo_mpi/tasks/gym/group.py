@@ -122,6 +122,8 @@ class GroupSpec(NamedTuple):
     observed_mode: Callable[[bool], Any] = lambda looks: None
     # Those of `call_envs` that the environments are to begin with.
     calls: Sequence[Call] = ()
+    # False for a trial or an evaluation, which no checkpoint holds.
+    is_saved: bool = True
 
 
 class EnvGroup(ABC):
@@ -153,9 +155,12 @@ class EnvGroup(ABC):
             self.close()
             raise
 
-    @abstractmethod
     def step(self, actions: np.ndarray) -> Step:
         """The group may keep `actions`, so the caller must not reuse the array."""
+        if self._spec.is_known:
+            return self._step(actions)
+        with self._generators[0]:
+            return self._step(actions)
 
     def resize(self, indices: Sequence[int]) -> int:
         """Grow or shrink at the end. Returns how many environments kept their episodes."""
@@ -217,6 +222,9 @@ class EnvGroup(ABC):
             self._close(position)
 
     @abstractmethod
+    def _step(self, actions: np.ndarray) -> Step: ...
+
+    @abstractmethod
     def _reset(self, position: int, seeds: Seeds) -> Reset:
         """Begin a seeded episode, in a new member if there is none."""
 
@@ -234,8 +242,7 @@ class EnvGroup(ABC):
             self._close(position)
             calls, self._calls = self._calls, []
             try:
-                with self._generators.setdefault(position, Generators(rest["seed"])):
-                    self._reset(position, replace(self._seeds, fixed=rest["seed"]))
+                self._first_reset(position, replace(self._seeds, fixed=rest["seed"]))
             finally:
                 self._calls = calls
 
@@ -248,8 +255,10 @@ class EnvGroup(ABC):
     def _adopt(self, position: int, env: Any) -> Any:
         self._spec.checks.claim(env)
         self._members[position] = env
-        if not self._spec.is_known:
+        if not self._spec.is_known and self._spec.is_saved:
             self._unsaved[position] = Unsaved(env, self._generators[position])
+        elif not self._spec.is_known:
+            self._generators[position].share(all_layers(env))
         for call in self._calls:
             self._send(env, call)
         return env
@@ -271,16 +280,18 @@ class EnvGroup(ABC):
     def _begin(self, position: int, failures: int = 0) -> Reset:
         """Begin a seeded episode, and try again for as long as restarts are allowed."""
         while True:
-            seeds = self._seeds.after(failures)
-            if position not in self._generators:
-                self._generators[position] = Generators(
-                    seeds.of(self.indices[position], self._clock)
-                )
             try:
-                with self._generators[position]:
-                    return self._reset(position, seeds)
+                return self._first_reset(position, self._seeds.after(failures))
             except Exception as error:
                 failures = self._discard(position, error)
+
+    def _first_reset(self, position: int, seeds: Seeds) -> Reset:
+        seed = seeds.of(self.indices[position], self._clock)
+        with self._generators.setdefault(position, Generators(seed)):
+            reset = self._reset(position, seeds)
+        if position in self._unsaved and not self._calls:  # a resume makes the calls afterwards
+            self._unsaved[position].settle()
+        return reset
 
     def _discard(self, position: int, error: Exception, actions: Any = ()) -> int:
         """Raise `error`, or close the member and return its failures at this step so far."""

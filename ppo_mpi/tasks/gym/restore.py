@@ -15,7 +15,8 @@ import numpy as np
 
 from ppo_mpi.base.attributes import Attributes, Contents
 from ppo_mpi.base.encoding import Unstorable, same_values, storable_copy
-from ppo_mpi.base.generators import Generators, forget_spare_normal, named_by, set_state, state_of
+from ppo_mpi.base.generators import Generators, forget_spare_normal, set_state, state_of
+from ppo_mpi.base.messages import log
 from ppo_mpi.base.trees import on_host
 from ppo_mpi.learn.state import Call
 from ppo_mpi.nets.codecs import Codecs, Observations
@@ -23,6 +24,10 @@ from ppo_mpi.tasks.gym.wrappers import all_layers, call_env, wrapper_chain
 
 # An episode of more steps than this is not re-enacted.
 KEPT_ACTIONS = 30_000
+_LOST = (
+    "An environment's attribute {!r} is an iterator or has grown too large, so it was not saved. "
+    "If later episodes depend on it, this resume is not exact; define state_dict to save it."
+)
 # Gymnasium's wrappers have no state_dict. These attributes are all that they carry between steps.
 _CARRIED: dict[type, tuple[str, ...]] = {
     gym.wrappers.OrderEnforcing: (),
@@ -48,10 +53,8 @@ class Unsaved:
         """`spaces` are those that it may draw from, if no attribute leads to them."""
         layers = [*all_layers(env), *spaces]
         self._attributes = Attributes(layers, [own for own in layers if has_state_dict(own)])
-        self._generators = generators
-        kinds: list[Any] = [type(layer) for layer in layers]
-        if shared := {id(own): own for kind in kinds for own in named_by(kind)}:
-            generators.share(list(shared.values()))
+        self._generators, self.settle = generators, self._attributes.settle
+        generators.share(layers)
         self._start: tuple[Contents, Any] | None = None
 
     def begin(self) -> None:
@@ -61,11 +64,8 @@ class Unsaved:
         def at(contents: Contents | None = None, position: Any = None) -> list[Any]:
             return [self._attributes.state_dict(contents), self._generators.state_dict(position)]
 
-        return {
-            "seed": self._generators.seed,
-            "now": at(),
-            "start": self._start and at(*self._start),
-        }
+        start = self._start and at(*self._start)
+        return {"seed": self._generators.seed, "now": at(), "start": start}
 
     def rewind(self, state: dict[str, Any]) -> None:
         self._load(*state["start"])
@@ -138,6 +138,8 @@ def load_states(
         reason = None
     if unsaved and rest and unsaved.load_state_dict(rest) and "problem" not in saved:
         reason = None
+    for path in rest["now"][0]["lost"] if rest and not reason else ():
+        log.warning(_LOST.format(path.partition("/")[2]))
     try:
         unloaded = [key for layer, state in reversed(pairs) for key in _load_into(layer, state)]
     except Exception as error:

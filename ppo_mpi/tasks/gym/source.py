@@ -14,7 +14,6 @@ from ppo_mpi.base.messages import log
 from ppo_mpi.base.streams import stream
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
-from ppo_mpi.learn.state import Call
 from ppo_mpi.nets.codecs import Codecs
 from ppo_mpi.tasks.compiled.watch import patch_in
 from ppo_mpi.tasks.gym.adapters import (
@@ -97,14 +96,10 @@ class EnvSource:
         return self.factory.is_from_library if self.factory else not self.config.wrappers
 
     def group(
-        self,
-        indices: Sequence[int],
-        seeds: Seeds,
-        may_restart: bool = True,
-        calls: Sequence[Call] = (),
+        self, indices: Sequence[int], seeds: Seeds, may_restart: bool = True, **spec: Any
     ) -> EnvGroup:
         """The environments with these global indices, each at the start of an episode."""
-        return self._adapter(self.group_spec(may_restart)._replace(calls=calls), indices, seeds)
+        return self._adapter(self.group_spec(may_restart)._replace(**spec), indices, seeds)
 
     def group_spec(self, may_restart: bool = True) -> GroupSpec:
         life, allowed = self.config.episodic_life, self.config.env_restarts if may_restart else 0
@@ -214,11 +209,10 @@ class EnvSource:
         errors: list[Exception] = []
         for size in sizes:
             try:
-                self.make_ahead(
-                    size, generators=Generators(generators.seed) if errors else generators
-                )
+                self.make_ahead(size, generators=generators)
             except Exception as error:
                 errors.append(error)
+                generators = Generators(generators.seed)
             else:
                 if errors:
                     self._envs_per_shard = factory.fixed_size = self.spares[0].num_envs
@@ -242,11 +236,12 @@ class EnvSource:
         if self.vector == "native" and self.spares[0].num_envs != size[0]:
             return False
         drawn = self._drawn.get(id(self.spares[0]))
-        if drawn is None or self.is_known or drawn.is_untouched or self._adapter is BorrowedEnvs:
+        if drawn is None or self.is_known or self._adapter is BorrowedEnvs:
             return True
-        if drawn.seed == in_use().seed:
-            in_use().load_state_dict(drawn.state_dict())
-        return drawn.seed == in_use().seed
+        if drawn.seed != in_use().seed:
+            return drawn.is_untouched
+        in_use().load_state_dict(drawn.state_dict())
+        return True
 
     def _new(self, *size: Any) -> Any:
         began = perf_counter()
@@ -341,7 +336,7 @@ class SeedTrial:
             return self._play(envs, len(expected) - 1, disturb) == expected
 
     def _group(self) -> EnvGroup:
-        return self._source.group(self._indices, self._seeds, may_restart=False)
+        return self._source.group(self._indices, self._seeds, may_restart=False, is_saved=False)
 
     def _play(self, envs: EnvGroup, steps: int, disturb: Any = None) -> list[Any]:
         seen: list[Any] = [[array.tobytes() for array in envs.obs.values()]]

@@ -38,12 +38,6 @@ class SyncEnvs(EnvGroup):
         self._mask_source: str | None = None
         super().__init__(spec, indices, seeds)
 
-    def step(self, actions: np.ndarray) -> Step:
-        if self._spec.is_known:
-            return self._step(actions)
-        with self._generators[0]:
-            return self._step(actions)
-
     def _step(self, actions: np.ndarray) -> Step:
         self._actions.append(actions)
         self._clock += 1

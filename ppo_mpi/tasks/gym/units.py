@@ -5,7 +5,6 @@ takes its place. Rewards stay scaled for learning, and the task's own are summed
 """
 
 import math
-from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any
@@ -121,12 +120,8 @@ def _without_clipping(outer: Any, normalizer: Any) -> float:
     name = "observation" if isinstance(outer, gym.Env) else "observations"
     try:
         shape: Any = outer.env.observation_space.shape
-        large = np.resize([_LARGE, -_LARGE], shape) * np.array([1, -1]).reshape(
-            2, *[1] * len(shape)
-        )
-        zero, small, up, down = (
-            np.ravel(_tried(outer, name, x)) for x in (0 * large[0], large[0] / 2 / _LARGE, *large)
-        )
+        signs, sizes = np.resize([1.0, -1.0], shape), (0, 0.5, _LARGE, -_LARGE)
+        zero, small, up, down = (np.ravel(_tried(outer, name, size * signs)) for size in sizes)
         if np.allclose((up - zero) / 2 / _LARGE, small - zero, atol=1e-3):
             return math.inf
     except Exception:  # such as a wrapper that picks parts of a Dict
@@ -143,10 +138,7 @@ def _without_clipping(outer: Any, normalizer: Any) -> float:
 def _tried(layer: Any, method: str, value: Any) -> Any:
     """On a copy, since the wrapper may remember what it is given."""
     with Generators(0):
-        function: Callable[[Any], Any] = getattr(
-            deepcopy(layer, {id(layer.env): layer.env}), method
-        )
-        return function(value)
+        return getattr(deepcopy(layer, {id(layer.env): layer.env}), method)(value)
 
 
 def _unchanged(obs: Any) -> Any:

@@ -33,18 +33,13 @@ class VectorEnvs(EnvGroup):
     def _env(self) -> Any:
         return self._members[0]
 
-    def step(self, actions: np.ndarray) -> Step:
-        if self._spec.is_known:
-            return self._step(actions)
-        with self._generators[0]:
-            return self._step(actions)
-
     def _step(self, actions: np.ndarray) -> Step:
         self._clock += 1
         try:
             decoded = self.codecs.action.decode_batch(actions)
             step = self._checked_step if self._steps_to_check else self._members[0].step
-            batch, reward, terminated, truncated, info = self._plain(step(decoded))
+            result = step(decoded) if self._spec.is_known else on_host(step(decoded))
+            batch, reward, terminated, truncated, info = result
             done, before = np.logical_or(terminated, truncated), self.obs
             if (idle := self._idle(reward, done)) is not None:
                 reward, done = np.where(idle, 0.0, reward), done & ~idle
@@ -140,9 +135,6 @@ class VectorEnvs(EnvGroup):
         self._autoreset = Autoreset(env, self.known_mode or self._spec.observed_mode(False))
         self._ask_masks = action_masks_of(env)
         return env
-
-    def _plain(self, result: Any) -> Any:
-        return result if self._spec.is_known else on_host(result)
 
     def _idle(self, reward: Any, done: np.ndarray) -> np.ndarray | None:
         """The environments that have spent this step on a reset."""

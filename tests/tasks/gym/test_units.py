@@ -4,12 +4,13 @@ from functools import partial
 
 import gymnasium as gym
 import numpy as np
+import onnxruntime
 import pytest
 from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor, VecNormalize
 
-from ppo_mpi import Trainer, UsageError, evaluate_policy, load_policy
+from ppo_mpi import Trainer, UsageError, evaluate_policy, export, load_policy
 from ppo_mpi.learn.state import in_force
 from tests.support.puzzles import score
 from tests.support.runs import assert_same_run, rows, tiny
@@ -65,6 +66,10 @@ def test_a_policy_scores_everywhere_as_it_did_in_training_under_a_normalizer(cas
     assert result["eval_return"] == score(load_policy("run"), Offset(), 4) == 5
     assert evaluate_policy("run", 4, env=options["env"])["returns"] == [5] * 4
     assert "warning" not in capsys.readouterr().err
+    if case == "wrapper":
+        assert export.main(["run", "--onnx", "policy.onnx"]) == 0
+        raw = {"observation": np.float32([[100], [101]])}
+        assert onnxruntime.InferenceSession("policy.onnx").run(None, raw)[0].tolist() == [0, 1]
 
 
 def test_a_run_under_normalizers_resumes_to_the_same_bits():

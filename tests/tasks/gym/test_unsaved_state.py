@@ -1,9 +1,13 @@
 """State that an environment neither seeds nor saves is seeded, saved and restored for it."""
 
+import itertools
+import os
 import random
 import sys
+import tempfile
 import threading
 from collections import defaultdict, deque
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
@@ -15,8 +19,9 @@ import torch
 from gymnasium.vector import AsyncVectorEnv
 
 from ppo_mpi import Trainer
+from ppo_mpi.base import generators, twisters
 from ppo_mpi.base.attributes import Attributes
-from ppo_mpi.base.encoding import storable_copy
+from ppo_mpi.base.encoding import encode, storable_copy
 from ppo_mpi.base.generators import Generators
 from ppo_mpi.config.options import Config
 from ppo_mpi.tasks.gym.group import Seeds
@@ -127,6 +132,31 @@ class Gusts(gym.Wrapper):
         return self.env.step(action / 9 + gust / 20)
 
 
+def counting(env):
+    steps = 0
+
+    def with_bonus(reward):
+        nonlocal steps
+        steps += 1
+        return reward + steps / 100
+
+    return gym.wrappers.TransformReward(env, with_bonus)
+
+
+class Connected(Drift):
+    """Its first reset makes a folder, which goes when it is closed."""
+
+    folder = None
+
+    def reset(self, **settings):
+        self.folder = self.folder or tempfile.mkdtemp(dir=".")
+        return super().reset(**settings)
+
+    def close(self):
+        if self.folder:
+            os.rmdir(self.folder)
+
+
 def sb3_form(num_envs):
     from stable_baselines3.common.monitor import Monitor
     from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
@@ -141,6 +171,7 @@ CASES = {
     "own generators": {"env": OwnGenerators},
     "shared generators": {"env": SharedGenerators},
     "counter": {"env": Ageing},
+    "closure and folder": {"env": Connected, "wrappers": [counting]},
     "wrapper": {"env": partial(Drift, 7), "wrappers": [Curriculum]},
     "simulator": {"env": "InvertedPendulum-v5", "wrappers": [Gusts]},
     "vector": {"env": vector_of(lambda: Curriculum(OwnGenerators())), "shards": 2},
@@ -217,6 +248,43 @@ def test_a_seed_that_the_environment_sets_gives_the_usual_numbers_and_the_proces
     assert np.random.default_rng().random() != np.random.default_rng().random()
 
 
+def test_memory_of_another_layout_is_not_used_and_the_setters_give_the_same_draws(monkeypatch):
+    def draws():
+        pair, drawn = [Generators(1), Generators(2)], []
+        for own in pair * 2:
+            with own:
+                drawn.append((random.gauss(), np.random.rand()))
+        return drawn
+
+    expected = draws()
+    for name, slow in ("PYTHON", twisters._python), ("NUMPY", twisters._numpy):
+        owner = getattr(twisters, name)
+        assert isinstance(getattr(twisters, f"{name}_WORDS"), memoryview)
+        for address in 8, id(owner) + 8, id(owner) + 2**40:
+            assert twisters._words(owner, address, slow) is slow
+        monkeypatch.setattr(generators, f"{name}_WORDS", slow)
+    assert draws() == expected
+
+
+def test_threads_take_turns_and_only_the_one_in_a_block_gets_its_entropy():
+    def draws(seed):
+        own, drawn = Generators(seed), []
+        for _ in range(20):
+            with own:
+                threading.Event().wait(1e-4)
+                drawn.append(np.random.rand())
+        return drawn
+
+    with ThreadPoolExecutor(2) as pool:
+        for seed, drawn in enumerate(pool.map(draws, range(2))):
+            assert drawn == np.random.RandomState(seed).rand(20).tolist()
+        others = set()
+        for _ in range(2):
+            with Generators(0):
+                others.add(pool.submit(lambda: np.random.default_rng().random()).result())
+    assert len(others) == 2
+
+
 def test_a_reward_that_changes_at_a_later_episode_changes_there_after_a_resume():
     class Switching(Drift):
         episodes = 0
@@ -258,3 +326,29 @@ def test_data_is_not_saved_and_what_was_one_object_stays_one():
     assert new.loop[0] is new.loop
     assert new.counts is counts
     assert (new.levels, counts.tolist()) == ([{"size": 1}, {"size": 2}], [0, 7, 0])
+
+
+def test_a_window_on_data_costs_nothing_and_arrays_of_any_plain_kind_and_order_come_back():
+    old, new = Holder(), Holder()
+    for holder in old, new:
+        holder.data, holder.grid = np.arange(100_000.0)[10:], np.full(3, "a")
+    saving, loading = Attributes([old]), Attributes([new])
+    old.window, old.grid[1], old.days = old.data[5:90_000], "b", np.array([3], "timedelta64[D]")
+    old.row, old.span = np.asfortranarray([[1, 2], [3, 4]])[1], old.days[0]
+    state, arrays = saving.state_dict(), {}
+    encode(state, arrays)
+    assert sum(array.nbytes for array in arrays.values()) < 100
+    loading.load_state_dict(storable_copy(state))
+    assert (new.window[0], len(new.window), new.row.tolist()) == (15, 89_995, [3, 4])
+    assert (new.grid.tolist(), new.days[0]) == (["a", "b", "a"], np.timedelta64(3, "D"))
+
+
+def test_a_long_log_and_an_iterator_are_left_out_and_named():
+    holder = Holder()
+    holder.log, holder.numbers = [], itertools.count()
+    attributes = Attributes([holder])
+    holder.log += [{"step": step} for step in range(20_000)]
+    holder.steps = 20_000
+    state = attributes.state_dict()
+    assert (state["lost"], state["new"]) == (["0/log", "0/numbers"], [])
+    assert state["changed"]["0"] == {"steps": 20_000}
