@@ -7,12 +7,14 @@ takes its place. Rewards stay scaled for learning, and the task's own are summed
 import math
 from contextlib import suppress
 from copy import deepcopy
+from types import SimpleNamespace
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from ppo_mpi.base.generators import Generators
+from ppo_mpi.base.objects import is_record
 from ppo_mpi.errors import UsageError
 from ppo_mpi.tasks.gym.wrappers import Inserted, InsertedInVector, all_layers, wrapper_chain
 
@@ -115,9 +117,11 @@ def _without_clipping(outer: Any, normalizer: Any) -> float:
     """What `outer` clips normalised observations to, which it now stops. A wrapper that only
     rearranges or scales them does as well on raw ones."""
     kinds = gym.ObservationWrapper, gym.vector.VectorObservationWrapper
-    if not isinstance(outer, kinds) or is_running_normalizer(outer):
+    is_users = isinstance(outer, gym.Wrapper) and is_record(type(outer))
+    if not (isinstance(outer, kinds) or is_users) or is_running_normalizer(outer):
         return math.inf
     name = "observation" if isinstance(outer, gym.Env) else "observations"
+    name = name if isinstance(outer, kinds) else "reset"
     try:
         shape: Any = outer.env.observation_space.shape
         signs, sizes = np.resize([1.0, -1.0], shape), (0, 0.5, _LARGE, -_LARGE)
@@ -126,7 +130,8 @@ def _without_clipping(outer: Any, normalizer: Any) -> float:
             return math.inf
     except Exception:  # such as a wrapper that picks parts of a Dict
         return math.inf
-    if not (np.array_equal(up, -down) and np.ptp(abs(up)) == 0 and (abs(small) == 0.5).all()):
+    only_clips = np.array_equal(up, -down) and np.ptp(abs(up)) == 0 and (abs(small) == 0.5).all()
+    if name == "reset" or not only_clips:
         raise _cannot_adopt(normalizer, f"{type(outer).__name__} changes what it returns")
     vars(outer)[name] = _unchanged
     for space in "observation_space", "single_observation_space":
@@ -136,9 +141,11 @@ def _without_clipping(outer: Any, normalizer: Any) -> float:
 
 
 def _tried(layer: Any, method: str, value: Any) -> Any:
-    """On a copy, since the wrapper may remember what it is given."""
+    """On a copy, since the wrapper may remember what it is given. `reset` gets it from within."""
+    inner = SimpleNamespace(reset=lambda **_: (value, {})) if method == "reset" else layer.env
     with Generators(0):
-        return getattr(deepcopy(layer, {id(layer.env): layer.env}), method)(value)
+        function = getattr(deepcopy(layer, {id(layer.env): inner}), method)
+        return function()[0] if method == "reset" else function(value)
 
 
 def _unchanged(obs: Any) -> Any:

@@ -44,6 +44,10 @@ def as_cleanrl(env):
     return wrappers.TransformReward(wrappers.NormalizeReward(env), lambda r: np.clip(r, -10, 10))
 
 
+class Passing(gym.Wrapper):
+    """One of the user's that leaves observations as they are."""
+
+
 def in_vector(num_envs):
     envs = wrappers.vector.NormalizeObservation(SyncVectorEnv([Offset] * num_envs))
     return wrappers.vector.NormalizeReward(envs)
@@ -51,7 +55,7 @@ def in_vector(num_envs):
 
 NORMALIZED = {
     "wrapper": {"env": Offset, "wrappers": "gymnasium.wrappers:NormalizeObservation"},
-    "stack": {"env": lambda: as_cleanrl(Offset())},
+    "stack": {"env": lambda: Passing(as_cleanrl(Offset()))},
     "vector": {"env": in_vector, "shards": 2},
     "members": {"env": lambda: SyncVectorEnv([lambda: as_cleanrl(Offset())] * 8)},
     "vec env": {"env": lambda: VecMonitor(VecNormalize(DummyVecEnv([Offset] * 8)))},
@@ -80,12 +84,18 @@ def test_a_run_under_normalizers_resumes_to_the_same_bits():
     assert_same_run("run", "straight")
 
 
-def test_a_wrapper_that_bends_normalized_observations_is_refused():
-    def bent():
-        return wrappers.TransformObservation(wrappers.NormalizeObservation(Offset()), np.tanh, None)
+class Clipping(gym.Wrapper):
+    def reset(self, **settings):
+        obs, info = self.env.reset(**settings)
+        return obs.clip(-5, 5), info
 
-    with pytest.raises(UsageError, match="TransformObservation changes what it returns"):
-        tiny("run", env=bent).fit()
+
+@pytest.mark.parametrize(
+    "bend", [lambda env: wrappers.TransformObservation(env, np.tanh, None), Clipping]
+)
+def test_a_wrapper_that_bends_normalized_observations_is_refused(bend):
+    with pytest.raises(UsageError, match="changes what it returns"):
+        tiny("run", env=lambda: bend(wrappers.NormalizeObservation(Offset()))).fit()
 
 
 class Level(Offset):
