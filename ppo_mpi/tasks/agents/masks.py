@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -24,9 +25,11 @@ class GameMasks:
 
     @classmethod
     def find(cls, layers: list[Any], is_turn_based: bool) -> "GameMasks | None":
-        """In the outermost layer that has any."""
-        found = ((layer, name) for layer in layers for name in _NAMES if name in dir(layer))
-        return next((cls(layer, name, is_turn_based) for layer, name in found), None)
+        """In the outermost layer that has any. True or False under such a name is a setting."""
+        for layer, name in product(layers, _NAMES):
+            if not isinstance(inspect.getattr_static(layer, name, False), bool):
+                return cls(layer, name, is_turn_based)
+        return None
 
     def of(self, agent: Any, action: ActionCodec) -> np.ndarray:
         layer = self._layer

@@ -6,7 +6,7 @@ count and after a resume.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +24,8 @@ from ppo_mpi.tasks.compiled.plain import Moment, Original, go_to, moment_of
 Place = tuple[int, int]
 # A group, a position in it, that environment as the rollout began, and its actions.
 Track = tuple[CompiledEnvs, int, Moment, np.ndarray]
+# A reason to leave, the environments' settings, where each case first came up, the largest reward.
+Findings = tuple[str | None, set[Any], dict[int, Place], float]
 
 # A case is audited in this many of the rollouts in which it comes up.
 _TIMES_A_CASE = 3
@@ -36,16 +38,6 @@ _TOLERANCE = 1e-5
 _TOLERANCE_IN_MUJOCO = 1e-3
 # Of a saved state. What MuJoCo derives from these holds its solver's noise.
 _CARRIED = "state", "extra", "qpos", "qvel", "act", "mocap_pos", "mocap_quat", "body_mass"
-
-
-class Findings(NamedTuple):
-    """Of a rollout."""
-
-    reason_to_leave: str | None
-    settings: set[Any]
-    # Where each case first came up.
-    firsts: dict[int, Place]
-    largest_reward: float
 
 
 class Audit:
@@ -87,7 +79,7 @@ class Audit:
                 reason = f"compiled, it gave {fault}"
             firsts = self._first_places(envs, start["clock"])
             largest = 0.0 if reason else float(abs(played[-1]["reward"]).max())
-            found.append(Findings(reason, envs.settings, firsts, largest))
+            found.append((reason, envs.settings, firsts, largest))
         reason, settings, firsts, largest = self._world.reduce(_merged(found), _merged)
         if len(settings) > 1:
             return "its instances differ in params or max_episode_steps"
@@ -216,4 +208,4 @@ def _merged(parts: list[Findings]) -> Findings:
     firsts: dict[int, Place] = {}
     for case, place in (item for own in places for item in own.items()):
         firsts[case] = min(place, firsts.get(case, place))
-    return Findings(_first(reasons), set().union(*settings), firsts, max(rewards))
+    return _first(reasons), set().union(*settings), firsts, max(rewards)

@@ -194,7 +194,7 @@ class Functions:
         code = function.__code__
         # Under this module's name, which loading the cache can always import.
         scope: dict[str, Any] = {"__name__": __name__, marks.FIRST_WORD: self.words}
-        self.words += marks.words_for(_length(code))
+        self.words += _length(code) // 32 + 1  # an instruction has 2 bytes, and up to 4 cases
         self.watch.add_attribute(function, "__code__")
         cells = {name: CellType() for name in code.co_freevars}
         copy = FunctionType(code, scope, None, function.__defaults__, tuple(cells.values()))

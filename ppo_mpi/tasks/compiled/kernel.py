@@ -4,7 +4,6 @@
 """
 
 import ctypes
-import math
 from collections import namedtuple
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from numba.extending import models, overload_method, register_model
 from numba.np.random.generator_core import NumPyRandomGeneratorTypeModel
 
 from ppo_mpi.tasks.compiled.env import MUJOCO_FUNCTIONS
-from ppo_mpi.tasks.compiled.marks import ENDINGS, REWARDS, SIZES
+from ppo_mpi.tasks.compiled.marks import mark_step
 
 _BOUND_LATER: Any = None
 # The environment's functions, and those that view its arrays at a row's addresses.
@@ -88,7 +87,7 @@ def play(
         for e in range(count):
             row = table[e]
             state, rng, elapsed = state_at(row), generator_at(row), elapsed_at(row)
-            marks[0] = now = (clock + t) * count + e
+            marks[0] = (clock + t) * count + e
             for i in range(len(flat_chosen)):  # ActionLeaf.decode
                 x = np.tanh(action[t, e, i]) if SQUASHES else action[t, e, i]
                 x = bounds[0, i] + bounds[1, i] * x
@@ -100,9 +99,7 @@ def play(
             elapsed[0] += 1
             over = TERMINATED if terminated else TRUNCATED if elapsed[0] >= limit else 0
             ending[t, e] = over
-            size_of_reward = min(max(math.frexp(reward[t, e])[1] + SIZES // 4, 0), SIZES - 1)
-            for case in ENDINGS + over, REWARDS + 2 * size_of_reward + (reward[t, e] > 0):
-                marks[case] = min(marks[case], now)
+            mark_step(marks, over, reward[t, e])
             while True:
                 for i in range(len(flat_seen)):
                     flat_seen[i] = 0

@@ -5,6 +5,7 @@ the class of a power, a shift or a sum of truth values. Those are where Numba's 
 Python's part ways, and a sample of steps would miss the rare ones.
 """
 
+import math
 import operator
 from typing import Any
 
@@ -14,18 +15,19 @@ from numba import types
 from numba.core import cgutils, compiler, compiler_machinery, lowering, typed_passes
 from numba.core.ir import Assign, Return, Yield
 
+from ppo_mpi.kernels.compiler import inlined
+
 _NEVER, _BITS = np.iinfo(np.int64).max, 64
 # The present moment, and then the earliest at which each case has come up.
 MARKS = np.full(2**16, _NEVER)
 # A bit for each case of the functions that has not come up.
 _UNSEEN = np.full(len(MARKS) // _BITS, -1)
-# The rollout loop's own cases come first: how a step ends, and its reward's sign and power of 2.
-ENDINGS, REWARDS, SIZES, _LOOP_WORDS = 1, 4, 32, 2
+# The cases of `mark_step` come first.
+_ENDINGS, _REWARDS, _SIZES, _LOOP_WORDS = 1, 4, 32, 2
 # The global by which a function knows its first word of cases.
 FIRST_WORD = "__first_word__"
 
-_WORD = ir.IntType(_BITS)
-_ARRAY = ir.ArrayType(_WORD, 0)
+_WORD, _ARRAY = ir.IntType(_BITS), ir.ArrayType(ir.IntType(_BITS), 0)
 binding.add_symbol("ppo_mpi_marks", MARKS.ctypes.data)
 binding.add_symbol("ppo_mpi_unseen", _UNSEEN.ctypes.data)
 # Marking every whole number would make a tight loop several times slower.
@@ -33,9 +35,12 @@ _POWERS = operator.pow, operator.ipow, operator.lshift, operator.ilshift, pow
 _PRODUCTS = operator.mul, operator.imul
 
 
-def words_for(code_bytes: int) -> int:
-    """An instruction has two bytes, and at most four cases."""
-    return 2 * code_bytes // _BITS + 1
+@inlined
+def mark_step(marks: Any, ending: int, reward: float) -> None:
+    """How it ends, and its reward's sign and power of 2."""
+    size = min(max(math.frexp(reward)[1] + _SIZES // 4, 0), _SIZES - 1)
+    for case in _ENDINGS + ending, _REWARDS + 2 * size + (reward > 0):
+        marks[case] = min(marks[case], marks[0])
 
 
 def clear(words: int) -> None:

@@ -35,13 +35,11 @@ class Watch:
 
     def changed(self) -> str | None:
         for name, read, old in self._watched:
-            if (new := read()) is not old and not (isinstance(new, _VALUES) and _equal(new, old)):
-                return name
+            if (new := read()) is not old:
+                is_value = isinstance(new, _VALUES) and type(new) is type(old)
+                if not (is_value and new == old):
+                    return name
         return None
-
-
-def _equal(new: Any, old: Any) -> bool:
-    return type(new) is type(old) and new == old
 
 
 def patch_in(env: Any) -> str | None:

@@ -89,6 +89,7 @@ MASKED = {
     "for one agent": locked(action_masks=Locked.legal),
     "singular": locked(action_mask=lambda self, agent=None: self.legal(agent)),
     "an attribute": locked(action_masks=property(ByAgent.action_masks)),
+    "a setting": type("Game", (Doors,), {"action_mask": True}),
     "converted": lambda: conversions.parallel_to_aec(ByAgent()),
     "of the mover": NimWithMethod,
     "turns as parallel": lambda: conversions.turn_based_aec_to_parallel(NimWithMethod()),

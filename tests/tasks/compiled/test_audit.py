@@ -209,3 +209,9 @@ def test_a_patch_in_mid_run_takes_over_the_episodes_under_way(monkeypatch, name,
     for figure in "episode_return", "episode_length":
         assert summary("whole")[figure] == pytest.approx(summary("sync")[figure])
     assert summary("whole")["episode_return"] > 100
+
+
+def test_a_twin_stays_compiled_where_a_reward_near_0_is_a_difference_of_float32_terms():
+    sizes = {"num_envs": 8, "rollout_steps": 32, "batch_size": 256, "epochs": 1}
+    trainer = Trainer("Ant-v5", out="run", seed=1, total_steps=3072, quiet=True, **sizes)
+    assert trainer.fit()["vector"] == "compiled"
