@@ -273,3 +273,15 @@ def test_values_outside_an_agent_s_space_are_named(capsys):
     narrow = type("Game", (Doors,), {"observation_space": lambda *_: spaces.Box(0, 1, (1,))})
     tiny("run", env=narrow, total_steps=64).fit()
     assert capsys.readouterr().err.count("outside the bounds of its space") == 1
+
+
+def test_a_subclass_of_shimmy_s_adapter_keeps_its_own_rewards():
+    class Paid(OpenSpielCompatibilityV0):
+        def step(self, action):
+            super().step(action)
+            if action is not None:
+                self.rewards["player_0"] += 10
+                self._cumulative_rewards["player_0"] += 10
+
+    result = tiny("run", env=lambda: Paid(game_name="matrix_rps"), total_steps=64).fit()
+    assert result["episode_return"] == 10  # two moves pay one of the two players
