@@ -1,14 +1,18 @@
-"""What the tasks with one agent and with several share: policies, their RAM, and notices."""
+"""What the tasks with one agent and with several share: policies, their RAM, and restarts."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from ppo_mpi.base.files import RESTARTS
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.ram import available_bytes
+from ppo_mpi.base.secrets import hidden
 from ppo_mpi.config.effects import check_effects
 from ppo_mpi.config.options import Config
 from ppo_mpi.learn.hooks import RolloutHooks
+from ppo_mpi.learn.rollout import Report
 from ppo_mpi.learn.state import PolicyState, RunState, in_force
 from ppo_mpi.nets.backend import Backend
 from ppo_mpi.nets.codecs import Codecs
@@ -18,6 +22,7 @@ from ppo_mpi.parallel.world import World
 from ppo_mpi.tasks.evaluation import Evaluator, Rules, evaluate
 from ppo_mpi.tasks.footprint import Footprint, check_footprints
 from ppo_mpi.tasks.policy_file import StoredPolicy
+from ppo_mpi.tasks.restarts import DIVERGENCE, Restart
 from ppo_mpi.tasks.warm_start import warm_start
 
 
@@ -38,6 +43,9 @@ class ActorCriticTask:
         self._footprints: dict[str, Footprint] = {}
         self._hooks: dict[str, RolloutHooks] = {}
         self.policies: dict[str, PolicyState] = {}
+        # This rank's that are not yet logged. A simulation that diverges adds some unasked.
+        self._restarts, self._may_diverge = list[Restart](), False
+        self._restart_count, self._restart_rows = 0, list[dict[str, Any]]()
 
     def check_memory(self, plan: Config) -> None:
         if not self.policies:  # the libraries that load as they are built take their share
@@ -57,7 +65,9 @@ class ActorCriticTask:
 
     def evaluate(self) -> dict[str, float | None]:
         rules = self._rules._replace(calls=in_force(self._state.calls))
+        self._note_restarts("training")
         results = evaluate(replace(self._evaluator, rules=rules), self._world)  # type: ignore[type-var]
+        self._note_restarts("evaluation")
         if not all(result.ended for result in results):
             log.warning(
                 f"An evaluation episode did not end in {self._rules.max_steps:,} steps, and was "
@@ -65,6 +75,22 @@ class ActorCriticTask:
                 "--eval-max-steps."
             )
         return {"return": sum(result.total for result in results) / len(results)}
+
+    def end_iteration(self, report: Report) -> dict[str, Any]:
+        self._note_restarts("training")
+        is_shown = self.config.env_restarts or self._restart_count
+        return {"env_restarts": self._restart_count} if is_shown else {}
+
+    def log_rows(self) -> list[tuple[str, dict[str, Any]]]:
+        rows, self._restart_rows = self._restart_rows, []
+        return [(RESTARTS, row) for row in rows]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"restarts": self._restart_count}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._restart_count = state.get("restarts", 0)
+        self._restarts.clear()  # these first resets are not the run's, which are restored
 
     def stored_policy(self) -> StoredPolicy:
         own = {name: StoredPolicy.of(self.policies[name], s) for name, s in self._specs.items()}
@@ -97,6 +123,21 @@ class ActorCriticTask:
         for backend in backends.values() if state.iteration == 0 else ():
             for text in backend.optimizer.notices if backend.optimizer else ():
                 log.warning(text)
+
+    def _note_restarts(self, phase: str) -> None:
+        """Collective. Log rows for all ranks' restarts since the last call."""
+        if not (self.config.env_restarts or self._may_diverge):
+            return
+        restarts = sorted(self._world.allgather_shards(self._restarts))
+        self._restarts.clear()
+        self._restart_count += len(restarts)
+        for error in sorted({restart.error for restart in restarts}):
+            what = f"An environment failed with {error}. It was rebuilt, and its episode cut."
+            if error == DIVERGENCE:
+                what = "MuJoCo's simulation diverged. That step was dropped, and its episode ended."
+            log.warning(f"{what} {RESTARTS} lists each such failure.")
+        when = {"iteration": self._state.iteration, "phase": phase}
+        self._restart_rows += [when | hidden(restart._asdict()) for restart in restarts]
 
 
 def _check_effects_in_spaces(config: Config, policies: list[Codecs]) -> None:

@@ -122,9 +122,6 @@ class AgentsTask(ActorCriticTask):
         figures = state.episodes.figures(columns)
         return {name: figures[name] for name in columns}
 
-    def log_rows(self) -> list[tuple[str, dict[str, Any]]]:
-        return []
-
     def state_dict(self) -> dict[str, Any]:
         pool = self._pool.state_dict()
         return {"agents": self._roster.names, "pool": pool, "is_contest": self._is_contest}

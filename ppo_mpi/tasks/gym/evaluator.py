@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from ppo_mpi.base.files import CONFIG, holds_run
-from ppo_mpi.base.messages import log
 from ppo_mpi.base.streams import stream
 from ppo_mpi.config.files import read_config
 from ppo_mpi.config.naming import name_of
@@ -19,10 +18,11 @@ from ppo_mpi.nets.network import ModelSpec
 from ppo_mpi.parallel.world import Pulse, World
 from ppo_mpi.tasks.backends import choose_backend, make_backend
 from ppo_mpi.tasks.evaluation import OpenVideo, Result, Rules, Watch
-from ppo_mpi.tasks.gym.group import DIVERGENCE, Seeds
+from ppo_mpi.tasks.gym.group import Seeds
 from ppo_mpi.tasks.gym.source import EnvSource
 from ppo_mpi.tasks.gym.units import OWN_RETURN
 from ppo_mpi.tasks.policy_file import StoredPolicy, check_spaces
+from ppo_mpi.tasks.restarts import warn_of_restarts
 
 _ATARI_FPS = 15
 
@@ -109,11 +109,7 @@ def stored_env_evaluator(
 
         evaluator = world.together(load)
         yield evaluator
-        errors = [restart.error for restart in world.allgather_shards(evaluator.source.restarts)]
-        if count := errors.count(DIVERGENCE):
-            log.warning(f"{count} of the episodes ended early, because the simulation diverged.")
-        if count := len(errors) - count:
-            log.warning(f"{count} of the episodes began again, because their environment failed.")
+        warn_of_restarts(evaluator.source.restarts, world)
 
 
 def _source(config: Config, run: Path) -> EnvSource:

@@ -10,21 +10,16 @@ import numpy as np
 
 from ppo_mpi.base.generators import Generators
 from ppo_mpi.base.streams import derived_seed
-from ppo_mpi.errors import TrainingError, UsageError, spelled
+from ppo_mpi.errors import TrainingError
 from ppo_mpi.learn.state import Call
 from ppo_mpi.nets.codecs import Codecs, Observations
 from ppo_mpi.tasks.gym.checks import EnvChecks
 from ppo_mpi.tasks.gym.restore import Unsaved
 from ppo_mpi.tasks.gym.units import OWN_RETURN
 from ppo_mpi.tasks.gym.wrappers import all_layers, call_env
+from ppo_mpi.tasks.restarts import DIVERGENCE, Failures, Restart
 
 DIVERGED = "The policy produced a non-finite action: it has diverged. Lower --lr."
-# `env_restarts` counts an environment's failures in this many of its own steps. So the limit needs
-# no exchange between ranks, and does not change with the number of environments.
-_WINDOW = 10_000
-_LONGEST_MESSAGE = 500
-# The `error` of a restart that rebuilds nothing.
-DIVERGENCE = "Divergence"
 
 
 class Ending(NamedTuple):
@@ -63,13 +58,6 @@ class Reset(NamedTuple):
     # As the environment returned them.
     raw: Any
     info: Mapping[str, Any]
-
-
-class Restart(NamedTuple):
-    step: int
-    env: int
-    error: str
-    message: str
 
 
 @dataclass(frozen=True)
@@ -146,9 +134,7 @@ class EnvGroup(ABC):
         self._unsaved: dict[int, Unsaved] = {}
         self._calls = list(spec.calls)
         self._clock, self._steps_to_check = 0, spec.checks.steps
-        # The environment's index and its step, for each failure within the window.
-        self._failures: list[tuple[int, int]] = []
-        self._has_given_up = False
+        self._failures = Failures(spec.env_restarts, spec.report)
         try:
             self.resize(indices)
         except BaseException:
@@ -191,13 +177,13 @@ class EnvGroup(ABC):
         return self._members[0].render()
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"clock": self._clock, "calls": self._calls, "failures": self._failures}
+        state = {"clock": self._clock, "calls": self._calls, "failures": self._failures.recent}
         return state | {"obs": self.obs}
 
     def load_state_dict(self, state: dict[str, Any]) -> dict[int, str]:
         """Returns the positions that begin a new episode instead, each with the reason."""
         self._clock, self._calls = state["clock"], list(state["calls"])
-        self._failures = list(state.get("failures", []))
+        self._failures.recent = list(state.get("failures", []))
         size, parts, reasons = len(self.indices) // len(self._members), [], {}
         for position in range(len(self._members)):
             try:
@@ -274,7 +260,7 @@ class EnvGroup(ABC):
         if env is not None:
             self._spec.checks.release(env)
             # One that has failed may fail to close too, which must not hide the cause.
-            with suppress(Exception) if self._has_given_up else nullcontext():
+            with suppress(Exception) if self._failures.has_given_up else nullcontext():
                 self._dispose(env)
 
     def _begin(self, position: int, failures: int = 0) -> Reset:
@@ -295,28 +281,12 @@ class EnvGroup(ABC):
 
     def _discard(self, position: int, error: Exception, actions: Any = ()) -> int:
         """Raise `error`, or close the member and return its failures at this step so far."""
-        # A new environment would cure neither a breach of the API nor a policy that has diverged.
-        if isinstance(error, UsageError) or not np.isfinite(actions).all():
+        if not np.isfinite(actions).all():  # a new one would not cure a policy that has diverged
             raise error
-        index, clock, allowed = self.indices[position], self._clock, self._spec.env_restarts
-        self._failures = [*(f for f in self._failures if f[1] > clock - _WINDOW), (index, clock)]
-        count = sum(env == index for env, _ in self._failures)
-        if count > allowed:
-            self._has_given_up = True
-            if allowed:
-                error.add_note(
-                    f"Environment {index} has failed {count} times within {_WINDOW:,} of its "
-                    f"steps, which is more than env_restarts={allowed}."
-                )
-            elif clock > 1:
-                advice = "If it fails only now and then, --env-restarts 3 lets a run go on."
-                error.add_note(spelled(advice))
-            raise error
-        message = str(error)[:_LONGEST_MESSAGE]
-        self._spec.report(Restart(clock, index, type(error).__name__, message))
+        failures = self._failures.admit(error, self.indices[position], self._clock)
         with suppress(Exception):
             self._close(position)
-        return self._failures.count((index, clock))
+        return failures
 
     def _note_divergence(self, position: int) -> None:
         what = "MuJoCo's simulation became unstable, and the episode ended before this step."

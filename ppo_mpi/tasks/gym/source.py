@@ -27,12 +27,13 @@ from ppo_mpi.tasks.gym.adapters import (
 from ppo_mpi.tasks.gym.autoreset import declared_mode, observed_mode
 from ppo_mpi.tasks.gym.checks import CHECKED_STEPS, EnvChecks
 from ppo_mpi.tasks.gym.factory import EnvFactory, chosen_keys, logging_warnings
-from ppo_mpi.tasks.gym.group import EnvGroup, GroupSpec, Restart, Seeds
+from ppo_mpi.tasks.gym.group import EnvGroup, GroupSpec, Seeds
 from ppo_mpi.tasks.gym.physics import EndsOnDivergence
 from ppo_mpi.tasks.gym.sync import SyncEnvs
 from ppo_mpi.tasks.gym.units import ADOPTED, is_running_normalizer
 from ppo_mpi.tasks.gym.vector import BorrowedEnvs, VectorEnvs
 from ppo_mpi.tasks.gym.wrappers import all_layers, attribute_of, members_have
+from ppo_mpi.tasks.restarts import Restart
 
 # With check_env=auto: the seconds beyond which making an environment, or its first reset and step,
 # are too slow to repeat; and the seconds that are spent on further steps.

@@ -5,11 +5,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ppo_mpi.base.files import RESTARTS
 from ppo_mpi.base.generators import Generators
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.ram import typical_growth
-from ppo_mpi.base.secrets import hidden
 from ppo_mpi.config.effects import check_effects, check_kind
 from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import Config
@@ -31,7 +29,7 @@ from ppo_mpi.tasks.gym.adapters import check_borrowing
 from ppo_mpi.tasks.gym.checks import scale_warnings
 from ppo_mpi.tasks.gym.collector import EnvCollector
 from ppo_mpi.tasks.gym.evaluator import EnvEvaluator
-from ppo_mpi.tasks.gym.group import DIVERGENCE, EnvGroup, Seeds
+from ppo_mpi.tasks.gym.group import EnvGroup, Seeds
 from ppo_mpi.tasks.gym.source import EnvSource, SeedTrial
 from ppo_mpi.tasks.warm_start import sb3_model_of
 
@@ -46,7 +44,6 @@ class EnvTask(ActorCriticTask):
         super().__init__(config, state, world)
         self.collectors: list[Collector] = []
         self._groups: list[EnvGroup] = []
-        self._restart_count, self._restart_rows = 0, list[dict[str, Any]]()
         self._seeds, model = Seeds(config.seed, "env", state.generation), None
         self._may_fit = given is not None and "shards" not in given
         if config.warm_start and not state.iteration:
@@ -129,6 +126,7 @@ class EnvTask(ActorCriticTask):
         backend = make_backend(name, spec, world.host_rank, joint)
         self._add_policies({"": backend})
         self.policy = self.policies[""]
+        self._restarts, self._may_diverge = source.restarts, source.may_diverge
         self._evaluator = EnvEvaluator(source, backend, self._rules, world.pulse)
         self.collectors += self._collectors(together, backend)
         untried = spelled("; --check-env always tests its seeding") if seeds_are_untried else ""
@@ -181,31 +179,12 @@ class EnvTask(ActorCriticTask):
         self._source.check_size(plan.num_envs)
         super().check_memory(plan)
 
-    def evaluate(self) -> dict[str, float | None]:
-        self._note_restarts("training")
-        scores = super().evaluate()
-        self._note_restarts("evaluation")
-        return scores
-
     def end_iteration(self, report: Report) -> dict[str, Any]:
         if self._world.is_root:
             self._warn_of_doubts(report)
         if self._state.iteration == 1:
             self._world.on_root(lambda: self._check_lives(has_played=True))
-        self._note_restarts("training")
-        is_shown = self.config.env_restarts or self._restart_count
-        return {"env_restarts": self._restart_count} if is_shown else {}
-
-    def log_rows(self) -> list[tuple[str, dict[str, Any]]]:
-        rows, self._restart_rows = self._restart_rows, []
-        return [(RESTARTS, row) for row in rows]
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"restarts": self._restart_count}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._restart_count = state.get("restarts", 0)
-        self._source.restarts.clear()  # these first resets are not the run's, which are restored
+        return super().end_iteration(report)
 
     def close(self) -> None:
         self.collectors.clear()
@@ -227,21 +206,6 @@ class EnvTask(ActorCriticTask):
         if has_played and checks.steps:
             has_none = has_none or "lives" not in checks.info_keys
         check_effects(self.config, episodic_life=("info['lives']", not has_none))
-
-    def _note_restarts(self, phase: str) -> None:
-        """Collective. Log rows for all ranks' restarts since the last call."""
-        if not (self.config.env_restarts or self._source.may_diverge):
-            return
-        restarts = sorted(self._world.allgather_shards(self._source.restarts))
-        self._source.restarts.clear()
-        self._restart_count += len(restarts)
-        for error in sorted({restart.error for restart in restarts}):
-            what = f"An environment failed with {error}. It was rebuilt, and its episode cut."
-            if error == DIVERGENCE:
-                what = "MuJoCo's simulation diverged. That step was dropped, and its episode ended."
-            log.warning(f"{what} {RESTARTS} lists each such failure.")
-        when = {"iteration": self._state.iteration, "phase": phase}
-        self._restart_rows += [when | hidden(restart._asdict()) for restart in restarts]
 
 
 def _check_options(config: Config) -> None:
