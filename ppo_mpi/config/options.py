@@ -109,7 +109,7 @@ class Config:
     frame_padding: tuple[float, ...] = _run((), "floats", "the frames before an episode's start: one number, or a flat observation; by default its first frame", task="one agent", needs=_STACK, builds="environment", must_match=True)
     episodic_life: bool = _run(False, "bool", "learn as if a drop in info['lives'] ended the episode", task="one agent", builds="environment")
     info_keys: tuple[str, ...] = _run((), "words", "info values logged as means over episode ends", change="resume", task="gym")
-    env_restarts: int = _run(0, "int", "rebuild an environment that fails, up to this often in 10,000 of its steps", change="resume", low=0, high=10_000, task="one agent")
+    env_restarts: int = _run(0, "int", "rebuild an environment that fails, up to this often in 10,000 of its steps", change="resume", low=0, high=10_000, task="gym")
     check_env: str = _run("auto", "choice", "check the first resets and steps; auto tests the seeding only where that is quick", change="resume", choices=("auto", "always", "never"), task="gym")
     seed: int = _run(0, "int", "root of every random stream", low=0, high=2**63 - 1)
     out: str | None = _run(None, "path", "run folder; by default a new one under runs/")

@@ -108,7 +108,11 @@ def evaluate_policy(
             facts |= {} if opponent is None else {"opponent": str(opponent)}
             resources.enter_context(compute_threads(1))
             evaluator = in_env = (
-                stored_agents_evaluator(stored, spec.config, facts.get("opponent"), rules, world)
+                resources.enter_context(
+                    stored_agents_evaluator(
+                        stored, spec.config, facts.get("opponent"), rules, world
+                    )
+                )
                 if stored.agents or opponent is not None
                 else resources.enter_context(stored_env_evaluator(stored, spec, run, rules, world))
             )

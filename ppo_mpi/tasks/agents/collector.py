@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from ppo_mpi.base.streams import KEY_STRIDE, stream
 from ppo_mpi.base.trees import Tree, tree_map
 from ppo_mpi.config.options import Config
 from ppo_mpi.config.plan import row_samples
+from ppo_mpi.errors import TrainingError
 from ppo_mpi.learn.hooks import RolloutHooks
 from ppo_mpi.learn.rollout import (
     NOT_RESTORED,
@@ -33,14 +34,16 @@ from ppo_mpi.learn.state import Call, Episode, RunState
 from ppo_mpi.nets.backend import Acted, Actor
 from ppo_mpi.nets.codecs import Observations
 from ppo_mpi.parallel.world import Pulse
-from ppo_mpi.tasks.agents.games import Game, Outcome, Seen
+from ppo_mpi.tasks.agents.games import BadValue, Game, Outcome, Seen
 from ppo_mpi.tasks.agents.match import LIVE, Chosen, Match
 from ppo_mpi.tasks.agents.roster import OpponentPool, Roster, Sight
 from ppo_mpi.tasks.gym.checks import Scales, scales_of
-from ppo_mpi.tasks.gym.group import Seeds
+from ppo_mpi.tasks.gym.group import DIVERGED, Seeds
+from ppo_mpi.tasks.restarts import Failures, Restart
 
 # One agent of one game.
 Seat = tuple[Match, int]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class Table:
     pool: OpponentPool
     make_game: Callable[[int], Game]
     pulse: Pulse
+    report: Callable[[Restart], None]
 
 
 class After(NamedTuple):
@@ -74,6 +78,9 @@ class AgentsCollector:
         self._matches: list[Match] = []
         # Steps taken by each game. An episode is numbered by the one at which it begins.
         self._clock = 0
+        self.failures = Failures(config.env_restarts, table.report)
+        # The env steps of the present rollout, without those that failed.
+        self._steps = 0
         # By policy: of the first shard's latest rollout, now and then.
         self.scales: dict[str, tuple[Scales, Moments]] = {}
 
@@ -83,28 +90,35 @@ class AgentsCollector:
         self._resize(envs_of(self.shards, table.config.shards, num_envs))
         key, in_env = int(self._rng.integers(2**62)), 0.0
         episodes: list[Episode] = []
+        self._steps = 0
         for t in range(steps):
             chosen = self._choose(key + t)
             self._clock += 1
             for match in self._matches:
-                began = perf_counter()
-                outcome = match.step(chosen[match])
-                in_env += perf_counter() - began
-                self._credit(match, outcome)
-                if not match.game.acting:
-                    episodes.append(match.episode(t))
+                try:
                     began = perf_counter()
-                    self._begin(match)
+                    outcome = match.step(chosen[match])
                     in_env += perf_counter() - began
+                    self._credit(match, outcome)
+                    self._steps += 1
+                    if not match.game.acting:
+                        episodes.append(match.episode(t))
+                        began = perf_counter()
+                        self._begin(match)
+                        in_env += perf_counter() - began
+                except Exception as error:
+                    self._restart(match, error)
             table.pulse.beats += 1
 
+        if table.config.env_restarts:  # what the last step showed has not been read yet
+            self._read(lambda: [self._roster.digest(match.game) for match in self._matches])
         # Whoever is to act now has earned all that their last move will.
         for policy, seats in self._acting().items():
             moves = self._moves[policy]
             if due := [(m, agent) for m, agent in seats if moves.is_open(m.tracks[agent])]:
                 seen = [match.game.acting[agent] for match, agent in due]
                 moves.close(_tracks_of(due), self._after(policy, due, seen))
-        report = Report(steps * len(self._matches), episodes)
+        report = Report(self._steps, episodes)
         first, *others = self._moves.values()
         rollouts = [
             first.take_rollout(self.shards, key + steps, report, in_env),
@@ -123,52 +137,84 @@ class AgentsCollector:
         matches = {match.index: match.state_dict() for match in self._matches}
         tracks = {policy: moves.state_dict() for policy, moves in self._moves.items()}
         own = {"rng": self._rng.bit_generator.state, "clock": self._clock}
+        own |= {"failures": self.failures.recent}
         return [{"matches": matches, "tracks": tracks, **own, "calls": self._table.state.calls}]
 
     def load_state_dicts(self, states: Sequence[dict[str, Any]]) -> None:
         (state,) = states
         self._rng.bit_generator.state, self._clock = state["rng"], state["clock"]
+        self.failures.recent = list(state.get("failures", []))
         for policy, moves in self._moves.items():
             moves.load_state_dict(state["tracks"][policy])
         for index, saved in state["matches"].items():
             seed = saved["unsaved"]["seed"] if "unsaved" in saved else self._seeds.of(index)
-            match = self._add_match(index, seed)
-            if reason := match.load_state_dict(saved):
+            position = len(self._matches)
+            try:
+                with self._table.make_game(seed).closed_on_failure() as game:
+                    match = Match(game, index, position, self._roster, self._seeds)
+                    if reason := match.load_state_dict(saved):
+                        self._begin(match)
+            except Exception as error:  # it may be left in any state, so another takes its place
+                match, reason = self._new_match(index, position), f"restoring it raised {error!r}"
+            self._matches.append(match)
+            if reason:
                 log.warning(NOT_RESTORED.format(reason))
                 self._forget([match])
-                self._begin(match)
 
-    def close(self) -> None:
+    def close(self, quietly: bool) -> None:
         while self._matches:
-            self._matches.pop().game.env.close()
+            self._matches.pop().game.close(quietly)
 
     def _resize(self, indices: list[int]) -> None:
         self._forget(self._matches[len(indices) :])
         while len(self._matches) > len(indices):
-            self._matches.pop().game.env.close()
-        for index in indices[len(self._matches) :]:
-            match = self._add_match(index, self._seeds.of(index, self._clock))
-            for call in self._table.state.calls:
-                match.call(call)
-            self._begin(match)
+            self._matches.pop().game.close()
+        for position in range(len(self._matches), len(indices)):
+            self._matches.append(self._new_match(indices[position], position))
 
-    def _add_match(self, index: int, seed: int) -> Match:
-        game, position = self._table.make_game(seed), len(self._matches)
-        self._matches.append(Match(game, index, position, self._roster, self._seeds))
-        return self._matches[-1]
+    def _new_match(self, index: int, position: int, failures: int = 0) -> Match:
+        def begin(failures: int) -> Match:
+            seed = self._seeds.after(failures).of(index, self._clock)
+            with self._table.make_game(seed).closed_on_failure() as game:
+                match = Match(game, index, position, self._roster, self._seeds)
+                for call in self._table.state.calls:
+                    match.call(call)
+                self._begin(match, failures)
+                return match
+
+        return self.failures.retry(begin, index, self._clock, failures)
+
+    def _restart(self, match: Match, error: Exception) -> None:
+        """Raise `error`, or cut the episode and put a new game in its place."""
+        failures = self.failures.admit(error, match.index, self._clock)
+        match.game.close(quietly=True)
+        for moves in self._moves.values():
+            moves.cut(match.tracks)
+        position = self._matches.index(match)
+        self._matches[position] = self._new_match(match.index, position, failures)
+
+    def _read(self, encode: Callable[[], T]) -> T:
+        """A game that shows a bad value to `encode` has failed in the step that led there."""
+        while True:
+            try:
+                return encode()
+            except BadValue as error:
+                (match,) = [match for match in self._matches if match.game is error.game]
+                self._restart(match, error)
+                self._steps -= bool(self._steps and match.length)
 
     def _forget(self, matches: list[Match]) -> None:
         for moves in self._moves.values() if matches else ():
             moves.forget({track for match in matches for track in match.tracks})
 
-    def _begin(self, match: Match) -> None:
+    def _begin(self, match: Match, failures: int = 0) -> None:
         rng, share = self._rng, self._table.config.self_play
         players = [LIVE] * len(self._roster.names)
         if share and rng.random() < share:
             sides, slot = self._roster.sides, int(rng.integers(len(self._table.pool)))
             side = sides[rng.integers(len(sides))]
             players = [LIVE if agent in side else slot for agent in range(len(players))]
-        match.begin(self._clock, players)
+        match.begin(self._clock, players, failures)
 
     def _acting(self) -> dict[str, list[Seat]]:
         seats: dict[str, list[Seat]] = {}
@@ -177,18 +223,20 @@ class AgentsCollector:
                 seats.setdefault(self._roster.policy_of[agent], []).append((match, agent))
         return seats
 
+    def _observed(self) -> list[tuple[str, list[Seat], Observations]]:
+        batches = []
+        for policy, seats in self._acting().items():
+            sights = [Sight(match.game, agent, match.game.acting[agent]) for match, agent in seats]
+            batches.append((policy, seats, self._roster.encode(policy, sights)))
+        return batches
+
     def _choose(self, key: int) -> dict[Match, Chosen]:
         """Each game's moves. Those of the live policies go into their tracks."""
-        table = self._table
+        table, batches = self._table, self._read(self._observed)
         chosen: dict[Match, Chosen] = {match: {} for match in self._matches}
-        for policy, seats in self._acting().items():
+        for policy, seats, seen in batches:
             codec = self._roster.specs[policy].codecs.action
-            sights = [Sight(match.game, agent, match.game.acting[agent]) for match, agent in seats]
-            inputs = (
-                self._roster.encode(policy, sights),
-                codec.noise(self._rng, 1, len(seats))[0],
-                self._memory(policy, seats),
-            )
+            inputs = seen, codec.noise(self._rng, 1, len(seats))[0], self._memory(policy, seats)
             players = np.array([match.players[agent] for match, agent in seats])
             action = np.empty((len(seats), codec.width), np.float32)
             for player in sorted(set(players.tolist())):
@@ -206,6 +254,8 @@ class AgentsCollector:
                         match.memory[agent] = after
                 if player == LIVE:
                     self._moves[policy].add(_tracks_of(own), obs, memory, acted)
+            if not np.isfinite(action).all():
+                raise TrainingError(DIVERGED)
             moves = zip(codec.decode_each(action), action.tolist(), strict=True)
             for (match, agent), move in zip(seats, moves, strict=True):
                 chosen[match][agent] = move
@@ -224,14 +274,18 @@ class AgentsCollector:
 
     def _credit(self, match: Match, outcome: Outcome) -> None:
         policy_of = self._roster.policy_of
+        afters = {  # first, since a step with a bad value must credit nothing
+            agent: self._after(policy_of[agent], [(match, agent)], [last])
+            for agent, (_, last) in outcome.left.items()
+            if last.obs is not None and self._moves[policy_of[agent]].is_open(match.tracks[agent])
+        }
         for agent, reward in outcome.rewards.items():
             if reward:
                 self._moves[policy_of[agent]].earn(match.tracks[agent], reward)
-        for agent, (terminated, last) in outcome.left.items():
+        for agent, (terminated, _) in outcome.left.items():
             policy, track = policy_of[agent], match.tracks[agent]
             if self._moves[policy].is_open(track):
-                after = None if last.obs is None else self._after(policy, [(match, agent)], [last])
-                self._moves[policy].end(track, terminated, after)
+                self._moves[policy].end(track, terminated, afters.get(agent))
             match.memory.pop(agent, None)
 
 
@@ -258,6 +312,8 @@ class Moves:
         # By row: whether the agent was terminated, for moves that it left after.
         self._ended: dict[int, bool] = {}
         self._after: list[tuple[list[int], After]] = []
+        # The rows of moves that were open when their game failed.
+        self._dropped: list[int] = []
         # Each track's running return.
         self._discounted: dict[int, float] = {}
         # An entry of no rows gives every field its shape, whether or not anyone moves.
@@ -295,6 +351,11 @@ class Moves:
         if after:
             self._after.append((rows, after))
 
+    def cut(self, tracks: range) -> None:
+        """Their game has failed, so their open moves will have no outcome."""
+        self._dropped += [self._open.pop(track) for track in tracks if track in self._open]
+        self._under_way.difference_update(tracks)
+
     def forget(self, gone: set[int]) -> None:
         """Between rollouts: drop the tracks of games that are abandoned."""
         (moves,) = self._moves
@@ -306,9 +367,9 @@ class Moves:
         table, policy = self._table, self._policy
         moves = tree_map(lambda *parts: np.concatenate(parts), *self._moves)
         carried = sorted(self._open.values())
-        self._link_to_carried(moves, carried)
+        self._link_to(moves, carried + self._dropped)
         closed = np.ones(len(self._tracks), bool)
-        closed[carried] = False
+        closed[carried + self._dropped] = False
         chunk = row_samples(table.config)
         names, places, length = _laid_out(np.array(self._tracks, np.int64), closed, chunk)
         count = max(1, len(names))  # a track of padding stands in for none
@@ -368,15 +429,18 @@ class Moves:
             obs.setdefault("mask", np.ones((len(self._tracks), own["obs"]["mask"].shape[1]), bool))
         self._keep(state["moves"], list(range(len(self._tracks))))
 
-    def _link_to_carried(self, moves: Tree, carried: list[int]) -> None:
-        """The move before a carried one bootstraps from what the agent saw at that one."""
-        before = {
-            track: row for row, track in enumerate(self._tracks) if self._open.get(track, -1) > row
-        }
-        rows = [row for row in carried if not self._first[row] and self._tracks[row] in before]
+    def _link_to(self, moves: Tree, unfinished: list[int]) -> None:
+        """The move before a carried or dropped one bootstraps from what the agent saw there."""
+        before, latest = {}, dict[int, int]()
+        for row, track in enumerate(self._tracks):
+            if track in latest and not self._first[row]:
+                before[row] = latest[track]
+            latest[track] = row
+        rows = [row for row in unfinished if row in before]
+        self._ended |= {before[row]: False for row in self._dropped if row in before}
         seen = {name: array for name, array in moves["obs"].items() if name != "mask"}
         after = tree_map(lambda array: array[rows], After(seen, moves["memory"]))
-        self._after.append(([before[self._tracks[row]] for row in rows], after))
+        self._after.append(([before[row] for row in rows], after))
 
     def _keep(self, moves: Tree, rows: list[int]) -> None:
         self._moves = [tree_map(lambda array: array[rows], moves)]
@@ -384,7 +448,7 @@ class Moves:
         self._first = [self._first[row] for row in rows]
         self._rewards = [self._rewards[row] for row in rows]
         self._open = {track: row for row, track in enumerate(self._tracks)}
-        self._ended, self._after = {}, []
+        self._ended, self._after, self._dropped = {}, [], []
 
 
 def _laid_out(

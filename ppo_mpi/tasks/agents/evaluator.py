@@ -1,7 +1,7 @@
 """Evaluate the policies of several agents: together, or against an opponent."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,15 +13,16 @@ from ppo_mpi.base.streams import KEY_STRIDE, stream
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.nets.backend import Actor
-from ppo_mpi.nets.codecs import CENTRAL_KEY
+from ppo_mpi.nets.codecs import CENTRAL_KEY, Observations
 from ppo_mpi.nets.network import ModelSpec
 from ppo_mpi.parallel.world import Pulse, World
-from ppo_mpi.tasks.agents.games import Game, GameFactory
+from ppo_mpi.tasks.agents.games import Game, GameFactory, first_game
 from ppo_mpi.tasks.agents.roster import Roster, SeparateBackends, Sight
 from ppo_mpi.tasks.backends import choose_backend
 from ppo_mpi.tasks.evaluation import OpenVideo, Result, Rules, Watch
 from ppo_mpi.tasks.gym.group import Seeds
 from ppo_mpi.tasks.policy_file import StoredPolicy, check_spaces
+from ppo_mpi.tasks.restarts import Failures, Restart, warn_of_restarts
 
 
 class Team(NamedTuple):
@@ -49,31 +50,44 @@ class AgentsEvaluator:
     opponent: Team | None
     rules: Rules
     pulse: Pulse
+    # Gets the failures that its games recover from.
+    restarts: list[Restart]
 
     def batches(self) -> Sequence[range]:
         return [range(index, index + 1) for index in range(self.rules.episodes)]
 
     def play(self, batch: range, watch: Watch | None = None) -> list[Result]:
-        """`watch` gets a picture before each step, and one at the end."""
-        rules, sides = self.rules, self.team.roster.sides
-        everyone = range(len(self.team.roster.names))
-        key = Seeds(rules.seed, rules.purpose).of(batch.start)
-        own = sides[batch.start % len(sides)] if self.opponent else everyone
-        rng, length = stream(key, "played actions"), 0
+        """An episode whose game fails begins again.
+
+        `watch` gets a picture before each step, and one at the end.
+        """
+        rules, sides, index = self.rules, self.team.roster.sides, batch.start
+        everyone, seeds = range(len(self.team.roster.names)), Seeds(rules.seed, rules.purpose)
+        own = sides[index % len(sides)] if self.opponent else everyone
+        teams = [self.team if agent in own else self.opponent or self.team for agent in everyone]
+        key, step, began = seeds.of(index), 0, 0
+        rng = stream(key, "played actions")
+        failures = Failures(self.config.env_restarts, self.restarts.append)
         totals: dict[int, float] = {}
         memory: dict[int, np.ndarray | None] = {}
-        with closing((game := self.make_game(key)).env):
-            for call in rules.calls:
-                game.call(call)
-            game.reset(key)
-            while game.acting and length < rules.max_steps:
+
+        def begin(in_a_row: int) -> tuple[Game, dict[int, Observations]]:
+            seed = seeds.after(in_a_row).of(index, step)
+            with self.make_game(seed).closed_on_failure() as game:
+                for call in rules.calls:
+                    game.call(call)
+                game.reset(seed)
+                return game, _observed(game, teams)
+
+        game, observed = failures.retry(begin, index, step)
+        try:
+            while game.acting and step < rules.max_steps:
                 if watch:
                     watch(game.env.render())
-                actions, length = {}, length + 1
-                for agent, seen in game.acting.items():
-                    roster, actors = self.team if agent in own else self.opponent or self.team
+                actions, step = {}, step + 1
+                for agent, obs in observed.items():
+                    roster, actors = teams[agent]
                     policy = roster.policy_of[agent]
-                    obs = roster.encode_to_play(policy, Sight(game, agent, seen))
                     if actors is None:
                         actions[agent] = roster.random_action(policy, obs.get("mask"), rng)
                     else:
@@ -81,22 +95,31 @@ class AgentsEvaluator:
                         noise = codec.noise(rng, 1, 1)[0] if rules.stochastic else None
                         before = memory.get(agent, actors[policy].initial_memory(1))
                         action, _, _, memory[agent] = actors[policy].act(
-                            obs, noise, before, key + length + agent * KEY_STRIDE
+                            obs, noise, before, key + step + agent * KEY_STRIDE
                         )
                         actions[agent] = codec.decode_each(action)[0]
                     totals.setdefault(agent, 0.0)
-                outcome = game.step(actions)
+                self.pulse.beats += 1
+                try:
+                    outcome, observed = game.step(actions), _observed(game, teams)
+                except Exception as error:
+                    game.close(quietly=True)
+                    in_a_row = failures.admit(error, index, step)
+                    game, observed = failures.retry(begin, index, step, in_a_row)
+                    totals, memory, began = {}, {}, step
+                    continue
                 for agent, reward in outcome.rewards.items():
                     totals[agent] = totals.get(agent, 0.0) + reward
                 for agent in outcome.left:
                     memory.pop(agent, None)
-                self.pulse.beats += 1
             if watch:
                 watch(game.env.render())
-            returns = Returns({}, {})
-            for agent, total in sorted(totals.items()):
-                (returns.own if agent in own else returns.others)[agent] = total
-            return [Result(_mean(returns.own), length, not game.acting, returns)]
+        finally:
+            game.close()
+        returns = Returns({}, {})
+        for agent, total in sorted(totals.items()):
+            (returns.own if agent in own else returns.others)[agent] = total
+        return [Result(_mean(returns.own), step - began, not game.acting, returns)]
 
     def figures(self, results: list[Result]) -> dict[str, Any]:
         """Each agent's are over the episodes in which the team played it.
@@ -118,19 +141,22 @@ class AgentsEvaluator:
 
     def record(self, open_video: OpenVideo) -> None:
         """Play the first episode where it can be seen."""
-        make = GameFactory(self.config, render_mode="rgb_array")
+        make: Callable[[int], Game] = GameFactory(self.config, render_mode="rgb_array")
         key = Seeds(self.rules.seed, self.rules.purpose).of(0)
         try:
             game = make(key)
         except UsageError:  # a factory with no such parameter may set the mode itself
-            game = self.make_game(key)
-        with open_video(getattr(game.env, "metadata", {}).get("render_fps")) as watch:
-            replace(self, make_game=lambda key: game).play(range(1), watch)
+            game = (make := self.make_game)(key)
+        with closing(game):
+            fps = getattr(game.env, "metadata", {}).get("render_fps")
+        with open_video(fps) as watch:
+            replace(self, make_game=make, restarts=[]).play(range(1), watch)
 
 
+@contextmanager
 def stored_agents_evaluator(
     stored: StoredPolicy, config: Config, opponent: str | None, rules: Rules, world: World
-) -> AgentsEvaluator:
+) -> Iterator[AgentsEvaluator]:
     """Collective. `opponent` is "random", a run folder or a policy file."""
     is_run = opponent not in (None, "random")
     read = partial(StoredPolicy.read, trust=bool(stored.origin and stored.origin.trust))
@@ -139,21 +165,28 @@ def stored_agents_evaluator(
     def load() -> AgentsEvaluator:
         if opponent is not None and len(stored.agents) < 2:
             raise UsageError("The run has one agent, so there is no seat for an opponent.")
-        if config.env_restarts:
-            raise UsageError("env_restarts is not for a PettingZoo environment. Leave it out.")
         if theirs and not theirs.agents:
             raise UsageError(f"The opponent {opponent} has one agent. Name a run of this game.")
         make, backends = GameFactory(config), SeparateBackends()
-        key = Seeds(rules.seed, rules.purpose).of(0)
-        with closing((game := make(key)).env):
-            game.reset(key)
+        with closing(first_game(make, Seeds(rules.seed, rules.purpose), config)) as game:
             team = _team(game, stored, config, backends)
             other = None if opponent is None else Team(team.roster, None)
             if theirs:
                 other = _team(game, theirs, theirs.members[0].model_spec().config, backends)
-        return AgentsEvaluator(config, make, team, other, rules, world.pulse)
+        return AgentsEvaluator(config, make, team, other, rules, world.pulse, [])
 
-    return world.together(load)
+    evaluator = world.together(load)
+    yield evaluator
+    warn_of_restarts(evaluator.restarts, world)
+
+
+def _observed(game: Game, teams: list[Team]) -> dict[int, Observations]:
+    """By acting agent. `teams` has each agent's."""
+    observed = {}
+    for agent, seen in game.acting.items():
+        roster = teams[agent].roster
+        observed[agent] = roster.encode_to_play(roster.policy_of[agent], Sight(game, agent, seen))
+    return observed
 
 
 def _mean(returns: dict[int, float]) -> float:

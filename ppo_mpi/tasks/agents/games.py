@@ -7,8 +7,8 @@ import math
 import sys
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -25,8 +25,10 @@ from ppo_mpi.tasks.agents.masks import GameMasks
 from ppo_mpi.tasks.agents.openspiel import mend_openspiel
 from ppo_mpi.tasks.gym.checks import as_float
 from ppo_mpi.tasks.gym.factory import EnvFactory, logging_warnings
+from ppo_mpi.tasks.gym.group import Seeds
 from ppo_mpi.tasks.gym.restore import Unsaved
 from ppo_mpi.tasks.gym.wrappers import all_layers, call_env
+from ppo_mpi.tasks.restarts import Failures
 
 # The checks that cost time cover this many of an environment's first steps.
 _CHECKED_STEPS = 200
@@ -51,6 +53,13 @@ class Outcome(NamedTuple):
     left: dict[int, Left]
 
 
+class BadValue(UsageError):
+    """`game` gave a value that cannot be trained on, as a simulator may that has broken down."""
+
+    is_curable = True
+    game: "Game"
+
+
 class Game(ABC):
     """One environment. The episode is over when nobody is `acting`."""
 
@@ -70,7 +79,7 @@ class Game(ABC):
         self.view: Any = None
         # Those that have finished, and that the environment still lists.
         self._finished: set[Any] = set()
-        self._steps = 0
+        self._steps, self._is_closed = 0, False
         # None for a library's game, whose seed and actions are known to decide each episode.
         self.unsaved: Unsaved | None = None
         if not all(type(layer).__module__.startswith(_LIBRARIES) for layer in all_layers(env)):
@@ -118,6 +127,21 @@ class Game(ABC):
         if self.acting and self.masks:
             self.masks.forget()
 
+    def close(self, quietly: bool = False) -> None:
+        """One that has failed may fail to close too, which must not hide the cause."""
+        if not self._is_closed:
+            self._is_closed = True
+            with suppress(Exception) if quietly else nullcontext():
+                self.env.close()
+
+    @contextmanager
+    def closed_on_failure(self) -> Iterator["Game"]:
+        try:
+            yield self
+        except BaseException:
+            self.close(quietly=True)
+            raise
+
     def state_dict(self) -> Any:
         """What the environment last showed, which it cannot be asked for again. None if unknown."""
         acting = [
@@ -149,6 +173,11 @@ class Game(ABC):
     def breach(self, agent: Any, what: str) -> UsageError:
         return UsageError(f"The environment breaks PettingZoo's API: agent {agent!r} {what}.")
 
+    def bad_value(self, agent: Any, what: str) -> BadValue:
+        error = BadValue(*self.breach(agent, what).args)
+        error.game = self
+        return error
+
     def _place(self, agent: Any) -> int:
         if agent not in self._places:
             raise self.breach(agent, "is not in possible_agents. List every agent that can join")
@@ -168,6 +197,9 @@ class Game(ABC):
             self._entry(terminations, agent, "terminations")
             if not terminations[agent]:
                 self._entry(truncations, agent, "truncations")
+        for flags in (terminations, truncations) if self.is_new else ():
+            if (flag := flags.get(agent)) and flag != 1:
+                raise self.breach(agent, f"is terminated or truncated by {flag!r}. Give a bool")
         for key in agent, _ALL:
             if terminations.get(key) or truncations.get(key):
                 return bool(terminations.get(key))
@@ -183,7 +215,7 @@ class Game(ABC):
             except (TypeError, ValueError, RuntimeError):
                 reward = math.nan
             if not math.isfinite(reward):
-                raise self.breach(agent, f"got the reward {given!r}. Give it one finite number")
+                raise self.bad_value(agent, f"got the reward {given!r}. Give it one finite number")
             rewards[self._place(agent)] = reward
         return rewards
 
@@ -326,6 +358,17 @@ class TurnBasedGame(Game):
                 "either may be meant. In each step, set all of `rewards`, zero the mover's "
                 "_cumulative_rewards, and then call _accumulate_rewards",
             )
+
+
+def first_game(make: Callable[[int], Game], seeds: Seeds, config: Config) -> Game:
+    """One that has been reset, to show its agents and spaces."""
+
+    def begin(failures: int) -> Game:
+        with make(seed := seeds.after(failures).of(0)).closed_on_failure() as game:
+            game.reset(seed)
+            return game
+
+    return Failures(config.env_restarts).retry(begin, 0, 0)
 
 
 class GameFactory:

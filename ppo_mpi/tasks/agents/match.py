@@ -15,7 +15,7 @@ LIVE = -1
 AGAINST_POOL = "return_against_pool"
 # For each acting agent, the environment's action and its encoded row.
 Chosen = dict[int, tuple[Any, list[float]]]
-_SAVED = "number", "players", "memory", "length", "earned", "info"
+_SAVED = "number", "failures", "players", "memory", "length", "earned", "info"
 
 
 def return_column(agent: str) -> str:
@@ -29,8 +29,8 @@ class Match:
         self.game, self.index, self._roster, self._seeds = game, index, roster, seeds
         # Each agent's, numbered by the game's position in its shard.
         self.tracks = range(position * len(roster.names), (position + 1) * len(roster.names))
-        # The number that seeds the episode, and who plays each agent in it.
-        self.number = 0
+        # The number and the failures in a row that seed the episode, and who plays each agent.
+        self.number = self.failures = 0
         self.players: list[int] = []
         self.earned: dict[int, float] = {}
         self.memory: dict[int, np.ndarray] = {}
@@ -41,11 +41,11 @@ class Match:
         self._actions: list[tuple[float, ...]] = []
         self._calls: list[tuple[int, Call]] = []
 
-    def begin(self, number: int, players: list[int]) -> None:
-        self.number, self.players, self.length = number, players, 0
+    def begin(self, number: int, players: list[int], failures: int) -> None:
+        self.number, self.failures, self.players, self.length = number, failures, players, 0
         self.earned, self.memory, self.info, self._actions = {}, {}, {}, []
         self._calls = [(-1, call) for _, call in self._calls]
-        self.game.reset(self._seeds.of(self.index, number))
+        self.game.reset(self._seeds.after(failures).of(self.index, number))
 
     def step(self, moves: Chosen) -> Outcome:
         if self.length < KEPT_ACTIONS:
@@ -95,7 +95,7 @@ class Match:
             unsaved.rewind(state["unsaved"])
 
         def arrives() -> bool:
-            self.begin(state["number"], state["players"])
+            self.begin(state["number"], state["players"], state.get("failures", 0))
             for row in state["actions"]:
                 while calls and calls[0][0] <= self.length:
                     self.call(calls.pop(0)[1])

@@ -129,7 +129,7 @@ class Roster:
                 late = f"has info[{MASK_KEY!r}], which no agent had at the reset"
                 raise _breach(sight, f"{late}. Put its mask into its observation")
         if fault := codecs.fault_in(obs):
-            raise _breach(sights[fault[0]], f"was given {fault[1]}")
+            raise _bad_value(sights[fault[0]], f"was given {fault[1]}")
         return obs
 
     def _whole(self, sight: Sight) -> Any:
@@ -142,7 +142,9 @@ class Roster:
     def _check(self, sight: Sight, acts: bool) -> None:
         space, skips_bounds = self.spaces[sight.agent][0], not (acts and self._checks_bounds)
         if fault := inspect_observation(sight.seen.obs, space, (), skips_bounds):
-            raise _breach(sight, f"was given an observation that does not fit its space: {fault}")
+            raise _bad_value(
+                sight, f"was given an observation that does not fit its space: {fault}"
+            )
 
 
 class CentralView:
@@ -257,8 +259,13 @@ class OpponentPool:
 def _mask(sight: Sight, action: ActionCodec) -> np.ndarray:
     game, info = sight.game, sight.seen.info
     if game.masks and MASK_KEY not in info:
-        with game.generators:
-            mask = game.masks.of(game.agents[sight.agent], action)
+        try:
+            with game.generators:
+                mask = game.masks.of(game.agents[sight.agent], action)
+        except UsageError:
+            raise
+        except Exception as error:
+            raise _bad_value(sight, f"has no mask, as asking for it raised {error!r}") from error
     else:
         mask = action.flat_mask(on_host(info.get(MASK_KEY)))
     if len(mask) != action.logits:
@@ -268,6 +275,10 @@ def _mask(sight: Sight, action: ActionCodec) -> np.ndarray:
 
 def _breach(sight: Sight, what: str) -> UsageError:
     return sight.game.breach(sight.game.agents[sight.agent], what)
+
+
+def _bad_value(sight: Sight, what: str) -> UsageError:
+    return sight.game.bad_value(sight.game.agents[sight.agent], what)
 
 
 def _spaces_of(game: Game, agent: Any) -> tuple[Space, Space]:

@@ -25,7 +25,7 @@ from ppo_mpi.parallel.world import World
 from ppo_mpi.tasks.actor_critics import ActorCriticTask
 from ppo_mpi.tasks.agents.collector import AgentsCollector, Table
 from ppo_mpi.tasks.agents.evaluator import AgentsEvaluator, Team
-from ppo_mpi.tasks.agents.games import Game, GameFactory
+from ppo_mpi.tasks.agents.games import Game, GameFactory, first_game
 from ppo_mpi.tasks.agents.match import AGAINST_POOL, return_column
 from ppo_mpi.tasks.agents.roster import OpponentPool, Roster, SeparateBackends
 from ppo_mpi.tasks.agents.trial import try_seeding
@@ -43,11 +43,11 @@ class AgentsTask(ActorCriticTask):
 
     def __init__(self, config: Config, state: RunState, world: World) -> None:
         super().__init__(config, state, world)
-        self._make, seed = GameFactory(config), Seeds(config.seed, "spaces").of(0)
+        self._make, seeds = GameFactory(config), Seeds(config.seed, "spaces")
         made: list[Game] = []
-        grown = typical_growth(lambda: made.append(self._make(seed)), 1)
-        with closing((game := made.pop()).env):
-            game.reset(seed)
+        grown = typical_growth(lambda: made.append(self._make(seeds.of(0))), 1)
+        game = first_game(lambda seed: made.pop() if made else self._make(seed), seeds, config)
+        with closing(game):
             self._roster = roster = Roster(game, replace(config, vector="pettingzoo"))
         # In one step of a turn-based game, only one agent moves.
         self._movers = 1 if game.is_turn_based else len(roster.names)
@@ -63,7 +63,7 @@ class AgentsTask(ActorCriticTask):
         self.check_memory(state.plan)
         is_tried = config.check_env == "always" or (config.check_env == "auto" and game.unsaved)
         if is_tried and world.is_root and not state.iteration:
-            try_seeding(self._viewed_game, roster, seed, config.check_env == "auto")
+            try_seeding(self._viewed_game, roster, seeds.of(0), config.check_env == "auto")
         # Each trial builds a network, so policies with equal spaces share one.
         kinds = {repr(roster.spaces[agent]): p for agent, p in enumerate(roster.policy_of)}
         choices = [choose_backend(roster.specs[policy]) for policy in kinds.values()]
@@ -77,13 +77,13 @@ class AgentsTask(ActorCriticTask):
         self._pool = OpponentPool(config.pool_size, self._backend)
         table = Table(
             *(config, state, roster, self._backends, self._hooks, self._pool),
-            *(self._viewed_game, world.pulse),
+            *(self._viewed_game, world.pulse, self._restarts.append),
         )
         self.collectors = [
             AgentsCollector(table, shard) for shard in world.shards_of(config.shards)
         ]
-        team, pulse = Team(roster, self._backends), world.pulse
-        self._evaluator = AgentsEvaluator(config, self._make, team, None, self._rules, pulse)
+        team, rest = Team(roster, self._backends), (self._rules, world.pulse, self._restarts)
+        self._evaluator = AgentsEvaluator(config, self._make, team, None, *rest)
         self._is_contest = False
         kind = "turn-based" if game.is_turn_based else "parallel"
         policies = (f"policy {name} for {n} agent{'s' * (n > 1)}" for name, n in counts.items())
@@ -120,20 +120,22 @@ class AgentsTask(ActorCriticTask):
         if self._is_contest and not state.plan.eval_every:
             state.best_return = None  # so the latest policy is the best
         figures = state.episodes.figures(columns)
-        return {name: figures[name] for name in columns}
+        return {name: figures[name] for name in columns} | super().end_iteration(report)
 
     def state_dict(self) -> dict[str, Any]:
-        pool = self._pool.state_dict()
-        return {"agents": self._roster.names, "pool": pool, "is_contest": self._is_contest}
+        own = {"agents": self._roster.names, "pool": self._pool.state_dict()}
+        return super().state_dict() | own | {"is_contest": self._is_contest}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._world.together(lambda: self._check_agents(state.get("agents")))
+        super().load_state_dict(state)
         self._pool.load_state_dict(state["pool"])
         self._is_contest = state.get("is_contest", bool(self.config.self_play))
 
     def close(self) -> None:
+        has_failed = any(collector.failures.has_given_up for collector in self.collectors)
         for collector in self.collectors:
-            collector.close()
+            collector.close(quietly=has_failed)
 
     def _warn_of_scales(self) -> None:
         for policy, (scales, latest) in self.collectors[0].scales.items():

@@ -1,7 +1,7 @@
 """Play one seed in spare games, to see whether it repeats, and whether the games share state."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from itertools import count, islice
 from time import perf_counter
 from typing import Any
@@ -20,7 +20,7 @@ _TOO_SLOW = 0.1
 
 def try_seeding(make: Callable[[int], Game], roster: Roster, seed: int, is_hurried: bool) -> None:
     def course() -> Iterator[Any]:
-        made.enter_context(closing((game := make(seed)).env))
+        made.callback((game := make(seed)).close, quietly=True)
         return _course(game, roster, seed)
 
     with ExitStack() as made:
