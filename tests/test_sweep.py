@@ -69,6 +69,27 @@ def test_a_sweep_that_is_killed_halfway_and_run_again_equals_its_runs_made_one_b
             assert resumed_at == ([2] if seed == 2 else [])
 
 
+# As a run with ranks of its own does, it leaves as soon as its first child is dead.
+HASTY = """
+import psutil, subprocess, threading, time
+from ppo_mpi.parallel.process import end_now
+
+children = [subprocess.Popen(["sleep", "30"]) for _ in range(3)]
+print(*(child.pid for child in children), file=open("workers", "w"), flush=True)
+kill = psutil.Process.kill
+psutil.Process.kill = lambda self: (kill(self), time.sleep(0.2))
+threading.Thread(target=end_now, daemon=True).start()
+while all(child.poll() is None for child in children):
+    time.sleep(0.01)
+"""
+
+
+def test_a_run_that_is_being_ended_does_not_leave_before_its_workers_are_gone():
+    with started("-c", HASTY) as process:
+        process.wait(20)
+        wait_until(lambda: all_gone(workers()), 5)
+
+
 def test_ranks_share_the_points_and_one_that_fails_does_not_end_the_sweep():
     grid = "env=No/Such-v0,CartPole-v1,Acrobot-v1"
     result = command("sweep", "--grid", grid, "--out", "s", *tiny_flags(), ranks=2, status=1)

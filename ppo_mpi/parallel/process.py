@@ -1,5 +1,6 @@
 """This process: the launcher that started it, its cores and threads, and its children."""
 
+import atexit
 import ctypes
 import os
 import re
@@ -165,6 +166,8 @@ def end_family(pid: int) -> None:
 
 def end_now() -> NoReturn:
     """With the workers that its environments started."""
+    # The main thread may see a child die and leave, before another thread has killed the rest.
+    atexit.register(threading.Event().wait)
     end_family(os.getpid())
     os._exit(1)
 
