@@ -26,6 +26,7 @@ _AS_HERE: dict[str, Any] = {
     **{"use_sde": False, "stats_window_size": 100, "clip_reward": 10, "epsilon": 1e-8},
     **{"enable_critic_lstm": True, "shared_lstm": False, "n_lstm_layers": 1},
     **{"noop_max": 30, "frame_skip": 4, "screen_size": 84, "net_arch": []},
+    **{"share_features_extractor": True, "normalize_images": True},
 }
 _POLICIES = ("mlp", "cnn", "multiinput")
 # Stable-Baselines3's defaults, where they differ from ours.
@@ -181,6 +182,8 @@ class _Translation:
         if kind.startswith("cnn"):
             options["encoder"] = "nature"
             settings.pop("activation_fn", None)  # of net_arch, the layers after the encoder
+        if kind == "mlp":  # its extractor only flattens, so sharing it changes nothing
+            settings.pop("share_features_extractor", None)
         if "activation_fn" in settings:
             self._activation(str(settings.pop("activation_fn")))
         if "net_arch" in settings and not kind.startswith("cnn"):

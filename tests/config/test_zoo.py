@@ -51,6 +51,12 @@ def read(text, name="zoo.yml", **flags):
     return options, " ".join(warnings)
 
 
+@pytest.mark.parametrize("key", ["share_features_extractor=False", "normalize_images=True"])
+def test_a_key_that_changes_nothing_is_not_refused(key):
+    entry = "CartPole-v1:\n  policy: MlpPolicy\n"
+    assert read(f"{entry}  policy_kwargs: dict({key})") == read(entry)
+
+
 def test_an_entry_is_translated():
     options, _ = read(FILE, env="Pendulum-v1")
     assert options == {
