@@ -18,6 +18,8 @@ FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 DECLARE = "Set metadata['autoreset_mode'] to what it does: NextStep, SameStep or Disabled."
 # To find the mode: the resets that show how episodes begin, and the endings or steps to wait for.
 _RESETS, _ENDINGS, _STEPS = 16, 8, 2048
+# While they fit either mode, it waits for this many endings.
+_MOST_ENDINGS = 64
 
 
 class Autoreset:
@@ -70,16 +72,18 @@ def observed_mode(env: Any, codecs: Codecs, checks: Any) -> AutoresetMode | None
         return np.hstack([array.reshape(count, -1) for array in obs.values()], dtype=np.float32)
 
     batch, info = on_host(checks.reset(env, 0, (count,)))
-    low = high = rows(batch)[0]
+    starts = rows(batch)
     for seed in range(_RESETS):
         batch, info = on_host(env.reset(seed=seed * count))
-        low, high = np.minimum(low, rows(batch).min(0)), np.maximum(high, rows(batch).max(0))
+        starts = np.vstack([starts, rows(batch)])
+    low, high = starts.min(0), starts.max(0)
 
     def could_begin(batch: Any) -> np.ndarray:
         return (abs(rows(batch) - (low + high) / 2) <= high - low + 1e-6 * abs(high)).all(axis=1)
 
     ask_masks, seen = action_masks_of(env), []
     ended, began, ends = np.zeros(count, bool), could_begin(batch), [[0] for _ in range(count)]
+    last, moved, distances = rows(batch), np.zeros(count), []
     for step in range(1, _STEPS):
         obs = codecs.observation.encode_batch(batch, count)
         masks = codecs.action.batch_masks(ask_masks() if ask_masks else info.get(MASK_KEY), count)
@@ -91,19 +95,31 @@ def observed_mode(env: Any, codecs: Codecs, checks: Any) -> AutoresetMode | None
         if done.any() and any(key in info for key in FINAL_KEYS):
             return AutoresetMode.SAME_STEP
         seen += np.stack([began, begins, np.not_equal(reward, 0), done], 1)[ended].tolist()
+        moves, to_start = (abs(to - last).sum(1) for to in (rows(batch), rng.choice(starts)))
+        distances += np.stack([moved, moves, to_start], 1)[ended].tolist()
         for position in done.nonzero()[0]:
             ends[position].append(step)
-        if len(seen) >= _ENDINGS * count:
+        is_enough = len(seen) >= _ENDINGS * count and ended.any()
+        if is_enough and (len(seen) >= _MOST_ENDINGS or _verdict(seen, ends)):
             break
-        ended, began = done, begins
-    return _verdict(np.mean(seen, axis=0), [np.diff(own) for own in ends]) if seen else None
+        ended, began, last, moved = done, begins, rows(batch), moves
+    return (_verdict(seen, ends) or _mode_by_jump(distances)) if seen else None
 
 
-def _verdict(shares: np.ndarray, lengths: list[np.ndarray]) -> AutoresetMode:
-    """`lengths` has each environment's steps from one ending to the next."""
+def _mode_by_jump(distances: list[list[float]]) -> AutoresetMode:
+    """Where episodes begin anywhere, a reset still shows as a jump of the observation."""
+    # From an ending's observation: to the one before, to the one after, and to any first one.
+    before, after, to_start = np.mean(distances, axis=0)
+    has_jumped = len(distances) >= _ENDINGS and 0 < 2 * after < min(before, to_start)
+    return AutoresetMode.SAME_STEP if has_jumped else AutoresetMode.NEXT_STEP
+
+
+def _verdict(seen: list[list[bool]], steps_of_ends: list[list[int]]) -> AutoresetMode | None:
+    """None if what was seen fits both NextStep and SameStep."""
+    lengths = [np.diff(own) for own in steps_of_ends]
     # Of the endings: those whose observation could begin an episode, those whose next one could,
     # those whose next step pays, and those whose next step ends again.
-    at_end, after, pays, ends = shares
+    at_end, after, pays, ends = np.mean(seen, axis=0)
     if after - at_end > 0.5 and not ends:
         return AutoresetMode.NEXT_STEP
     if ends == 1 and any(own[0] > 1 for own in lengths if len(own)):
@@ -111,7 +127,7 @@ def _verdict(shares: np.ndarray, lengths: list[np.ndarray]) -> AutoresetMode:
     # A step that is spent on a reset would make every episode but the first seem longer.
     are_regular = all(len(own) > 1 and len(set(own)) == 1 for own in lengths)
     is_same_step = at_end - after > 0.5 or pays or ends or are_regular
-    return AutoresetMode.SAME_STEP if is_same_step else AutoresetMode.NEXT_STEP
+    return AutoresetMode.SAME_STEP if is_same_step else None
 
 
 def _step_ended_workers(env: Any, ended: list[int]) -> tuple[Any, Mapping[str, Any]]:

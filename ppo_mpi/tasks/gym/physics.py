@@ -1,6 +1,7 @@
 """What MuJoCo's environments get wrong in silence: motors with no range, and diverging."""
 
 import sys
+from itertools import chain
 from typing import Any
 
 import gymnasium as gym
@@ -15,10 +16,11 @@ _MOST_IN_A_ROW = 100
 
 
 def simulation_of(env: Any) -> Any:
-    """Its MjData, if it has one."""
+    """Its MjData, if it has one, or holds an environment that has."""
     kind = getattr(sys.modules.get("mujoco"), "MjData", None)
     held = vars(env.unwrapped).values() if kind else ()
-    return next((value for value in held if type(value) is kind), None)
+    inner = [vars(value.unwrapped).values() for value in held if isinstance(value, gym.Env)]
+    return next((value for value in chain(held, *inner) if type(value) is kind), None)
 
 
 def check_motors(env: Any, data: Any) -> None:

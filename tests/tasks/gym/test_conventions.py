@@ -60,6 +60,35 @@ def test_the_autoreset_mode_is_found_out(env, capsys):
     assert "warning" not in capsys.readouterr().err
 
 
+class Roaming(Undeclared):
+    """Episodes begin anywhere, and last two to four steps. Each step moves a little."""
+
+    def reset(self, *, seed=None, options=None):
+        VectorEnv.reset(self, seed=seed)
+        self.place = np.zeros((self.num_envs, 1), np.float32)
+        self.limit = np.zeros(self.num_envs)
+        self.begin(self.time >= 0)
+        return self.place.copy(), {}
+
+    def begin(self, rows):
+        self.place[rows] = self.np_random.uniform(-9, 9, (rows.sum(), 1))
+        self.time[rows], self.limit[rows] = 0, self.np_random.integers(2, 5, rows.sum())
+
+    def step(self, actions):
+        self.time += 1
+        self.place += 0.1
+        ended, info = self.time == self.limit, {"length": self.time.copy()}
+        self.begin(ended if self.does == "SameStep" else self.time > self.limit)
+        return self.place.copy(), 1.0 * ended, ended, ended & False, info
+
+
+@pytest.mark.parametrize("does", ["SameStep", "NextStep"])
+def test_the_mode_is_found_out_where_episodes_begin_anywhere(does):
+    tiny("run", env=partial(Roaming, does=does), info_keys=["length"], total_steps=128).fit()
+    last = rows("run", "metrics")[-1]
+    assert last["episode_length"] == pytest.approx(last["length"])
+
+
 def tensors(result):
     obs, *numbers, info = result
     return torch.tensor(obs, requires_grad=True), *map(torch.as_tensor, numbers), info
@@ -148,7 +177,23 @@ class Bursting(MujocoEnv):
         return self.data.qpos.copy(), reward, False, self.time == 9, {}
 
 
-@pytest.mark.parametrize("env", [Bursting, vector_of(Bursting)], ids=["single", "vector"])
+class Holding(gym.Env):
+    """It steps another environment, of which it is no wrapper."""
+
+    def __init__(self):
+        self.inner = inner = Bursting()
+        self.observation_space, self.action_space = inner.observation_space, inner.action_space
+
+    def reset(self, *, seed=None, options=None):
+        return self.inner.reset(seed=seed)
+
+    def step(self, action):
+        return self.inner.step(action)
+
+
+@pytest.mark.parametrize(
+    "env", [Bursting, vector_of(Bursting), Holding], ids=["single", "vector", "held"]
+)
 def test_a_step_in_which_mujoco_diverges_is_dropped_and_ends_its_episode(env):
     def goal(batch, outputs):
         return {"goal": batch["target"]}
