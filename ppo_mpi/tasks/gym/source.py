@@ -358,6 +358,8 @@ class SeedTrial:
 
 def _choose_vector(asked: str, factory: EnvFactory) -> str:
     """Only training compiles, and it does so on top of a source of single environments."""
+    if asked == "pettingzoo":
+        raise UsageError("vector=pettingzoo, but the environment has a single agent. Leave it out.")
     if asked in ("auto", "compiled"):
         asked = "native" if factory.makes_vectors else "sync"
     if asked == "sync" and factory.makes_vectors:

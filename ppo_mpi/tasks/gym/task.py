@@ -14,7 +14,7 @@ from ppo_mpi.config.options import Config
 from ppo_mpi.config.plan import plan_for
 from ppo_mpi.config.resolve import check_sizes
 from ppo_mpi.config.sb3_model import Sb3Model
-from ppo_mpi.errors import UsageError, spelled
+from ppo_mpi.errors import spelled
 from ppo_mpi.learn.rollout import Collector, Report, envs_of
 from ppo_mpi.learn.state import RunState
 from ppo_mpi.nets.backend import Actor
@@ -103,7 +103,7 @@ class EnvTask(ActorCriticTask):
     def _build(self) -> None:
         config, state, world, source = self.config, self._state, self._world, self._source
         check_sizes(config, state.plan, movers=1, is_new=not state.iteration)
-        _check_options(config)
+        check_kind(config, "one agent")
         if source.factory and source.factory.is_borrowed:
             check_borrowing(config)
         self._footprints[""] = Footprint(config, source.codecs)
@@ -206,9 +206,3 @@ class EnvTask(ActorCriticTask):
         if has_played and checks.steps:
             has_none = has_none or "lives" not in checks.info_keys
         check_effects(self.config, episodic_life=("info['lives']", not has_none))
-
-
-def _check_options(config: Config) -> None:
-    check_kind(config, "one agent")
-    if config.vector == "pettingzoo":
-        raise UsageError("vector=pettingzoo, but the environment has a single agent. Leave it out.")

@@ -208,3 +208,8 @@ def test_a_step_in_which_mujoco_diverges_is_dropped_and_ends_its_episode(env):
 def test_a_motor_with_no_control_range_is_refused_by_name():
     with pytest.raises(UsageError, match="'push' has no ctrlrange"):
         tiny("run", env=partial(Bursting, "")).fit()
+
+
+def test_one_agent_cannot_be_stepped_as_a_game():
+    with pytest.raises(UsageError, match="has a single agent"):
+        tiny("run", vector="pettingzoo").fit()
