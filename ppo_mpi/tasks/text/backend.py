@@ -42,7 +42,7 @@ def load_models(
 
     The model's weights come last, so that no refusal waits for their download.
     """
-    source = hub.Source("lm", str(config.lm), config.trust_remote_code, config.text_rules > 1)
+    source = hub.Source("lm", str(config.lm), config.trust_remote_code, config.text_rules)
     context = hub.context_length(hub.load_config(source))
     tokenizer = hub.load_tokenizer(source)
     encoded = encode_prompts(prompts, tokenizer, config, context, pulse)

@@ -34,8 +34,9 @@ class Source(NamedTuple):
     option: str
     name: str
     trust_remote_code: bool = False
-    # Whether an adapter on one of two tied layers leaves the other as it is.
-    unties: bool = True
+    # Under text_rules 1, an adapter on one of two tied layers changes both, and one that lies
+    # beside its model's weights stays unmerged and frozen. Stored checkpoints depend on that.
+    rules: int = 2
 
     def __str__(self) -> str:
         return f"{self.option}={self.name!r}"
@@ -103,6 +104,8 @@ def load_config(source: Source) -> Any:
 
 def load_model(auto_class: str, source: Source) -> Any:
     """In float32, with dropout off. An adapter is merged into the model that it was made for."""
+    if source.rules == 1 and source.holds_adapter and not _base(source):
+        return _load(auto_class, source, dtype=torch.float32).eval()
     model, missing = _assembled(auto_class, source, load_config(source))
     if missing:
         raise UsageError(
@@ -181,7 +184,7 @@ def _merged(model: Any, source: Source, shapes: Mapping[str, torch.Size]) -> Any
         adapted = peft.PeftModel.from_pretrained(model, source.path, config=settings)
         # A weight may serve two layers, as tied embeddings do, and an adapter changes only its own.
         for layer in (it.get_base_layer() for it in adapted.modules() if hasattr(it, "base_layer")):
-            if source.unties and isinstance(getattr(layer, "weight", None), nn.Parameter):
+            if source.rules > 1 and isinstance(getattr(layer, "weight", None), nn.Parameter):
                 layer.weight = nn.Parameter(layer.weight.detach().clone())
         model = adapted.merge_and_unload().requires_grad_(True)
     head = model.get_output_embeddings()

@@ -69,6 +69,14 @@ def test_a_folder_with_a_model_and_an_adapter_trains_on_from_both(lora_rank):
     assert not Path("run/model/adapter").exists()
 
 
+def test_under_the_released_rules_such_a_folder_keeps_the_frozen_layout_of_its_checkpoints():
+    expected = adapter()
+    shutil.copytree("base", "adapter", dirs_exist_ok=True)
+    model = hub.load_model("AutoModelForCausalLM", hub.Source("lm", "adapter", rules=1))
+    assert not any(parameter.requires_grad for parameter in model.parameters())
+    torch.testing.assert_close(model(TOKENS).logits, expected, atol=1e-4, rtol=0)
+
+
 def test_an_adapter_beside_a_config_with_no_weights_takes_those_of_its_base():
     expected = adapter()
     shutil.copy("base/config.json", "adapter")
