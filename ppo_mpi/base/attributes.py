@@ -29,7 +29,14 @@ import numpy as np
 
 from ppo_mpi.base.encoding import Unstorable, same_values
 from ppo_mpi.base.generators import KINDS, set_state, state_of
-from ppo_mpi.base.objects import class_name, defined_class, is_record, packed, unpacked
+from ppo_mpi.base.objects import (
+    attributes_of,
+    class_name,
+    defined_class,
+    is_record,
+    packed,
+    unpacked,
+)
 
 # By id: what an object holds. See `_content`.
 Contents = dict[int, Any]
@@ -205,9 +212,7 @@ class Attributes:
                 return {"cell_contents": value.cell_contents}
             return {}
         if self._is_instance(value):
-            state: Any = object.__getstate__(value)
-            own, slots = state if isinstance(state, tuple) else (state, None)
-            return (own or {}) | (slots or {})
+            return attributes_of(value)
         return _numbers(value)
 
 

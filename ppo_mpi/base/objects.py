@@ -110,9 +110,7 @@ def _packed(value: Any, stand_ins: list[StandIn]) -> Any:
     if kind in (list, tuple):
         return kind(map(inner, value))
     if is_record(kind):
-        state: Any = object.__getstate__(value)
-        own, slots = state if isinstance(state, tuple) else (state, None)
-        return {_KIND: class_name(kind), "attributes": inner((own or {}) | (slots or {}))}
+        return {_KIND: class_name(kind), "attributes": inner(attributes_of(value))}
     return value
 
 
@@ -147,6 +145,17 @@ def is_record(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     is_own = not file.startswith(_LIBRARIES) if file else kind.__module__ == "__main__"
     return is_own or is_dataclass(kind)
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Those in its dict and in its slots, past any `__getstate__` of its own."""
+    state: Any = object.__getstate__(value)
+    own, slots = state if isinstance(state, tuple) else (state, None)
+    return (own or {}) | (slots or {})
+
+
+def saves_itself(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
 def class_name(kind: type) -> str:

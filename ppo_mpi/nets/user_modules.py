@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from ppo_mpi.base.encoding import Unstorable, encode, storable_copy
-from ppo_mpi.base.objects import packed, unpacked
+from ppo_mpi.base.objects import packed, saves_itself, unpacked
 from ppo_mpi.base.streams import borrowed_global_generators, derived_seed
 from ppo_mpi.base.trees import tree_map
 from ppo_mpi.config.literals import split_call
@@ -87,8 +87,7 @@ def _is_module(thing: Any) -> bool:
 
 
 def _is_other_with_state(thing: Any) -> bool:
-    has_state = hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
-    return has_state and not _is_module(thing)
+    return saves_itself(thing) and not _is_module(thing)
 
 
 def _behind_hooks(config: Config, is_wanted: Callable[[Any], bool]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ import numpy as np
 from ppo_mpi.base.encoding import Arrays, Unstorable, encode, same_values
 from ppo_mpi.base.files import BEST_POLICY, POLICY
 from ppo_mpi.base.messages import log
-from ppo_mpi.base.objects import packed, unpacked, with_known_classes
+from ppo_mpi.base.objects import packed, saves_itself, unpacked, with_known_classes
 from ppo_mpi.config.files import storable
 from ppo_mpi.config.options import Config
 from ppo_mpi.config.plan import most_steps_ahead
@@ -66,8 +66,7 @@ class Saver:
         self._start, self._state, self._world = start, state, world
         self._task, self._learners = task, learners
         owner = getattr(callback, "__self__", callback)
-        has_state = hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")
-        self._callback: Any = owner if has_state else None
+        self._callback: Any = owner if saves_itself(owner) else None
         self.folder: RunFolder | None = None
         self.checkpoint_iteration = state.iteration if start.checkpoint else None
         self.policy_grad_steps = start.policy_grad_steps

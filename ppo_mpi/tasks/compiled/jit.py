@@ -5,7 +5,6 @@ import dis
 import enum
 import hashlib
 import linecache
-import random
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -21,6 +20,7 @@ from numba import types
 from numba.core.typing.templates import builtin_registry
 from numba.extending import is_jitted
 
+from ppo_mpi.base import generators
 from ppo_mpi.errors import UsageError
 from ppo_mpi.kernels.compiler import CodeFile, cache_folder
 from ppo_mpi.tasks.compiled import kernel, marks
@@ -36,7 +36,6 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _LIBRARIES = {"numpy", "numba", *sys.stdlib_module_names}
 _PLAIN = type(None), bool, int, float, complex, str, bytes, np.generic, np.dtype, enum.Enum
 _SHAPING = "fastmath", "error_model", "parallel"
-_GENERATORS = np.random.RandomState, np.random.Generator, random.Random
 
 
 class CompiledLoop:
@@ -305,4 +304,4 @@ def _is_overloaded(function: FunctionType) -> bool:
 
 
 def _is_global_generator(value: Any) -> bool:
-    return isinstance(getattr(value, "__self__", value), _GENERATORS)
+    return isinstance(getattr(value, "__self__", value), generators.KINDS)

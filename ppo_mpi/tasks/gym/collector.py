@@ -243,17 +243,10 @@ class EnvCollector:
         whole = parts[0] | {"failures": [f for part in parts for f in part.get("failures", ())]}
         for name in whole.keys() & _BY_ENV:
             whole[name] = _interleaved([part[name] for part in parts])
-        for position, reason in self._restore(whole).items():
+        for position, reason in self.envs.load_state_dict(whole).items():
             log.warning(NOT_RESTORED.format(reason))
-            self._forget(position)
-
-    def _restore(self, envs: dict[str, Any]) -> dict[int, str]:
-        """Returns the positions that begin a new episode instead, each with the reason."""
-        return self.envs.load_state_dict(envs)
-
-    def _forget(self, envs: int | slice) -> None:
-        for array in self._carried.values():
-            array[envs] = 0
+            for array in self._carried.values():
+                array[position] = 0
 
     def _resize(self, indices: list[int]) -> None:
         if indices == self.envs.indices:
