@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 from ppo_mpi import Trainer, UsageError, load_policy
 from ppo_mpi.errors import TrainingError
 from tests.support import seams
-from tests.support.runs import assert_same_run, rows, summary, tiny, wait_for_all
+from tests.support.runs import assert_same_run, rows, summary, then_stop, tiny, wait_for_all
 
 
 def weights(out, **options):
@@ -99,12 +99,6 @@ def resize(trainer, epoch, total_step):
         trainer.set_params(batch_size=15)
 
 
-def resize_then_stop(trainer, epoch, total_step):
-    resize(trainer, epoch, total_step)
-    if epoch == 2:
-        trainer.stop()
-
-
 @pytest.mark.mpi(min_size=3, max_size=3)
 @pytest.mark.parametrize("seam", SEAMS)
 def test_a_seam_keeps_its_bits_from_three_ranks_over_a_resize_to_one(seam, comm, shared_path):
@@ -112,7 +106,7 @@ def test_a_seam_keeps_its_bits_from_three_ranks_over_a_resize_to_one(seam, comm,
 
     parts = shared_path / "parts"
     # A hook's weights are rank 0's, whatever the other ranks drew.
-    tiny(parts, comm=comm, **SMALL | fresh(seam, comm.rank)).fit(resize_then_stop)
+    tiny(parts, comm=comm, **SMALL | fresh(seam, comm.rank)).fit(then_stop(resize, 2))
     if comm.rank == 0:
         assert summary(parts)["status"] == "stopped"
         tiny(parts, comm=MPI.COMM_SELF, resume=parts, **SMALL | fresh(seam, 99)).fit()
@@ -147,7 +141,7 @@ def test_all_seams_together_resume_exactly_with_masks_and_images(more):
         return SMALL | merged | more | {"env_kwargs": SMALL["env_kwargs"] | {"image": True}}
 
     tiny("whole", **options()).fit(resize)
-    tiny("parts", **options()).fit(resize_then_stop)
+    tiny("parts", **options()).fit(then_stop(resize, 2))
     tiny("parts", resume="parts", **options(seed=5)).fit()
     assert_same_run("whole", "parts")
 
@@ -161,7 +155,7 @@ def test_a_hook_s_own_weights_train_through_extra_loss_and_its_frozen_ones_do_no
 
 
 def test_a_resume_without_the_hook_s_module_is_refused():
-    tiny("run", **SMALL | fresh("frozen hook")).fit(resize_then_stop)
+    tiny("run", **SMALL | fresh("frozen hook")).fit(then_stop(resize, 2))
     other = seams.Novelty()
     other.target = torch.nn.Linear(2, 5)
     with pytest.raises(UsageError, match="saved state of extra_reward does not fit"):

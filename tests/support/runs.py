@@ -36,6 +36,17 @@ def tiny_flags(**options):
     return flags
 
 
+def then_stop(callback, last_epoch):
+    """The callback, with a request to stop in that epoch."""
+
+    def stopping(trainer, epoch, total_step):
+        callback(trainer, epoch, total_step)
+        if epoch == last_epoch:
+            trainer.stop()
+
+    return stopping
+
+
 @contextmanager
 def heard(tell):
     """Each message of the package's logger goes to `tell` too."""

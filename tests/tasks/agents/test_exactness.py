@@ -6,7 +6,7 @@ import pytest
 from ppo_mpi import Trainer
 from ppo_mpi.run.checkpoints import read_latest
 from tests.support.games import Meadow, Nim, Windy
-from tests.support.runs import assert_same_run, rows, summary, tiny, wait_for_all
+from tests.support.runs import assert_same_run, rows, summary, then_stop, tiny, wait_for_all
 
 SMALL = {"num_envs": 5, "shards": 3, "rollout_steps": 5, "batch_size": 8, "epochs": 1}
 SMALL |= {"total_steps": 150, "normalize_obs": True, "normalize_reward": True}
@@ -29,12 +29,6 @@ def steer(trainer, epoch, total_step):
         trainer.set_params(num_envs=6)
 
 
-def steer_then_stop(trainer, epoch, total_step):
-    steer(trainer, epoch, total_step)
-    if epoch == 3:
-        trainer.stop()
-
-
 @pytest.mark.mpi(min_size=3, max_size=3)
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_run_keeps_its_bits_over_rank_counts_resizes_and_a_resume_in_mid_game(
@@ -43,7 +37,7 @@ def test_a_run_keeps_its_bits_over_rank_counts_resizes_and_a_resume_in_mid_game(
     from mpi4py import MPI
 
     options, parts = SMALL | KINDS[kind], shared_path / "parts"
-    tiny(parts, comm=comm, **options).fit(steer_then_stop)
+    tiny(parts, comm=comm, **options).fit(then_stop(steer, 3))
     if comm.rank == 0:
         assert summary(parts)["status"] == "stopped"
         tiny(parts, comm=MPI.COMM_SELF, resume=parts, **options).fit(steer)

@@ -13,7 +13,7 @@ from pettingzoo.utils import conversions, wrappers
 
 from ppo_mpi import Trainer, UsageError
 from tests.support.games import Meadow, Nim, Windy
-from tests.support.runs import assert_same_run, rows, tiny
+from tests.support.runs import assert_same_run, rows, then_stop, tiny
 
 # Rollouts end in mid-game, and several games pass before the stop.
 SMALL = {"num_envs": 2, "rollout_steps": 9, "batch_size": 8, "epochs": 1, "total_steps": 90}
@@ -109,16 +109,11 @@ def test_a_run_repeats_and_resumes_exactly(env, capsys):
         if epoch == 1:
             trainer.set_params(num_envs=3)
 
-    def grow_then_stop(trainer, epoch, total_step):
-        grow(trainer, epoch, total_step)
-        if epoch == 3:
-            trainer.stop()
-
     options = SMALL | {"env": env, "eval_every": 45, "eval_episodes": 2, "total_steps": 126}
     tiny("whole", **options).fit(grow)
     np.random.seed(1)
     random.seed(1)
-    tiny("parts", **options).fit(grow_then_stop)
+    tiny("parts", **options).fit(then_stop(grow, 3))
     Trainer(env, resume="parts").fit()
     assert_same_run("whole", "parts")
     assert np.random.rand() == np.random.RandomState(1).rand()
