@@ -119,7 +119,7 @@ class Definitions(NamedTuple):
     def here(cls, options: dict[str, Any], parcels: Parcels) -> "Definitions":
         registry = getattr(sys.modules.get("gymnasium"), "registry", {})
         specs, packages, names = [], set(), list(_names_in_main(list(options.values())))
-        for spec in registry.values():
+        for spec in list(registry.values()):  # packing one may import a module that adds more
             entry = spec.entry_point or spec.vector_entry_point
             module = entry if isinstance(entry, str) else getattr(entry, "__module__", "")
             package = module.replace(":", ".").partition(".")[0]
