@@ -114,7 +114,10 @@ def main() -> None:
 
     def sized(workload: Workload) -> dict[str, Any]:
         steps = asked.iterations * workload.iteration_steps
-        return {n: getattr(workload, n) for n in SIZES} | {"preset": "none", "total_steps": steps}
+        return {n: getattr(workload, n) for n in SIZES} | {
+            "preset": "textbook",
+            "total_steps": steps,
+        }
 
     runs = {f"{env}, by default": {"env": env} for env in ("CartPole-v1", "Pendulum-v1")}
     runs |= {w.name: sized(w) for w in (NARROW, WIDE, PENDULUM, DOCKING, CHEETAH)}

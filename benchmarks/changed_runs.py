@@ -52,7 +52,7 @@ def clipped(batch: Any, outputs: Any) -> Tensor:
 
 
 def ours(options: Options, watch: Watcher) -> None:
-    fixed = {"preset": "none", "vector": "sync", "total_steps": None, "quiet": True}
+    fixed = {"preset": "textbook", "vector": "sync", "total_steps": None, "quiet": True}
     with tempfile.TemporaryDirectory() as folder:
         trainer = Trainer(
             out=f"{folder}/run",

@@ -11,7 +11,7 @@ import tempfile
 import time
 from typing import Any
 
-BASE = {"preset": "none", "vector": "sync", "num_envs": 64, "batch_size": 2048, "quiet": True}
+BASE = {"preset": "textbook", "vector": "sync", "num_envs": 64, "batch_size": 2048, "quiet": True}
 # 9,155 parameters, and 90,483.
 SIZES = {
     "base": {},

@@ -26,7 +26,7 @@ WORKLOADS: dict[str, dict[str, Any]] = {
 
 
 def trainer(folder: str, **options: Any) -> Trainer:
-    options = {"preset": "none", "quiet": True, "shards": 1} | options
+    options = {"preset": "textbook", "quiet": True, "shards": 1} | options
     return Trainer(out=tempfile.mkdtemp(dir=folder), **options)
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ppo_mpi.launch.mpirun import find_mpirun
 
-FLAGS = ["--env", "CartPole-v1", "--preset", "none"]
+FLAGS = ["--env", "CartPole-v1", "--preset", "textbook"]
 
 
 def timed(command: list[str], steps: int) -> tuple[float, float, bytes]:

@@ -9,9 +9,7 @@ from ppo_mpi import Trainer
 KL_LIMIT, LARGEST = 0.005, 1024
 
 if __name__ == "__main__":
-    trainer = Trainer(
-        env="CartPole-v1", preset="none", batch_size=32, lr=2e-3, total_steps=20_000, quiet=True
-    )
+    trainer = Trainer(env="CartPole-v1", batch_size=32, total_steps=20_000, quiet=True)
     for epoch, row in trainer.fitter():
         # A row holds global means, so every rank decides alike.
         if row["approx_kl"] > KL_LIMIT and trainer.batch_size < LARGEST:

@@ -8,7 +8,7 @@ import torch
 
 from ppo_mpi import Trainer
 
-options = {"env": "CartPole-v1", "preset": "none", "quiet": True}
+options = {"env": "CartPole-v1", "quiet": True}
 
 # Demonstrations. These come from a rule: push the cart the way that the pole is falling.
 observations = np.random.default_rng(0).normal(0, [1, 0.5, 0.1, 0.5], (1024, 4))

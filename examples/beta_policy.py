@@ -49,13 +49,8 @@ if __name__ == "__main__":
     summary = Trainer(
         env="Pendulum-v1",
         distribution=BetaHead,
-        num_envs=32,
         shards=1,  # a distribution of your own acts shard by shard, and this is one process
-        rollout_steps=64,
-        batch_size=256,
-        epochs=6,
-        lr=5e-3,
-        total_steps=80_000,
+        total_steps=20_000,
         quiet=True,
     ).fit()
     print(f"return {summary['episode_return']:.1f}")

@@ -48,7 +48,7 @@ def raise_wind(trainer: Trainer, epoch: int, total_step: int) -> None:
 
 
 if __name__ == "__main__":
-    trainer = Trainer(env=Docking, lr=1e-3, total_steps=100_000, quiet=True)
+    trainer = Trainer(env=Docking, total_steps=100_000, quiet=True)
     summary = trainer.fit(raise_wind)
     if trainer.rank == 0:
         print(f"vector {summary['vector']}, return {summary['episode_return']:.2f}")

@@ -40,10 +40,8 @@ if __name__ == "__main__":
         env="MountainCar-v0",
         extra_reward=novelty.reward,
         extra_loss=novelty.loss,
-        rollout_steps=64,
-        batch_size=256,
-        lr=3e-3,
-        total_steps=50_000,
+        shards=1,  # hooks run shard by shard, and this is one process
+        total_steps=40_000,
         quiet=True,
     ).fit()
     # The return is the environment's own: −1 a step, with no novelty in it.

@@ -34,11 +34,8 @@ def feature_penalty(batch: dict[str, Any], outputs: dict[str, Tensor]) -> dict[s
 if __name__ == "__main__":
     trainer = Trainer(
         env="CartPole-v1",
-        preset="none",
         model=Residual,
         extra_loss=feature_penalty,
-        normalize_reward=True,
-        lr=3e-3,
         total_steps=12_288,
         quiet=True,
     )

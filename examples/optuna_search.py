@@ -16,7 +16,6 @@ EPOCHS = 4
 def objective(trial: optuna.Trial) -> float:
     trainer = Trainer(
         env="CartPole-v1",
-        preset="none",
         lr=trial.suggest_float("lr", 1e-5, 1e-2, log=True),
         gamma=1 - trial.suggest_float("one_minus_gamma", 0.005, 0.1, log=True),
         epochs=EPOCHS,

@@ -150,6 +150,8 @@ def _end_iteration(run: Run, reports: dict[str, Report], steps: int) -> None:
     for key in plan.info_keys if state.episodes.count >= WINDOW else ():
         if row[key] is None:
             log.warning(f"No recent episode ended with info[{key!r}]. Check info_keys.")
+    if cause := task.diagnose(next(iter(reports.values())), run.logs.latest_epoch):
+        log.warning(cause)
     logged, run.pending.logged = run.pending.logged, {}
     row = run.logs.end_iteration(row, logged, task.log_rows())
     run.saver.end_iteration(row.get("eval_return", state.settled_return))
@@ -180,9 +182,8 @@ class Trainer:
             self._start = start_run(options, world, self._console, to_start)
         self._config, self._state = self._start.config, self._start.run_state()
         asked = vars(self._config) | self._start.overrides
-        self._pending = PendingRequests(
-            {name: asked[name] for name in LIVE_OPTIONS}, set(self._config.schedule)
-        )
+        moving = {*self._config.schedule, *self._start.chosen.keys() & LIVE_OPTIONS}
+        self._pending = PendingRequests({name: asked[name] for name in LIVE_OPTIONS}, moving)
         self._task: Task | None = None
         self._summary: Row | None = None
         self._yields_to_user = True

@@ -22,6 +22,7 @@ from tests.support.steering import column
 
 # Each step takes a millisecond, so that a job that waits to be steered stays short.
 SLOW = {"env": "tests.support.steering:slow_cartpole", "total_steps": 10**9, "num_envs": 4}
+SLOW |= {"normalize_obs": True}  # for novelty
 SETTINGS = {
     "batch_size": 24,
     "lr": 0.002,
@@ -44,6 +45,7 @@ SETTINGS = {
     "gamma": 0.9,
     "gae_lambda": 0.8,
     "weight_decay": 0.01,
+    "novelty": 0.1,
 }
 
 

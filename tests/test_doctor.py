@@ -149,4 +149,6 @@ def test_ranks_that_take_turns_between_hosts_are_a_warning(comm):
 def test_it_knows_every_extra_that_adds_a_feature():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
-    assert set(setup["options.extras_require"]) - {"mpich", "bench", "dev"} == set(EXTRAS)
+    assert set(setup["options.extras_require"]) - {"mpich", "bench", "studies", "dev"} == set(
+        EXTRAS
+    )

@@ -49,7 +49,9 @@ def run_script(capfd, recwarn, monkeypatch):
 def test_the_example_runs_and_does_what_it_says(name, run_script):
     printed, errors = run_script(ROOT / "examples" / f"{name}.py", RANKS.get(name))
     assert printed
-    assert not [line for line in errors.splitlines() if not line.startswith("Compiling the ")]
+    # A search also tries step sizes that are too small to learn with.
+    expected = ("Compiling the ", *["warning: The run shows no progress"] * ("search" in name))
+    assert not [line for line in errors.splitlines() if not line.startswith(expected)]
     for word, floor in FLOORS.get(name, {}).items():
         assert float(re.findall(rf"{word} (-?[\d.]+)", printed)[-1]) >= floor, printed
     if name == "curiosity":  # each step costs 1, whatever the novelty adds

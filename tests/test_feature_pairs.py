@@ -97,6 +97,7 @@ AXES = {
             "schedule": {"gamma": "0:0.9,120:0.99"},
         },
         "update": {"policy_loss": unclipped, "optimizer": "torch.optim:RMSprop"},
+        "recipe": {"optimizer": "soap", "unit_free": True, "novelty": 0.1},
     },
     "backend": {"auto": {}, "fused": {"backend": "fused"}, "torch": {"backend": "torch"}},
     "resize": {
@@ -117,7 +118,7 @@ REFUSED = {
 }
 SMALL = {"num_envs": 6, "shards": 3, "rollout_steps": 4, "batch_size": 12, "epochs": 1}
 SMALL |= {"total_steps": 120, "normalize_obs": True, "normalize_reward": True}
-SMALL |= {"tensorboard": False, "allow_unused": ("hidden", "normalize_obs")}
+SMALL |= {"tensorboard": False, "allow_unused": ("hidden", "normalize_obs", "novelty")}
 FEATURES = {name: options for axis in AXES.values() for name, options in axis.items()}
 PLAIN = {next(iter(axis)) for axis in AXES.values()}
 NEED_TORCH = {"torch"} | {name for name, other in REFUSED if other == "fused"}

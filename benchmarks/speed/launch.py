@@ -84,7 +84,7 @@ def our_command(run: Ours, out: Path) -> list[str]:
     if workload.atari:
         model = ["--preset", "atari", "--vector", "sync"]
     else:
-        model = ["--preset", "none", "--hidden", *map(str, workload.hidden)]
+        model = ["--preset", "textbook", "--hidden", *map(str, workload.hidden)]
         model += ["--activation", workload.activation]
     options = {
         "--env": workload.env,

@@ -9,7 +9,7 @@ from benchmarks.studies.runner import Arm, parse_flags, run_missing
 
 STEPS, REFERENCE, SIZES = 262_144, 128, (8, 32, 128, 512)
 # The setting that the scaling rules assume: one epoch and a moving-average proximal policy.
-_BASE = {"preset": "none", "algo": "ppo-ewma", "epochs": 1, "num_envs": 16, "rollout_steps": 64}
+_BASE = {"preset": "textbook", "algo": "ppo-ewma", "epochs": 1, "num_envs": 16, "rollout_steps": 64}
 _BASE |= {"batch_size": REFERENCE, "lr_schedule": "linear", "total_steps": STEPS}
 _BASE |= {"normalize_obs": True, "normalize_reward": True, "gae_lambda": 0.9}
 TASKS: dict[str, dict[str, Any]] = {

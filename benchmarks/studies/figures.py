@@ -49,10 +49,16 @@ def curves(results: list[Result], column: str = "episode_return") -> tuple[np.nd
     return steps, np.array([np.interp(steps, *points) for points in known])
 
 
-def draw_band(axes: Any, results: list[Result], label: str, column: str = "episode_return") -> None:
+def draw_band(
+    axes: Any,
+    results: list[Result],
+    label: str,
+    column: str = "episode_return",
+    color: str | None = None,
+) -> None:
     """The mean over seeds, in a band from the lowest seed to the highest."""
     steps, values = curves(results, column)
-    (line,) = axes.plot(steps / 1000, values.mean(0), label=label)
+    (line,) = axes.plot(steps / 1000, values.mean(0), label=label, color=color)
     band = values.min(0), values.max(0)
     axes.fill_between(steps / 1000, *band, color=line.get_color(), alpha=0.15, linewidth=0)
     axes.set(xlabel="env steps (thousands)", ylabel=column.replace("_", " "))

@@ -3,16 +3,19 @@
 from typing import Any
 
 from benchmarks.studies import batch_size, figures
-from benchmarks.studies.runner import parse_flags, run_missing
-from benchmarks.studies.scores import preset_arm
+from benchmarks.studies.runner import Arm, parse_flags, run_missing
+from benchmarks.studies.tasks import tuned
 
 REPLAYED = "HalfCheetah-v5", "Hopper-v5"
 
 
 def replay(env: str, panel: Any, workers: int) -> None:
+    def arm(**options: Any) -> Arm:
+        return Arm(tuned(env) | options, 10, seeds=range(21, 31))
+
     arms = {
-        "PPO, 1M steps": preset_arm(env),
-        "replay of 4, 700k steps": preset_arm(env, replay_iterations=4, total_steps=700_000),
+        "PPO, 1M steps": arm(total_steps=1_000_000),
+        "replay of 4, 700k steps": arm(replay_iterations=4, total_steps=700_000),
     }
     run_missing(list(arms.values()), workers)
     rows = [[env, name, *figures.score_cells(arm.results())] for name, arm in arms.items()]

@@ -70,7 +70,7 @@ def _run(path: Path, arm: Arm, seed: int) -> None:
     if path.exists():  # another study has run it in the meantime
         return
     if arm.program == "ppo_mpi":
-        result = _train(arm, seed)
+        result = train(arm, seed)
     else:
         from benchmarks.studies.sb3 import train_sb3
 
@@ -78,7 +78,7 @@ def _run(path: Path, arm: Arm, seed: int) -> None:
     path.write_text(json.dumps(result))
 
 
-def _train(arm: Arm, seed: int) -> Result:
+def train(arm: Arm, seed: int) -> Result:
     from ppo_mpi import Trainer, evaluate_policy
 
     with tempfile.TemporaryDirectory() as folder:

@@ -7,6 +7,7 @@ import numpy as np
 
 from benchmarks.studies import figures
 from benchmarks.studies.runner import Arm, Result, parse_flags, run_missing
+from benchmarks.studies.tasks import tuned
 from ppo_mpi.tools.interval import interquartile_mean
 
 SIZES = 16, 64, 256, 1024
@@ -14,7 +15,7 @@ SIZES = 16, 64, 256, 1024
 
 @dataclass(frozen=True)
 class Task:
-    # Over the preset, with the trainer's default lr, which is too small for both tasks.
+    # Over the tuned options, with plain PPO's lr, which is too small for both tasks.
     options: dict[str, Any]
     threshold: float
     episodes: int
@@ -24,7 +25,11 @@ class Task:
     def arm(self, **options: Any) -> Arm:
         shared = {"rollout_steps": 256, "epochs": 4, "lr": 3e-4, "lr_schedule": "adaptive"}
         shared |= {"normalize_advantage": True, "tensorboard": False}
-        return Arm(shared | self.options | options, self.episodes, seeds=self.seeds)
+        return Arm(
+            tuned(self.options["env"]) | shared | self.options | options,
+            self.episodes,
+            seeds=self.seeds,
+        )
 
     def at_threshold(self, result: Result, column: str) -> float:
         pairs = zip(result[column], result["episode_return"], strict=True)

@@ -100,7 +100,7 @@ class Console:
             left = f" | {_clock((total - steps) / rate)} left" if total and rate else ""
             self.say(
                 f"iteration {row['iteration']} | steps {steps:,}{f'/{total:,}' if total else ''} | "
-                f"{_return_text(row)} | batch {row['batch_size']} | "
+                f"{' | '.join(_figures(row))} | "
                 f"{rate:,.{0 if rate >= 10 else 2}f} steps/s{left}"
             )
 
@@ -108,7 +108,7 @@ class Console:
         if self._bar is None:
             self._bar = _new_bar(row["env_steps"], total_steps)
         self._bar.total = total_steps
-        self._bar.set_postfix_str(f"{_return_text(row)}, batch {row['batch_size']}", refresh=False)
+        self._bar.set_postfix_str(", ".join(_figures(row)), refresh=False)
         self._bar.update(row["env_steps"] - self._bar.n)
 
     def _print(self, text: str, stream: Any) -> None:
@@ -139,9 +139,16 @@ def _new_bar(steps: int, total: int | None) -> Any:
     )
 
 
-def _return_text(row: dict[str, Any]) -> str:
-    value = row["episode_return"]
-    return "return -" if value is None else f"return {value:.5g}"
+def _figures(row: dict[str, Any]) -> list[str]:
+    def shown(name: str, form: str) -> str:
+        return "-" if row.get(name) is None else format(row[name], form)
+
+    return [
+        f"return {shown('episode_return', '.5g')}",
+        f"batch {row['batch_size']}",
+        f"KL {shown('approx_kl', '.2g')}",
+        f"explained {shown('explained_variance', '.2f')}",
+    ]
 
 
 def _clock(seconds: float) -> str:

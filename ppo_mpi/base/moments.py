@@ -8,6 +8,8 @@ import numpy as np
 EPSILON = 1e-8
 # Moments of this weight stay as they are, whatever is merged into them.
 UNMOVABLE = 1e30
+# Under this, the inverse of a deviation would not fit a float32.
+NO_VARIANCE = 1e-70
 
 
 class Moments(NamedTuple):
@@ -48,6 +50,13 @@ def merge_moments(parts: Iterable[Moments]) -> Moments:
 def decayed_moments(old: Moments, new: Moments, decay: float) -> Moments:
     """A bias-corrected moving average: the old data's weight is multiplied by `decay`."""
     return merge_moments([old._replace(weight=old.weight * decay), new])
+
+
+def unit_free_scale(moments: Moments) -> np.ndarray:
+    """1 / deviation. But it is 0 for a feature that varies by no more than rounding does."""
+    of_itself, of_others = (2e-7 * moments.mean) ** 2, 1e-24 * np.max(moments.variance, initial=0)
+    varies = moments.variance > np.maximum(of_itself, max(of_others, NO_VARIANCE))
+    return 1 / np.sqrt(np.where(varies, moments.variance, np.inf))
 
 
 def columns_of(moments: Moments, count: int) -> list[Moments]:

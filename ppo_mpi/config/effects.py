@@ -46,7 +46,7 @@ def check_effects(config: Config, **needs: tuple[str, object]) -> None:
 def with_allowances(config: Config, given: Mapping[str, Any]) -> Config:
     """What the user did not give may go unused: a preset serves many environments."""
     chosen = {*given, *config.schedule}
-    filled_in = {n for n, o in OPTIONS.items() if (o.needs or o.builds) and n not in chosen}
+    filled_in = {n for n, o in OPTIONS.items() if o.needs or o.builds or o.task} - chosen
     allowed = sorted(filled_in | (OPTIONS.keys() & config.allow_unused))
     return replace(config, allow_unused=tuple(n for n in allowed if _is_in_force(config, n)))
 

@@ -61,7 +61,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = Parser(
         "train",
         "Train PPO. Flags beat --config, which beats the environment's preset, which beats the "
-        "defaults shown here. 'none' clears an option; --no-NAME turns a switch off.",
+        "default recipe. The defaults shown here are plain PPO's, as with --preset textbook; a "
+        "run's config.toml shows what the recipe chose. 'none' clears an option; "
+        "--no-NAME turns a switch off.",
         usage="[mpirun -n RANKS] python -m ppo_mpi.train [FLAGS]",
         argument_default=argparse.SUPPRESS,
     )

@@ -127,6 +127,12 @@ def padding_notice(rollout_steps: int, config: Config) -> str | None:
     )
 
 
+def with_decay_ended(changes: dict[str, Any], config: Config) -> dict[str, Any]:
+    """A step size cannot fall over a budget that these `changes` lift."""
+    is_lifted = config.lr_schedule == "linear" and changes.get("total_steps", 0) is None
+    return {"lr_schedule": "constant"} | changes if is_lifted else changes
+
+
 def check_plan(plan: Config, movers: int | None = None) -> None:
     """`movers` is how many agents give a sample in one env step, if the task has found that out."""
     rollout = plan.num_envs * plan.rollout_steps

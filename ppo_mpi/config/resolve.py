@@ -1,4 +1,4 @@
-"""Lay the given options over the preset and the defaults, and refuse what cannot work."""
+"""Lay the given options over the preset and the recipe, and refuse what cannot work."""
 
 import math
 import tomllib
@@ -14,6 +14,7 @@ from ppo_mpi.config.effects import check_effects, check_kind, with_allowances
 from ppo_mpi.config.naming import EPOCH_COLUMNS, METRIC_COLUMNS
 from ppo_mpi.config.options import OPTIONS, Config
 from ppo_mpi.config.plan import FEWEST_FIRST_STEPS, bounded, check_plan, plan_for
+from ppo_mpi.config.recipe import largest_batch, recipe
 from ppo_mpi.config.schedule import batch_sizes_passed, points_of, scheduled_values
 from ppo_mpi.config.values import read_options
 from ppo_mpi.errors import UsageError, did_you_mean
@@ -25,7 +26,10 @@ DEFAULT_SHARDS = 8
 def find_preset(
     asked: str | None, task: str, given: Mapping[str, Any] = {}
 ) -> tuple[str | None, dict[str, Any]]:
-    """The preset's name and its options for `task`: an environment id, or "lm" for text."""
+    """The preset's name and its options for `task`: an environment id, or "lm" for text.
+
+    With `recipe = false` among them, they lie over plain PPO's and not over the recipe.
+    """
     if asked is None:
         return None, {}
     presets, name, ids = _presets(), asked.strip().lower(), _spellings(task)
@@ -45,24 +49,16 @@ def find_preset(
             options |= refined
     if longer := options.pop("rollout_steps_for_large_batch", None):
         rollout = given.get("num_envs", options["num_envs"]) * options["rollout_steps"]
-        if 2 * _largest_batch(given) > rollout:
+        if 2 * largest_batch(given) > rollout:
             options["rollout_steps"] = longer
-    return name, read_options(options)
+    own = {"recipe": options.pop("recipe")} if "recipe" in options else {}
+    return name, read_options(options) | own
 
 
 @cache
 def _presets() -> dict[str, Any]:
     paths = sorted(Path(__file__).with_name("presets").glob("*.toml"))
     return {path.stem: tomllib.loads(path.read_text(encoding="utf-8")) for path in paths}
-
-
-def _largest_batch(given: Mapping[str, Any]) -> float:
-    points: list[Any] = [(0, given.get("batch_size", 0))]
-    if given.get("batch_schedule"):
-        points += points_of(given["batch_schedule"])
-    if curve := given.get("schedule", {}).get("batch_size"):
-        points += points_of(curve)
-    return max(size for _, size in points)
 
 
 def _spellings(task: str) -> list[str]:
@@ -75,14 +71,21 @@ def _spellings(task: str) -> list[str]:
     return [name, f"{name}-v0"]
 
 
-def resolve(given: dict[str, Any], ranks: int) -> Config:
-    """The config of a new run."""
+def defaults_for(given: Mapping[str, Any]) -> tuple[str | None, dict[str, Any], dict[str, Any]]:
+    """The preset's name, its options, and those that the recipe chooses."""
     task = given.get("env", Config.env)
     if given.get("lm"):
         task = "lm-lora" if given.get("lora_rank") else "lm"
     task = task if isinstance(task, str) else ""
     name, preset = find_preset(given.get("preset", "auto"), task, given)
-    config = replace(Config(**(preset | given)), preset=name)
+    takes_recipe = preset.pop("recipe", True) and not given.get("lm")
+    return name, preset, recipe({**preset, **given}) if takes_recipe else {}
+
+
+def resolve(given: dict[str, Any], ranks: int) -> Config:
+    """The config of a new run. The task may still fit the recipe's choices to its spaces."""
+    name, preset, chosen = defaults_for(given)
+    config = replace(Config(**(chosen | preset | given)), preset=name)
     if config.lm:
         config = replace(config, rollout_steps=given.get("rollout_steps", 1))
         config = replace(config, text_rules=given.get("text_rules", 2))

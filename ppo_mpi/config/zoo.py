@@ -30,7 +30,8 @@ _AS_HERE: dict[str, Any] = {
 }
 _POLICIES = ("mlp", "cnn", "multiinput")
 # Stable-Baselines3's defaults, where they differ from ours.
-_DEFAULTS = {"preset": None, "num_envs": 1, "rollout_steps": 2048, "batch_size": 64, "epochs": 10}
+_DEFAULTS: dict[str, Any] = {"preset": "textbook", "num_envs": 1, "rollout_steps": 2048}
+_DEFAULTS |= {"batch_size": 64, "epochs": 10}
 _ATARI_WRAPPER = "stable_baselines3.common.atari_wrappers.AtariWrapper"
 _RMSPROP_TF_LIKE = "stable_baselines3.common.sb2_compat.rmsprop_tf_like:RMSpropTFLike"
 

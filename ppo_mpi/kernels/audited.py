@@ -31,7 +31,7 @@ class AuditedBackend(FusedBackend):
         self._patches, self._reason = watch_for_patches(in_classes=True), ""
         # Once the kernels have stepped aside.
         self.plain: TorchBackend | None = None
-        if config.model or config.has_loss_hook or config.optimizer != "adam":
+        if config.model or config.has_loss_hook or config.has_own_optimizer:
             code = self._built_code()
             super().__init__(spec, code.graph)
             self.optimizer = code.plain.optimizer
@@ -122,7 +122,7 @@ class AuditedBackend(FusedBackend):
             return self.gradients(shares, plan, outs, keys)
 
     def apply(self, total: Vector, count: float, update: Update) -> float:
-        if not (self.plain or self.optimizer):
+        if not (self.plain or self._spec.config.has_own_optimizer):
             return super().apply(total, count, update)
         norm = self.code.plain.apply(total, count, update)
         if update.ewma_share:
@@ -169,7 +169,7 @@ class AuditedBackend(FusedBackend):
 
     def _share_memory_with(self, code: "UserCode") -> "UserCode":
         code.share(super().vectors(), self._model.normalizer)
-        self._code, self._is_shared = code, True
+        self._code, self._is_shared, code.plain.optimizer = code, True, self.optimizer
         if not edited_file():  # or else the earlier watch has yet to tell of it
             self._patches = watch_for_patches(in_classes=False)
         return code

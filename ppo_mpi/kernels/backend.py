@@ -14,6 +14,7 @@ from ppo_mpi.kernels.weights import Model
 from ppo_mpi.nets.backend import Acted, Slots, Sums, Update, Vector, lacks_proximal
 from ppo_mpi.nets.codecs import Observations
 from ppo_mpi.nets.network import Graph, ModelSpec
+from ppo_mpi.nets.soap import Soap
 from ppo_mpi.nets.user_modules import UserOptimizer
 
 _NONE = np.zeros(0, np.float32)
@@ -29,7 +30,9 @@ class FusedBackend:
         self._figures = np.zeros((0, MOST_FIGURES), np.float32)
         self._figure_rows = list(self._figures)
         self.size, self.is_compiled, self._is_shared = self._graph.size, True, False
-        self.optimizer: UserOptimizer | None = None
+        self.optimizer: UserOptimizer | Soap | None = None
+        if spec.config.optimizer == "soap":
+            self.optimizer = Soap([(graph.starts[name], s) for name, s in graph.shapes.items()])
         self._compile()
 
     def initial_memory(self, count: int) -> np.ndarray | None:
@@ -114,6 +117,8 @@ class FusedBackend:
         ]
 
     def apply(self, total: Vector, count: float, update: Update) -> float:
+        if isinstance(self.optimizer, Soap):
+            return self._model.step_by(self.optimizer, total, count, update)
         return self._model.step(total, count, update)
 
     def set_normalizer(self, mean: np.ndarray, scale: np.ndarray) -> None:

@@ -19,9 +19,9 @@ from ppo_mpi.kernels.watch import Watch
 # Once the kernels equal an edited file again, or the option that you added has `fused=False`, put
 # its new digest here: `python -m ppo_mpi.kernels.edits` prints them.
 DIGESTS = {
-    "learn.losses": "cadb892019a2",
-    "nets.distributions": "598a3311ce0c",
-    "nets.actor_critic": "eeff5ce1f08a",
+    "learn.losses": "a3832a2f77a7",
+    "nets.distributions": "f0b204eddc7e",
+    "nets.actor_critic": "407f7e0c44c3",
     "nets.layers": "93657496642e",
 }
 _MODULES = [f"ppo_mpi.{name}" for name in DIGESTS]

@@ -14,7 +14,7 @@ import numpy as np
 
 from ppo_mpi.config.options import Config
 from ppo_mpi.kernels.compiler import LANES, Kernel
-from ppo_mpi.kernels.lanes import exp, where
+from ppo_mpi.kernels.lanes import clamp, exp, where
 from ppo_mpi.kernels.layers import add_column_sums
 from ppo_mpi.kernels.matrix import Columns, Scalars
 from ppo_mpi.kernels.passes import Forward
@@ -39,6 +39,7 @@ class Settings(NamedTuple):
     value_clip: float
     vf_coef: float
     entropy_weight: float
+    bound_coef: float
     clone_coef: float
     max_log_importance: float
     # False where a user's policy_loss takes the surrogate's place.
@@ -97,6 +98,7 @@ class Learning:
             value_clip=math.inf if auxiliary or plan.value_clip is None else plan.value_clip,
             vf_coef=plan.vf_coef,
             entropy_weight=-plan.ent_coef,
+            bound_coef=plan.bound_coef,
             clone_coef=plan.clone_coef,
             max_log_importance=_MAX_LOG_IMPORTANCE if is_decoupled else math.inf,
             has_surrogate=self._model.spec.config.policy_loss is None,
@@ -115,6 +117,9 @@ class Learning:
         tape.call(_surrogate, *read, self._weight, self._settings, *figures, d_logp)
         self._add_linear_term(forward.entropy, AT.entropy_weight, "entropy")
         self._add_value_error(forward.value, tape.load("value"), "loss_value")
+        if self._model.spec.has_bound_loss:
+            means = forward.means
+            tape.call(_overshoot, means, self._weight, self._settings, tape.new_gradient(means))
 
     def _auxiliary_phase_loss(self) -> None:
         forward, target = self._forward, self.tape.load("target")
@@ -184,6 +189,15 @@ def _value_error(
         clipped = (abs(change) > clip) & (abs(held) > abs(error))
         figure[row, 0] = where(clipped, held * held, error * error)
         d_value[row, 0] = weight[row, 0] * settings[0, AT.vf_coef] * where(clipped, 0, 2 * error)
+
+
+@Kernel
+def _overshoot(rows: int, means: Columns, weight: Columns, settings: Scalars, dx: Columns) -> None:
+    """The derivative of Distribution.overshoot."""
+    for i in range(means.width):
+        for row in range(0, rows, LANES):
+            beyond = means[row, i] - clamp(means[row, i], -1.0, 1.0)
+            dx[row, i] = 2 * settings[0, AT.bound_coef] * weight[row, 0] * beyond
 
 
 @Kernel

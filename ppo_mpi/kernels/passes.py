@@ -64,6 +64,11 @@ class Forward:
         return layers.concatenate(self._tape, *(part.params for part in self._parts))
 
     @cached_property
+    def means(self) -> Matrix:
+        """Of Gaussian actions."""
+        return layers.columns(self._tape, self._parts[-1].params, 0, self._codec.continuous)
+
+    @cached_property
     def action(self) -> Matrix:
         return self._tape.load("action", self._codec.width)
 

@@ -12,6 +12,7 @@ from ppo_mpi.kernels.matrix import Rows, Scalars, section, transpose
 from ppo_mpi.kernels.tape import Matrix, Parameter, Tape, aligned_rows
 from ppo_mpi.nets.backend import ADAM_BETAS, Update, Vector
 from ppo_mpi.nets.network import LOG_STD, LOG_STD_BOUNDS, Graph, ModelSpec
+from ppo_mpi.nets.soap import Soap
 
 _NORM, _COUNT, _MAX_NORM, _STEP_SIZE, _EPSILON, _KEPT, _SHARE = range(7)
 # A layer whose outputs are Columns reads its weight as it lies.
@@ -54,12 +55,23 @@ class Model:
         self.stepping(update.phase, share > 0).run([gradient])
         return self._settings.item(_NORM)
 
-    def _stepping(self, phase: str, has_average: bool) -> Tape:
+    def step_by(self, soap: Soap, gradient: Vector, count: float, update: Update) -> float:
+        if not math.isfinite(norm := float(np.linalg.norm(gradient)) / count):
+            return norm
+        clipped = gradient * (min(1.0, update.max_norm / (norm + 1e-6)) / count)
+        soap.step(update, clipped, self.vectors["weights"], self.vectors[f"{update.phase}_square"])
+        self._settings[_NORM], self._settings[_SHARE] = norm, update.ewma_share
+        self.stepping(None, update.ewma_share > 0).run([gradient])
+        return norm
+
+    def _stepping(self, phase: str | None, has_average: bool) -> Tape:
+        """Adam's step in that phase, if there is one, and all that follows any step."""
         tape, settings = Tape(), Matrix(self._settings, 7, 0)
         whole = {name: Matrix(vector, self.size, 0) for name, vector in self.vectors.items()}
         gradient, moments = tape.array("total", self.size), (f"{phase}_mean", f"{phase}_square")
-        tape.call(_norm, gradient, settings)
-        tape.call(_adam, gradient, settings, whole["weights"], *(whole[m] for m in moments))
+        if phase:
+            tape.call(_norm, gradient, settings)
+            tape.call(_adam, gradient, settings, whole["weights"], *(whole[m] for m in moments))
         if self.graph.shapes[LOG_STD][0]:
             tape.call(_constrain, settings, self.parameter(LOG_STD).value)
         if has_average:

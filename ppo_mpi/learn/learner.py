@@ -14,6 +14,7 @@ from ppo_mpi.buffers.metrics import merge_metrics
 from ppo_mpi.config.plan import batch_rows, row_samples
 from ppo_mpi.errors import TrainingError
 from ppo_mpi.learn.adaptive import NoiseMeter, StepSize
+from ppo_mpi.learn.novelty import add_novelty
 from ppo_mpi.learn.ppo import EpochData, Phase, Ppo
 from ppo_mpi.learn.reuse import PolicyHistory, Ppg, ReplayPpo
 from ppo_mpi.learn.rollout import Report, Rollout
@@ -78,6 +79,8 @@ class Learner:
         # that gap, so counting it against target_kl would stop every later iteration at once.
         self._starts_apart = plan.has_ewma or plan.staleness > 0
         self._first_kl = 0, 0.0  # an iteration, and the KL of its first minibatch
+        # Whether the normaliser took in this iteration's observations at its start.
+        self._has_merged = False
         # Whether max_grad_steps ended the latest epoch before its last minibatch.
         self.cut_short = False
         # Of the latest epoch's first minibatch.
@@ -96,10 +99,16 @@ class Learner:
         """Takes a rollout for each of this rank's shards, and the report of all shards."""
         returns = self.policy.returns = merge_moments([self.policy.returns, report.returns])
         if self.policy.has_raw_values and returns.weight and returns.variance > 0:
-            self.policy.has_raw_values, factor = False, float(1 / returns.deviation)
+            self.policy.has_raw_values, factor = False, float(1 / self.policy.reward_unit)
             self.policy.scale_values(factor)
             for steps in (rollout.steps for rollout in rollouts):
                 steps |= {name: factor * steps[name] for name in ("value", "next_value")}
+        self._has_merged = self.policy.unit_free and not self.policy.observations.weight
+        if self._has_merged and report.observations.weight:
+            self.policy.set_observations(report.observations)
+            for rollout in (r for r in rollouts if r.row_steps is None and r.report.samples):
+                rollout.steps["logp"] = rollout.reassess()
+        add_novelty(rollouts, self._context)
         self._phases = self._algorithm.phases(rollouts)
         self._audit_is_due |= self._context.state.iteration % AUDIT_EVERY == 1
 
@@ -182,7 +191,8 @@ class Learner:
         """Returns columns for the metrics row."""
         policy, terms = self.policy, report.reward_terms or {}
         # Only now, so that every epoch scored the data as it was collected.
-        policy.set_observations(merge_moments([policy.observations, report.observations]))
+        if not self._has_merged:
+            policy.set_observations(merge_moments([policy.observations, report.observations]))
         self._step_size.end_iteration()
         return {term: total / max(1, report.samples) for term, total in terms.items()} | {
             "lr": self._step_size.latest,

@@ -63,7 +63,8 @@ def approximate_kl(log_ratio: Tensor) -> Tensor:
 def policy_phase_loss(
     batch: Tree, outputs: Tree, plan: Config, policy: Tensor | None = None
 ) -> Terms:
-    """loss = policy + vf_coef·value − ent_coef·entropy + kl_coef·½(log ratio)².
+    """loss = policy + vf_coef·value − ent_coef·entropy + kl_coef·½(log ratio)² +
+    bound_coef·overshoot.
 
     The proximal policy is the batch's `logp_proximal`, or else the behaviour policy. `policy` is
     the result of a user's `policy_loss`, which replaces the surrogate.
@@ -81,6 +82,8 @@ def policy_phase_loss(
     loss = policy + plan.vf_coef * value
     if plan.ent_coef:
         loss = loss - plan.ent_coef * outputs["entropy"]
+    if "overshoot" in outputs:  # out there all samples act alike, so nothing else pulls back
+        loss = loss + plan.bound_coef * outputs["overshoot"]
     log_ratio = log_ratio.detach()
     return loss, {
         "loss_policy": policy,
@@ -142,8 +145,8 @@ class Loss:
             return {}
         # They get copies, so that a write reaches neither the built-in loss nor a later epoch.
         seen = self._as_user_sees(tree_map(torch.clone, batch)) | {"clip": plan.clip}
-        given = {name: output.clone() for name, output in outputs.items()}
-        originals = {given[name]: output for name, output in outputs.items()}
+        given = {name: output.clone() for name, output in outputs.items() if name != "overshoot"}
+        originals = {copy: outputs[name] for name, copy in given.items()}
         with _Derivatives(originals if has_graph else None):
             policy = None if self._policy is None else self._policy(seen, given)
             terms = {} if self._extra is None else self._extra(seen, given)

@@ -117,7 +117,7 @@ class Ppo:
         ends = list(accumulate(len(rollout.steps["reward"]) for rollout in rollouts))
         spans, reward = list(map(slice, [0, *ends], ends)), joined("reward")
         if plan.normalize_reward:
-            reward = reward / self.context.policy.returns.deviation
+            reward = reward / self.context.policy.reward_unit
             reward = reward.clip(-SCALED_REWARD_CLIP, SCALED_REWARD_CLIP)
         if plan.advantages is not None:
             each = zip(rollouts, spans, self.context.shards, strict=True)

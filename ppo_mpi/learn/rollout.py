@@ -28,6 +28,17 @@ NOT_RESTORED = (
 )
 
 
+class Signs(NamedTuple):
+    """Of a task that cannot be learned."""
+
+    # The range of the rewards.
+    low: float = np.inf
+    high: float = -np.inf
+    varies: bool = False  # any observation
+    # For each column of the actions, how many lie beyond ±1.
+    beyond_bounds: Any = 0
+
+
 class Report(NamedTuple):
     """What every rank learns about the shards' rollouts."""
 
@@ -41,6 +52,7 @@ class Report(NamedTuple):
     extra: Any = None
     # Of this policy. With one agent, they are the env steps.
     samples: int = 0
+    signs: Signs = Signs()
 
 
 class Tails(NamedTuple):
@@ -277,7 +289,19 @@ def _finish(
         observations=moments_of(steps["obs"]["vector"][real]) if has_moments else Moments(),
         reward_terms={name: float(term.sum()) for name, term in terms.items()} or None,
         samples=len(steps["reward"][real]),
+        signs=_signs(steps, real),
     )
+
+
+def _signs(steps: Tree, real: Any) -> Signs:
+    if not len(reward := steps["reward"][real]):
+        return Signs()
+    # The first two rows nearly always settle it, which spares a pass over images.
+    varies = any(
+        (obs[:2] != obs[0]).any() or (obs != obs[0]).any() for obs in steps["obs"].values()
+    )
+    beyond = (abs(steps["action"][real]) > 1).sum(axis=0)
+    return Signs(float(reward.min()), float(reward.max()), varies, beyond)
 
 
 def _returns(steps: Tree, discounted: np.ndarray, gamma: float) -> Moments:
@@ -295,7 +319,9 @@ def _returns(steps: Tree, discounted: np.ndarray, gamma: float) -> Moments:
 
 def merged_report(reports: Sequence[Report]) -> Report:
     """Of the episodes, only the latest are kept."""
-    steps, episodes, returns, observations, terms, extras, samples = zip(*reports, strict=True)
+    parts = zip(*reports, strict=True)
+    steps, episodes, returns, observations, terms, extras, samples, signs = parts
+    lows, highs, varies, beyond = zip(*signs, strict=True)
     term_sums: dict[str, float] = {}
     for name, total in (item for sums in terms if sums for item in sums.items()):
         term_sums[name] = term_sums.get(name, 0.0) + total
@@ -307,6 +333,7 @@ def merged_report(reports: Sequence[Report]) -> Report:
         term_sums,
         None if extras[0] is None else sum(extras[1:], extras[0]),
         sum(samples),
+        Signs(min(lows), max(highs), any(varies), sum(beyond)),
     )
 
 

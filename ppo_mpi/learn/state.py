@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppo_mpi.base.messages import log
-from ppo_mpi.base.moments import Moments
+from ppo_mpi.base.moments import NO_VARIANCE, Moments, unit_free_scale
 from ppo_mpi.config.options import Config
 from ppo_mpi.config.plan import plan_values
 from ppo_mpi.errors import UsageError
@@ -122,6 +122,7 @@ class PolicyState:
     # The actor whose normaliser follows `observations`, if one does.
     normalized: Actor | None = None
     user_modules: UserModules = field(default_factory=UserModules)
+    unit_free: bool = False
     adam_steps: dict[str, int] = field(default_factory=dict)
     skipped_in_a_row: int = 0
     # The total weight in the proximal policy's moving average; 0 until it is first set.
@@ -144,7 +145,16 @@ class PolicyState:
         """The mean that is taken from observations, and the factor that then scales them."""
         moments = self.observations
         scale = 1 / moments.deviation if moments.weight else 1
+        if self.unit_free:
+            scale = unit_free_scale(moments)
         return np.asarray(moments.mean, np.float32), np.asarray(scale, np.float32)
+
+    @property
+    def reward_unit(self) -> float:
+        """What normalize_reward divides by. Without that, it is 1."""
+        if self.unit_free:
+            return math.sqrt(self.returns.variance) if self.returns.variance > NO_VARIANCE else 1.0
+        return self.returns.deviation
 
     def set_observations(self, moments: Moments) -> None:
         self.observations = moments
@@ -187,7 +197,7 @@ class PolicyState:
 POLICY_FIELDS = [
     item.name
     for item in fields(PolicyState)
-    if item.name not in ("backend", "normalized", "user_modules")
+    if item.name not in ("backend", "normalized", "user_modules", "unit_free")
 ]
 
 
@@ -208,6 +218,8 @@ class RunState:
     calls: list[Call] = field(default_factory=list)
     # How many episodes had ended when a call last changed the task.
     episodes_before_task: int = 0
+    # What `tasks/health.py` has seen so far.
+    health: dict[str, Any] = field(default_factory=dict)
     user_state: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, Any] = field(default_factory=dict)
 

@@ -191,6 +191,8 @@ class ActorCritic(Assessor):
         if "action" in batch:
             found["logp"] = self.distribution.log_prob(found["params"], batch["action"])
             found["entropy"] = self.distribution.entropy(found["params"])
+            if self.spec.has_bound_loss:
+                found["overshoot"] = self.distribution.overshoot(found["params"])
         if "old_params" in batch:
             found["clone_kl"] = self.distribution.kl(batch["old_params"], found["params"])
         return found
@@ -215,7 +217,18 @@ class ActorCritic(Assessor):
             k: torch.tensor(a, device=device)
             for k, a in codecs.observation.with_blanks(seen).items()
         }
+        config = self.spec.config
+        if "vector" in obs and config.normalize_obs and config.unit_free and not config.warm_start:
+            self._make_room_for(obs["vector"])
         return self.distribution.log_prob(self(obs).params, torch.tensor(rows, device=device))
+
+    def _make_room_for(self, vectors: Tensor) -> None:
+        """A normaliser that has had no data takes in these, if it would otherwise clip them."""
+        is_blank = not self.obs_mean.any() and bool((self.obs_scale == 1).all())
+        if is_blank and (vectors.abs() > self.spec.config.clip_obs).any():
+            deviation, mean = torch.std_mean(vectors, 0, correction=0)
+            self.obs_mean.copy_(mean)
+            self.obs_scale.copy_(1 / deviation.where(deviation > 0, mean.abs().clamp(min=1)))
 
     def constrain(self) -> None:
         self.distribution.constrain()

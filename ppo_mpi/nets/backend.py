@@ -14,6 +14,8 @@ from ppo_mpi.nets.user_modules import UserOptimizer
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from ppo_mpi.nets.soap import Soap
+
 ADAM_BETAS = (0.9, 0.999)
 
 # A flat gradient. It is a tensor where the sum over shards stays on the device.
@@ -115,7 +117,7 @@ class Trainable(Protocol):
 
     size: int  # of the flat vector of trained weights; `follow` may change it
     # None for Adam, whose state is among the `vectors`.
-    optimizer: UserOptimizer | None
+    optimizer: "UserOptimizer | Soap | None"
 
     @property
     def module(self) -> "nn.Module":

@@ -71,8 +71,13 @@ class ObservationCodec:
         frame_stack: int = 1,
         critic_keys: Sequence[str] = (),
         grids: bool = False,
+        flat_up_to: int = 0,
     ) -> None:
-        """With `grids`, a Box that is too small to count as an image is read as one too."""
+        """With `grids`, a Box that is too small to count as an image is read as one too.
+
+        An image of `flat_up_to` values or fewer is read as a vector.
+        """
+        self._flat_up_to = flat_up_to
         self.space, self._frame_stack, self._grids = space, frame_stack, grids
         self.vectors: list[VectorLeaf] = []
         self.images: list[ImageLeaf] = []
@@ -86,7 +91,7 @@ class ObservationCodec:
         self._mask_paths = [path for path, _ in leaves(mask_space, "observation", (MASK_KEY,))]
         # The codec of what the policy sees. The critic's own leaves come after all of those.
         self.of_policy = (
-            ObservationCodec(_without(space, critic_keys), frame_stack, (), grids)
+            ObservationCodec(_without(space, critic_keys), frame_stack, (), grids, flat_up_to)
             if critic_keys
             else self
         )
@@ -169,7 +174,8 @@ class ObservationCodec:
         return 4 * self.features + int(sum(images))
 
     def _add(self, path: Path, leaf: Any) -> None:
-        if axes := _image_axes(leaf, self._frame_stack, self._grids):
+        axes = _image_axes(leaf, self._frame_stack, self._grids)
+        if axes and math.prod(leaf.shape) > self._flat_up_to:
             sides = [leaf.shape[axis - 1] for axis in axes[1:]]
             shape = (sides[0], sides[1], int(np.prod(sides[2:])))
             self.images.append(ImageLeaf(path, leaf, f"image{len(self.images)}", axes, shape))
@@ -348,6 +354,9 @@ class ActionCodec:
             raise UsageError(f"The action space {space} is empty. Give it at least one action.")
         if distribution != "gaussian":
             _check_continuous(space, gaussian, distribution)
+        # Whether the environment sees Gaussian values clipped to ±1.
+        self.is_clipped = distribution == "gaussian" and bool(gaussian)
+        self.is_clipped &= all(_is_bounded(box) for _, box in gaussian)
         self._only = self.leaves.get(())
         self._plain = isinstance(space, spaces.Discrete) and space.start == 0
 
@@ -445,13 +454,17 @@ def _is_gaussian(leaf: Any) -> bool:
     return isinstance(leaf, spaces.Box) and leaf.dtype.kind == "f"
 
 
+def _is_bounded(box: spaces.Box) -> bool:
+    return bool((box.high.astype(np.float64) - box.low < _MAX_SCALED_WIDTH).all())
+
+
 def _check_continuous(space: Space, boxes: list[tuple[Path, Any]], distribution: object) -> None:
     if not boxes:
         raise UsageError(
             f"distribution is for continuous actions, and {space} has none. Leave it out."
         )
     for path, box in boxes if distribution in ("tanh", "beta") else ():
-        if not (box.high.astype(np.float64) - box.low < _MAX_SCALED_WIDTH).all():
+        if not _is_bounded(box):
             raise UsageError(
                 f"distribution={distribution} needs bounded actions, and the "
                 f"{path_name('action', path)} space is {box}. Give it bounds, or use gaussian."
@@ -490,9 +503,10 @@ class Codecs:
 
     @classmethod
     def of(cls, observation_space: Space, action_space: Space, config: Config) -> "Codecs":
-        seen = ObservationCodec(observation_space, config.frame_stack, config.critic_keys)
+        read = observation_space, config.frame_stack, config.critic_keys
+        seen = ObservationCodec(*read, flat_up_to=config.flat_images)
         if config.small_images and not seen.images:
-            seen = ObservationCodec(observation_space, config.frame_stack, config.critic_keys, True)
+            seen = ObservationCodec(*read, True, config.flat_images)
         return cls(seen, ActionCodec(action_space, config.distribution))
 
     @property

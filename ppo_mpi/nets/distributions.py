@@ -253,6 +253,11 @@ class Distribution(nn.Module):
             kl + self.family.kl(self._rest(old), self._rest(new)).sum(-1) if self.continuous else kl
         )
 
+    def overshoot(self, params: Tensor) -> Tensor:
+        """Σ (|mean| − 1)², over the Gaussian means that lie beyond ±1."""
+        means = params[..., self.logits : self.logits + self.continuous]
+        return (means.abs() - 1).clamp(min=0).square().sum(-1)
+
     def constrain(self) -> None:
         """Clipping hides a growing deviation from the reward, but not from the entropy bonus."""
         if len(self.log_std):

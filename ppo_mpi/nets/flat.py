@@ -67,6 +67,10 @@ class FlatWeights:
         for parameter, view in zip(self.trained.values(), self._views[name], strict=True):
             parameter.data = view
 
+    @property
+    def layout(self) -> list[tuple[int, tuple[int, ...]]]:
+        return list(zip(self._starts, map(tuple, self._shapes), strict=False))
+
     def split(self, vector: Tensor) -> list[Tensor]:
         each = zip(self._starts, self._shapes, strict=False)
         return [vector[start : start + shape.numel()].view(shape) for start, shape in each]

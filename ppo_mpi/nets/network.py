@@ -71,6 +71,10 @@ class ModelSpec:
         return torsos
 
     @property
+    def has_bound_loss(self) -> bool:
+        return bool(self.config.bound_coef) and self.codecs.action.is_clipped
+
+    @property
     def has_user_code(self) -> bool:
         return bool(self.config.model) or self.has_user_distribution
 

@@ -38,6 +38,7 @@ from ppo_mpi.nets.layers import keep_recurrent_layers_from_cudnn, steps_at_once
 from ppo_mpi.nets.model_edits import ModelEdits
 from ppo_mpi.nets.network import ModelSpec, initial_tensors
 from ppo_mpi.nets.probes import draws_beyond_torch
+from ppo_mpi.nets.soap import Soap
 from ppo_mpi.nets.user_modules import UserOptimizer, hooks_for
 
 # Bounds the activations of a pass that needs no gradient.
@@ -142,7 +143,13 @@ class Autograd(Generic[M]):
         self._gradient = torch.zeros_like(self.flat.vectors["weights"])
         self.size = len(self._gradient)
         self._adam_step = adam_for(device)
-        self.optimizer = None if config.optimizer == "adam" else UserOptimizer(config, self.trained)
+        self.optimizer: UserOptimizer | Soap | None = None
+        if config.has_own_optimizer:
+            self.optimizer = UserOptimizer(config, self.trained)
+        elif config.optimizer == "soap":
+            self.optimizer = Soap(
+                self.flat.layout, np.array if device.type == "cpu" else self._copy
+            )
 
     def follow(self) -> bool:
         self._refit(self.flat.follow())
@@ -213,7 +220,11 @@ class Autograd(Generic[M]):
         else:
             norm, skips = norm / count, (~(norm / count).isfinite()).float()
             gradient.mul_((update.max_norm / (norm + 1e-6)).clamp(max=1) / count)
-        if self.optimizer:
+        if isinstance(self.optimizer, Soap):
+            vectors = gradient, *map(self.flat.vector, ("weights", f"{update.phase}_square"))
+            with self.flat.sparing_frozen():
+                self.optimizer.step(update, *(v.numpy() if v.is_cpu else v for v in vectors))
+        elif self.optimizer:
             self.optimizer.step(self.flat.split(gradient), update)
         else:
             self._adam(gradient, update, skips)
@@ -255,7 +266,9 @@ class Autograd(Generic[M]):
         if places is not None:
             self._gradient = torch.zeros_like(self.flat.vectors["weights"])
             self.size = len(self._gradient)
-            if self.optimizer:
+            if isinstance(self.optimizer, Soap):
+                self.optimizer.refit(self.flat.layout, list(places.values()))
+            elif self.optimizer:
                 self.optimizer.refit(self.trained, list(places.values()))
 
     def _adam(self, gradient: Tensor, update: Update, skips: Tensor | None) -> None:

@@ -21,6 +21,7 @@ from ppo_mpi.config.plan import (
     plan_for,
     plan_values,
     rounding_notice,
+    with_decay_ended,
 )
 from ppo_mpi.config.schedule import batch_sizes_passed, scheduled_values
 from ppo_mpi.config.values import read_live_values
@@ -193,6 +194,7 @@ class Changes:
         if not values:
             request.reply({"epoch": at.epoch, "changed": ""})
             return
+        values = with_decay_ended(values, self.config)
         config = replace(self.config, **values)
         try:
             lr_is_scheduled = "lr" in scheduled and "lr" not in values

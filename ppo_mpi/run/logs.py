@@ -38,6 +38,8 @@ class Logs:
         self._next_summary = 0.0
         self._origin = perf_counter() - state.metrics.get("seconds", 0.0)
         self._lap, self._waited = perf_counter(), world.pulse.seconds_waited
+        # The row of the latest epoch that trained the policy.
+        self.latest_epoch: Row = {}
         # Of this iteration's rollout.
         self.seconds_collecting = self.seconds_in_env = 0.0
 
@@ -50,6 +52,8 @@ class Logs:
 
     def end_epoch(self, row: Row) -> Row:
         row = self._log(EPOCHS, "epoch", row)
+        if "approx_kl" in row:
+            self.latest_epoch = row
         if self._table:
             self._table.print_row(row)
         return row
@@ -70,7 +74,7 @@ class Logs:
             for name, other in others:
                 self._folder.append(name, finite_or_none(other))
             # The size in force: a short last rollout may end in a minibatch of any size.
-            shown = state.metrics | {"batch_size": state.plan.batch_size}
+            shown = self.latest_epoch | state.metrics | {"batch_size": state.plan.batch_size}
             self._console.progress(shown, state.plan.total_steps)
             if time.monotonic() >= self._next_summary:
                 self.write_summary()

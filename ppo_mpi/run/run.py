@@ -197,7 +197,9 @@ class Run:
         _check_one_backend(task, world)
         resources.enter_context(compute_threads(start.config.threads))  # for what the task loaded
         config, state.plan = task.config, plan_for(task.config)
-        start.config = replace(start.config, shards=config.shards)
+        fitted = {name: getattr(config, name) for name in start.chosen}
+        start.config = replace(start.config, shards=config.shards, **fitted)
+        self.pending.start_from(fitted)
         self.pending.env_params = getattr(task, "env_params", ())
         contexts = [
             Context(state, policy, world, policy_seed(config.seed, number), name)
@@ -226,8 +228,9 @@ class Run:
         self._write_summary()
 
     def _task(self) -> Task:
-        arguments = self._start.config, self.state, self.world
-        if self._start.config.lm:
+        start = self._start
+        arguments = start.config, self.state, self.world
+        if start.config.lm:
             from ppo_mpi.tasks.text.task import TextTask
 
             return TextTask(*arguments)
@@ -235,10 +238,10 @@ class Run:
         from ppo_mpi.tasks.gym.task import EnvTask
 
         with suppress(SeveralAgents):  # only making the environment tells
-            return EnvTask(*arguments, None if self._start.source else self._start.given)
+            return EnvTask(*arguments, None if start.source else start.given, start.chosen)
         from ppo_mpi.tasks.agents.task import AgentsTask
 
-        return AgentsTask(*arguments)
+        return AgentsTask(*arguments, start.chosen)
 
     def _open_folder(self, config: Config, resources: ExitStack) -> RunFolder:
         start = self._start

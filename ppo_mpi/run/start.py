@@ -26,8 +26,8 @@ from ppo_mpi.config.effects import changing
 from ppo_mpi.config.files import config_text, read_config, read_given, storable
 from ppo_mpi.config.naming import is_placeholder
 from ppo_mpi.config.options import LIMITS, LIVE_OPTIONS, OPTIONS, Config
-from ppo_mpi.config.plan import plan_for
-from ppo_mpi.config.resolve import check_config, check_schedule, fit_shards, resolve
+from ppo_mpi.config.plan import plan_for, with_decay_ended
+from ppo_mpi.config.resolve import check_config, check_schedule, defaults_for, fit_shards, resolve
 from ppo_mpi.config.sharing import check_secrets, revealed, shareable, with_other_secrets
 from ppo_mpi.config.trust import Origin, note_as_own
 from ppo_mpi.config.values import flag_of, option_name, read_options
@@ -54,6 +54,8 @@ class RunStart:
     steering: ChangesState
     # None until a run that was given no `out` gets its folder.
     out: Path | None
+    # Of a new run: the recipe's choices, which the task fits to its spaces.
+    chosen: Row = field(default_factory=dict)
     # The stored run that this job continues, and the checkpoint that it starts from.
     source: Path | None = None
     checkpoint_path: Path | None = None
@@ -149,10 +151,11 @@ def _open(keywords: Row, ranks: int, console: Console) -> RunStart:
         raise UsageError("scratch continues a run in a copy. Name the run with --resume.")
     elif given.get("force"):
         raise UsageError("force settles a resume's options. Name the run with --resume.")
-    config = resolve(with_inherited(given), ranks)
+    options = with_inherited(given)
+    config, chosen = resolve(options, ranks), defaults_for(options)[2]
     if out:
         check_free(out)
-    return RunStart(config, as_stored(given), ChangesState(script=script_for(config)), out)
+    return RunStart(config, as_stored(given), ChangesState(script=script_for(config)), out, chosen)
 
 
 def _continue(source: Path, out: Path | None, given: Row, ranks: int, console: Console) -> RunStart:
@@ -203,6 +206,7 @@ def _continue(source: Path, out: Path | None, given: Row, ranks: int, console: C
     new = {name: value for name, value in asked.items() if value != recorded.get(name, ...)}
     lost = _not_overruled(lost, new)
     overrides = {name: value for name, value in new.items() if value != getattr(stored, name)}
+    overrides = with_decay_ended(overrides, stored)
     live = {name: value for name, value in overrides.items() if name in LIVE_OPTIONS}
     config = replace(stored, **{k: v for k, v in overrides.items() if k not in live})
     named = [name for name, value in storable(given).items() if value == getattr(config, name)]
@@ -358,6 +362,8 @@ def _newly_given(given: Row, last: Row, stored: Config, remedy: str = "Leave it 
         current = as_stored({name: getattr(stored, name)})[name]
         if value == last.get(name, ...) or (name, value) == ("shards", 0):
             continue
+        if (name, value, current) == ("preset", "textbook", None) and not stored.unit_free:
+            continue  # version 0.1.0 stored plain PPO as no preset
         if is_placeholder(value) and is_placeholder(current):
             continue
         if OPTIONS[name].change != "never":

@@ -31,7 +31,7 @@ class Abandoned(Exception):
 class PendingRequests:
     # The value last asked for of each live option: rank 0's view, under this rank's new requests.
     asked: dict[str, Any]
-    # Options that a schedule moves. Asking for the present value holds one there.
+    # Options that a schedule or the recipe moves. Asking for the present value holds one there.
     scheduled: set[str] = field(default_factory=set)
     requests: list[dict[str, Any]] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
@@ -41,6 +41,11 @@ class PendingRequests:
     left: bool = False
     # The names of a CompiledEnv's params. Where an option has the same name, the option is meant.
     env_params: tuple[str, ...] = ()
+
+    def start_from(self, fitted: dict[str, Any]) -> None:
+        """Take up the values that the recipe has settled on, but for those asked for already."""
+        unasked = fitted.keys() & self.scheduled
+        self.asked = self.asked | {name: fitted[name] for name in unasked}
 
     def set_params(self, typed: dict[str, Any]) -> None:
         of_env = {k: v for k, v in typed.items() if k in self.env_params and k not in OPTIONS}

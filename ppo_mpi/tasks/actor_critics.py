@@ -11,6 +11,7 @@ from ppo_mpi.base.ram import available_bytes
 from ppo_mpi.base.secrets import hidden
 from ppo_mpi.config.effects import check_effects
 from ppo_mpi.config.options import Config
+from ppo_mpi.config.recipe import Spaces
 from ppo_mpi.learn.hooks import RolloutHooks
 from ppo_mpi.learn.rollout import Report
 from ppo_mpi.learn.state import PolicyState, RunState, in_force
@@ -21,6 +22,7 @@ from ppo_mpi.nets.user_modules import UserModules
 from ppo_mpi.parallel.world import World
 from ppo_mpi.tasks.evaluation import Evaluator, Rules, evaluate
 from ppo_mpi.tasks.footprint import Footprint, check_footprints
+from ppo_mpi.tasks.health import diagnose
 from ppo_mpi.tasks.policy_file import StoredPolicy
 from ppo_mpi.tasks.restarts import DIVERGENCE, Restart
 from ppo_mpi.tasks.warm_start import warm_start
@@ -81,6 +83,11 @@ class ActorCriticTask:
         is_shown = self.config.env_restarts or self._restart_count
         return {"env_restarts": self._restart_count} if is_shown else {}
 
+    def diagnose(self, report: Report, figures: dict[str, Any]) -> str | None:
+        return diagnose(
+            self._state, report, figures, next(iter(self._specs.values())).codecs.action
+        )
+
     def log_rows(self) -> list[tuple[str, dict[str, Any]]]:
         rows, self._restart_rows = self._restart_rows, []
         return [(RESTARTS, row) for row in rows]
@@ -111,7 +118,8 @@ class ActorCriticTask:
 
                 check_rows_apart(backend.module)  # type: ignore[arg-type]
             normalised = backend if config.normalize_obs else None
-            self.policies[name] = PolicyState(backend, normalised, UserModules.of(config, own))
+            modules = UserModules.of(config, own)
+            self.policies[name] = PolicyState(backend, normalised, modules, config.unit_free)
             self._hooks[name] = RolloutHooks(config, state, self.policies[name])
         ranks, each = self._world.host_size, self._footprints.values()
         # The estimate counts these too. Games are made later, by the first rollout.
@@ -140,6 +148,18 @@ class ActorCriticTask:
         self._restart_rows += [when | hidden(restart._asdict()) for restart in restarts]
 
 
+def spaces_of(policies: list[Codecs], has_agents: bool) -> Spaces:
+    return Spaces(
+        features=max(codecs.observation.features for codecs in policies),
+        has_images=any(codecs.observation.images for codecs in policies),
+        has_whole_numbers=any(
+            leaf.space.dtype.kind != "f" for own in policies for leaf in own.observation.vectors
+        ),
+        has_continuous_actions=any(codecs.action.continuous for codecs in policies),
+        has_agents=has_agents,
+    )
+
+
 def _check_effects_in_spaces(config: Config, policies: list[Codecs]) -> None:
     """An option that one of the policies uses has an effect."""
     seen = [codecs.observation for codecs in policies]
@@ -151,9 +171,11 @@ def _check_effects_in_spaces(config: Config, policies: list[Codecs]) -> None:
         encoder=("an image observation", any(own.images for own in seen)),
         small_images=("a small grid as the only image", has_grid),
         log_std=("continuous actions", any(codecs.action.continuous for codecs in policies)),
+        bound_coef=("bounded Gaussian actions", any(own.action.is_clipped for own in policies)),
         hidden=vector,
         value_hidden=vector,
         activation=vector,
         layer_norm=vector,
         normalize_obs=vector,
+        novelty=vector,
     )

@@ -39,6 +39,9 @@ class Task(Protocol):
     def end_iteration(self, report: "Report") -> dict[str, Any]:
         """Collective. Takes all shards' report; returns columns for the metrics row."""
 
+    def diagnose(self, report: "Report", figures: dict[str, Any]) -> str | None:
+        """After `end_iteration`, with the last epoch's row: why the run does not learn, once."""
+
     def log_rows(self) -> list[tuple[str, dict[str, Any]]]:
         """After `end_iteration`: its rows for logs of the task's own, by file name."""
 

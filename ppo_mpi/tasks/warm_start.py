@@ -1,5 +1,6 @@
 """Start a new run from another's weights and normalisers."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from ppo_mpi.base.encoding import decode
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.moments import EPSILON, UNMOVABLE, Moments
 from ppo_mpi.config.files import storable
-from ppo_mpi.config.options import OPTIONS
+from ppo_mpi.config.options import OPTIONS, Config
 from ppo_mpi.config.sb3_model import Sb3Model, read_sb3_model
 from ppo_mpi.config.values import flag_of, read_options
 from ppo_mpi.errors import UsageError
@@ -32,13 +33,15 @@ def with_inherited(given: dict[str, Any]) -> dict[str, Any]:
     if not given.get("warm_start") or given.get("lm"):
         return given
     if model := sb3_model_of(given["warm_start"], given.get("normalize_obs")):
-        inherited = model.options
+        inherited = {"preset": "textbook"} | model.options
     else:
         options = _options_of(StoredPolicy.read(Path(given["warm_start"])).members[0])
         options["critic_keys"] = [k for k in options.get("critic_keys", ()) if k != CENTRAL_KEY]
         if options.get("distribution") not in OPTIONS["distribution"].choices:
             options.pop("distribution", None)  # only the user may name code to import
         inherited = read_options({name: options[name] for name in options.keys() & _INHERITED})
+    # What the source does not name, it did without, whatever the recipe has.
+    inherited = {name: getattr(Config, name) for name in _INHERITED} | inherited
     allowed = (*given.get("allow_unused", ()), *(inherited.keys() - given.keys()))
     return inherited | given | {"allow_unused": allowed}
 
@@ -139,7 +142,7 @@ def _load_critic_units(stored: StoredPolicy, spec: ModelSpec, policy: PolicyStat
             "own heads cannot be rescaled. Leave out --normalize-reward, which is then inherited."
         )
     elif was_scaled:
-        policy.scale_values(stored.returns.deviation)
+        policy.scale_values(replace(policy, returns=stored.returns).reward_unit)
     else:
         policy.has_raw_values = True
 
@@ -150,4 +153,4 @@ def _observations(stored: StoredPolicy, spec: ModelSpec) -> Moments:
         return stored.observations
     log.info("The policy was made before its normaliser had any data, so that now stays fixed.")
     mean, scale = (stored.tensors[name].astype(np.float64) for name in ("obs_mean", "obs_scale"))
-    return Moments(UNMOVABLE, mean, 1 / scale**2 - EPSILON)
+    return Moments(UNMOVABLE, mean, 1 / scale**2 - (0 if spec.config.unit_free else EPSILON))

@@ -191,7 +191,7 @@ def test_flags_beat_the_file_which_beats_the_preset_which_beats_the_defaults():
     Path("mine.toml").write_text("epochs = 3\nlr = 0.5")
     trainer, preset = Trainer(config="mine.toml", lr=0.25), resolve({}, 1)
     assert (trainer.lr, trainer.epochs) == (0.25, 3)
-    assert trainer.total_steps == preset.total_steps != Trainer(preset="none").total_steps
+    assert trainer.total_steps == preset.total_steps != Trainer(preset="textbook").total_steps
 
 
 def test_a_presets_num_envs_rises_to_the_shards_with_a_notice():

@@ -61,7 +61,7 @@ def test_an_entry_is_translated():
     options, _ = read(FILE, env="Pendulum-v1")
     assert options == {
         "env": "Pendulum-v1",
-        "preset": None,
+        "preset": "textbook",
         "num_envs": 2,
         "rollout_steps": 16,
         "batch_size": 32,
@@ -87,7 +87,7 @@ def test_an_entry_is_read_though_all_its_keys_are_ours_too(name):
     text = f"{name}:\n  gamma: 0.98\n  gae_lambda: 0.8\n  ent_coef: 0.01\n  batch_size: 32"
     options = read(text, env="CartPole-v1")[0]
     expected = {"gamma": 0.98, "gae_lambda": 0.8, "ent_coef": 0.01, "batch_size": 32}
-    assert options.items() >= (expected | {"rollout_steps": 2048, "preset": None}).items()
+    assert options.items() >= (expected | {"rollout_steps": 2048, "preset": "textbook"}).items()
 
 
 def test_the_optimiser_applies_with_its_arguments():

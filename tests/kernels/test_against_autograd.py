@@ -39,6 +39,17 @@ def test_gradient_and_loss_sums_equal_autograd(head, masked, loss):
     assert 0 < sums["clip_fraction"] < 150
 
 
+@pytest.mark.parametrize("head", ["gaussian", "mixed"])
+def test_so_does_the_pull_on_means_beyond_the_bounds(head):
+    pair = Pair(head, bound_coef=3.0)
+    for backend in pair.both:
+        backend.module.policy_head.weight.data.mul_(4)
+    means = pair.fused.act(pair.observations(150), None, None, 0).action[:, len(pair.codec.sizes) :]
+    assert pair.codec.is_clipped
+    assert 0.05 < (abs(means) > 1).mean() < 0.95
+    pair.assert_same_gradient(pair.minibatch(150, ("importance",)), Config(bound_coef=3.0))
+
+
 @pytest.mark.parametrize("loss", LOSSES)
 def test_the_same_holds_in_the_auxiliary_phase_which_shares_kernels_with_that_one(loss):
     pair, plan = Pair("gaussian", algo="ppg"), Config(**LOSSES[loss][0])

@@ -47,7 +47,7 @@ def test_the_size_doubles_or_drops_to_its_target_within_bounds(size, variance, s
 def test_what_batch_auto_starts_from(given, size, lr_schedule, scaling):
     said = []
     with heard(said.append):
-        config = resolve({"preset": None, "batch_auto": True} | given, 1)
+        config = resolve({"preset": "textbook", "batch_auto": True} | given, 1)
     assert config.batch_size == size
     assert any(f"starts at {size}" in line for line in said) == (size != given.get("batch_size"))
     assert (config.lr_schedule, config.batch_scaling) == (lr_schedule, scaling)

@@ -144,7 +144,7 @@ def test_replay_has_the_same_bits_on_any_rank_count(comm, shared_path, prioritiz
     ("given", "expected"),
     [
         ({"replay_iterations": 4}, (64, 1, 256, 0.15)),
-        ({"replay_iterations": 3, "env": "Walker2d-v5", "preset": "mujoco"}, (128, 4, 256, 0.15)),
+        ({"replay_iterations": 3, "env": "Walker2d-v5", "preset": "mujoco"}, (16, 2, 256, 0.1875)),
         ({"replay_iterations": 64}, (64, 1, 256, 0.15)),
         ({"replay_iterations": 4, "epochs": 2, "clip": 0.3, "batch_size": 99}, (64, 2, 99, 0.3)),
         ({"replay_iterations": 4, "rollout_steps": 100}, (100, 4, 256, 0.2)),
@@ -152,12 +152,12 @@ def test_replay_has_the_same_bits_on_any_rank_count(comm, shared_path, prioritiz
     ],
 )
 def test_replay_shrinks_what_is_not_given(given, expected):
-    trainer = Trainer(**{"preset": "none"} | given)
+    trainer = Trainer(**{"preset": "textbook"} | given)
     assert (trainer.rollout_steps, trainer.epochs, trainer.batch_size, trainer.clip) == expected
 
 
 def test_a_batch_may_be_as_large_as_all_replayed_rollouts():
-    options = {"preset": "none", "replay_iterations": 4, "total_steps": 2560, "quiet": True}
+    options = {"preset": "textbook", "replay_iterations": 4, "total_steps": 2560, "quiet": True}
     Trainer(out="run", batch_size=2048, **options).fit()
     assert [row["batch_size"] for row in rows("run", "epochs")] == [512, 1024, 1536, 2048, 2048]
     with pytest.raises(UsageError, match="512, × 4 replayed"):
@@ -171,5 +171,5 @@ def test_invariant_scaling_rounds_the_replayed_rollouts_up_to_the_batch():
 
 
 def test_batch_auto_says_when_replays_sizes_leave_it_no_room(capsys):
-    Trainer(preset="none", replay_iterations=2, epochs=1, batch_auto=True, total_steps=64).fit()
+    Trainer(preset="textbook", replay_iterations=2, epochs=1, batch_auto=True, total_steps=64).fit()
     assert "both of its bounds are 64" in capsys.readouterr().out

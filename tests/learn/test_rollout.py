@@ -15,6 +15,7 @@ def tracks_of(*lines, shards=1, **more):
     marks = np.array([list(line) for line in lines])
     value = np.arange(1, marks.size + 1, dtype=np.float32).reshape(marks.shape)
     steps = {"obs": {"vector": value[..., None]}, "value": value, "reward": 1.0 * (marks != IDLE)}
+    steps["action"] = np.zeros((*marks.shape, 1))
     fields = {
         "shards": range(shards),
         "reports": [Report(0, [])] * shards,

@@ -50,7 +50,7 @@ class Unstorable(torch.optim.SGD):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"optimizer": "sgd"}, "adam, or module:name"),
+        ({"optimizer": "sgd"}, "adam, soap, or module:name"),
         ({"optimizer": lambda named: None}, "returned a NoneType"),
         ({"optimizer": lambda named: torch.optim.LBFGS([p for _, p in named])}, "needs a closure"),
         ({"optimizer": lambda named: torch.optim.SGD([torch.zeros(1)])}, "was not given"),

@@ -107,9 +107,9 @@ def test_a_checkpoint_of_a_newer_format_is_refused_by_name():
 def test_an_option_or_field_of_a_newer_version_is_refused_by_name(part):
     tiny(RUN).fit()
     state = read_latest(RUN)[1]
-    state[part]["novelty"] = 1
+    state[part]["from_the_future"] = 1
     save_again(state)
-    with pytest.raises(UsageError, match="does not know novelty"):
+    with pytest.raises(UsageError, match="does not know from_the_future"):
         Trainer(resume=RUN)
 
 

@@ -40,13 +40,13 @@ class MaskAfterStepsOnly(gym.Wrapper):
         return *self.env.step(action)[:4], {"action_mask": [1, 0]}
 
 
-def test_the_default_preset_has_room_for_a_resize_to_1024():
+def test_the_default_rollout_has_room_for_a_resize_to_1024():
     def callback(trainer, epoch, total_step):
         if total_step > 50:
             trainer.set_params(batch_size=1024)
 
-    Trainer(env="CartPole-v1", batch_size=256, total_steps=3072, out="a", quiet=True).fit(callback)
-    assert [row["batch_size"] for row in rows("a", "epochs")] == [256] * 13 + [1024] * 11
+    Trainer(env="CartPole-v1", batch_size=256, total_steps=5120, out="a", quiet=True).fit(callback)
+    assert [row["batch_size"] for row in rows("a", "epochs")] == [256] * 13 + [1024] * 17
 
 
 @pytest.mark.parametrize("lagging", [{"algo": "ppo-ewma", "ewma_decay": 0.97}, {"staleness": 4}])

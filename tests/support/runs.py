@@ -9,7 +9,7 @@ from pathlib import Path
 from ppo_mpi import Trainer
 
 TINY = {
-    "preset": "none",
+    "preset": "textbook",
     "num_envs": 8,
     "rollout_steps": 16,
     "batch_size": 32,

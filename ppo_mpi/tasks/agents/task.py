@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -14,7 +14,8 @@ from ppo_mpi.base.ram import typical_growth
 from ppo_mpi.config.effects import check_kind
 from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import Config
-from ppo_mpi.config.plan import check_plan
+from ppo_mpi.config.plan import check_plan, plan_for
+from ppo_mpi.config.recipe import fitted_to
 from ppo_mpi.config.resolve import check_sizes
 from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.rollout import Report
@@ -22,7 +23,7 @@ from ppo_mpi.learn.state import Episode, RunState
 from ppo_mpi.nets.backend import Backend
 from ppo_mpi.nets.user_modules import hook_modules
 from ppo_mpi.parallel.world import World
-from ppo_mpi.tasks.actor_critics import ActorCriticTask
+from ppo_mpi.tasks.actor_critics import ActorCriticTask, spaces_of
 from ppo_mpi.tasks.agents.collector import AgentsCollector, Table
 from ppo_mpi.tasks.agents.evaluator import AgentsEvaluator, Team
 from ppo_mpi.tasks.agents.games import Game, GameFactory, first_game
@@ -41,14 +42,22 @@ _LARGE_GAME = 2**23
 class AgentsTask(ActorCriticTask):
     _evaluator: AgentsEvaluator
 
-    def __init__(self, config: Config, state: RunState, world: World) -> None:
+    def __init__(
+        self, config: Config, state: RunState, world: World, chosen: Mapping[str, Any] = {}
+    ) -> None:
         super().__init__(config, state, world)
         self._make, seeds = GameFactory(config), Seeds(config.seed, "spaces")
         made: list[Game] = []
         grown = typical_growth(lambda: made.append(self._make(seeds.of(0))), 1)
         game = first_game(lambda seed: made.pop() if made else self._make(seed), seeds, config)
         with closing(game):
-            self._roster = roster = Roster(game, replace(config, vector="pettingzoo"))
+            roster = Roster(game, replace(config, vector="pettingzoo"))
+            spaces = spaces_of([spec.codecs for spec in roster.specs.values()], True)
+            if fitted := fitted_to(spaces, config, chosen):
+                self.config = config = replace(config, **fitted)
+                state.plan = plan_for(config)
+                roster = Roster(game, replace(config, vector="pettingzoo"))
+        self._roster = roster
         # In one step of a turn-based game, only one agent moves.
         self._movers = 1 if game.is_turn_based else len(roster.names)
         _check_options(config, roster)
@@ -121,6 +130,11 @@ class AgentsTask(ActorCriticTask):
             state.best_return = None  # so the latest policy is the best
         figures = state.episodes.figures(columns)
         return {name: figures[name] for name in columns} | super().end_iteration(report)
+
+    def diagnose(self, report: Report, figures: dict[str, Any]) -> str | None:
+        # The mean return of a contest never rises, and one policy's signs are not the team's.
+        is_plain = len(self._specs) == 1 and not self._is_contest
+        return super().diagnose(report, figures) if is_plain else None
 
     def state_dict(self) -> dict[str, Any]:
         own = {"agents": self._roster.names, "pool": self._pool.state_dict()}

@@ -139,7 +139,16 @@ class CompiledEnvs(EnvGroup):
         env = self._member(position)
         # Before the functions run in Python, so that a mistake in them is explained.
         self.loop = self.loop or CompiledLoop(env, self.codecs.action.squashed)
-        raw, info = env.reset(seed=seeds.of(self.indices[position], self._clock))
+        return self._first_of(position, seeds.of(self.indices[position], self._clock))
+
+    def _reset_early(self, position: int) -> Observations:
+        obs = self._first_of(position, None).obs
+        self._table[position] = self.loop.row(self._members[position])
+        return obs
+
+    def _first_of(self, position: int, seed: int | None) -> Reset:
+        env = self._members[position]
+        raw, info = env.reset(seed=seed)
         try:
             obs = self._encoded(np.asarray(raw)[None])
         except Fault as fault:

@@ -279,10 +279,10 @@ def scale_warnings(
 def _of_observations(scales: Scales, config: Config, codec: ObservationCodec) -> Iterator[str]:
     size = scales.size
     unresolved = (size > 1e6) & (scales.spread <= 4 * _FLOAT32_STEP * size)
-    if 0 < size.max() < _TINY:
+    if 0 < size.max() < _TINY and not (config.unit_free and config.normalize_obs):
         yield (
             f"The observations are all smaller than {_TINY:g}, which is too small to learn from, "
-            "even with normalize_obs. Scale them up in the environment or a wrapper."
+            "even with normalize_obs. Scale them up, or pass --normalize-obs --unit-free."
         )
     elif not config.normalize_obs and size.max() >= _HUGE_OBSERVATION:
         yield (
@@ -299,10 +299,11 @@ def _of_observations(scales: Scales, config: Config, codec: ObservationCodec) ->
 
 
 def _of_rewards(scales: Scales, policy: PolicyState, config: Config) -> Iterator[str]:
-    if 0 < scales.largest_reward < _TINY / 10:
+    is_any_size = config.unit_free and config.normalize_reward
+    if 0 < scales.largest_reward < _TINY / 10 and not is_any_size:
         yield (
             f"The rewards are all smaller than {_TINY / 10:g}, which is too small to learn from, "
-            "even with normalize_reward. Scale them up in the environment or a wrapper."
+            "even with normalize_reward. Scale them up, or pass --normalize-reward --unit-free."
         )
     elif not config.normalize_reward and scales.reward >= _HUGE_REWARD:
         yield (

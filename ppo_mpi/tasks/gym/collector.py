@@ -97,6 +97,11 @@ class EnvCollector:
     def _draw(self, num_envs: int, steps: int) -> tuple[np.ndarray, np.ndarray | None, int]:
         """The arguments of `_play`."""
         self._resize(envs_of(self.shards, self.config.shards, num_envs))
+        if self.config.vector in ("sync", "compiled"):
+            # The last rollout has bootstrapped from where these stood.
+            for position in self.envs.stagger(self.config.stagger, steps):
+                for array in self._carried.values():
+                    array[position] = 0
         codec, count = self.envs.codecs.action, len(self.envs.indices)
         noise = np.empty((steps, count, codec.width), np.float32)
         for position, rng in enumerate(self._rngs):

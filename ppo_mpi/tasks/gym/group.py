@@ -20,6 +20,7 @@ from ppo_mpi.tasks.gym.wrappers import all_layers, call_env
 from ppo_mpi.tasks.restarts import DIVERGENCE, Failures, Restart
 
 DIVERGED = "The policy produced a non-finite action: it has diverged. Lower --lr."
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 class Ending(NamedTuple):
@@ -159,6 +160,21 @@ class EnvGroup(ABC):
         self.obs = _joined(parts)
         return kept
 
+    def stagger(self, span: int, steps: int) -> list[int]:
+        """Before a rollout of `steps`: reset those whose point in the first `span` lies within it.
+
+        Returns their positions. Multiples of the golden ratio spread any number of them evenly.
+        """
+        if not 0 < self._clock < span:
+            return []
+        points = (index * _GOLDEN % 1 * span for index in self.indices)
+        due = [at for at, point in enumerate(points) if 0 <= point - self._clock < steps]
+        self.obs = {name: array.copy() for name, array in self.obs.items()}
+        for position in due:
+            for name, first in self._reset_early(position).items():
+                self.obs[name][position] = first[0]
+        return due
+
     def call(self, call: Call) -> None:
         """Members that are made later get the call too."""
         for position, env in enumerate(self._members):
@@ -217,6 +233,10 @@ class EnvGroup(ABC):
     @abstractmethod
     def _restore(self, position: int, state: dict[str, Any], obs: Observations) -> str | None:
         """Make all calls, and bring the member back to where it showed `obs`, or say why not."""
+
+    def _reset_early(self, position: int) -> Observations:
+        """Begin the next episode, as if this one had ended. A vector environment cannot."""
+        raise NotImplementedError
 
     def _saved_rest(self, position: int, state: dict[str, Any]) -> dict[str, Any] | None:
         """The state of the member's `Unsaved`."""

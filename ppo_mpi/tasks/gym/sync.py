@@ -134,6 +134,15 @@ class SyncEnvs(EnvGroup):
             self._mask_source = MASK_KEY
         return Reset(self._observe([obs], [info], position), obs, info)
 
+    def _reset_early(self, position: int) -> Observations:
+        with nullcontext() if self._spec.is_known else self._generators[position]:
+            ended = self._origins[position]
+            obs, info = self._next_episode(position, ended)
+            try:
+                return self._observe([obs], [info], position)
+            except EnvError as error:
+                return self._restart(position, error, ended).obs
+
     def _restore(self, position: int, state: dict[str, Any], obs: Observations) -> str | None:
         env, episode = self._members[position], state["episodes"][position]
         unsaved = self._unsaved.get(position)

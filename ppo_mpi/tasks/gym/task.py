@@ -1,7 +1,7 @@
 """The usual task: an actor-critic in Gymnasium environments."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from ppo_mpi.config.effects import check_effects, check_kind
 from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import Config
 from ppo_mpi.config.plan import plan_for
+from ppo_mpi.config.recipe import fitted_to
 from ppo_mpi.config.resolve import check_sizes
 from ppo_mpi.config.sb3_model import Sb3Model
 from ppo_mpi.errors import spelled
@@ -20,7 +21,7 @@ from ppo_mpi.learn.state import RunState
 from ppo_mpi.nets.backend import Actor
 from ppo_mpi.nets.network import ModelSpec
 from ppo_mpi.parallel.world import World
-from ppo_mpi.tasks.actor_critics import ActorCriticTask
+from ppo_mpi.tasks.actor_critics import ActorCriticTask, spaces_of
 from ppo_mpi.tasks.backends import choose_backend, make_backend, may_share_passes
 from ppo_mpi.tasks.compiled.source import choose_compiled, own_env
 from ppo_mpi.tasks.footprint import Footprint
@@ -38,9 +39,14 @@ _ENVS_MEASURED = 5
 
 class EnvTask(ActorCriticTask):
     def __init__(
-        self, config: Config, state: RunState, world: World, given: Collection[str] | None = None
+        self,
+        config: Config,
+        state: RunState,
+        world: World,
+        given: Collection[str] | None = None,
+        chosen: Mapping[str, Any] = {},
     ) -> None:
-        """`given` names the options that the user gave a new run. A resumed one has None."""
+        """A new run was `given` some options, and the recipe has `chosen` others."""
         super().__init__(config, state, world)
         self.collectors: list[Collector] = []
         self._groups: list[EnvGroup] = []
@@ -52,6 +58,7 @@ class EnvTask(ActorCriticTask):
         try:
             if model:
                 self._stack_frames_for(model)
+            self._change(**fitted_to(spaces_of([self._source.codecs], False), self.config, chosen))
             self._adopt_normalizer(given or ())
             if self._may_fit:
                 self._fit_shards_to_size("num_envs" not in (given or ()))
@@ -121,6 +128,7 @@ class EnvTask(ActorCriticTask):
         vector = "compiled" if self._compiled else source.vector
         self.config = config = replace(config, backend=name, vector=vector)
         self._check_lives()
+        check_effects(config, stagger=("environments that reset singly", source.vector == "sync"))
         self._specs[""] = spec = ModelSpec(config, source.codecs, "mask" in self._groups[0].obs)
         joint = shards if is_joint else None
         backend = make_backend(name, spec, world.host_rank, joint)

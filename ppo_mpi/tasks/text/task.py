@@ -158,6 +158,9 @@ class TextTask:
         self._samples = [row for _, row in sorted(extra.samples)]
         return columns
 
+    def diagnose(self, report: Report, figures: dict[str, Any]) -> None:
+        """`end_iteration` has warned of rewards that teach nothing."""
+
     def log_rows(self) -> list[tuple[str, dict[str, Any]]]:
         return [(SAMPLES, {"iteration": self._state.iteration} | row) for row in self._samples]
 

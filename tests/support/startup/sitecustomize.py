@@ -19,4 +19,5 @@ class SciPyForMpe2:
 
 
 sys.modules["scipy"] = None
+sys.modules["dm_control"] = None  # of the studies; Shimmy imports it if it can, and it needs SciPy
 sys.meta_path.insert(0, SciPyForMpe2())

@@ -120,7 +120,7 @@ def test_a_factory_that_insists_on_one_size_trains_with_the_default_shards(insis
 
 
 def test_the_default_num_envs_gives_way_to_a_fixed_size():
-    options = {"rollout_steps": 16, "batch_size": 32, "total_steps": 192, "preset": "none"}
+    options = {"rollout_steps": 16, "batch_size": 32, "total_steps": 192, "preset": "textbook"}
     result = Trainer(lambda: SyncVectorEnv([Drift] * 6), out="run", **options).fit()
     assert result["num_envs"] % 6 == 0
 

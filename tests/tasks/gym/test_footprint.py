@@ -30,7 +30,7 @@ from tests.support.runs import tiny
 def test_what_cannot_fit_is_refused_naming_the_option_to_blame(options, words, monkeypatch):
     monkeypatch.setattr(actor_critics, "available_bytes", lambda processes: 4 * 2**30)
     with pytest.raises(UsageError, match=words):
-        Trainer(out="run", preset="none", quiet=True, **{"shards": 1} | options).fit()
+        Trainer(out="run", preset="textbook", quiet=True, **{"shards": 1} | options).fit()
 
 
 class Crowd(Secret):

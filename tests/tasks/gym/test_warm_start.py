@@ -81,7 +81,7 @@ def test_the_scaling_of_rewards_is_inherited_and_another_keeps_the_critics_meani
 
 def test_a_released_policy_hands_on_its_scaling_and_its_network():
     released = ROOT / "tests/fixtures/format1/kinds/torch"
-    trainer = Trainer("Pendulum-v1", preset="none", warm_start=released)
+    trainer = Trainer("Pendulum-v1", preset="textbook", warm_start=released)
     assert (trainer.normalize_reward, trainer.distribution, trainer.hidden) == (True, "beta", (4,))
 
 

@@ -1,0 +1,180 @@
+"""The default recipe beside its baselines, and what each of its parts is worth.
+
+It trains what results.jsonl lacks, and prints tables of all that the file holds. After a change to
+the recipe, delete the file's lines that the change outdates.
+"""
+
+import argparse
+import json
+import math
+import multiprocessing
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.studies import figures
+from benchmarks.studies.runner import Arm, Result, train
+from benchmarks.studies.tasks import TASKS, TUNED, Task, tuned
+from ppo_mpi.config.recipe import recipe
+from ppo_mpi.parallel.process import start_without_thread_pools
+
+STORE = Path(__file__).with_name("results.jsonl")
+# Tuning uses seeds from 100 up.
+FIRST_SEED, POINTS = 21, 30
+BASELINES = "textbook", "tuned", "SB3"
+# Each is the recipe with one change.
+CHANGES: dict[str, dict[str, Any]] = {
+    "Adam": {"optimizer": "adam"},
+    "no stagger": {"stagger": 0},
+    "8 environments": {"num_envs": 8},
+    "no novelty": {"novelty": 0.0},
+    "no bound loss": {"bound_coef": 0.0},
+    "no KL penalty": {"kl_coef": 0.0},
+    "no recomputing": {"recompute_advantages": False},
+    "tanh, no LayerNorm": {"activation": "tanh", "layer_norm": False},
+    "observations × 100 + 300": {"wrappers": ["benchmarks.studies.recipe:other_observations"]},
+    "rewards × 1e-4": {"wrappers": ["benchmarks.studies.recipe:other_rewards(1e-4)"]},
+    "rewards × 1e4": {"wrappers": ["benchmarks.studies.recipe:other_rewards(1e4)"]},
+    "8 × the environments": {},
+}
+_REWARD_FACTORS = {"rewards × 1e-4": 1e-4, "rewards × 1e4": 1e4}
+
+Results = dict[tuple[str, str], list[Result]]
+
+
+def other_observations(env: Any) -> Any:
+    import gymnasium as gym
+
+    space = gym.spaces.Box(-np.inf, np.inf, env.observation_space.shape, np.float64)
+    return gym.wrappers.TransformObservation(env, lambda obs: obs * 100.0 + 300, space)
+
+
+def other_rewards(env: Any, factor: float) -> Any:
+    """A wrapper of our own, since returns are counted beneath Gymnasium's."""
+    import gymnasium as gym
+
+    class Scaled(gym.Wrapper):
+        def step(self, action: Any) -> Any:
+            obs, reward, *rest = self.env.step(action)
+            return obs, factor * float(reward), *rest
+
+    return Scaled(env)
+
+
+def arm_of(task: Task, name: str) -> Arm | None:
+    options = {"env": task.env, "total_steps": task.steps} | task.options
+    if name == "SB3":
+        return Arm(options, task.episodes, "SB3") if task.has_sb3_arm else None
+    if name == "tuned":
+        return Arm(tuned(task.env) | options, task.episodes) if task.env in TUNED else None
+    change = CHANGES.get(name, {})
+    if name == "8 × the environments":
+        change = {"num_envs": 8 * recipe({"total_steps": task.steps})["num_envs"]}
+    wrappers = {"wrappers": [*options.get("wrappers", ()), *change.get("wrappers", ())]}
+    preset = {"preset": "textbook" if name == "textbook" else "none"}
+    return Arm(options | change | wrappers | preset, task.episodes)
+
+
+def measure(task: str, name: str, seed: int) -> Result:
+    arm = arm_of(TASKS[task], name)
+    assert arm
+    if arm.program == "SB3":
+        from benchmarks.studies.sb3 import train_with_defaults
+
+        result = train_with_defaults(arm.options, arm.episodes, seed)
+    else:
+        result = train(arm, seed)
+    unit = _REWARD_FACTORS.get(name, 1)
+    known = [i for i, value in enumerate(result["episode_return"]) if value is not None]
+    kept = sorted({known[round(at)] for at in np.linspace(0, len(known) - 1, POINTS)})
+    return {
+        **{"task": task, "arm": name, "seed": seed, "final": _short(result["final"] / unit)},
+        "env_steps": [result["env_steps"][i] for i in kept],
+        "episode_return": [_short(result["episode_return"][i] / unit) for i in kept],
+        "cpu_seconds": [round(result["cpu_seconds"][i], 1) for i in kept],
+    }
+
+
+def _short(value: float) -> float:
+    return float(f"{value:.4g}")
+
+
+def stored() -> Results:
+    results = defaultdict(list)
+    for row in map(json.loads, STORE.read_text().splitlines() if STORE.exists() else ()):
+        results[row["task"], row["arm"]].append(row)
+    return results
+
+
+def run_missing(tasks: list[str], arms: list[str], seeds: int, workers: int) -> None:
+    done = {(*key, row["seed"]) for key, rows in stored().items() for row in rows}
+    pairs = [(task, arm) for task in tasks for arm in arms if arm_of(TASKS[task], arm)]
+    jobs = [(*pair, FIRST_SEED + n) for n in range(seeds) for pair in pairs]
+    start_without_thread_pools()
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        for job in as_completed([pool.submit(measure, *job) for job in jobs if job not in done]):
+            with STORE.open("a") as file:
+                file.write(json.dumps(job.result(), separators=(",", ":")) + "\n")
+
+
+def cell(results: list[Result]) -> str:
+    if not results:
+        return ""
+    finals = figures.finals(results)
+    digits = 0 if abs(finals).max() >= 50 else 1 if abs(finals).max() >= 2 else 2
+    seconds = np.median([result["cpu_seconds"][-1] for result in results])
+    if len(finals) < 5:  # too few for an interval
+        return f"{'; '.join(f'{x:,.{digits}f}' for x in sorted(finals))}, {seconds:.0f} s"
+    return f"{figures.iqm_cell(finals, digits)}, {seconds:.0f} s"
+
+
+def seconds_to_match(results: list[Result], baseline: list[Result]) -> str:
+    """Until the training return first reaches that with which the baseline's ends; the median."""
+    if not (results and baseline):
+        return ""
+    goal = np.median([result["episode_return"][-1] for result in baseline])
+    pairs = (zip(own["cpu_seconds"], own["episode_return"], strict=True) for own in results)
+    seconds = np.median([next((s for s, x in own if x >= goal), math.inf) for own in pairs])
+    return f"{seconds:.0f} s" if seconds < math.inf else "not reached"
+
+
+def report(results: Results) -> None:
+    names, rows = [name for name in TASKS if results[name, "recipe"]], []
+    figure, axes = figures.grid(math.ceil(len(names) / 4), 4)
+    for name, panel in zip(names, axes.flat, strict=False):
+        task, own = TASKS[name], results[name, "recipe"]
+        rows.append(
+            [name + " *" * task.is_seen, f"{task.steps:,}", len(own), cell(own)]
+            + [f"{min(figures.finals(own)):,.4g}"]
+            + [cell(results[name, arm]) for arm in BASELINES]
+            + [seconds_to_match(own, results[name, "tuned"]), task.published]
+        )
+        for color, arm in enumerate(("recipe", *BASELINES)):
+            if results[name, arm]:
+                figures.draw_band(panel, results[name, arm], arm, color=f"C{color}")
+        panel.set_title(name)
+    for unused in axes.flat[len(names) :]:
+        unused.remove()
+    header = "Task", "Steps", "Seeds", "Recipe", "Worst seed", *BASELINES, "To match", "Published"
+    figures.print_table(header, rows)
+    figures.save(figure, "scores")
+    if changed := [name for name in TASKS if any(results[name, arm] for arm in CHANGES)]:
+        rows = [[arm, *(cell(results[n, arm]) for n in changed)] for arm in ("recipe", *CHANGES)]
+        figures.print_table(["Change", *changed], [row for row in rows if any(row[1:])])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"of: {', '.join(TASKS)}")
+    parser.add_argument("--arms", nargs="+", choices=["recipe", *BASELINES, *CHANGES])
+    parser.add_argument("--seeds", type=int, default=5, help="0 only prints the tables")
+    parser.add_argument("--workers", type=int, default=2, help="runs at a time")
+    flags = parser.parse_args()
+    if unknown := set(flags.tasks) - TASKS.keys():
+        parser.error(f"unknown tasks: {', '.join(unknown)}")
+    arms = flags.arms or ["recipe", *BASELINES]
+    run_missing(flags.tasks or list(TASKS), arms, flags.seeds, flags.workers)
+    report(stored())

@@ -1,0 +1,40 @@
+"""A small reward for unusual observations, which gets a run going where rewards are rare.
+
+An observation's novelty is the root mean square of its standardised features. It needs no model
+of its own: for a pendulum it grows with the swing, and for a one-hot state seen with frequency p
+it goes as 1/√p, as a count-based bonus does.
+"""
+
+import numpy as np
+
+from ppo_mpi.base.moments import merge_moments, moments_of
+from ppo_mpi.learn.rollout import Rollout
+from ppo_mpi.learn.state import Context
+
+# It falls to 0 over this share of the run, so that the rest learns the task's reward alone.
+SHARE_OF_RUN, STEPS_WITHOUT_BUDGET = 0.25, 250_000
+_LARGEST, _ALIKE = 5.0, 0.05
+
+
+def add_novelty(rollouts: list[Rollout], context: Context) -> None:
+    """Collective. The bonus has mean 0, or it would pay for ending episodes, or for not."""
+    plan, policy = context.plan, context.policy
+    span = SHARE_OF_RUN * plan.total_steps if plan.total_steps else STEPS_WITHOUT_BUDGET
+    weight = plan.novelty * (1 - context.state.env_steps_before_rollout / span)
+    if weight <= 0 or "vector" not in rollouts[0].steps["obs"]:
+        return
+    mean, scale = (part.astype(np.float64) for part in policy.normalizer)
+    found, moments, paid = [], [], []
+    for steps in (rollout.steps for rollout in rollouts):
+        squares = np.square((steps["obs"]["vector"] - mean) * scale)
+        found.append(np.minimum(np.sqrt(squares.mean(axis=1)), _LARGEST))
+        moments.append(moments_of(found[-1][steps.get("valid", slice(None))]))
+        paid.append(moments_of(steps["reward"][~steps["done"] & steps.get("valid", True)]))
+    rewards = context.world.reduce_shards(paid, plan.shards, merge_moments)
+    # Where all steps pay about alike, the task is to survive, and the unusual is how it fails.
+    if rewards.variance**0.5 < _ALIKE * rewards.mean:
+        return
+    usual = context.world.reduce_shards(moments, plan.shards, merge_moments).mean
+    for rollout, novelty in zip(rollouts, found, strict=True):
+        bonus = weight * policy.reward_unit * (novelty - usual) * rollout.steps.get("valid", 1)
+        rollout.steps["reward"] = rollout.steps["reward"] + bonus

@@ -1,0 +1,118 @@
+"""SOAP: Adam in the eigenbases of each weight matrix's gradients (Vyas et al., arXiv 2409.11321).
+
+A layer's inputs are strongly correlated, and so are its outputs' gradients. Adam, which scales each
+weight alone, then crawls along most directions. With U and V the eigenvectors of E[G Gᵀ] and
+E[Gᵀ G], a step here is W −= lr · U · adam(Uᵀ G V) · Vᵀ.
+
+It works on the flat vectors, as arrays or as a GPU's tensors. Every rank takes the same step.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ppo_mpi.base.trees import on_host, tree_map
+from ppo_mpi.nets.backend import Update
+
+# A policy's data changes every few steps. So there is no momentum, and this forgets soon.
+DECAY = 0.99
+# A longer side is not rotated: that would cost several times as much as the gradient.
+LONGEST_SIDE = 384
+STEPS_A_SAMPLE, SAMPLE_DECAY, STEPS_A_BASIS = 4, 0.95, 80
+# When a basis turns, a direction's second moment can be far too small for its new gradients.
+LARGEST_STEP = 2.0
+
+# Each trained tensor's start in the flat vectors, and its shape.
+Layout = Sequence[tuple[int, tuple[int, ...]]]
+
+
+class Soap:
+    """`place` takes an array to where the vectors are."""
+
+    notices: Sequence[str] = ()
+
+    def __init__(self, layout: Layout, place: Callable[[np.ndarray], Any] = np.array) -> None:
+        self._place = place
+        # By phase, and then by a tensor's position and side, 0 or 1: [E[G Gᵀ], its eigenvectors].
+        self._sides: dict[str, dict[tuple[int, int], list[Any]]] = {}
+        self.refit(layout, ())
+
+    def refit(self, layout: Layout, places: Sequence[int | None]) -> None:
+        """For other parameters. Each keeps the bases of its old place, as it keeps its moments."""
+        self._matrices = [
+            (position, slice(start, start + math.prod(shape)), shape[0])
+            for position, (start, shape) in enumerate(layout)
+            if len(shape) > 1 and all(shape)
+        ]
+        moved = {old: new for new, old in enumerate(places)}
+        for phase, sides in self._sides.items():
+            self._sides[phase] = {(moved[p], s): own for (p, s), own in sides.items() if p in moved}
+
+    def step(self, update: Update, gradient: Any, weights: Any, square: Any) -> None:
+        """`square` is the second moment of the rotated gradient. `gradient` is overwritten."""
+        step, sides, rotated = update.step, self._sides.setdefault(update.phase, {}), []
+        # At first the bases are far off, so they move at steps 1, 2, 4, 8 and so on.
+        moves = step % STEPS_A_BASIS == 0 or (step < STEPS_A_BASIS and step.bit_count() == 1)
+        for position, span, rows in self._matrices:
+            matrix = gradient[span].reshape(rows, -1)
+            if moves or step % STEPS_A_SAMPLE == 0:
+                for side, vectors in enumerate((matrix, matrix.T)):
+                    if 1 < len(vectors) <= LONGEST_SIDE:
+                        self._sample(sides, (position, side), vectors, moves)
+            left, right = sides.get((position, 0)), sides.get((position, 1))
+            _multiply(matrix, left and left[1].T, right and right[1])
+            rotated.append((matrix, left and left[1], right and right[1].T))
+
+        square *= DECAY
+        square += (1 - DECAY) * gradient * gradient
+        spread = math.sqrt(1 - DECAY**step)
+        gradient /= square**0.5 + update.epsilon * spread
+        gradient[:] = gradient.clip(-LARGEST_STEP / spread, LARGEST_STEP / spread)
+
+        for operands in rotated:
+            _multiply(*operands)
+        if update.weight_decay:
+            weights *= 1 - update.lr * update.weight_decay
+        gradient *= update.lr * spread
+        weights -= gradient
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            phase: [[*key, *on_host(own)] for key, own in sides.items()]
+            for phase, sides in self._sides.items()
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._sides = {
+            phase: {(position, side): tree_map(self._place, own) for position, side, *own in saved}
+            for phase, saved in state.items()
+        }
+
+    def _sample(self, sides: dict[Any, Any], key: Any, vectors: Any, moves: bool) -> None:
+        if key not in sides:
+            identity = np.eye(len(vectors), dtype=np.float32)
+            sides[key] = [self._place(0 * identity), self._place(identity)]
+        moment, basis = sides[key]
+        moment *= SAMPLE_DECAY
+        moment += vectors @ vectors.T
+        if moves:
+            sides[key][1] = self._place(turned(*on_host((moment, basis))))
+
+
+def turned(moment: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    """One step of orthogonal iteration toward the eigenvectors of `moment`.
+
+    Unlike a full decomposition, it keeps each vector's place and sign, and so its second moments.
+    The small shift holds a vector still where no gradient has ever been.
+    """
+    moment = moment.astype(np.float64)
+    q, r = np.linalg.qr(moment @ basis / (moment.trace() + 1e-30) + 1e-6 * basis)
+    return np.ascontiguousarray(q * np.copysign(1, r.diagonal()), np.float32)
+
+
+def _multiply(matrix: Any, left: Any, right: Any) -> None:
+    """matrix ← left · matrix · right, where None is the identity."""
+    product = matrix if left is None else left @ matrix
+    matrix[...] = product if right is None else product @ right
