@@ -61,6 +61,7 @@ TASKS = {
     # Short, for the ablation.
     "Walker2d-200k": Task("Walker2d-v5", 200_000, False),
     "LunarLander-200k": Task("LunarLander-v3", 200_000, False),
+    "reacher-easy-100k": Task("shimmy:dm_control/reacher-easy-v0", 100_000, False),
     "Breakout": _minatar("breakout", True),
     "Asterix": _minatar("asterix", False),
     "DoorKey": _beside_sb3(
