@@ -4,14 +4,14 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate, pairwise, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ppo_mpi.base.messages import LossTable
-from ppo_mpi.base.trees import Tree, row_count, tree_items, tree_map
+from ppo_mpi.base.trees import Tree, row_count, spans_of, tree_items, tree_map
 from ppo_mpi.buffers.prefetch import prefetched
 from ppo_mpi.errors import UsageError
 from ppo_mpi.parallel.sums import shard_sum
@@ -80,9 +80,11 @@ class Totals(NamedTuple):
         return {name: value / weight for name, (value, weight) in self.sums.items() if weight}
 
 
-def _totals_of(entries: Sequence[Entry]) -> Totals:
-    totals: dict[str, tuple[float, float]] = {}
-    sizes, whole = [], 0.0
+_NO_TOTALS = Totals([], 0.0, {})
+
+
+def _totals_of(entries: Sequence[Entry], start: Totals = _NO_TOTALS) -> Totals:
+    sizes, whole, totals = list(start.sizes), start.weight, dict(start.sums)
     for rows, weight, sums in entries:
         sizes.append(rows)
         whole += weight
@@ -102,11 +104,72 @@ def _merged_totals(shards: list[Totals]) -> Totals:
     return Totals(sizes, whole, merged)
 
 
-Minibatches = Generator[Tree, None, None]
 # Below this size, handing a minibatch to a thread costs more than gathering it.
 _PREFETCH_MIN_BYTES = 1 << 16
 # Up to this size, a shuffled copy of a whole epoch stays in the cache.
 _AT_ONCE_MAX_BYTES = 1 << 20
+
+
+@dataclass(eq=False, slots=True)
+class Minibatches(Generator[Tree, None, None]):
+    """What `minibatch_gen` has decided. Compiled code reads `order`, and gathers for itself."""
+
+    data: Mapping[str, Any]
+    sizes: Sequence[int]
+    # The rows, or their count.
+    rows: np.ndarray | int
+    rng: np.random.Generator
+    # Pieces in time of each minibatch.
+    pieces: int
+    forever: bool
+    device: Any
+    prefetch: int
+    constant: bool
+    # How many of the first minibatches to leave out.
+    skipped: int = 0
+    _order: np.ndarray | None = None
+    _rest: Generator[Tree, None, None] | None = None
+
+    @property
+    def order(self) -> np.ndarray:
+        """The present epoch's rows, one minibatch after another."""
+        if self._order is None:
+            self._order = self.rng.permutation(self.rows)
+        return self._order
+
+    def send(self, value: None) -> Tree:
+        return next(self._rest or self._start())
+
+    def throw(self, *error: Any) -> Tree:  # type: ignore[override]
+        return (self._rest or self._start()).throw(*error)
+
+    def close(self) -> None:
+        (self._rest or self._start()).close()
+
+    def _start(self) -> Generator[Tree, None, None]:
+        self._rest = self._epochs()
+        is_wanted = self.prefetch and self.skipped < len(self.sizes)
+        if is_wanted and _row_bytes(self.data) * max(self.sizes) >= _PREFETCH_MIN_BYTES:
+            self._rest = prefetched(self._rest, self.prefetch)
+        return self._rest
+
+    def _epochs(self) -> Generator[Tree, None, None]:
+        data = self.data
+        spans = spans_of(self.sizes)[self.skipped :]
+        at_once = self.constant and _bytes_of_arrays(data) <= _AT_ONCE_MAX_BYTES
+        while True:
+            if at_once:
+                epoch: Iterable[Tree] = _dealt(data, self.order, spans)
+            else:
+                gather, order = _gatherer(data, self.device), _beside(data, self.order)
+                epoch = (gather(order[span]) for span in spans)
+            if self.pieces == 1:
+                yield from epoch
+            else:
+                yield from (piece for whole in epoch for piece in _cut_in_time(whole, self.pieces))
+            if not self.forever:
+                return
+            self._order = None
 
 
 def minibatch_gen(
@@ -137,9 +200,7 @@ def minibatch_gen(
     epoch, so that small data can be shuffled in one go.
     """
     _exactly_one(batch_size=batch_size, nminibatch=nminibatch, sizes=sizes)
-    length, size = _measured(data) if constant else (None, math.inf)
-    count = len(rows) if rows is not None else row_count(data) if length is None else length
-    pieces = 1
+    count, pieces = row_count(data) if rows is None else len(rows), 1
     if sizes is None:
         if count == 0:
             raise UsageError("The tensordict has no rows. Give it at least one.")
@@ -149,51 +210,36 @@ def minibatch_gen(
         sizes = even_sizes(count, nminibatch // pieces)
     elif sum(sizes) != count or min(sizes, default=0) < 0:
         raise UsageError(f"sizes must be 0 or more each, and add up to the {count} rows.")
-    generator = _generator(rng)
-    spans = list(starmap(slice, pairwise(accumulate(sizes, initial=0))))
-    at_once = size <= _AT_ONCE_MAX_BYTES
-
-    def gathered(order: Any) -> Iterable[Tree]:
-        gather = _gatherer(data, device)
-        return (gather(order[span]) for span in spans)
-
-    def minibatches() -> Minibatches:
-        while True:
-            order = generator.permutation(count if rows is None else rows)
-            epoch = _dealt(data, order, spans) if at_once else gathered(_beside(data, order))
-            if pieces == 1:
-                yield from epoch
-            else:
-                yield from (piece for whole in epoch for piece in _cut_in_time(whole, pieces))
-            if not forever:
-                return
-
-    if prefetch and _row_bytes(data) * max(sizes, default=0) >= _PREFETCH_MIN_BYTES:
-        return prefetched(minibatches(), prefetch)
-    return minibatches()
+    chosen = sizes, count if rows is None else rows, _generator(rng), pieces
+    return Minibatches(data, *chosen, forever, device, prefetch, constant)
 
 
 def run_epoch(
-    step: Callable[[Sequence[Tree]], StepResult],
+    step: Callable[[Sequence[Tree]], StepResult] | None,
     generators: Sequence[Minibatches],
     world: World,
     shards: int,
+    begun: Sequence[Totals] = (),
 ) -> Totals:
     """Call `step` on each minibatch: a share from the `minibatch_gen` of each of the rank's shards.
 
-    Every shard must yield equally many shares, and `step` must halt on all ranks or none.
+    Every shard must yield equally many shares, and `step` must halt on all ranks or none. `begun`
+    has each shard's totals of the minibatches that compiled code has taken; `step` gets the rest.
     """
-    steps = []
-    try:
-        for shares in zip(*generators, strict=True):
-            entries, halted = step(shares)
-            steps.append(entries)
-            if halted:
-                break
-    finally:
-        for generator in generators:
-            generator.close()
-    own = [_totals_of([entries[shard] for entries in steps]) for shard in range(len(generators))]
+    own, steps = list(begun) or [_NO_TOTALS] * len(generators), []
+    if step:
+        try:
+            for generator, taken in zip(generators, own, strict=True):
+                generator.skipped = len(taken.sizes)
+            for shares in zip(*generators, strict=True):
+                entries, halted = step(shares)
+                steps.append(entries)
+                if halted:
+                    break
+        finally:
+            for generator in generators:
+                generator.close()
+        own = [_totals_of([each[n] for each in steps], start) for n, start in enumerate(own)]
     # The ranks allgather the loss dicts; in a large job they are merged on the way.
     return world.reduce_shards(own, shards, _merged_totals)
 
@@ -351,18 +397,11 @@ def _beside(data: Mapping[str, Any], order: np.ndarray) -> Any:
     return sys.modules["torch"].as_tensor(order, device=leaves[0].device)
 
 
-def _measured(data: Any) -> tuple[int | None, float]:
-    """The rows and bytes of nested dicts of NumPy arrays; None and infinity for anything else."""
-    lengths, size, nodes = set(), 0, [data]
-    for node in nodes:
-        if isinstance(node, np.ndarray) and node.ndim:
-            lengths.add(len(node))
-            size += node.nbytes
-        elif isinstance(node, dict) and node:
-            nodes += node.values()
-        else:
-            return None, math.inf
-    return (lengths.pop(), size) if len(lengths) == 1 else (None, math.inf)
+def _bytes_of_arrays(data: Any) -> float:
+    """Of nested dicts of NumPy arrays; infinity for anything else."""
+    if isinstance(data, dict):
+        return sum(map(_bytes_of_arrays, data.values()))
+    return data.nbytes if isinstance(data, np.ndarray) else math.inf
 
 
 def _dealt(data: Any, order: np.ndarray, spans: list[slice]) -> list[Tree]:

@@ -18,6 +18,7 @@ from ppo_mpi.launch.caller import Caller, ranks_to_start
 from ppo_mpi.learn.learner import by_policy, over_policies
 from ppo_mpi.learn.rollout import Report, Rollout, reduced_report
 from ppo_mpi.learn.state import WINDOW
+from ppo_mpi.learn.steps import AfterStep
 from ppo_mpi.parallel.process import launcher_size
 from ppo_mpi.parallel.signals import STOP_SIGNALS
 from ppo_mpi.parallel.watchdog import Watchdog, end_job_if_script_fails
@@ -30,10 +31,10 @@ from ppo_mpi.tasks.task import Task
 
 Row = dict[str, Any]
 Callback = Callable[["Trainer", int, int], object]
-AfterStep = Callable[[], object] | None
+StepCallback = Callable[[], object] | None
 
 
-def train(run: Run, callback: AfterStep) -> Iterator[Row]:
+def train(run: Run, callback: StepCallback) -> Iterator[Row]:
     """Every rank runs this, and takes the same turns. It yields the row of each epoch."""
     while True:
         decision = run.steering.agree(before_rollout=True)
@@ -87,7 +88,7 @@ def _collect(run: Run, steps: int) -> dict[str, Report]:
     return reports
 
 
-def _learn(run: Run, callback: AfterStep) -> Generator[Row, None, bool]:
+def _learn(run: Run, callback: StepCallback) -> Generator[Row, None, bool]:
     """Train epoch by epoch, each under its own plan. False if max_grad_steps cut that short."""
     state, learners, pulse = run.state, run.learners, run.world.pulse
 
@@ -100,6 +101,7 @@ def _learn(run: Run, callback: AfterStep) -> Generator[Row, None, bool]:
         if is_long:
             run.steering.look()
 
+    between = AfterStep(after_step, None if callback else run.steering.steps_until_look)
     pulse.stage, is_whole, is_long = IN_UPDATE, True, False
     while due := {name: data for name, own in learners.items() if (data := own.next_epoch())}:
         run.steering.agree(before_rollout=False)
@@ -109,7 +111,7 @@ def _learn(run: Run, callback: AfterStep) -> Generator[Row, None, bool]:
         rows = sum(sum(data.counts) for data in due.values())
         is_long = run.steering.looks_within(rows / batch_rows(state.plan.batch_size, state.plan))
         trained = {
-            name: learners[name].train(data, after_step if callback or is_long else None)
+            name: learners[name].train(data, between if callback or is_long else None)
             for name, data in due.items()
             if not state.out_of_grad_steps
         }

@@ -1,9 +1,11 @@
 """Counts, means and variances that merge exactly, however unevenly the data is spread."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from ppo_mpi.base.trees import spans_of
 
 EPSILON = 1e-8
 # Moments of this weight stay as they are, whatever is merged into them.
@@ -24,14 +26,26 @@ class Moments(NamedTuple):
 
 def moments_of(samples: np.ndarray) -> Moments:
     """Over the first axis, in float64. `samples` is [n] or [n, features]."""
-    count = len(samples)
+    return moments_of_parts(samples, [len(samples)])[0]
+
+
+def moments_of_parts(
+    samples: np.ndarray, lengths: Sequence[int], real: np.ndarray | None = None
+) -> list[Moments]:
+    """Of the `real` rows of consecutive parts, each with the bits that it has alone."""
+    count = lengths[0]
+    if real is not None or lengths.count(count) < len(lengths):
+        spans = spans_of(lengths)
+        return [moments_of(samples[at] if real is None else samples[at][real[at]]) for at in spans]
     if count == 0:
-        return Moments()
+        return [Moments()] * len(lengths)
     # NumPy sums along a contiguous axis many times faster than across short rows.
     columns = np.array(samples.T, dtype=np.float64, order="C")
-    mean = columns.sum(-1) / count
-    columns -= mean[..., None]
-    return Moments(count, mean, np.square(columns, out=columns).sum(-1) / count)
+    columns = columns.reshape(*columns.shape[:-1], len(lengths), count)
+    means = columns.sum(-1) / count
+    columns -= means[..., None]
+    variances = np.square(columns, out=columns).sum(-1) / count
+    return [Moments(count, *pair) for pair in zip(means.T, variances.T, strict=True)]
 
 
 def merge_moments(parts: Iterable[Moments]) -> Moments:
@@ -39,6 +53,9 @@ def merge_moments(parts: Iterable[Moments]) -> Moments:
     weight, mean, variance = Moments()
     for part in parts:
         if weight + part.weight == weight:
+            continue
+        if not weight:
+            weight, mean, variance = float(part.weight), part.mean, part.variance
             continue
         weight += part.weight
         share, shift = part.weight / weight, part.mean - mean
@@ -61,8 +78,9 @@ def unit_free_scale(moments: Moments) -> np.ndarray:
 
 def columns_of(moments: Moments, count: int) -> list[Moments]:
     """The moments of each of `count` features."""
-    means, variances = (np.broadcast_to(part, count) for part in moments[1:])
-    return [Moments(moments.weight, *pair) for pair in zip(means, variances, strict=True)]
+    if not moments.weight:
+        return [moments] * count
+    return [Moments(moments.weight, *pair) for pair in zip(*moments[1:], strict=True)]
 
 
 def explained_variance(targets: Moments, errors: Moments) -> float | None:

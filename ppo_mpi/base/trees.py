@@ -1,7 +1,8 @@
 """Tensordicts: nested mappings of tensors or NumPy arrays that share their leading axes."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 Tree = dict[str, Any]
@@ -53,6 +54,11 @@ def row_count(tree: Any) -> int:
     if len(set(lengths.values())) > 1:
         raise ValueError(f"Every tensor must have the same number of rows, but they are {lengths}.")
     return int(next(iter(lengths.values())))
+
+
+def spans_of(lengths: Iterable[int]) -> list[slice]:
+    """Of parts that lie end to end."""
+    return list(starmap(slice, pairwise(accumulate(lengths, initial=0))))
 
 
 def _is_array(node: Any) -> bool:

@@ -34,7 +34,7 @@ class AuditedBackend(FusedBackend):
         if config.model or config.has_loss_hook or config.has_own_optimizer:
             code = self._built_code()
             super().__init__(spec, code.graph)
-            self.optimizer = code.plain.optimizer
+            self.optimizer = self.optimizer or code.plain.optimizer
             super().load_vectors(code.plain.vectors())
             self._share_memory_with(code)
         else:

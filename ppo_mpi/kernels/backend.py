@@ -9,15 +9,17 @@ import numpy as np
 from ppo_mpi.base.trees import Tree
 from ppo_mpi.config.options import Config
 from ppo_mpi.kernels import blocks, passes
+from ppo_mpi.kernels.epoch import CompiledEpochs
 from ppo_mpi.kernels.losses import MOST_FIGURES, Learning
+from ppo_mpi.kernels.tape import NOTHING
 from ppo_mpi.kernels.weights import Model
 from ppo_mpi.nets.backend import Acted, Slots, Sums, Update, Vector, lacks_proximal
 from ppo_mpi.nets.codecs import Observations
 from ppo_mpi.nets.network import Graph, ModelSpec
 from ppo_mpi.nets.soap import Soap
 from ppo_mpi.nets.user_modules import UserOptimizer
-
-_NONE = np.zeros(0, np.float32)
+from ppo_mpi.parallel.sums import HostSum
+from ppo_mpi.parallel.world import World
 
 
 class FusedBackend:
@@ -30,9 +32,9 @@ class FusedBackend:
         self._figures = np.zeros((0, MOST_FIGURES), np.float32)
         self._figure_rows = list(self._figures)
         self.size, self.is_compiled, self._is_shared = self._graph.size, True, False
-        self.optimizer: UserOptimizer | Soap | None = None
         if spec.config.optimizer == "soap":
-            self.optimizer = Soap([(graph.starts[name], s) for name, s in graph.shapes.items()])
+            self._model.soap = Soap([(graph.starts[name], s) for name, s in graph.shapes.items()])
+        self.optimizer: UserOptimizer | Soap | None = self._model.soap
         self._compile()
 
     def initial_memory(self, count: int) -> np.ndarray | None:
@@ -58,9 +60,9 @@ class FusedBackend:
     ) -> np.ndarray | None:
         self._catch_up()
         memory = None if memory is None else memory.copy()
-        given = _NONE if noise is None else noise, _NONE if memory is None else memory
+        given = NOTHING if noise is None else noise, NOTHING if memory is None else memory
         tape = self._acting("mask" in obs, noise is not None)
-        tape.run([obs["vector"], obs.get("mask", _NONE), *given, *out])
+        tape.run([obs["vector"], obs.get("mask", NOTHING), *given, *out])
         return memory
 
     def native_act(self) -> tuple[int, int]:
@@ -85,13 +87,12 @@ class FusedBackend:
             for name, width in zip(names, widths, strict=True)
         }
         read = [rows[name] for name in list(tape.arrays)[2 : -len(names)]]
-        tape.run([obs["vector"], obs.get("mask", _NONE), *read, *found.values()])
+        tape.run([obs["vector"], obs.get("mask", NOTHING), *read, *found.values()])
         return found
 
     def gradients(
         self, shares: Sequence[Tree], plan: Config, outs: Sequence[Vector], keys: Sequence[int]
     ) -> list[Sums]:
-        self._catch_up()
         if len(self._figures) < len(shares):
             self._figures = np.zeros((len(shares), MOST_FIGURES), np.float32)
             self._figure_rows = list(self._figures)
@@ -99,14 +100,11 @@ class FusedBackend:
         calls: dict[Learning, list[Any]] = {}
         fields = None
         for share, figures, out in zip(shares, self._figure_rows, outs, strict=False):
-            obs = share["obs"]
             if share.keys() != fields:
-                fields, ewma = share.keys(), lacks_proximal(share, plan)
-                learning = self._learning(_steps_of(obs), "mask" in obs, tuple(share), ewma)
+                fields, learning = share.keys(), self._learning_for(share, plan)
                 arrays = calls.setdefault(learning, [])
-            arrays += obs["vector"], obs.get("mask", _NONE), *learning.read(share), figures, out
+            arrays += *learning.arrays_of(share), figures, out
         for learning, arrays in calls.items():
-            learning.aim_at(plan)
             learning.tape.run(arrays)
         return [
             (
@@ -117,9 +115,20 @@ class FusedBackend:
         ]
 
     def apply(self, total: Vector, count: float, update: Update) -> float:
-        if isinstance(self.optimizer, Soap):
-            return self._model.step_by(self.optimizer, total, count, update)
         return self._model.step(total, count, update)
+
+    def epochs(self, summed: HostSum, world: World) -> CompiledEpochs | None:
+        config = self._spec.config
+        if config.has_loss_hook or config.has_own_optimizer:
+            return None
+        return CompiledEpochs(self._model, self._learning_for, summed, world)
+
+    def variance_from_halves(
+        self, first: Vector, first_count: int, whole: Vector, count: int
+    ) -> float:
+        self._model.halves[:2] = first_count, count
+        self._model.variance.run([first, whole])
+        return self._model.halves.item(2)
 
     def set_normalizer(self, mean: np.ndarray, scale: np.ndarray) -> None:
         self._model.normalizer[0], self._model.normalizer[1] = mean, scale
@@ -146,6 +155,13 @@ class FusedBackend:
             view[...] = tensors[name]
         self.load_vectors({})
 
+    def _learning_for(self, rows: Tree, plan: Config) -> Learning:
+        self._catch_up()
+        obs, ewma = rows["obs"], lacks_proximal(rows, plan)
+        learning = self._learning(_steps_of(obs), "mask" in obs, tuple(rows), ewma)
+        learning.aim_at(plan)
+        return learning
+
     def _catch_up(self) -> None:
         if self._is_shared:  # whoever holds the torch module may have written to the weights
             self._model.refresh("weights")
@@ -155,7 +171,7 @@ class FusedBackend:
         config, masked = self._spec.config, self._spec.masked
         self._acting(masked, True)
         self._acting(False, False)
-        self._model.stepping("policy", config.has_ewma)
+        self._model.stepping(Update(0.0, ewma_share=config.has_ewma))
         fields = ["valid"] if config.recurrent else []
         Learning(self._model, 1, masked, fields, ewma=False)
         if config.has_auxiliary_phase:

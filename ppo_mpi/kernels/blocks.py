@@ -9,16 +9,17 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
 from ppo_mpi.kernels.compiler import Kernel
 from ppo_mpi.kernels.lanes import I64, primitive
 from ppo_mpi.kernels.matrix import MATRIX
+from ppo_mpi.kernels.pointers import WORD, release_gil, take_gil, words, zero_bytes
 
 # A linked tape is int64 words. Its header has counts, then the addresses of its tables.
 CAPACITY, ARRAYS, CALLS, FILLED, PIECES, ARRAY_TABLE, CALL_TABLE, PIECE_TABLE, VIEW = range(9)
 # For each of the caller's arrays: the bytes of an item, or else of the sum that it receives.
-ITEM_BYTES, SUM_BYTES, ADDRESS, ARRAY_WORDS = range(4)
+# Then come the address and the bytes of the array at hand.
+ITEM_BYTES, SUM_BYTES, ADDRESS, BYTES, ARRAY_WORDS = range(5)
 # For each piece: where it starts in the block, its items, and its address in each array.
 START, ITEMS, ADDRESSES = range(3)
 # For each call: its kernel, its rows to an item, and how many operands move from piece to piece.
@@ -31,31 +32,9 @@ CALL_WORDS = ORIGINS + ORIGIN_WORDS * MAX_OPERANDS
 # Python's Py_buffer begins with these, and PyBUF_ND asks for a contiguous one.
 _DATA, _LENGTH, VIEW_WORDS, _CONTIGUOUS = 0, 2, 16, 8
 
-_word = types.int64
-_list_item: Any = types.ExternalFunction("PyList_GetItem", _word(_word, _word))
-_get_buffer: Any = types.ExternalFunction(
-    "PyObject_GetBuffer", types.intc(_word, _word, types.intc)
-)
-_release_buffer: Any = types.ExternalFunction("PyBuffer_Release", types.void(_word))
-_release_gil: Any = types.ExternalFunction("PyEval_SaveThread", _word())
-_take_gil: Any = types.ExternalFunction("PyEval_RestoreThread", types.void(_word))
-
-
-@primitive
-def _words(typing: Any, address: Any, skipped: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.gep(builder.inttoptr(arguments[0], I64.as_pointer()), [arguments[1]])
-
-    return types.CPointer(_word)(_word, _word), emit
-
-
-@primitive
-def _zero(typing: Any, address: Any, size: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        cgutils.memset(builder, builder.inttoptr(arguments[0], cgutils.voidptr_t), arguments[1], 0)
-        return context.get_dummy_value()
-
-    return types.void(_word, _word), emit
+_list_item: Any = types.ExternalFunction("PyList_GetItem", WORD(WORD, WORD))
+_get_buffer: Any = types.ExternalFunction("PyObject_GetBuffer", types.intc(WORD, WORD, types.intc))
+_release_buffer: Any = types.ExternalFunction("PyBuffer_Release", types.void(WORD))
 
 
 @primitive
@@ -71,19 +50,19 @@ def _invoke(typing: Any, call: Any, rows: Any) -> Any:
         builder.call(function, [rows, *operands])
         return context.get_dummy_value()
 
-    return types.void(call, _word), emit
+    return types.void(call, WORD), emit
 
 
 @Kernel
-def _run_block(address: int) -> None:
-    tape = _words(address, 0)
+def run_block(address: int) -> None:
+    tape = words(address, 0)
     for index in range(tape[CALLS] if tape[FILLED] else 0):
-        call = _words(tape[CALL_TABLE], index * CALL_WORDS)
+        call = words(tape[CALL_TABLE], index * CALL_WORDS)
         if call[MOVING] == 0:
             _invoke(call, tape[FILLED] * call[REPEAT])
             continue
         for number in range(tape[PIECES]):
-            piece = _words(tape[PIECE_TABLE], number * (ADDRESSES + tape[ARRAYS]))
+            piece = words(tape[PIECE_TABLE], number * (ADDRESSES + tape[ARRAYS]))
             for operand in range(call[MOVING]):
                 origin = ORIGINS + ORIGIN_WORDS * operand
                 array, stride = call[origin + ARRAY], call[origin + ITEM_STRIDE]
@@ -94,25 +73,36 @@ def _run_block(address: int) -> None:
 
 
 @Kernel
-def _add_share(address: int, items: int) -> None:
+def add_share(address: int, items: int) -> None:
     """Of the arrays whose addresses are in the table. Its last piece is left waiting."""
-    tape = _words(address, 0)
+    tape = words(address, 0)
     for index in range(tape[ARRAYS]):
-        array = _words(tape[ARRAY_TABLE], index * ARRAY_WORDS)
-        _zero(array[ADDRESS], array[SUM_BYTES])
+        array = words(tape[ARRAY_TABLE], index * ARRAY_WORDS)
+        zero_bytes(array[ADDRESS], array[SUM_BYTES])
     done = 0
     while done < items:
         count = min(items - done, tape[CAPACITY])
         if tape[FILLED] + count > tape[CAPACITY]:
-            _run_block(address)
-        piece = _words(tape[PIECE_TABLE], tape[PIECES] * (ADDRESSES + tape[ARRAYS]))
+            run_block(address)
+        piece = words(tape[PIECE_TABLE], tape[PIECES] * (ADDRESSES + tape[ARRAYS]))
         piece[START], piece[ITEMS] = tape[FILLED], count
         for index in range(tape[ARRAYS]):
-            array = _words(tape[ARRAY_TABLE], index * ARRAY_WORDS)
+            array = words(tape[ARRAY_TABLE], index * ARRAY_WORDS)
             piece[ADDRESSES + index] = array[ADDRESS] + done * array[ITEM_BYTES]
         tape[FILLED] += count
         tape[PIECES] += 1
         done += count
+
+
+@Kernel
+def find_buffer(address: int, arrays: int, position: int, out: int) -> int:
+    """Write the address and the bytes of an array in a Python list. 0 if it is not contiguous."""
+    view = words(address, 0)[VIEW]
+    if _get_buffer(_list_item(arrays, position), view, _CONTIGUOUS):
+        return 0
+    words(out, 0)[0], words(out, 0)[1] = words(view, 0)[_DATA], words(view, 0)[_LENGTH]
+    _release_buffer(view)
+    return 1
 
 
 @Kernel
@@ -121,26 +111,25 @@ def run(address: int, arrays: int, count: int) -> int:
 
     Returns −1, or the index of an array that has the wrong size or is not contiguous.
     """
-    tape = _words(address, 0)
-    view, items = _words(tape[VIEW], 0), 0
+    tape, items = words(address, 0), 0
     tape[FILLED] = tape[PIECES] = 0
     for position in range(count):
         index = position % tape[ARRAYS]
-        array = _words(tape[ARRAY_TABLE], index * ARRAY_WORDS)
-        if _get_buffer(_list_item(arrays, position), tape[VIEW], _CONTIGUOUS):
+        entry = tape[ARRAY_TABLE] + 8 * index * ARRAY_WORDS
+        if not find_buffer(address, arrays, position, entry + 8 * ADDRESS):
             return position
-        array[ADDRESS], size = view[_DATA], view[_LENGTH]
-        _release_buffer(tape[VIEW])
+        array = words(entry, 0)
+        size = array[BYTES]
         if index == 0:
             items = size // array[ITEM_BYTES]
         if size < array[SUM_BYTES] if array[SUM_BYTES] else size != items * array[ITEM_BYTES]:
             return position
         if index == tape[ARRAYS] - 1:
-            thread = _release_gil()
-            _add_share(address, items)
+            thread = release_gil()
+            add_share(address, items)
             if position == count - 1:
-                _run_block(address)
-            _take_gil(thread)
+                run_block(address)
+            take_gil(thread)
     return -1
 
 
@@ -158,8 +147,8 @@ def act(
     value: int,
 ) -> None:
     """An acting tape, for compiled callers, who give the arrays by address."""
-    table = _words(_words(model, 0)[ARRAY_TABLE], ADDRESS)
+    table = words(words(model, 0)[ARRAY_TABLE], ADDRESS)
     for index, address in enumerate((obs, mask, noise, memory, action, logp, value)):
         table[index * ARRAY_WORDS] = address
-    _add_share(model, rows)
-    _run_block(model)
+    add_share(model, rows)
+    run_block(model)

@@ -28,8 +28,10 @@ from numba.core.ccallback import CFunc
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import typeof_impl
 
+from ppo_mpi.nets import soap
 from ppo_mpi.nets.backend import ADAM_BETAS, CompileError
 from ppo_mpi.nets.network import LOG_STD_BOUNDS
+from ppo_mpi.parallel.shared_memory import LINE, YIELDS_BEFORE_SLEEP
 
 _ASKED = getattr(numba.config, "CPU_FEATURES", None)
 _FEATURES = get_host_cpu_features() if _ASKED is None else _ASKED
@@ -87,7 +89,8 @@ class Kernel:
 @cache
 def _kernels_folder() -> Path:
     sources = sorted(p for p in Path(__file__).parent.glob("*.py") if p.stem not in _PLAIN_PYTHON)
-    return cache_folder(sources, (LANES, ADAM_BETAS, LOG_STD_BOUNDS))
+    constants = LANES, ADAM_BETAS, LOG_STD_BOUNDS, LINE, YIELDS_BEFORE_SLEEP
+    return cache_folder([*sources, Path(soap.__file__)], constants)
 
 
 @cache

@@ -23,6 +23,7 @@ DIGESTS = {
     "nets.distributions": "f0b204eddc7e",
     "nets.actor_critic": "407f7e0c44c3",
     "nets.layers": "93657496642e",
+    "nets.soap": "8fdeecc00e99",
 }
 _MODULES = [f"ppo_mpi.{name}" for name in DIGESTS]
 

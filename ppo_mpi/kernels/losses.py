@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ppo_mpi.base.trees import Tree
 from ppo_mpi.config.options import Config
 from ppo_mpi.kernels.compiler import LANES, Kernel
 from ppo_mpi.kernels.lanes import clamp, exp, where
 from ppo_mpi.kernels.layers import add_column_sums
 from ppo_mpi.kernels.matrix import Columns, Scalars
 from ppo_mpi.kernels.passes import Forward
-from ppo_mpi.kernels.tape import Matrix
+from ppo_mpi.kernels.tape import NOTHING, Matrix
 from ppo_mpi.kernels.weights import Model
 from ppo_mpi.nets.backend import is_auxiliary
 
@@ -84,7 +85,12 @@ class Learning:
         tape.backward()
         tape.link()
         # A minibatch's arrays, between the observations and the sums.
-        self.read = itemgetter(*list(tape.arrays)[2:-2])
+        self._read = itemgetter(*list(tape.arrays)[2:-2])
+        self.row_bytes = sum(array.item_bytes for array in tape.arrays.values())
+
+    def arrays_of(self, rows: Tree) -> tuple[np.ndarray, ...]:
+        """The tape's, up to the sums."""
+        return rows["obs"]["vector"], rows["obs"].get("mask", NOTHING), *self._read(rows)
 
     def aim_at(self, plan: Config) -> None:
         """Let the tape's next runs take the plan's options."""

@@ -25,6 +25,8 @@ from ppo_mpi.kernels.matrix import (
 
 # A block's rows. Sequences are never cut, and the cells' products need a few to work on at once.
 _BLOCK_ROWS, _LEAST_SEQUENCES, _MOST_ROWS = 64, 4, 4096
+# For an array that a tape does not read.
+NOTHING = np.zeros(0, np.float32)
 _Run = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.py_object, ctypes.c_int64)
 
 
@@ -83,6 +85,7 @@ class Tape:
         self._loaded: dict[str, Matrix] = {}
         self._backwards: dict[Matrix, Callable[[Matrix], None]] = {}
         self._gradients: dict[Matrix, list[Matrix]] = {}
+        self._functions: list[Callable[[], object]] = []
         self.arrays: dict[str, CallersArray] = {}
 
     def rows(self, width: int, per_item: bool = False) -> Matrix:
@@ -100,6 +103,11 @@ class Tape:
     def constant(self, value: float, width: int = 1) -> Matrix:
         """It can be read in any layout."""
         return Matrix(np.full(width + self._height, value, np.float32), width, 0)
+
+    def python(self, function: Callable[[], object]) -> Matrix:
+        """One word, by which a kernel can call it."""
+        self._functions.append(function)
+        return Matrix(np.array([id(function)], np.int64), 0, 0)
 
     def array(self, name: str, width: int, itemsize: int = 4, per_item: bool = False) -> Matrix:
         """One of the caller's arrays, [items, steps, width], or [items, width] if `per_item`."""
@@ -169,7 +177,7 @@ class Tape:
     def link(self) -> "Tape":
         """Compile the kernels that it calls, and lay out the tables that `blocks` reads."""
         self._memory = self._allocate()
-        arrays = [(array.item_bytes, array.sum_bytes, 0) for array in self.arrays.values()]
+        arrays = [(array.item_bytes, array.sum_bytes, 0, 0) for array in self.arrays.values()]
         self._tables = [
             np.array(arrays, np.int64),
             np.array([self._encoded(*call) for call in self._calls], np.int64),

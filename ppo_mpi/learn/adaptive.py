@@ -4,6 +4,7 @@ The noise scale is that of McCandlish et al., arXiv 1812.06162.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -124,10 +125,10 @@ class NoiseMeter:
         return math.ceil(interval / 3 - 1e-9 if plan.batch_auto else max(4, interval - 1e-9))
 
     def variance(
-        self, share: Tree, plan: Config, whole: Vector, weight: Number, key: int
+        self, share: Tree, whole: Vector, weight: Number, key: int, compare: Callable[..., Number]
     ) -> Number | None:
         """The per-sample gradient variance. A share is shuffled, so its first rows are random."""
-        rows = self._first_half(len(share["target"]))
+        rows, plan = self._first_half(len(share["target"])), self._context.plan
         if rows == 0:
             return None
         if self._scratch is None or len(self._scratch) != len(whole):
@@ -135,7 +136,7 @@ class NoiseMeter:
         first = tree_map(lambda tensor: tensor[:rows], share)
         [(first_weight, _)] = self._context.backend.gradients([first], plan, [self._scratch], [key])
         with np.errstate(all="ignore"):
-            return variance_from_halves(self._scratch, first_weight, whole, weight)
+            return compare(self._scratch, first_weight, whole, weight)
 
     def record(self, variance: float, norm: float, count: float) -> None:
         """Takes the shards' mean variance, and the norm of the mean over `count` samples."""
@@ -143,8 +144,13 @@ class NoiseMeter:
             policy = self._context.policy
             policy.noise = updated_noise(policy.noise, variance, norm**2, count)
 
+    @property
+    def most_rows(self) -> int:
+        """Of the extra pass."""
+        return max(1, _SAMPLES // row_samples(self._context.plan))
+
     def _first_half(self, rows: int) -> int:
-        return min(rows // 2, max(1, _SAMPLES // row_samples(self._context.plan)))
+        return min(rows // 2, self.most_rows)
 
 
 def variance_from_halves(first: Any, first_count: Number, whole: Any, count: Number) -> Number:

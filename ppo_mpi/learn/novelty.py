@@ -7,8 +7,8 @@ it goes as 1/√p, as a count-based bonus does.
 
 import numpy as np
 
-from ppo_mpi.base.moments import merge_moments, moments_of
-from ppo_mpi.learn.rollout import Rollout
+from ppo_mpi.base.moments import merge_moments, moments_of_parts
+from ppo_mpi.learn.rollout import Rollout, deal, joined, real_steps
 from ppo_mpi.learn.state import Context
 
 # It falls to 0 over this share of the run, so that the rest learns the task's reward alone.
@@ -23,18 +23,17 @@ def add_novelty(rollouts: list[Rollout], context: Context) -> None:
     weight = plan.novelty * (1 - context.state.env_steps_before_rollout / span)
     if weight <= 0 or "vector" not in rollouts[0].steps["obs"]:
         return
-    mean, scale = (part.astype(np.float64) for part in policy.normalizer)
-    found, moments, paid = [], [], []
-    for steps in (rollout.steps for rollout in rollouts):
-        squares = np.square((steps["obs"]["vector"] - mean) * scale)
-        found.append(np.minimum(np.sqrt(squares.mean(axis=1)), _LARGEST))
-        moments.append(moments_of(found[-1][steps.get("valid", slice(None))]))
-        paid.append(moments_of(steps["reward"][~steps["done"] & steps.get("valid", True)]))
+    real, lengths = real_steps(rollouts), [len(rollout.steps["cut"]) for rollout in rollouts]
+    reward, goes_on = joined(rollouts, "reward"), ~joined(rollouts, "done")
+    paid = moments_of_parts(reward, lengths, goes_on if real is None else goes_on & real)
     rewards = context.world.reduce_shards(paid, plan.shards, merge_moments)
     # Where all steps pay about alike, the task is to survive, and the unusual is how it fails.
     if rewards.variance**0.5 < _ALIKE * rewards.mean:
         return
+    mean, scale = (part.astype(np.float64) for part in policy.normalizer)
+    vectors = np.concatenate([rollout.steps["obs"]["vector"] for rollout in rollouts])
+    novelty = np.minimum(np.sqrt(np.square((vectors - mean) * scale).mean(axis=1)), _LARGEST)
+    moments = moments_of_parts(novelty, lengths, real)
     usual = context.world.reduce_shards(moments, plan.shards, merge_moments).mean
-    for rollout, novelty in zip(rollouts, found, strict=True):
-        bonus = weight * policy.reward_unit * (novelty - usual) * rollout.steps.get("valid", 1)
-        rollout.steps["reward"] = rollout.steps["reward"] + bonus
+    bonus = weight * policy.reward_unit * (novelty - usual)
+    deal(rollouts, reward=reward + (bonus if real is None else bonus * real))

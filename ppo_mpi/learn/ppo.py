@@ -1,8 +1,7 @@
 """PPO: advantages for the latest rollouts, then several epochs over them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -13,13 +12,13 @@ from ppo_mpi.base.moments import (
     decayed_moments,
     explained_variance,
     merge_moments,
-    moments_of,
+    moments_of_parts,
 )
-from ppo_mpi.base.trees import Tree, tree_map
+from ppo_mpi.base.trees import Tree, spans_of, tree_map
 from ppo_mpi.config.options import Config
 from ppo_mpi.learn.advantages import ESTIMATORS, generalized_advantages
 from ppo_mpi.learn.hooks import RolloutHooks
-from ppo_mpi.learn.rollout import Rollout
+from ppo_mpi.learn.rollout import Rollout, deal, joined, real_steps, revaluing
 from ppo_mpi.learn.state import Context
 
 # Early on the returns' deviation can be near 0; this bounds a reward that is divided by it.
@@ -72,68 +71,59 @@ class Ppo:
     def _epochs(self, rollouts: list[Rollout]) -> Phase:
         plan, policy = self.context.plan, self.context.policy
         earlier = policy.advantages
-        prepared = self._prepare(rollouts)
+        prepared, revalue = self._prepare(rollouts), revaluing(rollouts, self.context.backend)
         for epoch in range(plan.epochs):
             if epoch and plan.recompute_advantages:
-                for rollout in rollouts:
-                    rollout.reassess()
+                revalue()
                 policy.advantages = earlier
                 prepared = self._prepare(rollouts)
             yield prepared
 
     def _prepare(self, rollouts: list[Rollout]) -> EpochData:
+        """All shards' steps are worked on end to end, and each gets the bits that it has alone."""
         plan, policy = self.context.plan, self.context.policy
-        rows, facts = [], []
-        for rollout, (advantage, target) in zip(rollouts, self._estimates(rollouts), strict=True):
-            steps = rollout.steps
-            steps["advantage"], steps["target"] = advantage, target.astype(np.float32)
-            valid, length = steps.get("valid"), rollout.row_steps or 1
-            rows.append(None if valid is None else valid.reshape(-1, length).any(1).nonzero()[0])
-            count = len(steps["logp"]) // length if rows[-1] is None else len(rows[-1])
-            figures = np.array(
-                [steps["advantage"], steps["target"], steps["target"] - steps["value"]]
-            )
-            facts.append(([count], moments_of((figures if valid is None else figures[:, valid]).T)))
+        lengths, value = [len(own.steps["cut"]) for own in rollouts], joined(rollouts, "value")
+        advantage, target = self._estimates(rollouts, spans_of(lengths), value)
+        target, length = target.astype(np.float32), rollouts[0].row_steps or 1
+        figures = np.array([advantage, target, target - value]).T
+        masks = [rollout.steps.get("valid") for rollout in rollouts]
+        rows = [None if m is None else m.reshape(-1, length).any(1).nonzero()[0] for m in masks]
+        each = zip(
+            rows, lengths, moments_of_parts(figures, lengths, real_steps(rollouts)), strict=True
+        )
+        facts = [([n // length if own is None else len(own)], moments) for own, n, moments in each]
         counts, moments = self.context.world.reduce_shards(facts, plan.shards, _merged_facts)
         advantages, targets, errors = columns_of(moments, 3)
         policy.advantages = decayed_moments(policy.advantages, advantages, plan.advantage_decay)
         self.explained_variance = explained_variance(targets, errors)
-        mean, deviation = policy.advantages.mean, policy.advantages.deviation
-        for rollout in rollouts:
-            advantage = rollout.steps["advantage"]
-            if plan.normalize_advantage:
-                advantage = (advantage - mean) / deviation
-            rollout.steps["advantage"] = advantage.astype(np.float32)
+        if plan.normalize_advantage:
+            advantage = (advantage - policy.advantages.mean) / policy.advantages.deviation
+        deal(rollouts, advantage=advantage.astype(np.float32), target=target)
         data = [self.context.backend.place(training_rows(rollout)) for rollout in rollouts]
         return EpochData(data, rows, counts)
 
-    def _estimates(self, rollouts: list[Rollout]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each shard's advantages and value targets."""
-        plan = self.context.plan
-
-        def joined(name: str) -> np.ndarray:
-            return np.concatenate([rollout.steps[name] for rollout in rollouts])
-
-        ends = list(accumulate(len(rollout.steps["reward"]) for rollout in rollouts))
-        spans, reward = list(map(slice, [0, *ends], ends)), joined("reward")
+    def _estimates(
+        self, rollouts: list[Rollout], spans: list[slice], value: np.ndarray
+    ) -> Iterable[np.ndarray]:
+        """The advantages and the value targets."""
+        plan, reward = self.context.plan, joined(rollouts, "reward")
         if plan.normalize_reward:
             reward = reward / self.context.policy.reward_unit
             reward = reward.clip(-SCALED_REWARD_CLIP, SCALED_REWARD_CLIP)
+        each = zip(rollouts, spans, self.context.shards, strict=True)
         if plan.advantages is not None:
-            each = zip(rollouts, spans, self.context.shards, strict=True)
-            return [self._hooks.advantages(own, reward[span], shard) for own, span, shard in each]
-        if plan.has_groups:
-            pairs = zip(rollouts, spans, strict=True)
-            return [_group_estimates(own, reward[span], plan) for own, span in pairs]
-        # A shard's last step is cut, so one pass over all gives each the bits that it has alone.
-        value, next_value, terminated, cut = map(
-            joined, ("value", "next_value", "terminated", "cut")
-        )
-        ratio = joined("ratio") if "ratio" in rollouts[0].steps else None
-        advantage, target = generalized_advantages(
-            reward, value, next_value, terminated, cut, plan.gamma, plan.gae_lambda, ratio
-        )
-        return [(advantage[span], target[span]) for span in spans]
+            pairs = [self._hooks.advantages(own, reward[span], shard) for own, span, shard in each]
+        elif plan.has_groups:
+            pairs = [_group_estimates(own, reward[span], plan) for own, span, _ in each]
+        else:  # a shard's last step is cut, so nothing flows from one to another
+            following, ended, cut = (
+                joined(rollouts, k) for k in ("next_value", "terminated", "cut")
+            )
+            ratio = joined(rollouts, "ratio") if "ratio" in rollouts[0].steps else None
+            return generalized_advantages(
+                reward, value, following, ended, cut, plan.gamma, plan.gae_lambda, ratio
+            )
+        return map(np.concatenate, zip(*pairs, strict=True))
 
 
 def _group_estimates(

@@ -6,19 +6,19 @@ every kind of task: it cuts the episodes, bootstraps, finishes the rewards and f
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import chain
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ppo_mpi.base.moments import Moments, merge_moments, moments_of
-from ppo_mpi.base.trees import Tree, tree_map
+from ppo_mpi.base.moments import Moments, merge_moments, moments_of_parts
+from ppo_mpi.base.trees import Tree, spans_of, tree_map
 from ppo_mpi.config.options import Config
 from ppo_mpi.learn.advantages import running_returns
 from ppo_mpi.learn.state import WINDOW, Call, Episode
-from ppo_mpi.nets.backend import Actor
+from ppo_mpi.nets.backend import Actor, Trainable
 from ppo_mpi.nets.codecs import ObservationCodec, Observations
 from ppo_mpi.parallel.world import World
 
@@ -39,6 +39,9 @@ class Signs(NamedTuple):
     beyond_bounds: Any = 0
 
 
+_NO_SIGNS = Signs()
+
+
 class Report(NamedTuple):
     """What every rank learns about the shards' rollouts."""
 
@@ -52,7 +55,7 @@ class Report(NamedTuple):
     extra: Any = None
     # Of this policy. With one agent, they are the env steps.
     samples: int = 0
-    signs: Signs = Signs()
+    signs: Signs = _NO_SIGNS
 
 
 class Tails(NamedTuple):
@@ -167,6 +170,37 @@ class Rollout:
         return logp
 
 
+def revaluing(rollouts: Sequence[Rollout], backend: Trainable) -> Callable[[], None]:
+    """A function that gives the steps the values of the network as it then is."""
+
+    @cache
+    def layout() -> tuple[Observations, np.ndarray, np.ndarray]:
+        """All steps' and tails' observations; and for each step, the rows of its two values."""
+        spans = spans_of(len(rollout.steps["cut"]) for rollout in rollouts)
+        tails = [rollout.tails for rollout in rollouts]
+        seen = [rollout.steps["obs"] for rollout in rollouts] + [own.obs for own in tails]
+        vectors, count = np.concatenate([obs["vector"] for obs in seen]), spans[-1].stop
+        present, following, zero = np.arange(count), np.arange(1, count + 1), len(vectors)
+        following[[span.stop - 1 for span in spans if span.start < span.stop]] = zero
+        ends = [own.rows + span.start for own, span in zip(tails, spans, strict=True)]
+        following[np.concatenate(ends)] = np.arange(count, zero)
+        if (real := real_steps(rollouts)) is not None:
+            present[~real] = following[~real] = zero
+        return {"vector": vectors}, present, following
+
+    def revalue() -> None:
+        # In torch a row's bits depend on the batch around it, and replay needs the policy too.
+        if not rollouts[0].tails.actor.is_compiled or "ratio" in rollouts[0].steps:
+            for rollout in rollouts:
+                rollout.reassess()
+            return
+        obs, present, following = layout()
+        values = np.append(backend.infer({"obs": obs}, "value")["value"], np.float32(0))
+        deal(rollouts, value=values[present], next_value=values[following])
+
+    return revalue
+
+
 class Collector(Protocol):
     """The source of the rollouts of consecutive shards. Each list has an entry for each shard."""
 
@@ -202,28 +236,58 @@ def build_rollouts(
     """One for each of the tracks' shards, with the bits that it would have alone."""
     count, valid, all_real = len(tracks.shards), tracks.valid, tracks.valid.all()
     fields = tracks.steps | _episode_marks(tracks) | {"next_value": _next_values(tracks)}
-    steps, context = _dealt(fields, count), _dealt(tracks.context, count)
+    # From here on the tracks lie shard by shard.
+    owned = [range(position, len(valid), count) for position in range(count)]
+    order = slice(None) if count == 1 else np.array([track for own in owned for track in own], int)
+    whole, real = _flat(fields, order), None if all_real else valid[order].ravel()
+    spans = spans_of(len(own) * valid.shape[1] for own in owned)
+    steps, context = _dealt(whole, spans), tracks.context
     tails, rollouts = tracks.tails, []
-    for position, shard in enumerate(tracks.shards):
-        own = slice(position, None, count)
+    for position, span in enumerate(spans):
         rollout = Rollout(
             steps=steps[position],
             report=tracks.reports[position],
-            shape=(len(valid[own]), tracks.length),
+            shape=(len(owned[position]), tracks.length),
             row_steps=tracks.row_steps,
-            context=context[position],
+            context=context and _flat(context, slice(position, None, count)),
             find_tails=tails and partial(_dealt_tails, tails, valid.shape[1], position, count),
             codec=tracks.codec,
             seconds_in_env=tracks.seconds_in_env / count,
             policy=tracks.policy,
         )
-        if not (all_real or valid[own].all()):
-            rollout.steps["valid"] = valid[own].ravel()
-        if tracks.discounted is not None:
-            terms = extra_rewards(rollout, shard) if extra_rewards else {}
-            _finish(rollout, terms, tracks.discounted[own], plan)
+        if real is not None and not real[span].all():
+            rollout.steps["valid"] = real[span]
         rollouts.append(rollout)
+    if tracks.discounted is not None:
+        each = zip(rollouts, tracks.shards, strict=True)
+        terms = [extra_rewards(*pair) if extra_rewards else {} for pair in each]
+        discounted = tracks.discounted[order]
+        _finish(rollouts, whole | {"valid": real}, terms, discounted, plan)
+        tracks.discounted[order] = discounted
     return rollouts
+
+
+def joined(rollouts: Sequence[Rollout], name: str) -> np.ndarray:
+    """A field of consecutive shards, end to end."""
+    parts = [rollout.steps[name] for rollout in rollouts]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def real_steps(rollouts: Sequence[Rollout]) -> np.ndarray | None:
+    """`valid`, end to end. None if all steps are real."""
+    if not any("valid" in rollout.steps for rollout in rollouts):
+        return None
+    steps = (rollout.steps for rollout in rollouts)
+    return np.concatenate([own.get("valid", np.ones_like(own["cut"])) for own in steps])
+
+
+def deal(rollouts: Sequence[Rollout], **fields: np.ndarray) -> None:
+    """The inverse of `joined`."""
+    start = 0
+    for rollout in rollouts:
+        span = slice(start, start := start + len(rollout.steps["cut"]))
+        for name, array in fields.items():
+            rollout.steps[name] = array[span]
 
 
 def _episode_marks(tracks: Tracks) -> Tree:
@@ -258,13 +322,20 @@ def _shifted(value: np.ndarray) -> np.ndarray:
     return np.append(value, np.float32(0))[1:]
 
 
-def _dealt(steps: Any, shards: int) -> list[Any]:
-    """Each shard's part of arrays [tracks, steps, ...], flat and contiguous."""
+def _flat(steps: Any, tracks: Any) -> Any:
+    """Those tracks of arrays [tracks, steps, ...], end to end and contiguous."""
     if isinstance(steps, dict):
-        parts = {name: _dealt(child, shards) for name, child in steps.items()}
-        return [{name: part[j] for name, part in parts.items()} for j in range(shards)]
-    shape = -1, *steps.shape[2:]
-    return [np.ascontiguousarray(steps[j::shards]).reshape(shape) for j in range(shards)]
+        return {name: _flat(child, tracks) for name, child in steps.items()}
+    return np.ascontiguousarray(steps[tracks]).reshape(-1, *steps.shape[2:])
+
+
+def _dealt(steps: Tree, spans: list[slice]) -> list[Tree]:
+    parts: list[Tree] = [{} for _ in spans]
+    for name, child in steps.items():
+        pieces = _dealt(child, spans) if isinstance(child, dict) else map(child.__getitem__, spans)
+        for part, piece in zip(parts, pieces, strict=True):
+            part[name] = piece
+    return parts
 
 
 def _dealt_tails(tails: Tails, length: int, position: int, shards: int) -> Tails:
@@ -276,45 +347,58 @@ def _dealt_tails(tails: Tails, length: int, position: int, shards: int) -> Tails
 
 
 def _finish(
-    rollout: Rollout, terms: dict[str, np.ndarray], discounted: np.ndarray, plan: Config
+    rollouts: list[Rollout],
+    whole: Tree,
+    terms: list[dict[str, np.ndarray]],
+    discounted: np.ndarray,
+    plan: Config,
 ) -> None:
     """Clip the environment's reward, add the extra terms, and report on the real steps."""
-    steps, real = rollout.steps, rollout.steps.get("valid", slice(None))
+    real, lengths = whole["valid"], [len(rollout.steps["cut"]) for rollout in rollouts]
     if plan.clip_reward:
-        steps["reward"] = steps["reward"].clip(-plan.clip_reward, plan.clip_reward)
-    steps["reward"] = sum(terms.values(), steps["reward"])
-    has_moments = plan.normalize_obs and "vector" in steps["obs"]
-    rollout.report = rollout.report._replace(
-        returns=_returns(steps, discounted, plan.gamma) if plan.normalize_reward else Moments(),
-        observations=moments_of(steps["obs"]["vector"][real]) if has_moments else Moments(),
-        reward_terms={name: float(term.sum()) for name, term in terms.items()} or None,
-        samples=len(steps["reward"][real]),
-        signs=_signs(steps, real),
-    )
+        deal(rollouts, reward=whole["reward"].clip(-plan.clip_reward, plan.clip_reward))
+    for rollout, own in zip(rollouts, terms, strict=True):
+        rollout.steps["reward"] = sum(own.values(), rollout.steps["reward"])
+    whole["reward"] = joined(rollouts, "reward")
+    returns = observations = [Moments()] * len(rollouts)
+    if plan.normalize_reward:
+        returns = moments_of_parts(_running_returns(whole, discounted, plan.gamma), lengths, real)
+    if plan.normalize_obs and "vector" in whole["obs"]:
+        observations = moments_of_parts(whole["obs"]["vector"], lengths, real)
+    # These merge alike in any grouping, so the first shard speaks for all.
+    signs = _signs(rollouts, whole)
+    for n, rollout in enumerate(rollouts):
+        env_steps, episodes, *_, extra, _, _ = rollout.report
+        sums = {name: float(term.sum()) for name, term in terms[n].items()} or None
+        samples = int(rollout.steps["valid"].sum()) if "valid" in rollout.steps else lengths[n]
+        figures = returns[n], observations[n], sums, extra, samples, _NO_SIGNS if n else signs
+        rollout.report = Report(env_steps, episodes, *figures)
 
 
-def _signs(steps: Tree, real: Any) -> Signs:
-    if not len(reward := steps["reward"][real]):
+def _signs(rollouts: list[Rollout], whole: Tree) -> Signs:
+    real = slice(None) if whole["valid"] is None else whole["valid"]
+    if not len(reward := whole["reward"][real]):
         return Signs()
+    seen = (own.steps for own in rollouts if np.any(own.steps.get("valid", len(own.steps["cut"]))))
     # The first two rows nearly always settle it, which spares a pass over images.
     varies = any(
-        (obs[:2] != obs[0]).any() or (obs != obs[0]).any() for obs in steps["obs"].values()
+        (obs[:2] != obs[0]).any() or (obs != obs[0]).any()
+        for steps in seen
+        for obs in steps["obs"].values()
     )
-    beyond = (abs(steps["action"][real]) > 1).sum(axis=0)
+    beyond = (abs(whole["action"][real]) > 1).sum(axis=0)
     return Signs(float(reward.min()), float(reward.max()), varies, beyond)
 
 
-def _returns(steps: Tree, discounted: np.ndarray, gamma: float) -> Moments:
-    """Of the running discounted return, whose deviation scales the rewards."""
-    reward, first = (steps[name].reshape(len(discounted), -1) for name in ("reward", "first"))
+def _running_returns(whole: Tree, discounted: np.ndarray, gamma: float) -> np.ndarray:
+    """Flat. Their deviation scales the rewards. `discounted` moves on to each track's last."""
+    reward, first = (whole[name].reshape(len(discounted), -1) for name in ("reward", "first"))
     running = running_returns(reward, first, discounted, gamma)
-    if "valid" not in steps:
-        discounted[:] = running[:, -1]
-        return moments_of(running.ravel())
-    valid = steps["valid"].reshape(running.shape)
-    last_real = -1 - valid[:, ::-1].argmax(axis=1)
+    last_real: Any = -1
+    if whole["valid"] is not None:
+        last_real -= whole["valid"].reshape(running.shape)[:, ::-1].argmax(axis=1)
     discounted[:] = running[np.arange(len(running)), last_real]
-    return moments_of(running[valid])
+    return running.ravel()
 
 
 def merged_report(reports: Sequence[Report]) -> Report:
@@ -344,5 +428,6 @@ def reduced_report(rollouts: Sequence[Rollout], world: World, shards: int) -> tu
         reports, finished = zip(*parts, strict=True)
         return merged_report(reports), sum(finished)
 
-    own = [(merged_report([r.report]), len(r.report.episodes)) for r in rollouts]
+    own = [(rollout.report, len(rollout.report.episodes)) for rollout in rollouts]
+    own[0] = merged(own[:1])  # it may be the only one
     return world.reduce_shards(own, shards, merged)

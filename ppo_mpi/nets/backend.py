@@ -15,8 +15,14 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from ppo_mpi.nets.soap import Soap
+    from ppo_mpi.parallel.sums import HostSum
+    from ppo_mpi.parallel.world import World
 
 ADAM_BETAS = (0.9, 0.999)
+# After its gradient, a shard's vector carries the figures that decide what the step does: its
+# weight, its KL sum, its estimate of the gradient variance with a 1 if it has one, and a 1 if
+# it comes from the kernels.
+TRAILER = 5
 
 # A flat gradient. It is a tensor where the sum over shards stays on the device.
 Vector: TypeAlias = "np.ndarray | Tensor"
@@ -161,11 +167,59 @@ class Trainable(Protocol):
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
+class Rules(NamedTuple):
+    """For an epoch's steps, of which `update` is the first."""
+
+    update: Update
+    # Steps between measurements of the noise, or 0; the steps so far; the most rows of a half.
+    noise: tuple[int, int, int]
+    # The KL to count from, or NaN for that of the first step; and how far it may go from there.
+    kl: tuple[float, float]
+    # The moving average's decay, and its weight so far.
+    ewma: tuple[float, float]
+
+
+class Taken(NamedTuple):
+    # For each step: its norm, its count, its sum of variances, and how many shards gave one.
+    steps: np.ndarray
+    # What has become of these two of the rules.
+    kl_base: float
+    ewma_weight: float
+
+
+class Epochs(Protocol):
+    """Takes gradient steps with no Python between them, as `learn/steps.py` would."""
+
+    def begin(
+        self,
+        data: Sequence[Tree],
+        orders: Sequence[np.ndarray],
+        sizes: np.ndarray,
+        plan: Config,
+        rules: Rules,
+    ) -> None:
+        """For each of this rank's shards: its rows, their order, and its shares' sizes."""
+
+    def take(self, steps: int) -> Taken:
+        """Collective. If it takes fewer, the next one's sum over the shards is found already."""
+
+    def losses(self) -> tuple[Sequence[str], np.ndarray]:
+        """Names, and for each step taken and each shard those sums; the weight comes last."""
+
+
 @runtime_checkable
 class Audited(Protocol):
     """A Trainable that restates the plain torch code, and runs that instead once they differ."""
 
     is_compiled: bool
+
+    def epochs(self, summed: "HostSum", world: "World") -> Epochs | None:
+        """None if the user's code has a part in each step."""
+
+    def variance_from_halves(
+        self, first: Vector, first_count: int, whole: Vector, count: int
+    ) -> float:
+        """As in `learn/adaptive.py`, with the bits that `Epochs` finds."""
 
     def audit(self, share: Tree, plan: Config) -> str | None:
         """How the two differ on this share of a policy phase, if they do."""

@@ -5,6 +5,7 @@ weight alone, then crawls along most directions. With U and V the eigenvectors o
 E[Gᵀ G], a step here is W −= lr · U · adam(Uᵀ G V) · Vᵀ.
 
 It works on the flat vectors, as arrays or as a GPU's tensors. Every rank takes the same step.
+`kernels/soap.py` restates it.
 """
 
 import math
@@ -26,6 +27,8 @@ LARGEST_STEP = 2.0
 
 # Each trained tensor's start in the flat vectors, and its shape.
 Layout = Sequence[tuple[int, tuple[int, ...]]]
+# By a tensor's position and side, 0 or 1: [E[G Gᵀ], its eigenvectors].
+Sides = dict[tuple[int, int], list[Any]]
 
 
 class Soap:
@@ -35,13 +38,12 @@ class Soap:
 
     def __init__(self, layout: Layout, place: Callable[[np.ndarray], Any] = np.array) -> None:
         self._place = place
-        # By phase, and then by a tensor's position and side, 0 or 1: [E[G Gᵀ], its eigenvectors].
-        self._sides: dict[str, dict[tuple[int, int], list[Any]]] = {}
+        self._sides: dict[str, Sides] = {}  # by phase
         self.refit(layout, ())
 
     def refit(self, layout: Layout, places: Sequence[int | None]) -> None:
         """For other parameters. Each keeps the bases of its old place, as it keeps its moments."""
-        self._matrices = [
+        self.matrices = [
             (position, slice(start, start + math.prod(shape)), shape[0])
             for position, (start, shape) in enumerate(layout)
             if len(shape) > 1 and all(shape)
@@ -49,18 +51,25 @@ class Soap:
         moved = {old: new for new, old in enumerate(places)}
         for phase, sides in self._sides.items():
             self._sides[phase] = {(moved[p], s): own for (p, s), own in sides.items() if p in moved}
+            self._fill(self._sides[phase])
+
+    def sides(self, phase: str) -> Sides:
+        if phase not in self._sides:
+            self._sides[phase] = self._fill({})
+        return self._sides[phase]
 
     def step(self, update: Update, gradient: Any, weights: Any, square: Any) -> None:
         """`square` is the second moment of the rotated gradient. `gradient` is overwritten."""
-        step, sides, rotated = update.step, self._sides.setdefault(update.phase, {}), []
-        # At first the bases are far off, so they move at steps 1, 2, 4, 8 and so on.
-        moves = step % STEPS_A_BASIS == 0 or (step < STEPS_A_BASIS and step.bit_count() == 1)
-        for position, span, rows in self._matrices:
-            matrix = gradient[span].reshape(rows, -1)
-            if moves or step % STEPS_A_SAMPLE == 0:
-                for side, vectors in enumerate((matrix, matrix.T)):
-                    if 1 < len(vectors) <= LONGEST_SIDE:
-                        self._sample(sides, (position, side), vectors, moves)
+        step, sides, rotated = update.step, self.sides(update.phase), []
+        matrices = {at: gradient[span].reshape(rows, -1) for at, span, rows in self.matrices}
+        if moves_at(step) or step % STEPS_A_SAMPLE == 0:
+            for (position, side), (moment, _) in sides.items():
+                vectors = matrices[position].T if side else matrices[position]
+                moment *= SAMPLE_DECAY
+                moment += vectors @ vectors.T
+        if moves_at(step):
+            self.turn(sides)
+        for position, matrix in matrices.items():
             left, right = sides.get((position, 0)), sides.get((position, 1))
             _multiply(matrix, left and left[1].T, right and right[1])
             rotated.append((matrix, left and left[1], right and right[1].T))
@@ -78,6 +87,10 @@ class Soap:
         gradient *= update.lr * spread
         weights -= gradient
 
+    def turn(self, sides: Sides) -> None:
+        for side in sides.values():
+            side[1][...] = self._place(turned(*on_host(side)))
+
     def state_dict(self) -> dict[str, Any]:
         return {
             phase: [[*key, *on_host(own)] for key, own in sides.items()]
@@ -90,15 +103,18 @@ class Soap:
             for phase, saved in state.items()
         }
 
-    def _sample(self, sides: dict[Any, Any], key: Any, vectors: Any, moves: bool) -> None:
-        if key not in sides:
-            identity = np.eye(len(vectors), dtype=np.float32)
-            sides[key] = [self._place(0 * identity), self._place(identity)]
-        moment, basis = sides[key]
-        moment *= SAMPLE_DECAY
-        moment += vectors @ vectors.T
-        if moves:
-            sides[key][1] = self._place(turned(*on_host((moment, basis))))
+    def _fill(self, sides: Sides) -> Sides:
+        for position, span, rows in self.matrices:
+            for side, length in enumerate((rows, (span.stop - span.start) // rows)):
+                if 1 < length <= LONGEST_SIDE and (position, side) not in sides:
+                    identity = np.eye(length, dtype=np.float32)
+                    sides[position, side] = [self._place(0 * identity), self._place(identity)]
+        return sides
+
+
+def moves_at(step: int) -> bool:
+    """At first the bases are far off, so they also move at steps 1, 2, 4, 8 and so on."""
+    return step % STEPS_A_BASIS == 0 or (step < STEPS_A_BASIS and step & (step - 1) == 0)
 
 
 def turned(moment: np.ndarray, basis: np.ndarray) -> np.ndarray:

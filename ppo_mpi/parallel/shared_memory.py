@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-_LINE = 128  # bytes; a flag has a cache line to itself
+LINE = 128  # bytes; a flag has a cache line to itself
 _NOTE_BYTES = 1 << 15
-_YIELDS_BEFORE_SLEEP = 2000
+YIELDS_BEFORE_SLEEP = 2000
 
 
 class SharedMemory:
@@ -23,12 +23,14 @@ class SharedMemory:
     def __init__(self, comm: Any) -> None:
         self._comm, self._rank, self._size = comm, comm.rank, comm.size
         self._windows: list[Any] = []
-        self._flags = self.allocate(self._size * _LINE).data.cast("q")
-        self._places = [rank * _LINE // 8 for rank in range(self._size)]
+        # How often each rank has come to `meet`.
+        flags = self.allocate(self._size * LINE)
+        self._flags, self.flags_address = flags.data.cast("q"), flags.ctypes.data
+        self._places = [rank * LINE // 8 for rank in range(self._size)]
         notes = self.allocate(2 * self._size * _NOTE_BYTES).reshape(2, self._size, _NOTE_BYTES)
         self._notes = [[note.data for note in copy] for copy in notes]
         self._fence = self._windows[0].Sync
-        self._arrivals = self._turn = 0
+        self._turn = 0
 
     @classmethod
     def open(cls, comm: Any) -> "SharedMemory | None":
@@ -39,11 +41,11 @@ class SharedMemory:
         from mpi4py import MPI
 
         try:
-            window = MPI.Win.Allocate_shared(_LINE, 1, comm=comm)
+            window = MPI.Win.Allocate_shared(LINE, 1, comm=comm)
         except (MPI.Exception, NotImplementedError):
             window = None
         try:
-            works = window is not None and len(window.Shared_query(0)[0]) >= _LINE
+            works = window is not None and len(window.Shared_query(0)[0]) >= LINE
         except MPI.Exception:
             works = False
         all_opened, all_work = map(all, zip(*comm.allgather((bool(window), works)), strict=True))
@@ -55,12 +57,12 @@ class SharedMemory:
         """Zeroed bytes that all ranks see. Collective."""
         from mpi4py import MPI
 
-        window = MPI.Win.Allocate_shared(size + _LINE if self._rank == 0 else 0, 1, comm=self._comm)
+        window = MPI.Win.Allocate_shared(size + LINE if self._rank == 0 else 0, 1, comm=self._comm)
         window.Lock_all(MPI.MODE_NOCHECK)
         self._windows.append(window)
         buffer: Any = window.Shared_query(0)[0]
         memory = np.frombuffer(buffer, dtype=np.uint8)
-        start = self._comm.bcast(-memory.ctypes.data % _LINE)
+        start = self._comm.bcast(-memory.ctypes.data % LINE)
         if self._rank == 0:
             memory[:] = 0
         window.Sync()
@@ -69,20 +71,23 @@ class SharedMemory:
 
     def meet(self) -> None:
         """A barrier, after which each rank sees what the others wrote before it."""
-        flags = self._flags
-        self._arrivals = arrivals = self._arrivals + 1
         self._fence()
-        flags[self._places[self._rank]] = arrivals
-        tries = 0
+        self._flags[self._places[self._rank]] += 1
+        self.wait()
+
+    def wait(self) -> None:
+        """For the others, once this rank has arrived."""
+        flags, tries = self._flags, 0
+        arrivals = flags[self._places[self._rank]]
         for place in self._places:
             while flags[place] < arrivals:
                 tries += 1
-                if tries < _YIELDS_BEFORE_SLEEP:
+                if tries < YIELDS_BEFORE_SLEEP:
                     os.sched_yield()
                 else:
                     # Another rank may be waiting on a message that only a call to MPI moves on.
                     self._comm.Iprobe()
-                    time.sleep(1e-4 if tries < 2 * _YIELDS_BEFORE_SLEEP else 2e-3)
+                    time.sleep(1e-4 if tries < 2 * YIELDS_BEFORE_SLEEP else 2e-3)
         self._fence()
 
     def exchange(self, note: bytes) -> Sequence[bytes | memoryview]:

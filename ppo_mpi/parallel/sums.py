@@ -1,19 +1,18 @@
 """Sum one float32 vector from every shard, with the same result on every rank."""
 
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ppo_mpi.parallel.world import World, children, leaves, subtrees
+from ppo_mpi.parallel.world import Pulse, World, children, leaves, subtrees
 
 # Work on buffers that are laid out once, to be repeated at every gradient step.
 Steps = list[Callable[[], object]]
 # Splitting costs one more message, which takes about as long as sending this many floats.
 SPLIT_ABOVE = 4096
-# Up to this many bytes over all shards, every rank adding all of them beats a second wait.
+# Up to this many bytes over all ranks, every rank adding all of them beats a second wait.
 SHARED_LIMIT = 1 << 20
 # A longer vector is summed in pieces of so many floats. They stay in the cache, and they bound the
 # shared memory, of which a container may have 64 MiB.
@@ -30,27 +29,55 @@ class ShardSum(Protocol):
         """The sum over all shards, valid until the next call. The rows keep their contents."""
 
 
-class HostSum:
-    """Rows in the host's memory, and the steps that add them. Several such sets take turns."""
+class Addition(NamedTuple):
+    """Of two vectors; or a copy of one."""
 
-    def __init__(self, total: np.ndarray, turns: list[tuple[np.ndarray, Steps]]) -> None:
-        self._total, self._turns = total, deque(turns)
+    terms: Sequence[np.ndarray]
+    out: np.ndarray
+
+    def __call__(self) -> None:
+        if len(self.terms) == 1:
+            self.out[:] = self.terms[0]
+        else:
+            np.add(self.terms[0], self.terms[1], self.out)
+
+
+class Wait(NamedTuple):
+    """Steps that may wait for other ranks."""
+
+    pulse: Pulse
+    steps: Steps
+
+    def __call__(self) -> None:
+        with self.pulse:
+            for step in self.steps:
+                step()
+
+
+class HostSum:
+    """Rows in the host's memory, and the steps that add them. Two such sets take turns."""
+
+    def __init__(self, result: np.ndarray, turns: list[tuple[np.ndarray, Steps]]) -> None:
+        self.result, self.turns, self.turn = result, (turns[0], turns[-1]), 0
 
     def rows(self) -> np.ndarray:
-        return self._turns[0][0]
+        return self.turns[self.turn][0]
 
     def total(self) -> np.ndarray:
-        for step in self._turns[0][1]:
+        for step in self.turns[self.turn][1]:
             step()
-        self._turns.rotate()
-        return self._total
+        self.turn ^= 1
+        return self.result
 
 
 def shard_sum(world: World, shards: int, length: int, ordered: bool = True) -> HostSum:
     """Collective."""
     if world.size == 1 or not ordered:
         return native_sum(world, shards, length)
-    if len(world.block) == world.size and 4 * shards * length <= SHARED_LIMIT:
+    if (
+        len(world.block) == world.size
+        and 4 * len(_of_ranks(world, shards)) * length <= SHARED_LIMIT
+    ):
         return shared_sum(world, shards, length)
     return tree_sum(world, shards, length)
 
@@ -63,19 +90,25 @@ def native_sum(world: World, shards: int, length: int) -> HostSum:
     for piece in _pieces(length, PIECE):
         known = dict(zip(leaves(own), rows[:, piece], strict=True))
         steps += additions(own, known, total[piece], spare)
-    return HostSum(total, [(rows, [*steps, partial(world.add_native, total)])])
+    return HostSum(
+        total, [(rows, [*steps, partial(world.add_native, total)] if world.size > 1 else steps)]
+    )
 
 
 def shared_sum(world: World, shards: int, length: int) -> HostSum:
-    """Small vectors on one host: shards write into shared memory, and every rank adds them."""
+    """Small vectors on one host: each rank shares its subtrees' sums, and every rank adds them."""
     assert world.shared
     root, own, spare = range(shards), world.shards_of(shards), spare_rows(shards, length)
-    total = np.zeros(length, np.float32)
-    turns: list[tuple[np.ndarray, Steps]] = []
-    meet = partial(_as_a_wait, world, [world.shared.meet])
-    for copy in np.split(_block_rows(world, 2 * shards, _whole_lines(length))[:, :length], 2):
-        steps = additions(root, dict(zip(leaves(root), copy, strict=True)), total, spare)
-        turns.append((copy[own.start : own.stop], [meet, *steps]))
+    nodes, total = _of_ranks(world, shards), np.zeros(length, np.float32)
+    rows = np.zeros((len(own), _whole_lines(length)), np.float32)[:, :length]
+    meet, turns = Wait(world.pulse, [world.shared.meet]), list[tuple[np.ndarray, Steps]]()
+    for copy in np.split(_block_rows(world, 2 * len(nodes), _whole_lines(length))[:, :length], 2):
+        slots, steps = dict(zip(nodes, copy, strict=True)), Steps()
+        if len(own) == 1:  # it is written in place
+            rows = slots[own][None]
+        for node in subtrees(root, own) if len(own) > 1 else ():
+            steps += additions(node, dict(zip(leaves(own), rows, strict=True)), slots[node], spare)
+        turns.append((rows, [*steps, meet, *additions(root, slots, total, spare)]))
     return HostSum(total, turns)
 
 
@@ -95,8 +128,8 @@ def tree_sum(world: World, shards: int, length: int, nodes: Sequence[range] = ()
         known, out = dict(zip(nodes, rows[:, piece], strict=True)), total[piece]
         for node in subtrees(root, own):
             steps += additions(node, known, slots[node][: len(out)], spare)
-        steps += [*joint_steps, partial(np.copyto, out, piece_total[: len(out)])]
-    return HostSum(total, [(rows, [partial(_as_a_wait, world, steps)])])
+        steps += [*joint_steps, Addition([piece_total[: len(out)]], out)]
+    return HostSum(total, [(rows, [Wait(world.pulse, steps)])])
 
 
 def additions(
@@ -104,7 +137,7 @@ def additions(
 ) -> Steps:
     """The steps of `fold` for vectors, which leave the node's sum in `out`."""
     if node in known:
-        return [partial(np.copyto, out, known[node])]
+        return [Addition([known[node]], out)]
     steps: Steps = []
     terms: list[np.ndarray] = []
     free = [out, *spare[:1, : len(out)]]
@@ -114,7 +147,7 @@ def additions(
         else:
             terms.append(free.pop(0))
             steps += additions(child, known, terms[-1], spare if free else spare[1:])
-    return [*steps, partial(np.add, *terms, out)]
+    return [*steps, Addition(terms, out)]
 
 
 def spare_rows(shards: int, width: int) -> np.ndarray:
@@ -122,10 +155,10 @@ def spare_rows(shards: int, width: int) -> np.ndarray:
     return np.empty((shards.bit_length(), width), np.float32)
 
 
-def _as_a_wait(world: World, steps: Steps) -> None:
-    with world.pulse:
-        for step in steps:
-            step()
+def _of_ranks(world: World, shards: int) -> list[range]:
+    """The subtrees of each rank of this block."""
+    owned = (world.shards_of(shards, rank) for rank in world.block)
+    return [node for theirs in owned for node in subtrees(range(shards), theirs)]
 
 
 def _joint_sum(
@@ -134,7 +167,7 @@ def _joint_sum(
     """Where the ranks put their subtree sums, where the total appears, and the steps between."""
     root, block, shared = range(shards), world.block, world.shared
     owned = [world.shards_of(shards, rank) for rank in block]
-    of_ranks = [node for theirs in owned for node in subtrees(root, theirs)]
+    of_ranks = _of_ranks(world, shards)
     sums = _block_rows(world, len(of_ranks), width)
     slots, steps = dict(zip(of_ranks, sums, strict=True)), Steps()
     if shared:  # every rank of the block adds some of the columns

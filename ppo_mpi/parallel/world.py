@@ -23,12 +23,14 @@ FEW_RANKS = 8
 _MERGE_TAG, _TURN_TAG = 1000, 1001
 
 
+@cache
 def children(node: range) -> tuple[range, range]:
     """The first has the largest power of two that leaves something for the second."""
     first = 1 << (len(node) - 1).bit_length() - 1
     return node[:first], node[first:]
 
 
+@cache
 def subtrees(node: range, shards: range) -> list[range]:
     """The fewest nodes below `node` that cover consecutive shards: at most two of each height."""
     if shards.start <= node.start and node.stop <= shards.stop:
@@ -47,6 +49,13 @@ def fold(node: range, known: Mapping[range, T], merge: Callable[[list[T]], T]) -
     if node in known:
         return known[node]
     return merge([fold(child, known, merge) for child in children(node)])
+
+
+def _fold_leaves(items: list[T], merge: Callable[[list[T]], T]) -> T:
+    """`fold` for all the leaves of a node. Pairing neighbours, level by level, builds its tree."""
+    while (count := len(items)) > 1:
+        items = [merge(items[n : n + 2]) for n in range(0, count - 1, 2)] + items[count & ~1 :]
+    return items[0]
 
 
 class Pulse:
@@ -136,15 +145,21 @@ class World:
 
     def reduce_shards(self, items: list[T], shards: int, merge: Callable[[list[T]], T]) -> T:
         """An item from each of this rank's shards in; all shards', merged by the tree, out."""
-        root = range(shards)
+        if self.size == 1:
+            self.pulse.beats += 1
+            return _fold_leaves(items, merge)
+        root, own = range(shards), self.shards_of(shards)
 
         def join(parts: list[dict[range, T]]) -> dict[range, T]:
             known = {node: item for part in parts for node, item in part.items()}
             span = range(next(iter(known)).start, next(reversed(known)).stop)
             return {node: fold(node, known, merge) for node in subtrees(root, span)}
 
-        own = dict(zip(leaves(self.shards_of(shards)), items, strict=True))
-        return self.reduce(join([own]), join)[root]
+        nodes = {
+            node: _fold_leaves(items[node.start - own.start : node.stop - own.start], merge)
+            for node in subtrees(root, own)
+        }
+        return self.reduce(nodes, join)[root]
 
     def broadcast(self, item: T) -> T:
         """Rank 0's item, of any size."""

@@ -17,8 +17,9 @@ from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import LIVE_OPTIONS, Config
 from ppo_mpi.config.plan import plan_for
 from ppo_mpi.errors import WriteError, spelled
-from ppo_mpi.learn.learner import TRAILER, Learner
+from ppo_mpi.learn.learner import Learner
 from ppo_mpi.learn.state import Call, Context, RunState
+from ppo_mpi.nets.backend import TRAILER
 from ppo_mpi.parallel.process import available_cores, compute_threads
 from ppo_mpi.parallel.signals import STOP_SIGNALS
 from ppo_mpi.parallel.sums import ShardSum, shard_sum

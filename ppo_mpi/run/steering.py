@@ -153,6 +153,9 @@ class Steering:
         """Whether an epoch of that many steps is so long that it must call `look`."""
         return self._state.grad_steps + grad_steps > self._next_look
 
+    def steps_until_look(self) -> int:
+        return max(1, self._next_look - self._state.grad_steps)
+
     def look(self) -> None:
         """Collective, after a gradient step. Now and then, ask whether to stop at once."""
         if self._state.grad_steps >= self._next_look:

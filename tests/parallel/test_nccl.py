@@ -11,7 +11,7 @@ def test_a_run_that_sums_through_torch_distributed_equals_the_ordered_one_to_rou
 ):
     import torch.distributed
 
-    from ppo_mpi.learn.learner import TRAILER
+    from ppo_mpi.nets.backend import TRAILER
     from ppo_mpi.parallel import device_sums
     from ppo_mpi.run import run
 

@@ -1,0 +1,127 @@
+"""The step of `nets/soap.py`, restated in kernels. They work on that optimiser's own state."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ppo_mpi.kernels.adam import AT, STEP, clipping
+from ppo_mpi.kernels.compiler import LANES, Kernel, inlined
+from ppo_mpi.kernels.lanes import clamp, sqrt
+from ppo_mpi.kernels.matrix import Rows, Scalars, matmul, transpose, transposed
+from ppo_mpi.kernels.pointers import address_of, doubles, python_raises, words
+from ppo_mpi.kernels.tape import Matrix, Tape, aligned_rows
+from ppo_mpi.nets import soap
+from ppo_mpi.nets.soap import DECAY, LARGEST_STEP, SAMPLE_DECAY, STEPS_A_SAMPLE, Sides, Soap
+
+_moves_at = inlined(soap.moves_at)
+
+
+def add_soap_step(
+    tape: Tape, optimizer: Soap, sides: Sides, given: tuple[Matrix, ...], square: Matrix
+) -> None:
+    """`given` is the summed gradient, the `Record`, the `Settings` and the weights."""
+    total, record, settings, weights = given
+    flat, spare, flipped = aligned_rows(3, max(total.width, soap.LONGEST_SIDE**2))
+    gradient, zeros = Matrix(flat, total.width, 0), tape.constant(0, total.width)
+    rotated = []
+
+    def matrix(memory: np.ndarray, rows: int, width: int, start: int = 0) -> Matrix:
+        return Matrix(memory, width, width, offset=start, repeat=rows)
+
+    def turned_over(x: Matrix) -> Matrix:
+        return replace(x, width=x.repeat, row_stride=1, column_stride=x.width, repeat=x.width)
+
+    def transposed_copy(x: Matrix) -> Matrix:
+        tape.call(transpose, x, turned_over(y := matrix(flipped, x.width, x.repeat)))
+        return y
+
+    def multiply(left: Matrix | None, x: Matrix, right: Matrix | None) -> None:
+        product = matrix(spare, x.repeat, x.width)
+        tape.call(matmul, left, x, zeros, product) if left else tape.copy(x, product)
+        tape.call(matmul, product, right, zeros, x) if right else tape.copy(product, x)
+
+    tape.call(_clip, total, settings, gradient)
+    for position, span, rows in optimizer.matrices:
+        x = matrix(flat, rows, (span.stop - span.start) // rows, span.start)
+        left, right = (
+            [matrix(part, *part.shape) for part in sides.get((position, side), ())] or [None] * 2
+            for side in (0, 1)
+        )
+        if left[0]:
+            copy = turned_over(matrix(flipped, x.width, x.repeat))
+            tape.call(_sample_rows, x, record, settings, copy, left[0])
+        if right[0]:
+            tape.call(_sample_columns, x, record, settings, right[0])
+        rotated.append((left[1], x, right[1]))
+    tape.call(_turn, record, settings, tape.python(partial(optimizer.turn, sides)))
+    for u, x, v in rotated:
+        multiply(u and turned_over(u), x, v)
+    tape.call(_scale, record, settings, gradient, square)
+    for u, x, v in rotated:
+        multiply(u, x, v and transposed_copy(v))
+    tape.call(_descend, gradient, settings, weights)
+
+
+@Kernel
+def _clip(rows: int, total: Rows, settings: Scalars, gradient: Rows) -> None:
+    scale = clipping(settings)
+    for i in range(0, gradient.width, LANES):
+        gradient[0, i] = total[0, i] * scale
+
+
+@inlined
+def _begin_sample(record: Scalars, settings: Scalars, moment: Rows) -> bool:
+    step = int(doubles(address_of(record), 0)[STEP])
+    if not (
+        math.isfinite(settings[0, AT.norm]) and (_moves_at(step) or step % STEPS_A_SAMPLE == 0)
+    ):
+        return False
+    for row in range(moment.width):
+        for i in range(0, moment.width, LANES):
+            moment[row, i] = SAMPLE_DECAY * moment[row, i]
+    return True
+
+
+@Kernel
+def _sample_rows(
+    rows: int, x: Scalars, record: Scalars, settings: Scalars, copy: Scalars, moment: Rows
+) -> None:
+    """Adds x xᵀ. `copy` has its columns contiguous."""
+    if _begin_sample(record, settings, moment):
+        transpose(rows, x, copy)
+        matmul(rows, x, transposed(copy, rows), moment, moment)
+
+
+@Kernel
+def _sample_columns(rows: int, x: Rows, record: Scalars, settings: Scalars, moment: Rows) -> None:
+    """Adds xᵀ x."""
+    if _begin_sample(record, settings, moment):
+        matmul(x.width, transposed(x, rows), x, moment, moment)
+
+
+@Kernel
+def _turn(rows: int, record: Scalars, settings: Scalars, turn: Scalars) -> None:
+    """LAPACK does this rare part. If that is interrupted, the step is dropped."""
+    step = int(doubles(address_of(record), 0)[STEP])
+    is_due = math.isfinite(settings[0, AT.norm]) and _moves_at(step)
+    if is_due and python_raises(words(address_of(turn), 0)[0]):
+        settings[0, AT.norm] = math.nan
+
+
+@Kernel
+def _scale(rows: int, record: Scalars, settings: Scalars, gradient: Rows, square: Rows) -> None:
+    limit = LARGEST_STEP / math.sqrt(1 - DECAY ** doubles(address_of(record), 0)[STEP])
+    epsilon = settings[0, AT.epsilon]
+    for i in range(0, square.width if math.isfinite(settings[0, AT.norm]) else 0, LANES):
+        g = gradient[0, i]
+        square[0, i] = second = DECAY * square[0, i] + (1 - DECAY) * g * g
+        gradient[0, i] = clamp(g / (sqrt(second) + epsilon), -limit, limit)
+
+
+@Kernel
+def _descend(rows: int, direction: Rows, settings: Scalars, weights: Rows) -> None:
+    kept, step_size = settings[0, AT.kept], settings[0, AT.step_size]
+    for i in range(0, weights.width if math.isfinite(settings[0, AT.norm]) else 0, LANES):
+        weights[0, i] = kept * weights[0, i] - step_size * direction[0, i]
