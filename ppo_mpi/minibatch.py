@@ -137,6 +137,10 @@ class Minibatches(Generator[Tree, None, None]):
             self._order = self.rng.permutation(self.rows)
         return self._order
 
+    def minibatch(self, number: int) -> Tree:
+        """One of the present epoch's, out of turn."""
+        return _gatherer(self.data, self.device)(self.order[spans_of(self.sizes)[number]])
+
     def send(self, value: None) -> Tree:
         return next(self._rest or self._start())
 

@@ -31,7 +31,7 @@ from numba.extending import typeof_impl
 from ppo_mpi.nets import soap
 from ppo_mpi.nets.backend import ADAM_BETAS, CompileError
 from ppo_mpi.nets.network import LOG_STD_BOUNDS
-from ppo_mpi.parallel.shared_memory import LINE, YIELDS_BEFORE_SLEEP
+from ppo_mpi.parallel.shared_memory import LINE
 
 _ASKED = getattr(numba.config, "CPU_FEATURES", None)
 _FEATURES = get_host_cpu_features() if _ASKED is None else _ASKED
@@ -89,7 +89,7 @@ class Kernel:
 @cache
 def _kernels_folder() -> Path:
     sources = sorted(p for p in Path(__file__).parent.glob("*.py") if p.stem not in _PLAIN_PYTHON)
-    constants = LANES, ADAM_BETAS, LOG_STD_BOUNDS, LINE, YIELDS_BEFORE_SLEEP
+    constants = LANES, ADAM_BETAS, LOG_STD_BOUNDS, LINE
     return cache_folder([*sources, Path(soap.__file__)], constants)
 
 

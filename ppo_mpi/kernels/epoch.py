@@ -47,7 +47,7 @@ from ppo_mpi.kernels.pointers import (
 from ppo_mpi.kernels.tape import Matrix, Tape, aligned_rows
 from ppo_mpi.kernels.weights import Model
 from ppo_mpi.nets.backend import Rules, Taken
-from ppo_mpi.parallel.shared_memory import LINE, YIELDS_BEFORE_SLEEP
+from ppo_mpi.parallel.shared_memory import LINE
 from ppo_mpi.parallel.sums import Addition, HostSum, Steps, Wait
 from ppo_mpi.parallel.world import World
 
@@ -56,6 +56,8 @@ _read_clock: Any = types.ExternalFunction("clock_gettime", types.intc(types.intc
 _Run = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.py_object, ctypes.c_int64)
 # Python then hears signals, and shows the watchdog some progress.
 _NANOSECONDS_BETWEEN_BEATS = 50_000_000
+# Python takes over a wait of so many nanoseconds: it sleeps, and tells the watchdog why.
+_LONG_WAIT = 20_000_000
 _KL = POLICY_FIGURES.index("approx_kl")
 
 
@@ -225,20 +227,20 @@ def _in_python(rows: int, place: Scalars, function: Scalars) -> None:
 
 @Kernel
 def _meet(rows: int, place: Scalars) -> None:
-    """SharedMemory.meet. Python takes over a long wait."""
+    """SharedMemory.meet."""
     address = address_of(place)
     job = words(address, 0)
     if job[J.has_raised]:
         return
     began, own = _now(address), job[J.flags] + LINE * job[J.rank]
-    arrivals, tries = observe(own) + 1, 0
+    arrivals, waited = observe(own) + 1, 0
     publish(own, arrivals)
     for rank in range(job[J.ranks]):
-        while observe(job[J.flags] + LINE * rank) < arrivals and tries < YIELDS_BEFORE_SLEEP:
-            tries += 1
+        while observe(job[J.flags] + LINE * rank) < arrivals and waited < _LONG_WAIT:
             _yield()
-    job[J.waited] += _now(address) - began
-    if tries == YIELDS_BEFORE_SLEEP:
+            waited = _now(address) - began
+    job[J.waited] += waited
+    if waited >= _LONG_WAIT:
         job[J.has_raised] = python_raises(job[J.wait])
 
 

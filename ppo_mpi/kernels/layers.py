@@ -23,7 +23,16 @@ from ppo_mpi.kernels.lanes import (
     total,
     where,
 )
-from ppo_mpi.kernels.matrix import Columns, Padded, Rows, Scalars, matmul, transpose, transposed
+from ppo_mpi.kernels.matrix import (
+    Columns,
+    Padded,
+    Rows,
+    Scalars,
+    matmul,
+    padded,
+    transpose,
+    transposed,
+)
 from ppo_mpi.kernels.tape import Buffer, Matrix, Pair, Parameter, Tape
 
 # erfc z = t·p(t)·exp(−z²) to 1.5e-7, with t = 1 / (1 + 0.3275911 z): Abramowitz and Stegun, 7.1.26.
@@ -76,12 +85,12 @@ def _linear_to_columns(
     rows: int, x: Rows, weight: Scalars, bias: Scalars, spare: Columns, y: Columns
 ) -> None:
     """yᵀ = bias + weight @ xᵀ, so that the lanes run along the rows."""
-    padded = (rows + LANES - 1) // LANES * LANES
-    transpose(padded, x, spare)
+    whole = (rows + LANES - 1) // LANES * LANES
+    transpose(whole, x, spare)
     for i in range(y.width):
         for row in range(0, rows, LANES):
             y[row, i] = bias[0, i]
-    matmul(y.width, weight, transposed(spare, padded), transposed(y, padded), transposed(y, padded))
+    matmul(y.width, weight, transposed(spare, whole), transposed(y, whole), transposed(y, whole))
 
 
 @Kernel
@@ -150,21 +159,35 @@ def _layer_norm(
     y: Padded,
 ) -> None:
     """Also keeps each row at unit variance, and 1 / its deviation."""
+    # Each loop's rows are short, and overlap in the CPU only if no row waits for two sums in turn.
+    whole = x.width // LANES * LANES
     for row in range(rows):
-        sums = squares = lanes(0)
-        for i in range(0, x.width, LANES):
-            sums += x[row, i]
-        mean = lanes(total(sums)) / x.width
-        for i in range(0, x.width, LANES):
-            unit[row, i] = x[row, i] - mean
-            centred = unit[row, i]  # read back, so that it is 0 past the width
+        sums = lanes(0)
+        for i in range(0, whole, LANES):
+            sums += padded(x)[row, i]
+        if whole < x.width:
+            sums += x[row, whole]
+        inverse[row, 0] = lanes(total(sums)) / x.width
+    for row in range(rows):
+        mean, squares = inverse[row, 0], lanes(0)
+        for i in range(0, whole, LANES):
+            padded(unit)[row, i] = centred = padded(x)[row, i] - mean
             squares += centred * centred
-        inverse[row, 0] = 1 / sqrt(lanes(total(squares)) / x.width + epsilon[0, 0])
+        if whole < x.width:
+            unit[row, whole] = x[row, whole] - mean
+            centred = unit[row, whole]  # read back, so that it is 0 past the width
+            squares += centred * centred
+        inverse[row, 0] = squares
+    for row in range(rows):
+        inverse[row, 0] = 1 / sqrt(lanes(total(inverse[row, 0])) / x.width + epsilon[0, 0])
     for row in range(rows):
         factor = inverse[row, 0]
-        for i in range(0, x.width, LANES):
-            unit[row, i] = scaled = unit[row, i] * factor
-            y[row, i] = scaled * gain[0, i] + bias[0, i]
+        for i in range(0, whole, LANES):
+            padded(unit)[row, i] = scaled = padded(unit)[row, i] * factor
+            y[row, i] = scaled * padded(gain)[0, i] + bias[0, i]
+        if whole < x.width:
+            unit[row, whole] = scaled = unit[row, whole] * factor
+            y[row, whole] = scaled * gain[0, whole] + bias[0, whole]
 
 
 @Kernel
@@ -230,21 +253,31 @@ def _elu_backward(rows: int, y: Padded, dy: Padded, dx: Padded) -> None:
             dx[row, i] = dy[row, i] * where(output > 0, 1, output + 1)
 
 
-@Kernel
-def _silu(rows: int, x: Padded, y: Padded) -> None:
-    for row in range(rows):
-        for i in range(0, x.width, LANES):
-            value = x[row, i]
-            y[row, i] = value * sigmoid(value)
+def silu(tape: Tape, x: Matrix) -> Matrix:
+    gate, y = tape.like(x), tape.like(x)
+    tape.call(_silu, x, gate, y)
+
+    def backward(dy: Matrix) -> None:
+        tape.call(_silu_backward, x, gate, dy, tape.new_gradient(x), in_place=True)
+
+    return tape.record(y, backward) if tape.needs_gradient(x) else y
 
 
 @Kernel
-def _silu_backward(rows: int, x: Padded, dy: Padded, dx: Padded) -> None:
+def _silu(rows: int, x: Padded, gate: Padded, y: Padded) -> None:
     for row in range(rows):
         for i in range(0, x.width, LANES):
             value = x[row, i]
-            gate = sigmoid(value)
-            dx[row, i] = dy[row, i] * gate * (1 + value * (1 - gate))
+            gate[row, i] = share = sigmoid(value)
+            y[row, i] = value * share
+
+
+@Kernel
+def _silu_backward(rows: int, x: Padded, gate: Padded, dy: Padded, dx: Padded) -> None:
+    for row in range(rows):
+        for i in range(0, x.width, LANES):
+            share = gate[row, i]
+            dx[row, i] = dy[row, i] * share * (1 + x[row, i] * (1 - share))
 
 
 @inlined
@@ -326,11 +359,11 @@ def in_every_row(tape: Tape, parameter: Parameter) -> Matrix:
 
 
 _Activation = partial(Pair, in_place=True)
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Callable[..., Matrix]] = {
     "tanh": _Activation(_tanh, _tanh_backward, reads_output=True),
     "relu": _Activation(_relu, _relu_backward, reads_output=True),
     "elu": _Activation(_elu, _elu_backward, reads_output=True),
-    "silu": _Activation(_silu, _silu_backward),
+    "silu": silu,
     "gelu": _Activation(_gelu, _gelu_backward),
 }
 # By `Node.kind`. Each takes the tape, then the node's inputs, weights and settings.

@@ -179,6 +179,12 @@ def section(typing: Any, matrix: Any, index: Any, width: Any) -> Any:
 
 
 @primitive
+def padded(typing: Any, matrix: Any) -> Any:
+    """For Lanes that lie within the width of Rows."""
+    return Padded.numba_type(matrix), lambda context, builder, signature, given: given[0]
+
+
+@primitive
 def every(typing: Any, matrix: Any, start: Any, step: Any) -> Any:
     """matrix[start::step]."""
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from ppo_mpi.kernels.compiler import LANES, Kernel, inlined
 from ppo_mpi.kernels.lanes import clamp, sqrt
 from ppo_mpi.kernels.matrix import Rows, Scalars, matmul, transpose, transposed
 from ppo_mpi.kernels.pointers import address_of, doubles, python_raises, words
-from ppo_mpi.kernels.tape import Matrix, Tape, aligned_rows
+from ppo_mpi.kernels.tape import Buffer, Matrix, Tape, aligned_rows
 from ppo_mpi.nets import soap
 from ppo_mpi.nets.soap import DECAY, LARGEST_STEP, SAMPLE_DECAY, STEPS_A_SAMPLE, Sides, Soap
 
@@ -23,45 +22,52 @@ def add_soap_step(
 ) -> None:
     """`given` is the summed gradient, the `Record`, the `Settings` and the weights."""
     total, record, settings, weights = given
-    flat, spare, flipped = aligned_rows(3, max(total.width, soap.LONGEST_SIDE**2))
-    gradient, zeros = Matrix(flat, total.width, 0), tape.constant(0, total.width)
-    rotated = []
+    flat, zeros = aligned_rows(1, total.width)[0], tape.constant(0, total.width)
+    gradient, rotated = Matrix(flat, total.width, 0), []
+    # Each basis and its transpose, with strides that suit the cache.
+    copies = {key: [aligned_rows(*own[1].shape) for _ in "ab"] for key, own in sides.items()}
 
-    def matrix(memory: np.ndarray, rows: int, width: int, start: int = 0) -> Matrix:
-        return Matrix(memory, width, width, offset=start, repeat=rows)
+    def copy_bases() -> None:
+        for key, (basis, flipped) in copies.items():
+            basis[:], flipped[:] = sides[key][1], sides[key][1].T
 
-    def turned_over(x: Matrix) -> Matrix:
-        return replace(x, width=x.repeat, row_stride=1, column_stride=x.width, repeat=x.width)
-
-    def transposed_copy(x: Matrix) -> Matrix:
-        tape.call(transpose, x, turned_over(y := matrix(flipped, x.width, x.repeat)))
-        return y
+    def turn() -> None:
+        optimizer.turn(sides)
+        copy_bases()
 
     def multiply(left: Matrix | None, x: Matrix, right: Matrix | None) -> None:
-        product = matrix(spare, x.repeat, x.width)
+        product = _spare(x.repeat, x.width)
         tape.call(matmul, left, x, zeros, product) if left else tape.copy(x, product)
         tape.call(matmul, product, right, zeros, x) if right else tape.copy(product, x)
 
+    copy_bases()
     tape.call(_clip, total, settings, gradient)
     for position, span, rows in optimizer.matrices:
-        x = matrix(flat, rows, (span.stop - span.start) // rows, span.start)
-        left, right = (
-            [matrix(part, *part.shape) for part in sides.get((position, side), ())] or [None] * 2
-            for side in (0, 1)
-        )
-        if left[0]:
-            copy = turned_over(matrix(flipped, x.width, x.repeat))
-            tape.call(_sample_rows, x, record, settings, copy, left[0])
-        if right[0]:
-            tape.call(_sample_columns, x, record, settings, right[0])
-        rotated.append((left[1], x, right[1]))
-    tape.call(_turn, record, settings, tape.python(partial(optimizer.turn, sides)))
-    for u, x, v in rotated:
-        multiply(u and turned_over(u), x, v)
+        x, left, right = _whole(flat[span].reshape(rows, -1)), (position, 0), (position, 1)
+        if left in sides:
+            stride = (flipped := _spare(x.width, rows)).row_stride
+            copy = replace(flipped, width=x.width, row_stride=1, column_stride=stride)
+            tape.call(_sample_rows, x, record, settings, copy, _whole(sides[left][0]))
+        if right in sides:
+            tape.call(_sample_columns, x, record, settings, _whole(sides[right][0]))
+        u, v = ([*map(_whole, copies.get(key, ()))] or [None, None] for key in (left, right))
+        rotated.append((u, x, v))
+    tape.call(_turn, record, settings, tape.python(turn))
+    for (_, u_transposed), x, (v, _) in rotated:
+        multiply(u_transposed, x, v)
     tape.call(_scale, record, settings, gradient, square)
-    for u, x, v in rotated:
-        multiply(u, x, v and transposed_copy(v))
+    for (u, _), x, (_, v_transposed) in rotated:
+        multiply(u, x, v_transposed)
     tape.call(_descend, gradient, settings, weights)
+
+
+def _whole(array: np.ndarray) -> Matrix:
+    return Matrix(array, array.shape[1], array.strides[0] // 4, repeat=len(array))
+
+
+def _spare(rows: int, width: int) -> Matrix:
+    stride = (-(-width // 16) | 1) * 16  # as in `aligned_rows`
+    return Matrix(Buffer(rows * stride), width, stride, repeat=rows)
 
 
 @Kernel

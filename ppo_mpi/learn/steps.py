@@ -13,7 +13,7 @@ import numpy as np
 
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.streams import derived_seed
-from ppo_mpi.base.trees import Tree, tree_map
+from ppo_mpi.base.trees import Tree
 from ppo_mpi.config.plan import batch_rows
 from ppo_mpi.errors import TrainingError
 from ppo_mpi.learn.adaptive import NoiseMeter, variance_from_halves
@@ -108,12 +108,14 @@ class Stepper:
             for data, shares, rows, count, rng in each
         ]
         self._steps_left = sizes.shape[1]
-        is_watched = self.audit_is_due or (after_step and not after_step.steps_until_due)
-        if self._epochs and self.audited and self.audited.is_compiled and not is_watched:
-            begun = self._run_compiled(self._epochs, generators, sizes)
-            step = None if self._found is None else self._step
-            return run_epoch(step, generators, context.world, plan.shards, begun)
-        return run_epoch(self._step, generators, context.world, plan.shards)
+        epochs = None if after_step and not after_step.steps_until_due else self._epochs
+        if epochs and self.audit_is_due and self._steps_left:
+            self._audit_if_due(partial(generators[0].minibatch, 0))
+        if not (epochs and self.audited and self.audited.is_compiled):
+            return run_epoch(self._step, generators, context.world, plan.shards)
+        begun = self._run_compiled(epochs, generators, sizes)
+        step = None if self._found is None else self._step
+        return run_epoch(step, generators, context.world, plan.shards, begun)
 
     def end(self) -> None:
         """However the run ends. No step is left to take in torch, so a difference is only told."""
@@ -187,10 +189,7 @@ class Stepper:
         names, losses = epochs.losses()
         if not len(losses):
             return []
-        if self._phase == "policy" and 0 in self._context.shards:
-            end = sum(generators[0].sizes[: len(losses)])
-            rows = orders[0][end - generators[0].sizes[len(losses) - 1] : end]
-            self._share_to_audit = partial(tree_map, lambda field: field[rows], data[0])
+        self._audit_if_due(partial(generators[0].minibatch, len(losses) - 1))
         # In the order of the steps, as `run_epoch` adds them.
         sums = losses.cumsum(axis=0, dtype=np.float64)[-1].tolist()
         return [
@@ -210,14 +209,17 @@ class Stepper:
         share = self._share_to_audit
         return self.audited.audit(share(), self._context.plan) if self.audited and share else None
 
-    def _audited_sum(self, shares: Sequence[Tree], measuring: bool) -> tuple[list[Entry], Vector]:
+    def _audit_if_due(self, first_share: Callable[[], Tree]) -> None:
         """Only shard 0 is compared, and the trailer tells the others: so any rank count agrees."""
-        context, audited = self._context, self.audited
-        if audited and self._phase == "policy":
-            self._share_to_audit = (lambda: shares[0]) if 0 in context.shards else None
+        if self.audited and self._phase == "policy":
+            self._share_to_audit = first_share if 0 in self._context.shards else None
             if self.audit_is_due and (difference := self._audit()):
-                audited.step_aside(difference)
+                self.audited.step_aside(difference)
             self.audit_is_due = False
+
+    def _audited_sum(self, shares: Sequence[Tree], measuring: bool) -> tuple[list[Entry], Vector]:
+        context, audited = self._context, self.audited
+        self._audit_if_due(lambda: shares[0])
         losses, total = self._add_gradients(shares, measuring)
         if audited and 0 < total[-1] < context.plan.shards:
             audited.step_aside("they differ from the plain code on another rank")

@@ -9,7 +9,7 @@ import numpy as np
 
 LINE = 128  # bytes; a flag has a cache line to itself
 _NOTE_BYTES = 1 << 15
-YIELDS_BEFORE_SLEEP = 2000
+_YIELDS_BEFORE_SLEEP = 2000
 
 
 class SharedMemory:
@@ -82,12 +82,12 @@ class SharedMemory:
         for place in self._places:
             while flags[place] < arrivals:
                 tries += 1
-                if tries < YIELDS_BEFORE_SLEEP:
+                if tries < _YIELDS_BEFORE_SLEEP:
                     os.sched_yield()
                 else:
                     # Another rank may be waiting on a message that only a call to MPI moves on.
                     self._comm.Iprobe()
-                    time.sleep(1e-4 if tries < 2 * YIELDS_BEFORE_SLEEP else 2e-3)
+                    time.sleep(1e-4 if tries < 2 * _YIELDS_BEFORE_SLEEP else 2e-3)
         self._fence()
 
     def exchange(self, note: bytes) -> Sequence[bytes | memoryview]:

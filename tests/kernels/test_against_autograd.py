@@ -8,6 +8,7 @@ import torch
 
 from ppo_mpi.config.options import Config
 from ppo_mpi.nets.backend import Update
+from ppo_mpi.nets.soap import LONGEST_SIDE
 from tests.support.both_backends import HEADS, Pair
 
 # The objective's settings, and the optional columns of the minibatch.
@@ -109,6 +110,28 @@ def test_apply_is_clip_grad_norm_then_adam_then_the_moving_average(name, max_nor
     np.testing.assert_allclose(backend.vectors()["proximal"], proximal, atol=1e-6)
 
 
+@pytest.mark.parametrize("sizes", [{}, {"hidden": (1, 33), "features": LONGEST_SIDE + 1}])
+def test_soap_on_the_kernels_takes_the_steps_of_its_numpy_form(sizes):
+    pair = Pair("gaussian", optimizer="soap", **sizes)
+    start = pair.fused.vectors()["weights"].copy()
+    for step in range(1, 86):
+        total = pair.normal(pair.fused.size) * (0.1 if step % 3 else 10)
+        update = Update(0.01, step, "policy", 1e-3, 0.5, weight_decay=0.1, ewma_share=0.25)
+        # In a basis that has seen few gradients, rounding decides some directions.
+        pair.fused.optimizer.load_state_dict(pair.torch.optimizer.state_dict())
+        pair.fused.load_vectors(pair.torch.vectors())
+        norms = [backend.apply(total.copy(), 10, update) for backend in pair.both]
+        assert norms[0] == pytest.approx(norms[1], rel=1e-5)
+        found, expected = (backend.vectors() for backend in pair.both)
+        for name in ("weights", "proximal") if step > 32 or step & (step - 1) else ():
+            np.testing.assert_allclose(found[name], expected[name], atol=2e-5)
+        for own, other in zip(
+            *(b.optimizer.state_dict()["policy"] for b in pair.both), strict=True
+        ):
+            np.testing.assert_allclose(own[2], other[2], atol=1e-6)
+    assert abs(found["weights"] - start).mean() > 0.01
+
+
 def test_gradients_still_agree_after_steps_and_after_a_write_through_the_module():
     pair = Pair("mixed")
     total = pair.normal(pair.fused.size)
@@ -122,8 +145,9 @@ def test_gradients_still_agree_after_steps_and_after_a_write_through_the_module(
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize("name", ["fused", "torch"])
-def test_a_gradient_that_is_not_finite_changes_nothing(name, bad):
-    backend = getattr(Pair("gaussian"), name)
+@pytest.mark.parametrize("optimizer", ["adam", "soap"])
+def test_a_gradient_that_is_not_finite_changes_nothing(name, bad, optimizer):
+    backend = getattr(Pair("gaussian", optimizer=optimizer), name)
     before = {key: vector.copy() for key, vector in backend.vectors().items()}
     total = np.ones(backend.size, np.float32)
     total[3] = bad

@@ -74,4 +74,5 @@ def test_a_matrix_that_moves_in_the_vector_takes_its_bases_along():
     descend(soap := Soap([(0, (2, 2)), (4, (3, 3))]), np.zeros(13, np.float32), noise, 2, 0.1)
     kept = [side[2:] for side in soap.state_dict()["policy"] if side[0] == 1]
     soap.refit([(0, (3, 3)), (9, (5, 5))], [1, None])
-    np.testing.assert_equal(soap.state_dict()["policy"], [[0, 0, *kept[0]], [0, 1, *kept[1]]])
+    new = [[1, side, np.zeros((5, 5)), np.eye(5)] for side in (0, 1)]
+    np.testing.assert_equal(soap.state_dict()["policy"], [[0, 0, *kept[0]], [0, 1, *kept[1]], *new])

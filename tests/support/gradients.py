@@ -16,3 +16,4 @@ def share_by_share(monkeypatch):
 
     monkeypatch.setattr(FusedBackend, "gradient", gradient, raising=False)
     monkeypatch.setattr(FusedBackend, "gradients", gradients)
+    monkeypatch.setattr(FusedBackend, "epochs", lambda *_: None)
