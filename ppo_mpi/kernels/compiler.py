@@ -26,6 +26,7 @@ from numba.core import serialize
 from numba.core.caching import _cache_log
 from numba.core.ccallback import CFunc
 from numba.core.codegen import get_host_cpu_features
+from numba.core.runtime import rtsys
 from numba.extending import typeof_impl
 
 from ppo_mpi.nets import soap
@@ -140,7 +141,8 @@ class CodeFile:
             function.compile(*signature)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
+        # Numba's own cache would load the whole compiler here, which is most of a warm start.
+        rtsys.initialize(context)
         if not (code := self._read()):
             from filelock import FileLock  # slow to import, and a warm start takes no lock
 
