@@ -8,6 +8,7 @@ import argparse
 import json
 import math
 import multiprocessing
+import statistics
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
@@ -17,16 +18,17 @@ import numpy as np
 
 from benchmarks.studies import figures
 from benchmarks.studies.runner import Arm, Result, train
-from benchmarks.studies.tasks import TASKS, TUNED, Task, tuned
+from benchmarks.studies.tasks import SHORT, TASKS, TUNED, Task, tuned
 from ppo_mpi.config.recipe import recipe
 from ppo_mpi.parallel.process import start_without_thread_pools
+from ppo_mpi.run.provenance import cpu_type
 
 STORE = Path(__file__).with_name("results.jsonl")
 # Tuning uses seeds from 100 up.
 FIRST_SEED, POINTS = 21, 30
 BASELINES = "textbook", "tuned", "SB3"
 # Each is the recipe with one change.
-CHANGES: dict[str, dict[str, Any]] = {
+PARTS: dict[str, dict[str, Any]] = {
     "Adam": {"optimizer": "adam"},
     "no stagger": {"stagger": 0},
     "8 environments": {"num_envs": 8},
@@ -35,11 +37,14 @@ CHANGES: dict[str, dict[str, Any]] = {
     "no KL penalty": {"kl_coef": 0.0},
     "no recomputing": {"recompute_advantages": False},
     "tanh, no LayerNorm": {"activation": "tanh", "layer_norm": False},
+}
+CONDITIONS: dict[str, dict[str, Any]] = {
     "observations × 100 + 300": {"wrappers": ["benchmarks.studies.recipe:other_observations"]},
     "rewards × 1e-4": {"wrappers": ["benchmarks.studies.recipe:other_rewards(1e-4)"]},
     "rewards × 1e4": {"wrappers": ["benchmarks.studies.recipe:other_rewards(1e4)"]},
     "8 × the environments": {},
 }
+CHANGES = PARTS | CONDITIONS
 _REWARD_FACTORS = {"rewards × 1e-4": 1e-4, "rewards × 1e4": 1e4}
 
 Results = dict[tuple[str, str], list[Result]]
@@ -95,6 +100,7 @@ def measure(task: str, name: str, seed: int) -> Result:
         "env_steps": [result["env_steps"][i] for i in kept],
         "episode_return": [_short(result["episode_return"][i] / unit) for i in kept],
         "cpu_seconds": [round(result["cpu_seconds"][i], 1) for i in kept],
+        "cpu": cpu_type(),
     }
 
 
@@ -124,11 +130,27 @@ def cell(results: list[Result]) -> str:
     if not results:
         return ""
     finals = figures.finals(results)
-    digits = 0 if abs(finals).max() >= 50 else 1 if abs(finals).max() >= 2 else 2
-    seconds = np.median([result["cpu_seconds"][-1] for result in results])
     if len(finals) < 5:  # too few for an interval
-        return f"{'; '.join(f'{x:,.{digits}f}' for x in sorted(finals))}, {seconds:.0f} s"
-    return f"{figures.iqm_cell(finals, digits)}, {seconds:.0f} s"
+        return "; ".join(f"{x:,.{_digits(finals)}f}" for x in sorted(finals))
+    return figures.iqm_cell(finals, _digits(finals))
+
+
+def timed_cell(results: list[Result], cpu: str) -> str:
+    """Seconds on different CPUs do not compare, so only those on this one count."""
+    seconds = [result["cpu_seconds"][-1] for result in results if result["cpu"] == cpu]
+    return cell(results) + (f", {np.median(seconds):.0f} s" if seconds else "")
+
+
+def mean_of_curve(results: list[Result]) -> str:
+    """The training return over the whole run, which is steadier than the final score."""
+    if not results:
+        return ""
+    means = figures.curves(results)[1].mean(axis=1)
+    return figures.cell(means, _digits(means))
+
+
+def _digits(values: np.ndarray) -> int:
+    return 0 if abs(values).max() >= 50 else 1 if abs(values).max() >= 2 else 2
 
 
 def seconds_to_match(results: list[Result], baseline: list[Result]) -> str:
@@ -142,14 +164,16 @@ def seconds_to_match(results: list[Result], baseline: list[Result]) -> str:
 
 
 def report(results: Results) -> None:
-    names, rows = [name for name in TASKS if results[name, "recipe"]], []
+    names, rows = [name for name in TASKS if results[name, "recipe"] and name not in SHORT], []
+    cpu = statistics.mode(row["cpu"] for rows in results.values() for row in rows)
+    print(f"Seconds are from: {cpu}", end="\n\n")
     figure, axes = figures.grid(math.ceil(len(names) / 4), 4)
     for name, panel in zip(names, axes.flat, strict=False):
         task, own = TASKS[name], results[name, "recipe"]
         rows.append(
-            [name + " *" * task.is_seen, f"{task.steps:,}", len(own), cell(own)]
+            [name + " *" * task.is_seen, f"{task.steps:,}", timed_cell(own, cpu)]
             + [f"{min(figures.finals(own)):,.4g}"]
-            + [cell(results[name, arm]) for arm in BASELINES]
+            + [timed_cell(results[name, arm], cpu) for arm in BASELINES]
             + [seconds_to_match(own, results[name, "tuned"]), task.published]
         )
         for color, arm in enumerate(("recipe", *BASELINES)):
@@ -158,12 +182,20 @@ def report(results: Results) -> None:
         panel.set_title(name)
     for unused in axes.flat[len(names) :]:
         unused.remove()
-    header = "Task", "Steps", "Seeds", "Recipe", "Worst seed", *BASELINES, "To match", "Published"
+    header = "Task", "Steps", "Recipe", "Worst seed", *BASELINES, "To match", "Published"
     figures.print_table(header, rows)
     figures.save(figure, "scores")
-    if changed := [name for name in TASKS if any(results[name, arm] for arm in CHANGES)]:
-        rows = [[arm, *(cell(results[n, arm]) for n in changed)] for arm in ("recipe", *CHANGES)]
-        figures.print_table(["Change", *changed], [row for row in rows if any(row[1:])])
+    for changes in PARTS, CONDITIONS:
+        changed = [name for name in TASKS if any(results[name, arm] for arm in changes)]
+        arms = "recipe", *changes
+        rows = [
+            [
+                name + " *" * TASKS[name].is_seen,
+                *(mean_of_curve(results[name, arm]) for arm in arms),
+            ]
+            for name in changed
+        ]
+        figures.print_table(["Task", *arms], rows)
 
 
 if __name__ == "__main__":
@@ -176,5 +208,6 @@ if __name__ == "__main__":
     if unknown := set(flags.tasks) - TASKS.keys():
         parser.error(f"unknown tasks: {', '.join(unknown)}")
     arms = flags.arms or ["recipe", *BASELINES]
-    run_missing(flags.tasks or list(TASKS), arms, flags.seeds, flags.workers)
+    tasks = flags.tasks or [name for name in TASKS if name not in SHORT]
+    run_missing(tasks, arms, flags.seeds, flags.workers)
     report(stored())

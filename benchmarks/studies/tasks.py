@@ -58,10 +58,6 @@ TASKS = {
     "walker-stand": _control("walker-stand", False, 564),
     "reacher-easy": _control("reacher-easy", False, 626),
     "cheetah-run": _control("cheetah-run", False, 433),
-    # Short, for the ablation.
-    "Walker2d-200k": Task("Walker2d-v5", 200_000, False),
-    "LunarLander-200k": Task("LunarLander-v3", 200_000, False),
-    "reacher-easy-100k": Task("shimmy:dm_control/reacher-easy-v0", 100_000, False),
     "Breakout": _minatar("breakout", True),
     "Asterix": _minatar("asterix", False),
     "DoorKey": _beside_sb3(
@@ -74,6 +70,13 @@ TASKS = {
         "popgym:popgym-RepeatPreviousEasy-v0", 100_000, False, recurrent="gru"
     ),
 }
+# For the ablation.
+SHORT = {
+    "Walker2d-200k": Task("Walker2d-v5", 200_000, False),
+    "LunarLander-200k": Task("LunarLander-v3", 200_000, False),
+    "reacher-easy-100k": Task("shimmy:dm_control/reacher-easy-v0", 100_000, False),
+}
+TASKS |= SHORT
 
 
 def tuned(env: str) -> dict[str, Any]:

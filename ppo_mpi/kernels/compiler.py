@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import numba
+import numba.cpython.hashing  # it defines symbols that cached code may name
 import numpy
 import platformdirs
 from llvmlite import binding

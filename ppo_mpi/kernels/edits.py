@@ -1,4 +1,4 @@
-"""Tell whether the torch code that the kernels restate is still as they restate it.
+"""Tell whether the plain code that the kernels restate is still as they restate it.
 
 The audit cannot. It would have to import torch in every run, and an edit such as a second clip
 changes nothing on most data. So an edited file or a patched function always runs on torch.
