@@ -4,7 +4,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -144,14 +144,16 @@ class Minibatches(Generator[Tree, None, None]):
     def send(self, value: None) -> Tree:
         return next(self._rest or self._start())
 
-    def throw(self, *error: Any) -> Tree:  # type: ignore[override]
+    def throw(self, *error: Any) -> Tree:
         return (self._rest or self._start()).throw(*error)
 
     def close(self) -> None:
-        (self._rest or self._start()).close()
+        self._rest = self._rest or replace(self)._epochs()
+        self._rest.close()
 
     def _start(self) -> Generator[Tree, None, None]:
-        self._rest = self._epochs()
+        # On a copy, which does not lead back here: so dropping this one ends the thread.
+        self._rest = replace(self, _order=self.order)._epochs()
         is_wanted = self.prefetch and self.skipped < len(self.sizes)
         if is_wanted and _row_bytes(self.data) * max(self.sizes) >= _PREFETCH_MIN_BYTES:
             self._rest = prefetched(self._rest, self.prefetch)
@@ -214,7 +216,7 @@ def minibatch_gen(
         sizes = even_sizes(count, nminibatch // pieces)
     elif sum(sizes) != count or min(sizes, default=0) < 0:
         raise UsageError(f"sizes must be 0 or more each, and add up to the {count} rows.")
-    chosen = sizes, count if rows is None else rows, _generator(rng), pieces
+    chosen = tuple(sizes), count if rows is None else rows, _generator(rng), pieces
     return Minibatches(data, *chosen, forever, device, prefetch, constant)
 
 

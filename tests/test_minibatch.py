@@ -1,3 +1,6 @@
+import threading
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -216,3 +219,12 @@ def test_every_rank_refuses_unlike_models_or_a_negative_count(comm):
         reduce_gradients([torch.zeros(1 + comm.rank, requires_grad=True)], 1)
     with pytest.raises(UsageError, match="number of samples"):
         reduce_gradients([torch.zeros(1, requires_grad=True)], comm.rank - 1)
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_dropping_a_generator_ends_its_thread_and_frees_the_data(prefetch):
+    data, threads = np.zeros((64, 4096), np.float32), threading.active_count()
+    alive = weakref.ref(data)
+    next(minibatch_gen({"x": data}, nminibatch=4, forever=True, prefetch=prefetch))
+    del data
+    assert (alive(), threading.active_count()) == (None, threads)

@@ -76,7 +76,7 @@ def recipe(given: Mapping[str, Any]) -> dict[str, Any]:
     rollout = max(1024 if budget < 3_000_000 else 2048, 2 * _batch_to_hold(asked, given))
     # A long run is limited by the noise of its steps, and a short one by their number.
     lr = round(2e-3 * min(1, max(0.25, math.sqrt(400_000 / budget))), 5)
-    options = _FIXED | {"num_envs": num_envs, "hidden": (64, 64), "lr": lr}
+    options: dict[str, Any] = _FIXED | {"num_envs": num_envs, "hidden": (64, 64), "lr": lr}
     options["epochs"] = 8 if budget < 750_000 else 6
     options["rollout_steps"] = max(8, math.ceil(rollout / num_envs))
     if asked.recurrent:  # what is remembered pays later

@@ -172,6 +172,7 @@ class FusedBackend:
         self._acting(masked, True)
         self._acting(False, False)
         self._model.stepping(Update(0.0, ewma_share=config.has_ewma))
+        CompiledEpochs.compile(self._model)
         fields = ["valid"] if config.recurrent else []
         Learning(self._model, 1, masked, fields, ewma=False)
         if config.has_auxiliary_phase:

@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any, cast
 
 import numba
-import numba.cpython.hashing  # it defines symbols that cached code may name
 import numpy
 import platformdirs
 from llvmlite import binding
@@ -82,7 +81,8 @@ class Kernel:
             self._code = CFunc(function, kinds, locals={}, options={"error_model": "numpy"})
             # The folder's name does not cover a kernel that is defined outside this package.
             source = zlib.crc32(Path(inspect.getfile(function)).read_bytes())
-            CodeFile(_kernels_folder(), f"{self.name}-{source:08x}", _announce).compile(self._code)
+            name, is_ours = f"{self.name}-{source:08x}", self.name.startswith("ppo_mpi.")
+            CodeFile(_kernels_folder(), name, is_ours, _announce).compile(self._code)
         except Exception as error:
             raise CompileError(error) from error
         return cast(int, self._code.address)
@@ -132,7 +132,10 @@ class CodeFile:
     read or written, costs a compilation and nothing else.
     """
 
-    def __init__(self, folder: Path, name: str, on_miss: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, folder: Path, name: str, is_ours: bool, on_miss: Callable[[], None] = lambda: None
+    ) -> None:
+        self._is_ours = is_ours
         self._path, self._on_miss, self._held = folder / f"{name}.nbc", on_miss, ExitStack()
 
     def compile(self, function: Any, *signature: Any) -> None:
@@ -142,8 +145,9 @@ class CodeFile:
             function.compile(*signature)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        # Numba's own cache would load the whole compiler here, which is most of a warm start.
-        rtsys.initialize(context)
+        # Loading the whole compiler is most of a warm start. But it defines symbols, also those of
+        # Numba's extensions, that a user's code may name.
+        rtsys.initialize(context) if self._is_ours else context.refresh()
         if not (code := self._read()):
             from filelock import FileLock  # slow to import, and a warm start takes no lock
 

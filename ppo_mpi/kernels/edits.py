@@ -23,7 +23,7 @@ DIGESTS = {
     "nets.distributions": "f0b204eddc7e",
     "nets.actor_critic": "407f7e0c44c3",
     "nets.layers": "93657496642e",
-    "nets.soap": "8fdeecc00e99",
+    "nets.soap": "77cc650d4abb",
 }
 _MODULES = [f"ppo_mpi.{name}" for name in DIGESTS]
 
@@ -44,7 +44,7 @@ def watch_for_patches(in_classes: bool) -> Watch:
     for name in filter(sys.modules.__contains__, _MODULES):
         for owner, space in _spaces(vars(sys.modules[name])):
             for key in _public(space) if in_classes or not owner else ():
-                if isinstance(space[key], (FunctionType, float, tuple)):
+                if isinstance(space[key], (FunctionType, int, float, tuple)):
                     watch.add_entry(space, key)
     return watch
 

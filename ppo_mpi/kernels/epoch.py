@@ -140,6 +140,11 @@ class CompiledEpochs:
             *(model.halves.ctypes.data, model.variance.address),
         )
 
+    @staticmethod
+    def compile(model: Model) -> list[int]:
+        kernels = _run, _meet, _in_python, add_rows, copy_rows
+        return [model.variance.address, *(kernel.address for kernel in kernels)]
+
     def begin(
         self,
         data: Sequence[Tree],
@@ -150,14 +155,15 @@ class CompiledEpochs:
     ) -> None:
         padded = [rows for rows in data if "valid" in rows]
         learning = self._learning_for((padded or data)[0], plan)
-        fields = []
+        fields: list[np.ndarray] = []
         for rows, order in zip(data, orders, strict=True):
             if padded and "valid" not in rows:
                 rows = rows | {"valid": np.ones(rows["target"].shape, bool)}
+            assert rows.keys() == (padded or data)[0].keys(), "one tape serves all shards"
             fields += order, *map(np.ascontiguousarray, learning.arrays_of(rows))
         tape, stepping = learning.tape, self._model.stepping(rules.update)
         assert len(tape.arrays) <= _MOST_ARRAYS
-        self._learning = learning
+        self._learning, self._told = learning, 0
         if (needed := learning.row_bytes * int(sizes.max(axis=1).sum())) > len(self._stage):
             self._stage = np.zeros(needed, np.uint8)
         self._figures = np.zeros((sizes.shape[1], len(sizes), _COLUMNS), np.float32)
@@ -167,20 +173,23 @@ class CompiledEpochs:
         self._job[_OF_EPOCH] = tape.address, stepping.address, valid, tape.steps, *rules.noise, 0
         self._reals[_KL_BASE:_BUFFERS] = *rules.kl, *rules.ewma
 
-    def take(self, steps: int) -> Taken:
-        job, first = self._job, self._job.item(J.step)
-        job[J.stop : J.seconds] = first + steps, self._summed.turn, 0, 0
+    def take(self, steps: int) -> None:
+        self._job[J.stop : J.seconds] = self._told + steps, self._summed.turn, 0, 0
         if (unfit := self._run(self._address, self._arrays, len(self._arrays))) >= 0:
             found = self._arrays[unfit]
             raise ValueError(f"The kernels cannot take {found.dtype} {found.shape}.")
-        last, _, self._summed.turn, waited = job[J.step : J.has_raised].tolist()
+
+    def taken(self) -> Taken:
+        first = self._told
+        self._told, _, self._summed.turn, waited = self._job[J.step : J.has_raised].tolist()
         self._pulse.beats += 1
         self._pulse.seconds_waited += waited / 1e9
         kl_base, _, _, ewma_weight = self._reals[_KL_BASE:_BUFFERS].tolist()
-        return Taken(self._results[first:last], kl_base, ewma_weight)
+        return Taken(self._results[first : self._told], kl_base, ewma_weight)
 
-    def losses(self) -> tuple[Sequence[str], np.ndarray]:
-        return self._learning.figures, self._figures[: self._job.item(J.step)]
+    def end(self) -> tuple[Sequence[str], np.ndarray]:
+        self._arrays.clear()
+        return self._learning.figures, self._figures[: self._told]
 
     def _beat(self) -> None:
         self._pulse.beats += 1
@@ -321,7 +330,7 @@ def _take_step(address: int) -> int:
     """With the sum at hand. Returns 0, and changes nothing, if the step is Python's to judge."""
     job, reals = words(address, 0), doubles(address, 0)
     trailer, record = floats(job[J.totals], job[J.size]), doubles(job[J.record], 0)
-    kl = float(trailer[1]) / float(trailer[0])
+    kl = np.float64(trailer[1]) / np.float64(trailer[0])
     if job[J.has_raised] or trailer[4] < job[J.of_run] or not math.isfinite(kl):
         return 0
     if math.isnan(reals[_KL_BASE]):

@@ -1,6 +1,7 @@
 """The step of `nets/soap.py`, restated in kernels. They work on that optimiser's own state."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,7 +21,7 @@ _moves_at = inlined(soap.moves_at)
 def add_soap_step(
     tape: Tape, optimizer: Soap, sides: Sides, given: tuple[Matrix, ...], square: Matrix
 ) -> None:
-    """`given` is the summed gradient, the `Record`, the `Settings` and the weights."""
+    """`given` is the summed gradient, the record and settings of `adam`, and the weights."""
     total, record, settings, weights = given
     flat, zeros = aligned_rows(1, total.width)[0], tape.constant(0, total.width)
     gradient, rotated = Matrix(flat, total.width, 0), []
@@ -34,6 +35,9 @@ def add_soap_step(
     def turn() -> None:
         optimizer.turn(sides)
         copy_bases()
+
+    def bases(key: tuple[int, int]) -> Sequence[Matrix | None]:
+        return [*map(_whole, copies[key])] if key in copies else (None, None)
 
     def multiply(left: Matrix | None, x: Matrix, right: Matrix | None) -> None:
         product = _spare(x.repeat, x.width)
@@ -50,8 +54,7 @@ def add_soap_step(
             tape.call(_sample_rows, x, record, settings, copy, _whole(sides[left][0]))
         if right in sides:
             tape.call(_sample_columns, x, record, settings, _whole(sides[right][0]))
-        u, v = ([*map(_whole, copies.get(key, ()))] or [None, None] for key in (left, right))
-        rotated.append((u, x, v))
+        rotated.append((bases(left), x, bases(right)))
     tape.call(_turn, record, settings, tape.python(turn))
     for (_, u_transposed), x, (v, _) in rotated:
         multiply(u_transposed, x, v)
@@ -109,7 +112,7 @@ def _sample_columns(rows: int, x: Rows, record: Scalars, settings: Scalars, mome
 
 @Kernel
 def _turn(rows: int, record: Scalars, settings: Scalars, turn: Scalars) -> None:
-    """LAPACK does this rare part. If that is interrupted, the step is dropped."""
+    """LAPACK does this rare part. If that is interrupted, the weights stay as they are."""
     step = int(doubles(address_of(record), 0)[STEP])
     is_due = math.isfinite(settings[0, AT.norm]) and _moves_at(step)
     if is_due and python_raises(words(address_of(turn), 0)[0]):

@@ -126,6 +126,7 @@ class Learner:
         if not self._has_merged:
             policy.set_observations(merge_moments([policy.observations, report.observations]))
         self._step_size.end_iteration()
+        self._steps.end_iteration()
         return {term: total / max(1, report.samples) for term, total in terms.items()} | {
             "lr": self._step_size.latest,
             "batch_size": self._measured_batch_size,

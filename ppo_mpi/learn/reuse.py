@@ -84,7 +84,8 @@ class ReplayPpo(Ppo):
         drawn = replace(epoch, data=[], rows=[])
         for buffer, pool, data in zip(self._buffers, pools, epoch.data, strict=True):
             if not len(ids := buffer.ids()):  # none of the policy's agents has moved in this shard
-                drawn.data.append(data)
+                nothing = {"importance": np.zeros(0, np.float32)}
+                drawn.data.append(data | self.context.backend.place(nothing))
                 drawn.rows.append(ids)
                 continue
             buffer.update_priorities(ids, np.abs(pool.steps["advantage"]) + _LEAST_PRIORITY)

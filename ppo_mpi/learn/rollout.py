@@ -368,11 +368,15 @@ def _finish(
     # These merge alike in any grouping, so the first shard speaks for all.
     signs = _signs(rollouts, whole)
     for n, rollout in enumerate(rollouts):
-        env_steps, episodes, *_, extra, _, _ = rollout.report
         sums = {name: float(term.sum()) for name, term in terms[n].items()} or None
         samples = int(rollout.steps["valid"].sum()) if "valid" in rollout.steps else lengths[n]
-        figures = returns[n], observations[n], sums, extra, samples, _NO_SIGNS if n else signs
-        rollout.report = Report(env_steps, episodes, *figures)
+        rollout.report = rollout.report._replace(
+            returns=returns[n],
+            observations=observations[n],
+            reward_terms=sums,
+            samples=samples,
+            signs=_NO_SIGNS if n else signs,
+        )
 
 
 def _signs(rollouts: list[Rollout], whole: Tree) -> Signs:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from ppo_mpi.minibatch import (
     minibatch_gen,
     run_epoch,
 )
-from ppo_mpi.nets.backend import TRAILER, Audited, Epochs, Number, Rules, Update, Vector
+from ppo_mpi.nets.backend import TRAILER, Audited, Epochs, Number, Rules, Taken, Update, Vector
 from ppo_mpi.nets.devices import as_floats, set_tail
 from ppo_mpi.parallel.sums import HostSum, ShardSum
 
@@ -109,13 +109,20 @@ class Stepper:
         ]
         self._steps_left = sizes.shape[1]
         epochs = None if after_step and not after_step.steps_until_due else self._epochs
-        if epochs and self.audit_is_due and self._steps_left:
+        epochs = epochs if self._steps_left else None
+        if epochs and self.audit_is_due:
             self._audit_if_due(partial(generators[0].minibatch, 0))
         if not (epochs and self.audited and self.audited.is_compiled):
             return run_epoch(self._step, generators, context.world, plan.shards)
         begun = self._run_compiled(epochs, generators, sizes)
         step = None if self._found is None else self._step
         return run_epoch(step, generators, context.world, plan.shards, begun)
+
+    def end_iteration(self) -> None:
+        """Keep only the share to audit, and not the rollout that it comes from."""
+        if self._share_to_audit:
+            share = self._share_to_audit()
+            self._share_to_audit = lambda: share
 
     def end(self) -> None:
         """However the run ends. No step is left to take in torch, so a difference is only told."""
@@ -153,40 +160,31 @@ class Stepper:
     ) -> list[Totals]:
         """Up to the first step that is out of the ordinary. Returns each shard's totals."""
         state, plan, policy = self._context.state, self._context.plan, self.policy
-        is_unknown = (
-            self._watches_kl and self._starts_apart and self._first_kl[0] != state.iteration
-        )
+        is_first = self._watches_kl and self._starts_apart and self._first_kl[0] != state.iteration
         limit = plan.target_kl if self._watches_kl else None
         rules = Rules(
             self._next_update(),
             noise=(self._noise_interval, policy.steps, self._noise.most_rows),
-            kl=(
-                math.nan if is_unknown else self._first_kl[1],
-                math.inf if limit is None else limit,
-            ),
+            kl=(math.nan if is_first else self._first_kl[1], math.inf if limit is None else limit),
             ewma=(plan.ewma_decay, policy.ewma_weight),
         )
-        data, orders = [own.data for own in generators], [own.order for own in generators]
-        epochs.begin(data, orders, sizes, plan, rules)  # type: ignore[arg-type]
+        data: list[Any] = [own.data for own in generators]
+        epochs.begin(data, [own.order for own in generators], sizes, plan, rules)
         while self._steps_left and self._found is None and not state.out_of_grad_steps:
             count = min(self._steps_left, (plan.max_grad_steps or 2**62) - state.grad_steps)
             if self._after_step and self._after_step.steps_until_due:
                 count = min(count, self._after_step.steps_until_due())
-            steps, kl_base, ewma_weight = epochs.take(count)
-            if is_unknown and not math.isnan(kl_base):
-                self._first_kl = state.iteration, kl_base
-            if len(steps) < count:
-                self._found = self._summed.result  # type: ignore[attr-defined]
-            if not len(steps):
-                break
-            self._steps_left, policy.skipped_in_a_row = self._steps_left - len(steps), 0
-            self._count_steps(len(steps), ewma_weight)
-            self.norms += steps[:, 0].tolist()
-            for norm, samples, variances, measured in steps[steps[:, 3] > 0].tolist():
-                self._noise.record(variances / measured, norm, samples)
-            if self._after_step:
+            try:
+                epochs.take(count)
+            finally:
+                self._record(taken := epochs.taken())
+            if is_first and not math.isnan(taken.kl_base):
+                self._first_kl = state.iteration, taken.kl_base
+            if len(taken.steps) < count:
+                self._found = cast(HostSum, self._summed).result
+            elif self._after_step:
                 self._after_step.call()
-        names, losses = epochs.losses()
+        names, losses = epochs.end()
         if not len(losses):
             return []
         self._audit_if_due(partial(generators[0].minibatch, len(losses) - 1))
@@ -196,6 +194,15 @@ class Stepper:
             Totals(shares, own[-1], {k: (v, own[-1]) for k, v in zip(names, own, strict=False)})
             for shares, own in zip(sizes[:, : len(losses)].tolist(), sums, strict=True)
         ]
+
+    def _record(self, taken: Taken) -> None:
+        if count := len(steps := taken.steps):
+            self._steps_left, self.policy.skipped_in_a_row = self._steps_left - count, 0
+            self._count_steps(count, taken.ewma_weight)
+            for norm, samples, variances, measured in steps.tolist():
+                self.norms.append(norm)
+                if measured:
+                    self._noise.record(variances / measured, norm, samples)
 
     def _exceeds_target(self, kl: float) -> bool:
         state, target = self._context.state, self._context.state.plan.target_kl

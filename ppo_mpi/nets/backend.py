@@ -200,10 +200,13 @@ class Epochs(Protocol):
     ) -> None:
         """For each of this rank's shards: its rows, their order, and its shares' sizes."""
 
-    def take(self, steps: int) -> Taken:
+    def take(self, steps: int) -> None:
         """Collective. If it takes fewer, the next one's sum over the shards is found already."""
 
-    def losses(self) -> tuple[Sequence[str], np.ndarray]:
+    def taken(self) -> Taken:
+        """To be called after each `take`, even one that was interrupted."""
+
+    def end(self) -> tuple[Sequence[str], np.ndarray]:
         """Names, and for each step taken and each shard those sums; the weight comes last."""
 
 

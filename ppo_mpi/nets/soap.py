@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from ppo_mpi.base.trees import on_host, tree_map
+from ppo_mpi.errors import UsageError
 from ppo_mpi.nets.backend import Update
 
 # A policy's data changes every few steps. So there is no momentum, and this forgets soon.
@@ -98,10 +99,16 @@ class Soap:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._sides = {
-            phase: {(position, side): tree_map(self._place, own) for position, side, *own in saved}
-            for phase, saved in state.items()
-        }
+        self._sides = {}
+        for phase, saved in state.items():
+            sides = self.sides(phase)
+            for position, side, *own in saved:
+                if (position, side) not in sides or sides[position, side][0].shape != own[0].shape:
+                    raise UsageError(
+                        "The checkpoint's optimiser is for layers of other shapes, or in another "
+                        "order. Resume with the run's own model, hooks and environment."
+                    )
+                sides[position, side] = tree_map(self._place, own)
 
     def _fill(self, sides: Sides) -> Sides:
         for position, span, rows in self.matrices:

@@ -1,8 +1,9 @@
 """Sum one float32 vector from every shard, with the same result on every rank."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -29,7 +30,8 @@ class ShardSum(Protocol):
         """The sum over all shards, valid until the next call. The rows keep their contents."""
 
 
-class Addition(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Addition:
     """Of two vectors; or a copy of one."""
 
     terms: Sequence[np.ndarray]
@@ -42,7 +44,8 @@ class Addition(NamedTuple):
             np.add(self.terms[0], self.terms[1], self.out)
 
 
-class Wait(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Wait:
     """Steps that may wait for other ranks."""
 
     pulse: Pulse

@@ -76,7 +76,7 @@ def test_a_home_that_cannot_be_written_leaves_a_private_cache_that_lasts(monkeyp
 def compiled_through(folder, name, factor):
     """The function's value at 1, and whether it had to be compiled."""
     function, misses = numba.njit(lambda x: x * factor), []
-    CodeFile(folder, name, lambda: misses.append(name)).compile(function, (numba.int64,))
+    CodeFile(folder, name, True, lambda: misses.append(name)).compile(function, (numba.int64,))
     return function(1), bool(misses)
 
 

@@ -10,9 +10,26 @@ import pytest
 
 from ppo_mpi.errors import TrainingError
 from ppo_mpi.learn.steps import Stepper
+from tests.support.games import Meadow
 from tests.support.jobs import started
 from tests.support.processes import ranks_of, wait_until
 from tests.support.runs import assert_same_on_one_rank, assert_same_run, rows, summary, tiny
+
+
+class FewHares(Meadow):
+    """Some games never have a hare, and none has one after its second episode."""
+
+    episodes = 0
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed)
+        if not self.episodes:
+            self.has_hare = self.rng.random() < 0.6
+        self.episodes += 1
+        if self.episodes > 2 or not self.has_hare:
+            self.agents = ["fox_0"]
+        return self.seen(self.agents)
+
 
 RECIPE = {"preset": "none", "env": "Pendulum-v1", "batch_size": 8}
 RUNS = {
@@ -23,6 +40,8 @@ RUNS = {
     "PPG": {"algo": "ppg", "phase_iterations": 2, "optimizer": "soap"},
     "prioritised replay": {"replay_iterations": 2, "prioritized": True},
     "memory, with padding": {"recurrent": "lstm", "chunk_steps": 5, "batch_size": 80},
+    "a policy that has no steps": {"env": FewHares},
+    "or none to replay in a shard": {"env": FewHares, "replay_iterations": 2, "prioritized": True},
     "a mask": {"env": "Taxi-v4"},
     "sizes that follow measurements": {"lr_schedule": "adaptive", "batch_auto": True},
     "target_kl": {"target_kl": 0.002, "lr": 0.01},
@@ -58,6 +77,19 @@ def test_one_call_gives_the_bits_of_steps_in_python(name, python_steps):
     assert bool(stops) == name.startswith("target_kl")
     tiny("stepwise", **RUNS[name]).fit(nothing)
     assert len(python_steps) == stops + sum(row["minibatches"] for row in epochs)
+    assert_same_run("compiled", "stepwise")
+
+
+def test_both_compare_the_kl_with_its_target_to_the_last_digit(monkeypatch):
+    seen, exceeds = [], Stepper._exceeds_target
+    monkeypatch.setattr(Stepper, "_exceeds_target", lambda s, kl: seen.append(kl) or exceeds(s, kl))
+    options = {"lr": 0.01, "batch_size": 24}
+    tiny("probe", target_kl=9, **options).fit(nothing)
+    # A new highest KL that float32 rounds down.
+    highs = [kl for n, kl in enumerate(seen) if n > 1 and kl > max(seen[:n])]
+    target = next(rounded for kl in highs if (rounded := float(np.float32(kl))) < kl)
+    for out, callback in ("compiled", None), ("stepwise", nothing):
+        tiny(out, target_kl=target, **options).fit(callback)
     assert_same_run("compiled", "stepwise")
 
 
@@ -105,7 +137,7 @@ def test_so_it_may_where_ranks_share_out_the_sum(comm, shared_path, hosts, monke
     assert_same_on_one_rank(comm, shared_path, train)
 
 
-# Its first epoch would take minutes, and nothing in it asks whether to stop.
+# Its first epoch takes many times the timeout, and nothing in it asks whether to stop.
 LONG_EPOCH = """
 import pathlib
 from ppo_mpi.kernels.epoch import CompiledEpochs
@@ -117,8 +149,8 @@ def noted(self, steps, take=CompiledEpochs.take):
     return take(self, steps)
 
 CompiledEpochs.take, Steering.looks_within = noted, lambda *_: False
-sizes = {"num_envs": 64, "rollout_steps": 1024, "total_steps": 10**6, "batch_size": 1}
-tiny("run", hidden=(256, 256), timeout=2, **sizes).fit()
+sizes = {"num_envs": 64, "rollout_steps": 1024, "total_steps": 10**6, "batch_size": 8}
+tiny("run", hidden=(384, 384), timeout=2, **sizes).fit()
 """
 
 
@@ -130,6 +162,7 @@ def test_a_long_epoch_is_not_stuck_and_a_second_interrupt_ends_it():
             job.send_signal(signal.SIGINT)
         job.communicate(timeout=20)
     assert (summary("run")["reason"], summary("run")["iteration"]) == ("a second SIGINT", 1)
+    assert summary("run")["grad_steps"] > 0
     assert not Path("run/epochs.jsonl").exists()
 
 
@@ -138,4 +171,4 @@ def test_a_rank_that_freezes_in_an_epoch_is_named_and_the_waiting_one_is_not():
         wait_until(Path("begun").exists)
         os.kill(max(ranks_of(job)), signal.SIGSTOP)
         errors = job.communicate(timeout=60)[1]
-    assert "error: rank 1 is stuck or cut off" in errors
+    assert "error: rank 1 is stuck or cut off" in errors, errors

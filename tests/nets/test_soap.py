@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from ppo_mpi import UsageError
 from ppo_mpi.nets.backend import Update
 from ppo_mpi.nets.soap import LONGEST_SIDE, Soap, turned
 
@@ -76,3 +77,9 @@ def test_a_matrix_that_moves_in_the_vector_takes_its_bases_along():
     soap.refit([(0, (3, 3)), (9, (5, 5))], [1, None])
     new = [[1, side, np.zeros((5, 5)), np.eye(5)] for side in (0, 1)]
     np.testing.assert_equal(soap.state_dict()["policy"], [[0, 0, *kept[0]], [0, 1, *kept[1]], *new])
+
+
+def test_the_state_of_layers_in_another_order_is_refused():
+    descend(soap := Soap([(0, (2, 2)), (4, (3, 3))]), np.zeros(13, np.float32), noise, 2, 0.1)
+    with pytest.raises(UsageError, match="in another order"):
+        Soap([(0, (3, 3)), (9, (2, 2))]).load_state_dict(soap.state_dict())

@@ -90,7 +90,9 @@ class CompiledLoop:
         compiled = kernel.njit(play, nogil=True)
         try:
             if functions.can_be_cached:
-                CodeFile(cache_folder(_SOURCES), name).compile(compiled, signature)
+                CodeFile(cache_folder(_SOURCES), name, not self.may_hang).compile(
+                    compiled, signature
+                )
             compiled.compile(signature)
         except (numba.core.errors.NumbaError, numba.core.errors.UnsupportedBytecodeError) as error:
             raise self._explained(state, error) from None
