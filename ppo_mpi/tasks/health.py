@@ -73,7 +73,7 @@ def _follow_returns(seen: dict[str, Any], state: RunState) -> None:
     episodes = state.episodes
     if seen.setdefault("task", 0) != state.episodes_before_task:  # the returns are of another one
         seen["task"] = state.episodes_before_task
-        for name in "first", "mean", "best", "has_fallen":
+        for name in "first", "mean", "error", "best", "has_fallen":
             seen.pop(name, None)
     count = episodes.count - seen["task"]
     if count < _FEWEST_EPISODES:
@@ -85,6 +85,7 @@ def _follow_returns(seen: dict[str, Any], state: RunState) -> None:
     first, first_error, first_count = seen.setdefault("first", (mean, error, count))
     # Smoothed, or among a long run's many looks one would pass by luck.
     mean = seen["mean"] = _DECAY * seen.get("mean", mean) + (1 - _DECAY) * mean
+    error = seen["error"] = _DECAY * seen.get("error", error) + (1 - _DECAY) * error
     seen["best"] = max(seen.get("best", mean), mean)
     chance = 2 * math.sqrt(error + first_error)
     if mean - first > max(chance, 0.1 * (seen["best"] - first)):

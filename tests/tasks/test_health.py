@@ -8,6 +8,9 @@ import pytest
 from gymnasium import spaces
 
 from ppo_mpi import CompiledEnv, Trainer
+from ppo_mpi.config.options import Config
+from ppo_mpi.learn.state import RunState
+from ppo_mpi.tasks.health import _follow_returns
 from tests.support.runs import rows, then_stop, tiny
 
 
@@ -80,7 +83,7 @@ def said(capsys, env=Target, callback=None, **options):
         ({"env_kwargs": NOISE, "ent_coef": 100.0, "lr": 0.03}, "the entropy has grown"),
         ({"lr": 1.0, "lr_schedule": "constant", "kl_coef": 0.0}, "by a KL of"),
         ({"lr": 1e-7}, "the policy hardly moves"),
-        (PUSHED | {"policy_loss": narrowing, "lr": 0.1, "epochs": 8}, "entropy has collapsed"),
+        (PUSHED | {"policy_loss": narrowing, "lr": 0.3, "kl_coef": 0.0}, "entropy has collapsed"),
         (PUSHED | {"policy_loss": outward, "lr": 0.05}, "actions are saturated"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -143,3 +146,12 @@ def test_the_progress_line_has_the_kl_and_the_explained_variance(capsys):
     last = rows("run", "epochs")[-1]
     figures = f"KL {last['approx_kl']:.2g} | explained {last['explained_variance']:.2f}"
     assert figures in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("lost", "has_fallen"), [(1, False), (30, True)])
+def test_one_lost_episode_among_perfect_ones_is_no_fall(lost, has_fallen):
+    state, seen = RunState(Config()), {}
+    for losses in 0, lost, 0:
+        state.episodes.add([(0, 0, float(n < 100 - losses), 1, {}) for n in range(100)], 100)
+        _follow_returns(seen, state)
+    assert seen["has_fallen"] == has_fallen
