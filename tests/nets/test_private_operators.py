@@ -42,3 +42,17 @@ def test_a_large_product_is_right_without_the_onednn_operator(fate, monkeypatch)
     found.sum().backward()
     np.testing.assert_allclose(found.detach(), x.numpy() @ weight.detach().numpy().T, atol=1e-3)
     np.testing.assert_allclose(weight.grad, np.tile(x.numpy().sum(0), (256, 1)), atol=1e-4)
+
+
+def test_onednn_never_gets_a_view_with_gaps(monkeypatch):
+    dense = []
+
+    def product(x, weight, bias, *rest):
+        dense.append(x.is_contiguous() and (weight.is_contiguous() or weight.T.is_contiguous()))
+        return torch.nn.functional.linear(x, weight, bias)
+
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", product)
+    weight, last = torch.randn(512, 128, requires_grad=True), torch.randn(4, 3, 128)[:, -1]
+    products._Linear.apply(last, weight, None).sum().backward()
+    assert dense == [True, True]
+    torch.testing.assert_close(weight.grad, last.sum(0).expand(512, -1))
