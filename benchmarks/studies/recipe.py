@@ -18,7 +18,7 @@ import numpy as np
 
 from benchmarks.studies import figures
 from benchmarks.studies.runner import Arm, Result, train
-from benchmarks.studies.tasks import SHORT, TASKS, TUNED, Task, tuned
+from benchmarks.studies.tasks import AS_PRESETS, SHORT, TASKS, TUNED, Task, tuned
 from ppo_mpi.config.recipe import recipe
 from ppo_mpi.parallel.process import start_without_thread_pools
 from ppo_mpi.run.provenance import cpu_type
@@ -138,7 +138,7 @@ def cell(results: list[Result]) -> str:
 def timed_cell(results: list[Result], cpu: str) -> str:
     """Seconds on different CPUs do not compare, so only those on this one count."""
     seconds = [result["cpu_seconds"][-1] for result in results if result["cpu"] == cpu]
-    return cell(results) + (f", {np.median(seconds):.0f} s" if seconds else "")
+    return cell(results) + (f", {np.median(seconds):.3g} s" if seconds else "")
 
 
 def mean_of_curve(results: list[Result]) -> str:
@@ -160,7 +160,7 @@ def seconds_to_match(results: list[Result], baseline: list[Result]) -> str:
     goal = np.median([result["episode_return"][-1] for result in baseline])
     pairs = (zip(own["cpu_seconds"], own["episode_return"], strict=True) for own in results)
     seconds = np.median([next((s for s, x in own if x >= goal), math.inf) for own in pairs])
-    return f"{seconds:.0f} s" if seconds < math.inf else "not reached"
+    return f"{seconds:.1f} s" if seconds < math.inf else "not reached"
 
 
 def report(results: Results) -> None:
@@ -170,10 +170,13 @@ def report(results: Results) -> None:
     figure, axes = figures.grid(math.ceil(len(names) / 4), 4)
     for name, panel in zip(names, axes.flat, strict=False):
         task, own = TASKS[name], results[name, "recipe"]
+        baselines = {arm: timed_cell(results[name, arm], cpu) for arm in BASELINES}
+        if name in AS_PRESETS:
+            baselines["tuned"] = baselines["tuned"] or f"{AS_PRESETS[name]} †"
         rows.append(
             [name + " *" * task.is_seen, f"{task.steps:,}", timed_cell(own, cpu)]
             + [f"{min(figures.finals(own)):,.4g}"]
-            + [timed_cell(results[name, arm], cpu) for arm in BASELINES]
+            + list(baselines.values())
             + [seconds_to_match(own, results[name, "tuned"]), task.published]
         )
         for color, arm in enumerate(("recipe", *BASELINES)):

@@ -6,6 +6,17 @@ from pathlib import Path
 from typing import Any
 
 TUNED: dict[str, dict[str, Any]] = tomllib.loads(Path(__file__).with_name("tuned.toml").read_text())
+# What those settings scored as the presets of version 0.1.0, over 10 seeds with one shard.
+AS_PRESETS = {
+    "LunarLander": "289 (287 to 290)",
+    "BipedalWalker": "258 (205 to 289)",
+    "HalfCheetah": "6,239 (5,843 to 6,784)",
+    "Hopper": "3,085 (2,773 to 3,251)",
+    "Walker2d": "4,595 (3,916 to 4,919)",
+    "Ant": "4,597 (4,061 to 4,889)",
+    "Humanoid": "5,317 (4,965 to 5,532)",
+    "Swimmer": "360 (354 to 361)",
+}
 
 
 @dataclass(frozen=True)
