@@ -175,8 +175,7 @@ def report(results: Results) -> None:
             baselines["tuned"] = baselines["tuned"] or f"{AS_PRESETS[name]} †"
         rows.append(
             [name + " *" * task.is_seen, f"{task.steps:,}", timed_cell(own, cpu)]
-            + [f"{min(figures.finals(own)):,.4g}"]
-            + list(baselines.values())
+            + [f"{min(figures.finals(own)):,.4g}", *baselines.values()]
             + [seconds_to_match(own, results[name, "tuned"]), task.published]
         )
         for color, arm in enumerate(("recipe", *BASELINES)):
