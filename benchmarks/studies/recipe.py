@@ -173,11 +173,9 @@ def report(results: Results) -> None:
         baselines = {arm: timed_cell(results[name, arm], cpu) for arm in BASELINES}
         if name in AS_PRESETS:
             baselines["tuned"] = baselines["tuned"] or f"{AS_PRESETS[name]} †"
-        rows.append(
-            [name + " *" * task.is_seen, f"{task.steps:,}", timed_cell(own, cpu)]
-            + [f"{min(figures.finals(own)):,.4g}", *baselines.values()]
-            + [seconds_to_match(own, results[name, "tuned"]), task.published]
-        )
+        scores = timed_cell(own, cpu), f"{min(figures.finals(own)):,.4g}", *baselines.values()
+        last = seconds_to_match(own, results[name, "tuned"]), task.published
+        rows.append([name + " *" * task.is_seen, f"{task.steps:,}", *scores, *last])
         for color, arm in enumerate(("recipe", *BASELINES)):
             if results[name, arm]:
                 figures.draw_band(panel, results[name, arm], arm, color=f"C{color}")
