@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppo_mpi.base.messages import LossTable
-from ppo_mpi.base.trees import Tree, row_count, spans_of, tree_items, tree_map
+from ppo_mpi.base.trees import Tree, dealt, row_count, spans_of, tree_items, tree_map
 from ppo_mpi.buffers.prefetch import prefetched
 from ppo_mpi.errors import UsageError
 from ppo_mpi.parallel.sums import shard_sum
@@ -165,7 +165,7 @@ class Minibatches(Generator[Tree, None, None]):
         at_once = self.constant and _bytes_of_arrays(data) <= _AT_ONCE_MAX_BYTES
         while True:
             if at_once:
-                epoch: Iterable[Tree] = _dealt(data, self.order, spans)
+                epoch: Iterable[Tree] = dealt(_gatherer(data, None)(self.order), spans)
             else:
                 gather, order = _gatherer(data, self.device), _beside(data, self.order)
                 epoch = (gather(order[span]) for span in spans)
@@ -408,21 +408,6 @@ def _bytes_of_arrays(data: Any) -> float:
     if isinstance(data, dict):
         return sum(map(_bytes_of_arrays, data.values()))
     return data.nbytes if isinstance(data, np.ndarray) else math.inf
-
-
-def _dealt(data: Any, order: np.ndarray, spans: list[slice]) -> list[Tree]:
-    """A whole epoch of nested dicts of NumPy arrays, with one gather for each array."""
-    parts: list[Tree] = [{} for _ in spans]
-    for key, child in data.items():
-        if isinstance(child, dict):
-            for part, piece in zip(parts, _dealt(child, order, spans), strict=True):
-                part[key] = piece
-            continue
-        whole = child.take(order, 0)
-        whole = whole.astype(np.float32) if whole.dtype.char == "d" else whole
-        for number, span in enumerate(spans):
-            parts[number][key] = whole[span]
-    return parts
 
 
 def _row_bytes(data: Mapping[str, Any]) -> float:

@@ -12,7 +12,7 @@ from benchmarks.speed.workloads import PONG, WIDE_MLP, Workload
 from ppo_mpi import UsageError
 from ppo_mpi.nets.devices import pick_device
 
-ROUNDS, ITERATIONS = 2, 5
+ROUNDS = 2
 
 
 def compare(workload: Workload, device: str, rounds: int) -> None:
@@ -21,7 +21,7 @@ def compare(workload: Workload, device: str, rounds: int) -> None:
     peer = Peer(workload, SB3)
     kinds = ["DummyVecEnv", *["SubprocVecEnv"] * workload.atari]
     settings = [{"threads": 1, "vector": kind, "device": device} for kind in kinds]
-    runs = [Ours(workload, ranks, ITERATIONS, flags) for ranks in (1, 2)]
+    runs = [Ours(workload, ranks, flags) for ranks in (1, 2)]
     taken = [
         [*(measure_peer(peer, setting) for setting in settings), *map(measure_ours, runs)]
         for _ in range(rounds)

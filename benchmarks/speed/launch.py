@@ -9,19 +9,34 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.speed.comparisons import BARE, COMPILED_PEERS, REJAX, RLTOOLS, SB3, Ours, Peer
+from benchmarks.speed.comparisons import BARE, COMPILED_PEERS, REJAX, RLTOOLS, SB3, TRL, Ours, Peer
 from benchmarks.speed.measurement import BenchError, Measurement, steady_state
-from benchmarks.speed.workloads import LEARNING_RATE
+from benchmarks.speed.workloads import (
+    BARE_COMMAND,
+    CORES,
+    GROUP,
+    LEARNING_RATE,
+    MINATAR_GAME,
+    NEW_TOKENS,
+    PROMPTS,
+    TEXT_LEARNING_RATE,
+    Workload,
+)
 
 ROOT = Path(__file__).resolve().parents[2]
 VENVS = Path(os.environ.get("BENCH_VENVS", ROOT))
 CACHE = VENVS / "runs" / "bench"
 TIMEOUT = 240
-PEER_SECONDS = 2.5
+# A measurement covers at least this long.
+SECONDS = 5.0
+_FIRST_ITERATION: dict[Ours, float] = {}
 
 _MODULES = {SB3: "sb3_ppo", REJAX: "rejax_ppo", RLTOOLS: "rltools_ppo", BARE: "bare_envs"}
+_MODULES[TRL] = "trl_grpo"
 _ENVIRONMENT = {
     "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),
     # Open MPI 4 and 5 refuse more ranks than cores, and would move ranks off the chosen cores.
@@ -36,41 +51,53 @@ _ENVIRONMENT = {
 }
 
 
+class Ended(NamedTuple):
+    output: str
+    seconds: float
+    # Of its largest process.
+    peak_bytes: int
+
+
 def python_for(peer: str) -> str:
     if peer not in COMPILED_PEERS:
         return sys.executable
     return str(VENVS / f".venv-{COMPILED_PEERS[peer]}" / "bin" / "python")
 
 
-def execute(command: list[str]) -> str:
-    """Return the command's output. On a timeout or an interrupt, end all that it started."""
-    try:
-        process = subprocess.Popen(
-            command,
-            cwd=ROOT,
-            env=os.environ | _ENVIRONMENT,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            start_new_session=True,
-        )
-    except FileNotFoundError:
-        raise BenchError(f"{command[0]} is missing; scripts/bench installs it") from None
-    try:
-        output, errors = process.communicate(timeout=TIMEOUT)
-    except subprocess.TimeoutExpired:
-        raise BenchError(f"no result after {TIMEOUT} s from {shlex.join(command)}") from None
-    finally:
-        if process.poll() is None:
-            _end(process)
-    if process.returncode:
-        tail = "\n".join((output + errors).splitlines()[-15:])
-        raise BenchError(f"status {process.returncode} from {shlex.join(command)}\n{tail}")
-    return output
+def execute(command: list[str]) -> Ended:
+    """On a timeout or an interrupt, end all that it started."""
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        began = time.monotonic()
+        try:
+            process = subprocess.Popen(
+                command,
+                cwd=ROOT,
+                env=os.environ | _ENVIRONMENT,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=errors,
+                start_new_session=True,
+            )
+        except FileNotFoundError:
+            raise BenchError(f"{command[0]} is missing; scripts/bench installs it") from None
+        try:
+            while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+                if time.monotonic() > began + TIMEOUT:
+                    raise BenchError(f"no result after {TIMEOUT} s from {shlex.join(command)}")
+                time.sleep(0.02)
+            process.returncode = os.waitstatus_to_exitcode(ended[1])
+        finally:
+            if process.poll() is None:
+                _end(process)
+        output.seek(0), errors.seek(0)
+        if process.returncode:
+            tail = "\n".join((output.read() + errors.read()).splitlines()[-15:])
+            raise BenchError(f"status {process.returncode} from {shlex.join(command)}\n{tail}")
+        unit = 1 if sys.platform == "darwin" else 1024
+        return Ended(output.read(), time.monotonic() - began, ended[2].ru_maxrss * unit)
 
 
-def _end(process: subprocess.Popen[str]) -> None:
+def _end(process: subprocess.Popen[bytes]) -> None:
     # TERM first: mpirun's ranks have sessions of their own, and only mpirun can pass it on.
     for number in (signal.SIGTERM, signal.SIGKILL):
         with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
@@ -78,51 +105,62 @@ def _end(process: subprocess.Popen[str]) -> None:
             process.wait(timeout=5)
 
 
-def our_command(run: Ours, out: Path) -> list[str]:
-    workload = run.workload
+def our_command(run: Ours, out: Path, seconds: float) -> list[str]:
     launcher = ["mpirun", "-n", str(run.ranks)] if run.ranks > 1 else []
+    options: dict[str, object] = {"out": out}
+    if run.workload != BARE_COMMAND:
+        options |= _our_options(run.workload) | {"total_steps": 10**9, "max_minutes": seconds / 60}
+        options["shards"] = run.ranks  # a run's own flags come later, and may ask for more
+    words = [*launcher, sys.executable, "-m", "ppo_mpi.train"]
+    for name, value in options.items():
+        values = () if value is True else value if isinstance(value, tuple) else [value]
+        words += [f"--{name.replace('_', '-')}", *map(str, values)]
+    return [*words, *run.flags]
+
+
+def _our_options(workload: Workload) -> dict[str, object]:
+    if workload.lora_rank is not None:
+        return {
+            **{"lm": workload.env, "prompts": PROMPTS, "chat_template": True, "algo": "grpo"},
+            **{"reward": "benchmarks.speed.workloads:by_turns", "lora_rank": workload.lora_rank},
+            **{"num_envs": workload.num_envs, "micro_batch_size": workload.batch_size},
+            **{"group_size": GROUP, "max_new_tokens": NEW_TOKENS, "lr": TEXT_LEARNING_RATE},
+            "threads": CORES,
+        }
+    sizes = "env", "num_envs", "rollout_steps", "batch_size", "epochs"
+    options = {name: getattr(workload, name) for name in sizes} | {"lr": LEARNING_RATE}
     if workload.atari:
-        model = ["--preset", "atari", "--vector", "sync"]
-    else:
-        model = ["--preset", "textbook", "--hidden", *map(str, workload.hidden)]
-        model += ["--activation", workload.activation]
-    options = {
-        "--env": workload.env,
-        "--num-envs": workload.num_envs,
-        "--shards": run.ranks,  # a run's own flags come later, and may ask for more
-        "--rollout-steps": workload.rollout_steps,
-        "--batch-size": workload.batch_size,
-        "--epochs": workload.epochs,
-        "--lr": LEARNING_RATE,
-        "--total-steps": run.iterations * workload.iteration_steps,
-        "--out": out,
-    }
-    flags = [str(word) for option in options.items() for word in option]
-    return [*launcher, sys.executable, "-m", "ppo_mpi.train", *model, *flags, *run.flags]
+        return options | {"preset": "atari", "vector": "sync"}
+    if workload.minatar:
+        options |= {"encoder": "small", "env_kwargs": json.dumps(MINATAR_GAME)}
+    network = {"hidden": workload.hidden, "activation": workload.activation}
+    return options | network | {"preset": "textbook"}
 
 
-def measure_ours(run: Ours) -> Measurement:
+def measure_ours(run: Ours, least_seconds: float = SECONDS) -> Measurement:
+    """A run's limit also counts its first iteration, so one that falls short is run for longer."""
+    limit = least_seconds + _FIRST_ITERATION.get(run, 0.3)
     with tempfile.TemporaryDirectory() as folder:
-        out = Path(folder) / "run"
-        launched_at = time.time()
-        execute(our_command(run, out))
+        out, launched_at = Path(folder) / "run", time.time()
+        ended = execute(our_command(run, out, limit))
         summary = json.loads((out / "summary.json").read_text())
         rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    if run.workload != BARE_COMMAND and rows[-1]["seconds"] - rows[0]["seconds"] < least_seconds:
+        _FIRST_ITERATION[run] = 1.2 * max(rows[0]["seconds"], limit - least_seconds)
+        return measure_ours(run, least_seconds)
     setting = {key: summary[key] for key in ("backend", "vector")}
-    return steady_state(rows, summary["started_at"] - launched_at, setting)
+    found = steady_state(rows, summary["started_at"] - launched_at, setting)
+    return replace(found, whole_seconds=ended.seconds, peak_bytes=ended.peak_bytes)
 
 
 def measure_peer(peer: Peer, setting: dict[str, str | int]) -> Measurement:
     with tempfile.TemporaryDirectory() as folder:
-        out = Path(folder) / "result.json"
-        request = {
-            "workload": peer.workload.name,
-            "setting": setting,
-            "seconds": PEER_SECONDS,
-            "out": str(out),
-        }
+        out, launched_at = Path(folder) / "result.json", time.time()
+        request = {"workload": peer.workload.name, "setting": setting, "seconds": SECONDS}
         module = f"benchmarks.speed.peers.{_MODULES[peer.label]}"
-        launched_at = time.time()
-        execute([python_for(peer.label), "-m", module, json.dumps(request)])
+        ended = execute(
+            [python_for(peer.label), "-m", module, json.dumps(request | {"out": str(out)})]
+        )
         result = json.loads(out.read_text())
-    return steady_state(result["rows"], result["started_at"] - launched_at, setting)
+    found = steady_state(result["rows"], result["started_at"] - launched_at, setting)
+    return replace(found, whole_seconds=ended.seconds, peak_bytes=ended.peak_bytes)

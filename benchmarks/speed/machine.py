@@ -6,7 +6,7 @@ import os
 import platform
 from pathlib import Path
 
-from benchmarks.speed.comparisons import BARE, REJAX, RLTOOLS, SB3
+from benchmarks.speed.comparisons import BARE, REJAX, RLTOOLS, SB3, TRL
 from benchmarks.speed.launch import execute, python_for
 from benchmarks.speed.workloads import CORES
 
@@ -14,6 +14,7 @@ _PACKAGES = {
     SB3: ("stable-baselines3", "torch", "gymnasium", "numpy"),
     REJAX: ("rejax", "gymnax", "jax"),
     RLTOOLS: ("rltools", "mkl"),
+    TRL: ("trl", "transformers", "peft"),
     BARE: ("gymnasium", "mujoco"),
     "ppo_mpi": ("ppo_mpi", "torch", "gymnasium", "numpy", "numba", "mpi4py"),
 }
@@ -42,4 +43,6 @@ def _cpu_name() -> str:
 
 @functools.cache
 def versions(program: str) -> dict[str, str]:
-    return json.loads(execute([python_for(program), "-c", _PRINT_VERSIONS, *_PACKAGES[program]]))
+    return json.loads(
+        execute([python_for(program), "-c", _PRINT_VERSIONS, *_PACKAGES[program]]).output
+    )

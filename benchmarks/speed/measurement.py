@@ -22,6 +22,9 @@ class Measurement:
     startup_seconds: float
     phase_seconds: dict[str, float] = field(default_factory=dict)
     setting: dict[str, str | int] = field(default_factory=dict)
+    # From launch to exit.
+    whole_seconds: float = 0.0
+    peak_bytes: int = 0
 
     @property
     def rate(self) -> float:
@@ -73,7 +76,10 @@ def require_equal_work(measurements: Sequence[Measurement]) -> None:
 
 
 def speed_ratio(over: Sequence[Measurement], under: Sequence[Measurement]) -> Spread:
-    """The ratio of median rates, with the lowest and highest ratio within one round."""
-    by_round = [a.rate / b.rate for a, b in zip(over, under, strict=True)]
-    top, bottom = (statistics.median(m.rate for m in side) for side in (over, under))
-    return Spread(top / bottom, min(by_round), max(by_round))
+    return ratio_of([m.rate for m in over], [m.rate for m in under])
+
+
+def ratio_of(over: Sequence[float], under: Sequence[float]) -> Spread:
+    """Of the medians, with the lowest and highest ratio within one round."""
+    by_round = [a / b for a, b in zip(over, under, strict=True)]
+    return Spread(statistics.median(over) / statistics.median(under), min(by_round), max(by_round))

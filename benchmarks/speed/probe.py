@@ -19,7 +19,7 @@ _CANDIDATES: dict[str, list[Setting]] = {
     RLTOOLS: [{"blas": "mkl"}, {"blas": "none"}],
 }
 # On two Zen 3 cores the probe has picked the first candidate, and for these the second.
-_SECOND_WON = {("wide", SB3), ("wide", REJAX), ("pong", SB3)}
+_SECOND_WON = {("wide", SB3), ("wide", REJAX), ("pong", SB3), ("minatar", SB3)}
 
 
 def best_setting(peer: Peer, machine: str, *, probe: str) -> Setting:

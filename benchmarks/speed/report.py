@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 
-from benchmarks.speed.comparisons import BARE, COMPILED_PEERS, Comparison, Run, Startup
+from benchmarks.speed.comparisons import BARE, COMPILED_PEERS, Duration, Ratio, Run
 from benchmarks.speed.measurement import (
     PHASES,
     BenchError,
     Measurement,
     Spread,
+    ratio_of,
     require_equal_work,
     speed_ratio,
 )
@@ -23,23 +24,22 @@ class Verdict:
     outcome: str
 
 
-def judge(comparison: Comparison, results: Results) -> Verdict:
+def judge(comparison: Ratio, results: Results) -> Verdict:
     for run in comparison.runs:
         if run in results.failed:
             return Verdict(None, f"no figure: {run.label} failed")
     ours = results.measured[comparison.run]
-    if isinstance(comparison, Startup):
-        figure = Spread.of([m.startup_seconds for m in ours])
-        return Verdict(figure, "met" if figure.median < comparison.target else "missed")
     theirs = results.measured[comparison.baseline]
     try:
         require_equal_work(ours if comparison.baseline.label == BARE else ours + theirs)
     except BenchError as error:
         return Verdict(None, f"refused: {error}")
-    figure = speed_ratio(ours, theirs)
+    figure, sign = speed_ratio(ours, theirs), 1
+    if isinstance(comparison, Duration):
+        figure, sign = ratio_of(*([m.whole_seconds for m in ms] for ms in (ours, theirs))), -1
     if comparison.target is None:
         return Verdict(figure, "")
-    return Verdict(figure, "met" if figure.median >= comparison.target else "missed")
+    return Verdict(figure, "met" if sign * (figure.median - comparison.target) >= 0 else "missed")
 
 
 def markdown(results: Results) -> str:
@@ -53,7 +53,7 @@ def markdown(results: Results) -> str:
         _table(
             [
                 *("Workload", "Run", "Setting", "Env steps/s", "Range"),
-                *("Gradient steps an iteration", "Start-up (s)"),
+                *("Gradient steps an iteration", "Start-up (s)", "Whole (s)", "Peak RAM (GB)"),
             ],
             [_run_row(run, ms) for run, ms in measured],
         ),
@@ -90,33 +90,36 @@ def _environments(run: Run, results: Results) -> str:
     return "compiled" if vector == "compiled" or run.label in COMPILED_PEERS else "Python"
 
 
-def _comparison_row(comparison: Comparison, results: Results) -> list[str]:
+def _comparison_row(comparison: Ratio, results: Results) -> list[str]:
     verdict = judge(comparison, results)
     kinds = [_environments(run, results) for run in comparison.runs if run in results.measured]
-    unit, sign = (" s", "<") if isinstance(comparison, Startup) else ("×", "≥")
+    sign = "≤" if isinstance(comparison, Duration) else "≥"
     figure = verdict.figure
     return [
         comparison.run.workload.name,
         comparison.label,
         f"unlike: {' / '.join(kinds)}" if len(set(kinds)) > 1 else "".join(kinds[:1]),
-        f"{figure.median:.2f}{unit}" if figure else "",
+        f"{figure.median:.2f}×" if figure else "",
         f"{figure.low:.2f}–{figure.high:.2f}" if figure else "",
-        "" if comparison.target is None else f"{sign} {comparison.target:g}{unit}",
+        "" if comparison.target is None else f"{sign} {comparison.target:g}×",
         verdict.outcome,
     ]
 
 
 def _run_row(run: Run, ms: Sequence[Measurement]) -> list[str]:
     rate = Spread.of([m.rate for m in ms])
+    digits = 0 if rate.median > 100 else 2
     grad_steps = ms[0].grad_steps * run.workload.iteration_steps / ms[0].env_steps
     return [
         run.workload.name,
         run.label,
         ", ".join(f"{key} {value}" for key, value in ms[0].setting.items()),
-        f"{rate.median:,.0f}",
-        f"{rate.low:,.0f}–{rate.high:,.0f}",
+        f"{rate.median:,.{digits}f}",
+        f"{rate.low:,.{digits}f}–{rate.high:,.{digits}f}",
         f"{grad_steps:g}",
         f"{Spread.of([m.startup_seconds for m in ms]).median:.1f}",
+        f"{Spread.of([m.whole_seconds for m in ms]).median:.1f}",
+        f"{max(m.peak_bytes for m in ms) / 1e9:.2f}",
     ]
 
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from benchmarks.speed.comparisons import Comparison, Ours, Peer, Run
+from benchmarks.speed.comparisons import Ours, Peer, Ratio, Run
 from benchmarks.speed.launch import measure_ours, measure_peer
 from benchmarks.speed.measurement import BenchError, Measurement
 from benchmarks.speed.probe import best_setting
@@ -15,7 +15,7 @@ from benchmarks.speed.workloads import WORKLOADS
 class Results:
     """A run is in `measured`, with one figure a round, or in `failed`, with the reason."""
 
-    comparisons: list[Comparison]
+    comparisons: list[Ratio]
     measured: dict[Run, list[Measurement]] = field(default_factory=dict)
     failed: dict[Run, str] = field(default_factory=dict)
 
@@ -31,9 +31,7 @@ class Results:
         _say(f"{run.workload.name}: {run.label} failed: {error}")
 
 
-def run_rounds(
-    comparisons: Sequence[Comparison], rounds: int, machine: str, *, probe: str
-) -> Results:
+def run_rounds(comparisons: Sequence[Ratio], rounds: int, machine: str, *, probe: str) -> Results:
     results = Results(list(comparisons))
     settings = {}
     for peer in (run for run in results.runs if isinstance(run, Peer)):
@@ -53,15 +51,15 @@ def run_rounds(
                 results.fail(run, error)
                 continue
             results.measured.setdefault(run, []).append(m)
-            _say(f"round {number}/{rounds} {run.workload.name}: {run.label}: {m.rate:,.0f}/s")
+            _say(f"round {number}/{rounds} {run.workload.name}: {run.label}: {m.rate:,.1f}/s")
     return results
 
 
 def _warm_compile_cache(runs: Sequence[Run]) -> None:
-    ours = (run for run in runs if isinstance(run, Ours) and not run.workload.atari)
-    for workload in {run.workload.env: run.workload for run in ours}.values():
+    workloads = dict.fromkeys(run.workload for run in runs if isinstance(run, Ours))
+    for workload in (own for own in workloads if not own.atari and own.lora_rank is None):
         try:
-            measure_ours(Ours(workload, ranks=1, iterations=2))
+            measure_ours(Ours(workload, ranks=1), least_seconds=0.01)
         except BenchError as error:
             _say(f"warm-up on {workload.env} failed: {error}")
 

@@ -61,6 +61,16 @@ def spans_of(lengths: Iterable[int]) -> list[slice]:
     return list(starmap(slice, pairwise(accumulate(lengths, initial=0))))
 
 
+def dealt(tree: Tree, spans: list[slice]) -> list[Tree]:
+    """Views of nested dicts of arrays, one for each span."""
+    parts: list[Tree] = [{} for _ in spans]
+    for name, child in tree.items():
+        pieces = dealt(child, spans) if isinstance(child, dict) else map(child.__getitem__, spans)
+        for part, piece in zip(parts, pieces, strict=True):
+            part[name] = piece
+    return parts
+
+
 def _is_array(node: Any) -> bool:
     # Far quicker than failing the Mapping check, which matters once per tensor per minibatch.
     return hasattr(node, "strides")

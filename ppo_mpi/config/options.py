@@ -182,7 +182,7 @@ class Config:
     activation: str = _model("tanh", "choice", "nonlinearity of those layers", choices=("tanh", "relu", "elu", "silu", "gelu"), needs=_BUILT_IN_MODEL, builds="network", must_match=True)
     layer_norm: bool = _model(False, "bool", "a LayerNorm before each of those nonlinearities", task="gym", needs=_BUILT_IN_MODEL, builds="network", must_match=True)
     orthogonal_init: bool = _model(True, "bool", "start from orthogonal weights; otherwise as torch's layers do by default", needs=_FRESH_MODEL)
-    encoder: str = _model("auto", "choice", "image encoder; auto takes nature above 64 pixels a side", choices=("auto", "nature", "impala"), needs=_BUILT_IN_MODEL, builds="network")
+    encoder: str = _model("auto", "choice", "image encoder; auto takes nature above 64 pixels a side", choices=("auto", "small", "nature", "impala"), needs=_BUILT_IN_MODEL, builds="network")
     small_images: bool = _model(False, "bool", "read a grid with sides under 8 as an image, if there is no larger one; naming an encoder sets it", task="gym", builds="network")
     flat_images: int = _model(0, "int", "read an image of up to this many values as a vector", low=0, high=2**24, task="gym", builds="network", must_match=True)
     networks: str = _model("auto", "choice", "how policy and value share layers; auto is dual for vector observations", choices=("auto", "shared", "detached", "dual"), task="gym", builds="network")

@@ -22,8 +22,8 @@ DIGESTS = {
     "learn.losses": "a3832a2f77a7",
     "nets.distributions": "f0b204eddc7e",
     "nets.actor_critic": "407f7e0c44c3",
-    "nets.layers": "93657496642e",
-    "nets.soap": "77cc650d4abb",
+    "nets.layers": "e5db2ce573ec",
+    "nets.soap": "9a8263b12384",
 }
 _MODULES = [f"ppo_mpi.{name}" for name in DIGESTS]
 

@@ -5,7 +5,6 @@ may take either. This one stops at any step that is out of the ordinary, with th
 summed and not applied, and leaves the rest of the epoch to Python.
 """
 
-import ctypes
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -44,7 +43,7 @@ from ppo_mpi.kernels.pointers import (
     take_gil,
     words,
 )
-from ppo_mpi.kernels.tape import Matrix, Tape, aligned_rows
+from ppo_mpi.kernels.tape import Matrix, Run, Tape, aligned_rows
 from ppo_mpi.kernels.weights import Model
 from ppo_mpi.nets.backend import Rules, Taken
 from ppo_mpi.parallel.shared_memory import LINE
@@ -53,7 +52,6 @@ from ppo_mpi.parallel.world import World
 
 _yield: Any = types.ExternalFunction("sched_yield", types.intc())
 _read_clock: Any = types.ExternalFunction("clock_gettime", types.intc(types.intc, WORD))
-_Run = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.py_object, ctypes.c_int64)
 # Python then hears signals, and shows the watchdog some progress.
 _NANOSECONDS_BETWEEN_BEATS = 50_000_000
 # Python takes over a wait of so many nanoseconds: it sleeps, and tells the watchdog why.
@@ -130,7 +128,7 @@ class CompiledEpochs:
         turns = [(t.address, rows.ctypes.data, rows.strides[0]) for (rows, _), t in each]
         self._turns, self._half = np.array(turns, np.int64), aligned_rows(1, model.size + _COLUMNS)
         self._callbacks = self._beat, self._wait
-        self._world, self._run = world, _Run(_run.address)
+        self._world, self._run = world, Run(_run.address)
         self._job[: J.gradient_tape] = (
             *(own, shards, world.block.index(world.rank), len(world.block)),
             *(shared.flags_address if shared else 0, time.CLOCK_MONOTONIC),

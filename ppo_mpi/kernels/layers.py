@@ -10,6 +10,7 @@ from functools import partial
 from itertools import accumulate, pairwise
 
 from ppo_mpi.kernels.compiler import LANES, Kernel, inlined
+from ppo_mpi.kernels.convolution import convolution
 from ppo_mpi.kernels.lanes import (
     Lanes,
     clamp,
@@ -184,6 +185,7 @@ def _layer_norm(
         factor = inverse[row, 0]
         for i in range(0, whole, LANES):
             padded(unit)[row, i] = scaled = padded(unit)[row, i] * factor
+            # A `padded` bias would round otherwise than stored runs did.
             y[row, i] = scaled * padded(gain)[0, i] + bias[0, i]
         if whole < x.width:
             unit[row, whole] = scaled = unit[row, whole] * factor
@@ -369,6 +371,7 @@ ACTIVATIONS: dict[str, Callable[..., Matrix]] = {
 # By `Node.kind`. Each takes the tape, then the node's inputs, weights and settings.
 LAYERS: dict[str, Callable[..., Matrix]] = {
     "linear": linear,
+    "convolution": convolution,
     "layer_norm": layer_norm,
     **ACTIVATIONS,
     "add": add,

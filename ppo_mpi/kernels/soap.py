@@ -11,11 +11,11 @@ from ppo_mpi.kernels.compiler import LANES, Kernel, inlined
 from ppo_mpi.kernels.lanes import clamp, sqrt
 from ppo_mpi.kernels.matrix import Rows, Scalars, matmul, transpose, transposed
 from ppo_mpi.kernels.pointers import address_of, doubles, python_raises, words
-from ppo_mpi.kernels.tape import Buffer, Matrix, Tape, aligned_rows
+from ppo_mpi.kernels.tape import Buffer, Matrix, Tape, aligned_rows, cache_friendly_stride
 from ppo_mpi.nets import soap
-from ppo_mpi.nets.soap import DECAY, LARGEST_STEP, SAMPLE_DECAY, STEPS_A_SAMPLE, Sides, Soap
+from ppo_mpi.nets.soap import DECAY, LARGEST_STEP, SAMPLE_DECAY, Sides, Soap
 
-_moves_at = inlined(soap.moves_at)
+_moves_at, _samples_at = inlined(soap.moves_at), inlined(soap.samples_at)
 
 
 def add_soap_step(
@@ -69,7 +69,7 @@ def _whole(array: np.ndarray) -> Matrix:
 
 
 def _spare(rows: int, width: int) -> Matrix:
-    stride = (-(-width // 16) | 1) * 16  # as in `aligned_rows`
+    stride = cache_friendly_stride(width)
     return Matrix(Buffer(rows * stride), width, stride, repeat=rows)
 
 
@@ -83,9 +83,7 @@ def _clip(rows: int, total: Rows, settings: Scalars, gradient: Rows) -> None:
 @inlined
 def _begin_sample(record: Scalars, settings: Scalars, moment: Rows) -> bool:
     step = int(doubles(address_of(record), 0)[STEP])
-    if not (
-        math.isfinite(settings[0, AT.norm]) and (_moves_at(step) or step % STEPS_A_SAMPLE == 0)
-    ):
+    if not (math.isfinite(settings[0, AT.norm]) and _samples_at(step)):
         return False
     for row in range(moment.width):
         for i in range(0, moment.width, LANES):

@@ -27,7 +27,8 @@ from ppo_mpi.kernels.matrix import (
 _BLOCK_ROWS, _LEAST_SEQUENCES, _MOST_ROWS = 64, 4, 4096
 # For an array that a tape does not read.
 NOTHING = np.zeros(0, np.float32)
-_Run = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.py_object, ctypes.c_int64)
+# How Python calls a kernel that takes an address, a list of arrays and its length.
+Run = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.py_object, ctypes.c_int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,7 +187,7 @@ class Tape:
         ]
         counts = [self._capacity, len(arrays), len(self._calls), 0, 0]
         self._header = np.array(counts + [table.ctypes.data for table in self._tables], np.int64)
-        self.address, self._run = self._header.ctypes.data, _Run(blocks.run.address)
+        self.address, self._run = self._header.ctypes.data, Run(blocks.run.address)
         return self
 
     def run(self, arrays: list[Any]) -> None:
@@ -233,12 +234,16 @@ class Tape:
 
 
 def aligned_rows(rows: int, length: int) -> np.ndarray:
-    """Zeros whose rows start on cache lines, an odd number of lines apart so that they do not
-    compete for the same cache sets."""
-    width = (-(-length // 16) | 1) * 16
+    """Zeros whose rows start on cache lines."""
+    width = cache_friendly_stride(length)
     memory = np.zeros(rows * width + 16, np.float32)
     start = -memory.ctypes.data % 64 // 4
     return memory[start : start + rows * width].reshape(rows, width)[:, :length]
+
+
+def cache_friendly_stride(width: int) -> int:
+    """An odd number of cache lines, so that rows do not compete for the same cache sets."""
+    return (-(-width // 16) | 1) * 16
 
 
 def _whole_vectors(count: int) -> int:

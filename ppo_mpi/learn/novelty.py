@@ -23,7 +23,7 @@ def add_novelty(rollouts: list[Rollout], context: Context) -> None:
     weight = plan.novelty * (1 - context.state.env_steps_before_rollout / span)
     if weight <= 0 or "vector" not in rollouts[0].steps["obs"]:
         return
-    real, lengths = real_steps(rollouts), [len(rollout.steps["cut"]) for rollout in rollouts]
+    real, lengths = real_steps(rollouts), [rollout.size for rollout in rollouts]
     reward, goes_on = joined(rollouts, "reward"), ~joined(rollouts, "done")
     paid = moments_of_parts(reward, lengths, goes_on if real is None else goes_on & real)
     rewards = context.world.reduce_shards(paid, plan.shards, merge_moments)

@@ -82,7 +82,7 @@ class Ppo:
     def _prepare(self, rollouts: list[Rollout]) -> EpochData:
         """All shards' steps are worked on end to end, and each gets the bits that it has alone."""
         plan, policy = self.context.plan, self.context.policy
-        lengths, value = [len(own.steps["cut"]) for own in rollouts], joined(rollouts, "value")
+        lengths, value = [own.size for own in rollouts], joined(rollouts, "value")
         advantage, target = self._estimates(rollouts, spans_of(lengths), value)
         target, length = target.astype(np.float32), rollouts[0].row_steps or 1
         figures = np.array([advantage, target, target - value]).T

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ppo_mpi.base.moments import Moments, merge_moments, moments_of_parts
-from ppo_mpi.base.trees import Tree, spans_of, tree_map
+from ppo_mpi.base.trees import Tree, dealt, spans_of, tree_map
 from ppo_mpi.config.options import Config
 from ppo_mpi.learn.advantages import running_returns
 from ppo_mpi.learn.state import WINDOW, Call, Episode
@@ -142,6 +142,11 @@ class Rollout:
     # Whose it is, where a run has several policies.
     policy: str = ""
 
+    @property
+    def size(self) -> int:
+        """Its steps, with any padding."""
+        return len(self.steps["cut"])
+
     @cached_property
     def tails(self) -> Tails:
         assert self.find_tails
@@ -176,7 +181,7 @@ def revaluing(rollouts: Sequence[Rollout], backend: Trainable) -> Callable[[], N
     @cache
     def layout() -> tuple[Observations, np.ndarray, np.ndarray]:
         """All steps' and tails' observations; and for each step, the rows of its two values."""
-        spans = spans_of(len(rollout.steps["cut"]) for rollout in rollouts)
+        spans = spans_of(rollout.size for rollout in rollouts)
         tails = [rollout.tails for rollout in rollouts]
         seen = [rollout.steps["obs"] for rollout in rollouts] + [own.obs for own in tails]
         vectors, count = np.concatenate([obs["vector"] for obs in seen]), spans[-1].stop
@@ -241,7 +246,7 @@ def build_rollouts(
     order = slice(None) if count == 1 else np.array([track for own in owned for track in own], int)
     whole, real = _flat(fields, order), None if all_real else valid[order].ravel()
     spans = spans_of(len(own) * valid.shape[1] for own in owned)
-    steps, context = _dealt(whole, spans), tracks.context
+    steps, context = dealt(whole, spans), tracks.context
     tails, rollouts = tracks.tails, []
     for position, span in enumerate(spans):
         rollout = Rollout(
@@ -283,9 +288,7 @@ def real_steps(rollouts: Sequence[Rollout]) -> np.ndarray | None:
 
 def deal(rollouts: Sequence[Rollout], **fields: np.ndarray) -> None:
     """The inverse of `joined`."""
-    start = 0
-    for rollout in rollouts:
-        span = slice(start, start := start + len(rollout.steps["cut"]))
+    for rollout, span in zip(rollouts, spans_of(own.size for own in rollouts), strict=True):
         for name, array in fields.items():
             rollout.steps[name] = array[span]
 
@@ -329,15 +332,6 @@ def _flat(steps: Any, tracks: Any) -> Any:
     return np.ascontiguousarray(steps[tracks]).reshape(-1, *steps.shape[2:])
 
 
-def _dealt(steps: Tree, spans: list[slice]) -> list[Tree]:
-    parts: list[Tree] = [{} for _ in spans]
-    for name, child in steps.items():
-        pieces = _dealt(child, spans) if isinstance(child, dict) else map(child.__getitem__, spans)
-        for part, piece in zip(parts, pieces, strict=True):
-            part[name] = piece
-    return parts
-
-
 def _dealt_tails(tails: Tails, length: int, position: int, shards: int) -> Tails:
     """One shard's part of the tails of tracks that have `length` steps."""
     track, step = np.divmod(tails.rows, length)
@@ -354,7 +348,7 @@ def _finish(
     plan: Config,
 ) -> None:
     """Clip the environment's reward, add the extra terms, and report on the real steps."""
-    real, lengths = whole["valid"], [len(rollout.steps["cut"]) for rollout in rollouts]
+    real, lengths = whole["valid"], [rollout.size for rollout in rollouts]
     if plan.clip_reward:
         deal(rollouts, reward=whole["reward"].clip(-plan.clip_reward, plan.clip_reward))
     for rollout, own in zip(rollouts, terms, strict=True):
@@ -383,7 +377,7 @@ def _signs(rollouts: list[Rollout], whole: Tree) -> Signs:
     real = slice(None) if whole["valid"] is None else whole["valid"]
     if not len(reward := whole["reward"][real]):
         return Signs()
-    seen = (own.steps for own in rollouts if np.any(own.steps.get("valid", len(own.steps["cut"]))))
+    seen = (own.steps for own in rollouts if np.any(own.steps.get("valid", own.size)))
     # The first two rows nearly always settle it, which spares a pass over images.
     varies = any(
         (obs[:2] != obs[0]).any() or (obs != obs[0]).any()

@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
@@ -31,6 +32,7 @@ MASK_KEY = "action_mask"
 CENTRAL_KEY, OWN_KEY = "central_state", "own_observation"
 _MIN_IMAGE_SIDE, _MAX_IMAGE_CHANNELS = 8, 32
 _MAX_FEATURES = 2**24
+_PATCH_SIDE = 3
 _MAX_CHOICES = 2**20
 # Wider bounds stand for "unbounded", and scaling to them would make every action huge.
 _MAX_SCALED_WIDTH = 1e6
@@ -63,6 +65,14 @@ class ImageLeaf:
         high = float(self.space.high.max())
         return 1 / high if 0 < high < 2**16 else 1.0
 
+    def patches(self, start: int) -> np.ndarray:
+        """[patches, their values]: the columns of each square, if it lies flat from `start`."""
+        columns = start + np.arange(math.prod(self.shape)).reshape(1, *self.space.shape)
+        columns = columns.transpose(self.axes).reshape(self.shape)
+        sides = tuple(min(_PATCH_SIDE, side) for side in self.shape[:2])
+        squares = sliding_window_view(columns, sides, (0, 1))  # type: ignore[call-overload]
+        return squares.reshape(-1, squares[0, 0].size)
+
 
 class ObservationCodec:
     def __init__(
@@ -71,7 +81,7 @@ class ObservationCodec:
         frame_stack: int = 1,
         critic_keys: Sequence[str] = (),
         grids: bool = False,
-        flat_up_to: int = 0,
+        flat_up_to: float = 0,
     ) -> None:
         """With `grids`, a Box that is too small to count as an image is read as one too.
 
@@ -81,6 +91,8 @@ class ObservationCodec:
         self.space, self._frame_stack, self._grids = space, frame_stack, grids
         self.vectors: list[VectorLeaf] = []
         self.images: list[ImageLeaf] = []
+        # The images that lie in the vector, by their first column.
+        self.flat_images: dict[int, ImageLeaf] = {}
         self.features = 0
         self.has_mask = isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
         # What the network reads: all but the mask, unless there is nothing else.
@@ -174,12 +186,14 @@ class ObservationCodec:
         return 4 * self.features + int(sum(images))
 
     def _add(self, path: Path, leaf: Any) -> None:
-        axes = _image_axes(leaf, self._frame_stack, self._grids)
-        if axes and math.prod(leaf.shape) > self._flat_up_to:
+        if axes := _image_axes(leaf, self._frame_stack, self._grids):
             sides = [leaf.shape[axis - 1] for axis in axes[1:]]
             shape = (sides[0], sides[1], int(np.prod(sides[2:])))
-            self.images.append(ImageLeaf(path, leaf, f"image{len(self.images)}", axes, shape))
-            return
+            image = ImageLeaf(path, leaf, f"image{len(self.images)}", axes, shape)
+            if math.prod(shape) > self._flat_up_to:
+                self.images.append(image)
+                return
+            self.flat_images[self.features] = image
         width, shift = int(np.prod(leaf.shape)), None
         if isinstance(leaf, (spaces.Discrete, spaces.MultiDiscrete)):
             sizes = np.ravel(categories(leaf))
@@ -504,9 +518,11 @@ class Codecs:
     @classmethod
     def of(cls, observation_space: Space, action_space: Space, config: Config) -> "Codecs":
         read = observation_space, config.frame_stack, config.critic_keys
-        seen = ObservationCodec(*read, flat_up_to=config.flat_images)
-        if config.small_images and not seen.images:
-            seen = ObservationCodec(*read, True, config.flat_images)
+        is_small = config.encoder == "small"
+        flat_up_to = math.inf if is_small else config.flat_images
+        seen = ObservationCodec(*read, flat_up_to=flat_up_to)
+        if config.small_images and not (seen.flat_images if is_small else seen.images):
+            seen = ObservationCodec(*read, True, flat_up_to)
         return cls(seen, ActionCodec(action_space, config.distribution))
 
     @property

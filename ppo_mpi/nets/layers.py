@@ -10,7 +10,14 @@ from torch import Tensor, nn
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.nets.codecs import ImageLeaf
-from ppo_mpi.nets.network import HIDDEN_GAIN, LAYER_NORM_EPSILON, ModelSpec, Torso
+from ppo_mpi.nets.network import (
+    CONVOLUTION_CHANNELS,
+    HIDDEN_GAIN,
+    LAYER_NORM_EPSILON,
+    Convolved,
+    ModelSpec,
+    Torso,
+)
 from ppo_mpi.nets.products import linear
 
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU, "gelu": nn.GELU}
@@ -109,18 +116,39 @@ class Encoder(nn.Module):
 
     def __init__(self, torso: Torso, config: Config) -> None:
         super().__init__()
-        codec, self._features = torso.reads, torso.reads.features
+        codec, self._features, self._spans = torso.reads, torso.reads.features, torso.plain_columns
+        self._keys = ["vector"] * bool(codec.features) + [image.key for image in codec.images]
+        layers = [orthogonal(Convolution(image)) for image in torso.convolved]
+        self.convolutions = nn.ModuleList(layers) if layers else None
         if codec.features:
             self.vector = mlp(torso, config)
         for image in codec.images:
             self.add_module(image.key, _image_encoder(image, config.encoder))
 
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
+        if self.convolutions:
+            parts = [inputs["vector"][:, start:stop] for start, stop in self._spans]
+            parts += [layer(inputs["vector"]).relu() for layer in self.convolutions]
+            inputs = {"vector": torch.cat(parts, -1)}
         # The columns beyond its own are the critic's.
-        if self._features and inputs["vector"].shape[1] > self._features:
+        elif self._features and inputs["vector"].shape[1] > self._features:
             inputs = inputs | {"vector": inputs["vector"][:, : self._features]}
-        features = [part(inputs[key]) for key, part in self.named_children()]
+        features = [getattr(self, key)(inputs[key]) for key in self._keys]
         return features[0] if len(features) == 1 else torch.cat(features, -1)
+
+
+class Convolution(nn.Linear):
+    """On an image that lies in the vector, in any layout. The result is flat, channels last."""
+
+    patches: Tensor
+
+    def __init__(self, image: Convolved) -> None:
+        super().__init__(image.patches.shape[1], CONVOLUTION_CHANNELS)
+        self.scale = image.scale
+        self.register_buffer("patches", torch.tensor(image.patches), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward((x * self.scale)[:, self.patches]).flatten(1)
 
 
 def steps_at_once(spec: ModelSpec) -> int | None:
@@ -140,7 +168,7 @@ def orthogonal(layer: Any, gain: float = HIDDEN_GAIN) -> Any:
 
 def mlp(torso: Torso, config: Config) -> nn.Sequential:
     layers = nn.Sequential()
-    for inputs, outputs in pairwise([torso.reads.features, *torso.hidden]):
+    for inputs, outputs in pairwise([torso.dense_inputs, *torso.hidden]):
         layers.append(orthogonal(nn.Linear(inputs, outputs)))
         if config.layer_norm:
             layers.append(nn.LayerNorm(outputs, LAYER_NORM_EPSILON))

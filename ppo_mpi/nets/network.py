@@ -26,6 +26,7 @@ from ppo_mpi.nets.spaces import space_from_json, space_to_json
 _STORED = [name for name, option in OPTIONS.items() if option.builds]
 HIDDEN_GAIN, POLICY_GAIN, VALUE_GAIN = math.sqrt(2), 0.01, 1.0
 LAYER_NORM_EPSILON = 1e-5
+CONVOLUTION_CHANNELS = 16
 LOG_STD = "distribution.log_std"
 LOG_STD_BOUNDS = (-10.0, 1.0)
 _GAINS = {"policy_head": POLICY_GAIN, "value_head": VALUE_GAIN, "auxiliary_head": VALUE_GAIN}
@@ -35,11 +36,33 @@ Shapes = dict[str, tuple[int, ...]]
 Encoded = tuple["Node", ...]
 
 
+class Convolved(NamedTuple):
+    """An image that lies in the vector."""
+
+    span: tuple[int, int]
+    # [patches, their values]: columns of the vector.
+    patches: np.ndarray
+    scale: float
+
+
 class Torso(NamedTuple):
     """What the policy's trunk and the value's may differ in."""
 
     reads: ObservationCodec
     hidden: tuple[int, ...]
+    # Of the small encoder. It takes these in place of their columns, and the dense layers follow.
+    convolved: tuple[Convolved, ...] = ()
+
+    @property
+    def plain_columns(self) -> list[tuple[int, int]]:
+        """The spans that reach the dense layers as they are."""
+        edges = [0, *(edge for own in self.convolved for edge in own.span), self.reads.features]
+        return [span for span in zip(edges[::2], edges[1::2], strict=True) if span[0] < span[1]]
+
+    @property
+    def dense_inputs(self) -> int:
+        plain = sum(stop - start for start, stop in self.plain_columns)
+        return plain + CONVOLUTION_CHANNELS * sum(len(own.patches) for own in self.convolved)
 
 
 @dataclass(frozen=True)
@@ -56,7 +79,8 @@ class ModelSpec:
             return config.networks
         sizes_critic = config.value_hidden is not None and not config.model
         has_own_critic = config.critic_keys or sizes_critic
-        if (self.codecs.observation.images or config.model) and not has_own_critic:
+        has_encoder = self.codecs.observation.images or config.encoder == "small" or config.model
+        if has_encoder and not has_own_critic:
             return "detached" if config.has_auxiliary_phase else "shared"
         return "dual"
 
@@ -64,11 +88,19 @@ class ModelSpec:
     def torsos(self) -> dict[str, Torso]:
         """By the name of their trunk. With only one, the value head reads the policy's."""
         config, observation = self.config, self.codecs.observation
-        torsos = {"trunk": Torso(observation.of_policy, config.hidden)}
+        torsos = {"trunk": self._torso(observation.of_policy, config.hidden)}
         if self.sharing == "dual":
             hidden = config.hidden if config.value_hidden is None else config.value_hidden
-            torsos["value_trunk"] = Torso(observation, hidden)
+            torsos["value_trunk"] = self._torso(observation, hidden)
         return torsos
+
+    def _torso(self, reads: ObservationCodec, hidden: tuple[int, ...]) -> Torso:
+        config, convolved = self.config, []
+        for start, image in reads.flat_images.items() if config.encoder == "small" else ():
+            span = start, start + math.prod(image.shape)
+            scale = 1.0 if config.normalize_obs else image.scale
+            convolved.append(Convolved(span, image.patches(start), scale))
+        return Torso(reads, hidden, tuple(convolved))
 
     @property
     def has_bound_loss(self) -> bool:
@@ -110,7 +142,7 @@ class Node:
     inputs: tuple["Node", ...] = ()
     # The names of its trained tensors, with None for one that it does without.
     weights: tuple[str | None, ...] = ()
-    settings: tuple[float, ...] = ()
+    settings: tuple[Any, ...] = ()
 
     def columns(self, start: int, stop: int) -> "Node":
         if stop - start == self.width:
@@ -196,7 +228,7 @@ class _Builder:
         return Node("linear", width, (x,), self._declared(tensors))
 
     def trunk(self, name: str, torso: Torso, encoded: Encoded | None) -> Encoded:
-        encoded = encoded or (self._mlp(f"{name}.encoder.vector", torso),)
+        encoded = encoded or (self._encoder(f"{name}.encoder", torso),)
         if not (kind := self._config.recurrent):
             return encoded
         (x,), size, start = encoded, self._config.memory_size, self.memory_size
@@ -208,9 +240,21 @@ class _Builder:
         driven = Node("linear", gates, (x,), names[::2])
         return (Node("cell", size, (driven,), names[1::2], (start, self.memory_size)),)
 
-    def _mlp(self, name: str, torso: Torso) -> Node:
-        config, x = self._config, self._obs.columns(0, torso.reads.features)
-        for depth, width in enumerate(torso.hidden):
+    def _encoder(self, name: str, torso: Torso) -> Node:
+        parts = [self._obs.columns(*span) for span in torso.plain_columns]
+        for index, (_, patches, scale) in enumerate(torso.convolved):
+            layer, (count, size) = f"{name}.convolutions.{index}", patches.shape
+            tensors = {"weight": (CONVOLUTION_CHANNELS, size), "bias": (CONVOLUTION_CHANNELS,)}
+            names = self._declared({f"{layer}.{key}": shape for key, shape in tensors.items()})
+            width = count * CONVOLUTION_CHANNELS
+            x = Node("convolution", width, (self._obs,), names, (patches, scale))
+            parts.append(Node("relu", width, (x,)))
+        x = Node("concatenate", torso.dense_inputs, tuple(parts)) if parts[1:] else parts[0]
+        return self._mlp(f"{name}.vector", x, torso.hidden)
+
+    def _mlp(self, name: str, x: Node, hidden: tuple[int, ...]) -> Node:
+        config = self._config
+        for depth, width in enumerate(hidden):
             index = depth * (3 if config.layer_norm else 2)
             x = self.linear(f"{name}.{index}", x, width)
             if config.layer_norm:

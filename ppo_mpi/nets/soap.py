@@ -63,7 +63,7 @@ class Soap:
         """`square` is the second moment of the rotated gradient. `gradient` is overwritten."""
         step, sides, rotated = update.step, self.sides(update.phase), []
         matrices = {at: gradient[span].reshape(rows, -1) for at, span, rows in self.matrices}
-        if moves_at(step) or step % STEPS_A_SAMPLE == 0:
+        if samples_at(step):
             for (position, side), (moment, _) in sides.items():
                 vectors = matrices[position].T if side else matrices[position]
                 moment *= SAMPLE_DECAY
@@ -117,6 +117,11 @@ class Soap:
                     identity = np.eye(length, dtype=np.float32)
                     sides[position, side] = [self._place(0 * identity), self._place(identity)]
         return sides
+
+
+def samples_at(step: int) -> bool:
+    """Every step at which the bases move is among these."""
+    return step % STEPS_A_SAMPLE == 0 or step <= 2
 
 
 def moves_at(step: int) -> bool:

@@ -166,9 +166,10 @@ def _check_effects_in_spaces(config: Config, policies: list[Codecs]) -> None:
     vector = "observations other than images", any(own.features for own in seen)
     # An explicit encoder sets small_images, and answers for it.
     has_grid = any(own.has_grids for own in seen) or config.is_set("encoder")
+    images = (own.flat_images if config.encoder == "small" else own.images for own in seen)
     check_effects(
         config,
-        encoder=("an image observation", any(own.images for own in seen)),
+        encoder=("an image observation", any(images)),
         small_images=("a small grid as the only image", has_grid),
         log_std=("continuous actions", any(codecs.action.continuous for codecs in policies)),
         bound_coef=("bounded Gaussian actions", any(own.action.is_clipped for own in policies)),

@@ -136,8 +136,8 @@ def _layers(torso: Torso, config: Config, outputs: int) -> list[tuple[int, int]]
     features = 0
     if not config.model:
         if torso.reads.features:
-            layers += pairwise([torso.reads.features, *torso.hidden])
-            features += (torso.reads.features, *torso.hidden)[-1]
+            layers += pairwise([torso.dense_inputs, *torso.hidden])
+            features += (torso.dense_inputs, *torso.hidden)[-1]
         for image in torso.reads.images:
             # Either encoder's dense layer has at least about this many weights.
             layers.append((image.shape[0] * image.shape[1] // 2, 256))

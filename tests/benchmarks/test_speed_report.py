@@ -1,16 +1,16 @@
 import pytest
 
-from benchmarks.speed.comparisons import BARE, REJAX, SB3, Ours, Peer, Ratio, Startup
+from benchmarks.speed.comparisons import BARE, REJAX, SB3, Duration, Ours, Peer, Ratio
 from benchmarks.speed.measurement import BenchError, Measurement, Spread, steady_state
 from benchmarks.speed.report import judge, markdown
 from benchmarks.speed.rounds import Results
 from benchmarks.speed.workloads import NARROW
 
-OURS = Ours(NARROW, ranks=2, iterations=3)
+OURS = Ours(NARROW, ranks=2)
 
 
-def timed(rate, env_steps=1024, grad_steps=16, startup=1.0):
-    return Measurement(env_steps, grad_steps, env_steps / rate, startup)
+def timed(rate, env_steps=1024, grad_steps=16, whole=1.0):
+    return Measurement(env_steps, grad_steps, env_steps / rate, 1.0, whole_seconds=whole)
 
 
 def compare(ours, theirs, target=10, peer=SB3):
@@ -69,15 +69,18 @@ def test_bare_environments_need_no_gradient_steps():
     assert (verdict.figure.median, verdict.outcome) == (0.5, "missed")
 
 
-def test_start_up_meets_its_target_when_the_median_is_below_it():
-    results = Results([], {OURS: [timed(1, startup=s) for s in (2.0, 9.0, 2.5)]})
-    assert judge(Startup("startup", OURS, 3), results).outcome == "met"
-    assert judge(Startup("startup", OURS, 2.5), results).outcome == "missed"
+def test_a_duration_is_of_whole_commands_and_its_target_is_an_upper_limit():
+    crowded = Ours(NARROW, ranks=8)
+    seconds = {crowded: (6.0, 9.0, 5.0), OURS: (2.0, 2.0, 2.5)}
+    results = Results([], {run: [timed(1, whole=s) for s in own] for run, own in seconds.items()})
+    verdict = judge(Duration("crowded", crowded, OURS, 3), results)
+    assert (verdict.figure, verdict.outcome) == (Spread(3, 2, 4.5), "met")
+    assert judge(Duration("crowded", crowded, OURS, 2.9), results).outcome == "missed"
 
 
 def test_a_failed_run_gives_no_figure():
-    startup = Startup("startup", OURS, 3)
-    results = Results([startup], {OURS: [timed(1)]})
+    ratio = Ratio("scaling", OURS, Ours(NARROW, 1), 3)
+    results = Results([ratio], {run: [timed(1)] for run in ratio.runs})
     results.fail(OURS, BenchError("status 1"))
-    assert judge(startup, results).figure is None
+    assert judge(ratio, results).figure is None
     assert "ppo_mpi, 2 ranks failed" in markdown(results)

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from ppo_mpi.base.trees import tree_map
 from ppo_mpi.config.options import Config
-from ppo_mpi.nets.codecs import ActionCodec, Codecs, ObservationCodec
+from ppo_mpi.nets.codecs import Codecs
 from ppo_mpi.nets.network import ModelSpec
 from ppo_mpi.tasks.backends import make_backend
 
@@ -23,9 +23,7 @@ HEADS = {
 def spec_of(head, masked=False, features=7, space=None, **options):
     config = Config(**{"hidden": (20, 9), "algo": "ppo-ewma"} | options)
     space = space or spaces.Box(-np.inf, np.inf, (features,))
-    observation = ObservationCodec(space, critic_keys=config.critic_keys)
-    action = ActionCodec(HEADS[head], config.distribution)
-    return ModelSpec(config, Codecs(observation, action), masked)
+    return ModelSpec(config, Codecs.of(space, HEADS[head], config), masked)
 
 
 class Pair:

@@ -6,13 +6,32 @@ import gymnasium as gym
 import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecMonitor
 
 from benchmarks.speed.peers.stopwatch import Stopwatch
-from benchmarks.speed.workloads import LEARNING_RATE, Workload
+from benchmarks.speed.workloads import LEARNING_RATE, MINATAR_GAME, Workload
+
+
+class SmallEncoder(BaseFeaturesExtractor):
+    """The layers of our `--encoder small`."""
+
+    def __init__(self, space: gym.Space, features: int) -> None:
+        super().__init__(space, features)
+        (height, width, channels), nn = space.shape, torch.nn
+        dense = nn.Linear(16 * (height - 2) * (width - 2), features)
+        convolution = nn.Conv2d(channels, 16, 3)
+        self.layers = nn.Sequential(convolution, nn.ReLU(), nn.Flatten(), dense, nn.ReLU())
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        return self.layers(pixels.permute(0, 3, 1, 2))
 
 
 def make_env(workload: Workload) -> gym.Env:
+    if workload.minatar:
+        from minatar.gym import BaseEnv
+
+        return BaseEnv(**MINATAR_GAME)
     if not workload.atari:
         return gym.make(workload.env)
     import ale_py
@@ -63,7 +82,10 @@ def main() -> None:
     envs = make_vector(workload, watch.setting["vector"])
     torch.set_num_threads(watch.setting["threads"])
     hidden = list(workload.hidden)
-    mlps = {"net_arch": {"pi": hidden, "vf": hidden}, "activation_fn": torch.nn.Tanh}
+    network = {"net_arch": {"pi": hidden, "vf": hidden}, "activation_fn": torch.nn.Tanh}
+    if workload.minatar:
+        network = {"net_arch": [], "features_extractor_class": SmallEncoder}
+        network["features_extractor_kwargs"] = {"features": hidden[0]}
     model = PPO(
         "CnnPolicy" if workload.atari else "MlpPolicy",
         envs,
@@ -71,7 +93,7 @@ def main() -> None:
         n_steps=workload.rollout_steps,
         batch_size=workload.batch_size,
         n_epochs=workload.epochs,
-        policy_kwargs=None if workload.atari else mlps,
+        policy_kwargs=None if workload.atari else network,
         device=watch.setting.get("device", "cpu"),
         seed=0,
     )

@@ -169,7 +169,8 @@ class EnvGroup(ABC):
             return []
         points = (index * _GOLDEN % 1 * span for index in self.indices)
         due = [at for at, point in enumerate(points) if 0 <= point - self._clock < steps]
-        self.obs = {name: array.copy() for name, array in self.obs.items()}
+        if due:
+            self.obs = {name: array.copy() for name, array in self.obs.items()}
         for position in due:
             for name, first in self._reset_early(position).items():
                 self.obs[name][position] = first[0]
