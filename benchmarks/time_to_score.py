@@ -59,7 +59,7 @@ def ours(judge: Judge, seed: int) -> None:
 
         def policy() -> Act:
             trainer.save_policy(f"{folder}/policy.npz")
-            return load_policy(f"{folder}/policy.npz").act
+            return load_policy(f"{folder}/policy.npz").predict
 
         for epoch, _ in trainer.fitter():
             if epoch % trainer.epochs == 0 and judge.is_reached(trainer.env_steps, policy):

@@ -94,14 +94,19 @@ def _totals_of(entries: Sequence[Entry], start: Totals = _NO_TOTALS) -> Totals:
     return Totals(sizes, whole, totals)
 
 
-def _merged_totals(shards: list[Totals]) -> Totals:
-    sizes, whole, merged = shards[0].sizes, shards[0].weight, dict(shards[0].sums)
-    for rows, weight, sums in shards[1:]:
-        sizes, whole = list(map(operator.add, sizes, rows)), whole + weight
-        for name, (value, reported) in sums.items():
-            before = merged.get(name, _NOTHING)
-            merged[name] = before[0] + value, before[1] + reported
-    return Totals(sizes, whole, merged)
+def _merged_totals(pair: list[Any]) -> Any:
+    """Of plain tuples, which are made and sent several times as fast as Totals."""
+    (sizes, weight, sums), (more_sizes, more_weight, more_sums) = pair
+    merged = dict(sums)
+    for name, (value, reported) in more_sums.items():
+        before = merged.get(name, _NOTHING)
+        merged[name] = before[0] + value, before[1] + reported
+    return list(map(operator.add, sizes, more_sizes)), weight + more_weight, merged
+
+
+def _over_shards(own: Sequence[Totals], world: World, shards: int) -> Totals:
+    """The ranks allgather the loss dicts; in a large job they are merged on the way."""
+    return Totals(*world.reduce_shards([tuple(totals) for totals in own], shards, _merged_totals))
 
 
 # Below this size, handing a minibatch to a thread costs more than gathering it.
@@ -246,8 +251,7 @@ def run_epoch(
             for generator in generators:
                 generator.close()
         own = [_totals_of([each[n] for each in steps], start) for n, start in enumerate(own)]
-    # The ranks allgather the loss dicts; in a large job they are merged on the way.
-    return world.reduce_shards(own, shards, _merged_totals)
+    return _over_shards(own, world, shards)
 
 
 def minibatch_optimize(
@@ -372,7 +376,7 @@ def _means_of(dicts: Iterable[Mapping[str, Any]], world: World) -> dict[str, flo
         (1, 1, {name: _mean(value) for name, value in figures.items()})
         for figures in ([dicts] if isinstance(dicts, Mapping) else dicts)
     ]
-    return world.reduce_shards([_totals_of(entries)], world.size, _merged_totals).means()
+    return _over_shards([_totals_of(entries)], world, world.size).means()
 
 
 def _gatherer(data: Any, device: Any) -> Callable[[np.ndarray], Any]:

@@ -24,6 +24,10 @@ class Moments(NamedTuple):
         return np.sqrt(self.variance + EPSILON)
 
 
+# Moments as a plain tuple. With plain floats, it is sent and merged several times as fast.
+Figures = tuple[float, Any, Any]
+
+
 def moments_of(samples: np.ndarray) -> Moments:
     """Over the first axis, in float64. `samples` is [n] or [n, features]."""
     return moments_of_parts(samples, [len(samples)])[0]
@@ -48,20 +52,24 @@ def moments_of_parts(
     return [Moments(count, *pair) for pair in zip(means.T, variances.T, strict=True)]
 
 
-def merge_moments(parts: Iterable[Moments]) -> Moments:
+def merge_moments(parts: Iterable[Figures]) -> Moments:
+    return Moments(*merged_figures(parts))
+
+
+def merged_figures(parts: Iterable[Figures]) -> Figures:
     """The moments of all parts' data together (Chan's update), added in the order given."""
-    weight, mean, variance = Moments()
-    for part in parts:
-        if weight + part.weight == weight:
+    weight, mean, variance = 0.0, 0.0, 1.0
+    for its_weight, its_mean, its_variance in parts:
+        if weight + its_weight == weight:
             continue
         if not weight:
-            weight, mean, variance = float(part.weight), part.mean, part.variance
+            weight, mean, variance = float(its_weight), its_mean, its_variance
             continue
-        weight += part.weight
-        share, shift = part.weight / weight, part.mean - mean
+        weight += its_weight
+        share, shift = its_weight / weight, its_mean - mean
         mean = mean + share * shift
-        variance = (1 - share) * (variance + share * shift**2) + share * part.variance
-    return Moments(weight, mean, variance)
+        variance = (1 - share) * (variance + share * (shift * shift)) + share * its_variance
+    return weight, mean, variance
 
 
 def decayed_moments(old: Moments, new: Moments, decay: float) -> Moments:
@@ -76,11 +84,12 @@ def unit_free_scale(moments: Moments) -> np.ndarray:
     return 1 / np.sqrt(np.where(varies, moments.variance, np.inf))
 
 
-def columns_of(moments: Moments, count: int) -> list[Moments]:
+def columns_of(moments: Moments, count: int) -> list[Figures]:
     """The moments of each of `count` features."""
     if not moments.weight:
-        return [moments] * count
-    return [Moments(moments.weight, *pair) for pair in zip(*moments[1:], strict=True)]
+        return [(0.0, 0.0, 1.0)] * count
+    means, variances = moments.mean.tolist(), moments.variance.tolist()
+    return [(moments.weight, *pair) for pair in zip(means, variances, strict=True)]
 
 
 def explained_variance(targets: Moments, errors: Moments) -> float | None:

@@ -11,6 +11,7 @@ from ppo_mpi.config.options import Config
 from ppo_mpi.kernels import blocks, passes
 from ppo_mpi.kernels.epoch import CompiledEpochs
 from ppo_mpi.kernels.losses import MOST_FIGURES, Learning
+from ppo_mpi.kernels.meeting import Meeting
 from ppo_mpi.kernels.tape import NOTHING
 from ppo_mpi.kernels.weights import Model
 from ppo_mpi.nets.backend import Acted, Slots, Sums, Update, Vector, lacks_proximal
@@ -118,10 +119,11 @@ class FusedBackend:
         return self._model.step(total, count, update)
 
     def epochs(self, summed: HostSum, world: World) -> CompiledEpochs | None:
-        config = self._spec.config
+        config, meeting = self._spec.config, Meeting(world)
+        self._model.share_steps(meeting)
         if config.has_loss_hook or config.has_own_optimizer:
             return None
-        return CompiledEpochs(self._model, self._learning_for, summed, world)
+        return CompiledEpochs(self._model, self._learning_for, summed, meeting, world.pulse)
 
     def variance_from_halves(
         self, first: Vector, first_count: int, whole: Vector, count: int

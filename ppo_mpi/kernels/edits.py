@@ -23,7 +23,7 @@ DIGESTS = {
     "nets.distributions": "f0b204eddc7e",
     "nets.actor_critic": "407f7e0c44c3",
     "nets.layers": "e5db2ce573ec",
-    "nets.soap": "9a8263b12384",
+    "nets.soap": "748c2e30f14e",
 }
 _MODULES = [f"ppo_mpi.{name}" for name in DIGESTS]
 

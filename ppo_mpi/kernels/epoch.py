@@ -6,12 +6,10 @@ summed and not applied, and leaves the rest of the epoch to Python.
 """
 
 import math
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
 
 from ppo_mpi.base.trees import Tree
 from ppo_mpi.config.options import Config
@@ -28,16 +26,13 @@ from ppo_mpi.kernels.blocks import (
 )
 from ppo_mpi.kernels.compiler import Kernel, inlined
 from ppo_mpi.kernels.losses import MOST_FIGURES, POLICY_FIGURES, Learning
-from ppo_mpi.kernels.matrix import Scalars, add_rows, copy_rows
+from ppo_mpi.kernels.matrix import add_rows, copy_rows
+from ppo_mpi.kernels.meeting import M, Meeting, meet, now
 from ppo_mpi.kernels.pointers import (
-    WORD,
-    address_of,
     copy_bytes,
     doubles,
     floats,
-    observe,
     octets,
-    publish,
     python_raises,
     release_gil,
     take_gil,
@@ -46,16 +41,11 @@ from ppo_mpi.kernels.pointers import (
 from ppo_mpi.kernels.tape import Matrix, Run, Tape, aligned_rows
 from ppo_mpi.kernels.weights import Model
 from ppo_mpi.nets.backend import Rules, Taken
-from ppo_mpi.parallel.shared_memory import LINE
 from ppo_mpi.parallel.sums import Addition, HostSum, Steps, Wait
-from ppo_mpi.parallel.world import World
+from ppo_mpi.parallel.world import Pulse
 
-_yield: Any = types.ExternalFunction("sched_yield", types.intc())
-_read_clock: Any = types.ExternalFunction("clock_gettime", types.intc(types.intc, WORD))
 # Python then hears signals, and shows the watchdog some progress.
 _NANOSECONDS_BETWEEN_BEATS = 50_000_000
-# Python takes over a wait of so many nanoseconds: it sleeps, and tells the watchdog why.
-_LONG_WAIT = 20_000_000
 _KL = POLICY_FIGURES.index("approx_kl")
 
 
@@ -65,12 +55,8 @@ class _Job(NamedTuple):
     # These come from the rank and its sum over shards.
     own: int
     of_run: int
-    rank: int
-    ranks: int
-    flags: int
-    clock: int
+    meeting: int
     beat: int
-    wait: int
     turns: int
     totals: int
     size: int
@@ -91,10 +77,6 @@ class _Job(NamedTuple):
     step: int
     stop: int
     turn: int
-    waited: int
-    has_raised: int
-    seconds: int
-    nanoseconds: int
 
 
 J: Any = _Job._make(range(len(_Job._fields)))
@@ -115,24 +97,22 @@ class CompiledEpochs:
         model: Model,
         learning_for: Callable[[Tree, Config], Learning],
         summed: HostSum,
-        world: World,
+        meeting: Meeting,
+        pulse: Pulse,
     ) -> None:
         self._model, self._learning_for = model, learning_for
-        self._summed, self._pulse = summed, world.pulse
-        own, shards, shared = len(summed.rows()), model.spec.config.shards, world.shared
+        self._summed, self._meeting, self._pulse = summed, meeting, pulse
+        own, shards = len(summed.rows()), model.spec.config.shards
         self._job = np.zeros(_BUFFERS + 2 * (_SHARDS + own * _MOST_ARRAYS), np.int64)
         self._address, self._reals = self._job.ctypes.data, self._job.view(np.float64)
-        self._meet, self._stage = shared and shared.meet, np.zeros(0, np.uint8)
+        self._stage = np.zeros(0, np.uint8)
         self._sums = [self._summing(steps) for _, steps in summed.turns]
         each = zip(summed.turns, self._sums, strict=True)
         turns = [(t.address, rows.ctypes.data, rows.strides[0]) for (rows, _), t in each]
         self._turns, self._half = np.array(turns, np.int64), aligned_rows(1, model.size + _COLUMNS)
-        self._callbacks = self._beat, self._wait
-        self._world, self._run = world, Run(_run.address)
+        self._callback, self._run = self._beat, Run(_run.address)
         self._job[: J.gradient_tape] = (
-            *(own, shards, world.block.index(world.rank), len(world.block)),
-            *(shared.flags_address if shared else 0, time.CLOCK_MONOTONIC),
-            *map(id, self._callbacks),
+            *(own, shards, meeting.address, id(self._callback)),
             *(self._turns.ctypes.data, summed.result.ctypes.data, model.size),
             *(model.record.ctypes.data, model.settings.ctypes.data, self._half.ctypes.data),
             *(model.halves.ctypes.data, model.variance.address),
@@ -140,8 +120,8 @@ class CompiledEpochs:
 
     @staticmethod
     def compile(model: Model) -> list[int]:
-        kernels = _run, _meet, _in_python, add_rows, copy_rows
-        return [model.variance.address, *(kernel.address for kernel in kernels)]
+        kernels = _run, add_rows, copy_rows
+        return [model.variance.address, *Meeting.compile(), *(kernel.address for kernel in kernels)]
 
     def begin(
         self,
@@ -172,16 +152,16 @@ class CompiledEpochs:
         self._reals[_KL_BASE:_BUFFERS] = *rules.kl, *rules.ewma
 
     def take(self, steps: int) -> None:
-        self._job[J.stop : J.seconds] = self._told + steps, self._summed.turn, 0, 0
+        self._job[J.stop], self._job[J.turn] = self._told + steps, self._summed.turn
         if (unfit := self._run(self._address, self._arrays, len(self._arrays))) >= 0:
             found = self._arrays[unfit]
             raise ValueError(f"The kernels cannot take {found.dtype} {found.shape}.")
 
     def taken(self) -> Taken:
         first = self._told
-        self._told, _, self._summed.turn, waited = self._job[J.step : J.has_raised].tolist()
+        self._told, _, self._summed.turn = self._job[J.step : len(J)].tolist()
         self._pulse.beats += 1
-        self._pulse.seconds_waited += waited / 1e9
+        self._meeting.report()
         kl_base, _, _, ewma_weight = self._reals[_KL_BASE:_BUFFERS].tolist()
         return Taken(self._results[first : self._told], kl_base, ewma_weight)
 
@@ -192,22 +172,18 @@ class CompiledEpochs:
     def _beat(self) -> None:
         self._pulse.beats += 1
 
-    def _wait(self) -> None:
-        assert self._world.shared
-        with self._pulse:
-            self._world.shared.wait()
-
     def _summing(self, steps: Steps) -> Tape:
-        tape, job = Tape(), Matrix(self._job, 0, 0)
+        tape, meeting = Tape(), self._meeting
+        meets = meeting.shared and meeting.shared.meet
         tape.array("unused", 1)
         for step in steps:
             inner = step.steps if isinstance(step, Wait) else [step]
-            if not all(isinstance(part, Addition) or part == self._meet for part in inner):
-                tape.call(_in_python, job, tape.python(step))  # it calls MPI
+            if not all(isinstance(part, Addition) or part == meets for part in inner):
+                meeting.add_call(tape, step)  # it calls MPI
                 continue
             for part in inner:
                 if not isinstance(part, Addition):
-                    tape.call(_meet, job)
+                    tape.call(meet, meeting.place)
                     continue
                 rows = [Matrix(row, len(row), 0) for row in (*part.terms, part.out)]
                 tape.call(add_rows if len(rows) == 3 else copy_rows, *rows)
@@ -215,40 +191,8 @@ class CompiledEpochs:
 
 
 @inlined
-def _now(address: int) -> int:
-    job = words(address, 0)
-    _read_clock(job[J.clock], address + 8 * J.seconds)
-    return job[J.seconds] * 1_000_000_000 + job[J.nanoseconds]
-
-
-@inlined
 def _array(address: int, index: int) -> int:
     return words(address, _BUFFERS)[2 * index]
-
-
-@Kernel
-def _in_python(rows: int, place: Scalars, function: Scalars) -> None:
-    job = words(address_of(place), 0)
-    job[J.has_raised] |= python_raises(words(address_of(function), 0)[0])
-
-
-@Kernel
-def _meet(rows: int, place: Scalars) -> None:
-    """SharedMemory.meet."""
-    address = address_of(place)
-    job = words(address, 0)
-    if job[J.has_raised]:
-        return
-    began, own = _now(address), job[J.flags] + LINE * job[J.rank]
-    arrivals, waited = observe(own) + 1, 0
-    publish(own, arrivals)
-    for rank in range(job[J.ranks]):
-        while observe(job[J.flags] + LINE * rank) < arrivals and waited < _LONG_WAIT:
-            _yield()
-            waited = _now(address) - began
-    job[J.waited] += waited
-    if waited >= _LONG_WAIT:
-        job[J.has_raised] = python_raises(job[J.wait])
 
 
 @Kernel
@@ -329,7 +273,8 @@ def _take_step(address: int) -> int:
     job, reals = words(address, 0), doubles(address, 0)
     trailer, record = floats(job[J.totals], job[J.size]), doubles(job[J.record], 0)
     kl = np.float64(trailer[1]) / np.float64(trailer[0])
-    if job[J.has_raised] or trailer[4] < job[J.of_run] or not math.isfinite(kl):
+    has_raised = words(job[J.meeting], 0)[M.has_raised]
+    if has_raised or trailer[4] < job[J.of_run] or not math.isfinite(kl):
         return 0
     if math.isnan(reals[_KL_BASE]):
         reals[_KL_BASE] = kl
@@ -365,16 +310,17 @@ def _run(address: int, arrays: int, count: int) -> int:
             if buffers[2 * (first + 1 + index) + 1] != size:
                 return first + 1 + index
     steps, thread = buffers[2 * _SIZES + 1] // (8 * job[J.own]), release_gil()
-    next_beat = _now(address) + _NANOSECONDS_BETWEEN_BEATS
-    while job[J.step] < job[J.stop] and not job[J.has_raised]:
+    meeting = words(job[J.meeting], 0)
+    next_beat = now(job[J.meeting]) + _NANOSECONDS_BETWEEN_BEATS
+    while job[J.step] < job[J.stop] and not meeting[M.has_raised]:
         _find_gradients(address, steps)
         _run_once(words(job[J.turns], 3 * job[J.turn])[0], 0, 0)
         job[J.turn] ^= 1
         if not _take_step(address):
             break
         job[J.step] += 1
-        if _now(address) > next_beat:
-            job[J.has_raised] = python_raises(job[J.beat])
-            next_beat = _now(address) + _NANOSECONDS_BETWEEN_BEATS
+        if now(job[J.meeting]) > next_beat:
+            meeting[M.has_raised] = python_raises(job[J.beat])
+            next_beat = now(job[J.meeting]) + _NANOSECONDS_BETWEEN_BEATS
     take_gil(thread)
     return -1

@@ -1,30 +1,83 @@
 """The step of `nets/soap.py`, restated in kernels. They work on that optimiser's own state."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from ppo_mpi.base.trees import spans_of
 from ppo_mpi.kernels.adam import AT, STEP, clipping
 from ppo_mpi.kernels.compiler import LANES, Kernel, inlined
 from ppo_mpi.kernels.lanes import clamp, sqrt
 from ppo_mpi.kernels.matrix import Rows, Scalars, matmul, transpose, transposed
+from ppo_mpi.kernels.meeting import M, Meeting, meet
 from ppo_mpi.kernels.pointers import address_of, doubles, python_raises, words
 from ppo_mpi.kernels.tape import Buffer, Matrix, Tape, aligned_rows, cache_friendly_stride
 from ppo_mpi.nets import soap
 from ppo_mpi.nets.soap import DECAY, LARGEST_STEP, SAMPLE_DECAY, Sides, Soap
 
+# Multiply-adds from which a product pays for a wait; and 8 MiB, as a container may have only 64.
+_LEAST_SHARED_WORK, _MOST_SHARED_FLOATS = 2**17, 2**21
 _moves_at, _samples_at = inlined(soap.moves_at), inlined(soap.samples_at)
 
 
+class Sharing:
+    """Each rank of a host finds some rows of the large products, and turns some of the bases.
+
+    A row's bits do not depend on who finds it, and every rank goes on from the whole results.
+    """
+
+    def __init__(self, meeting: Meeting, optimizer: Soap) -> None:
+        """Collective."""
+        assert meeting.shared
+        self.meeting = meeting
+        # By a tensor's position: for the way into the bases, and for the way back.
+        self.products: dict[int, np.ndarray] = {}
+        # By its position and side.
+        self.bases: dict[tuple[int, int], np.ndarray] = {}
+        wanted: dict[Any, tuple[int, ...]] = {}
+        for at, span, rows in optimizer.matrices:
+            shape = rows, (span.stop - span.start) // rows
+            rotated = {side: n for side, n in enumerate(shape) if soap.is_rotated(n)}
+            wanted |= {(at, side): (n, n) for side, n in rotated.items()}
+            if math.prod(shape) * sum(rotated.values()) >= _LEAST_SHARED_WORK:
+                wanted[at] = 2, *shape
+        spans = spans_of(map(math.prod, wanted.values()))
+        if not spans or spans[-1].stop > _MOST_SHARED_FLOATS:
+            return
+        memory = meeting.shared.allocate(4 * spans[-1].stop).view(np.float32)
+        for (key, shape), span in zip(wanted.items(), spans, strict=True):
+            home: Any = self.products if isinstance(key, int) else self.bases
+            home[key] = memory[span].reshape(shape)
+
+    def own_rows(self, rows: int) -> slice:
+        rank, ranks = self.meeting.rank, self.meeting.ranks
+        return slice(rank * rows // ranks, (rank + 1) * rows // ranks)
+
+    def turn(self, sides: Sides) -> None:
+        """The longest go to different ranks."""
+        order = sorted(sides, key=lambda key: (-len(sides[key][1]), key))
+        for key in order[self.meeting.rank :: self.meeting.ranks]:
+            self.bases[key][:] = soap.turned(*sides[key])
+        self.meeting.meet()
+        for key, side in sides.items():
+            side[1][:] = self.bases[key]
+
+
 def add_soap_step(
-    tape: Tape, optimizer: Soap, sides: Sides, given: tuple[Matrix, ...], square: Matrix
+    tape: Tape,
+    optimizer: Soap,
+    sides: Sides,
+    given: tuple[Matrix, ...],
+    square: Matrix,
+    sharing: Sharing | None,
 ) -> None:
     """`given` is the summed gradient, the record and settings of `adam`, and the weights."""
     total, record, settings, weights = given
     flat, zeros = aligned_rows(1, total.width)[0], tape.constant(0, total.width)
-    gradient, rotated = Matrix(flat, total.width, 0), []
+    gradient = Matrix(flat, total.width, 0)
+    matrices = {at: flat[span].reshape(rows, -1) for at, span, rows in optimizer.matrices}
     # Each basis and its transpose, with strides that suit the cache.
     copies = {key: [aligned_rows(*own[1].shape) for _ in "ab"] for key, own in sides.items()}
 
@@ -33,34 +86,48 @@ def add_soap_step(
             basis[:], flipped[:] = sides[key][1], sides[key][1].T
 
     def turn() -> None:
-        optimizer.turn(sides)
+        (sharing if sharing and sharing.bases else optimizer).turn(sides)
         copy_bases()
 
-    def bases(key: tuple[int, int]) -> Sequence[Matrix | None]:
-        return [*map(_whole, copies[key])] if key in copies else (None, None)
+    def multiply(at: int, back: int, rows: slice, out: np.ndarray) -> None:
+        """Those rows of Uᵀ x V; or on the way back, of U x Vᵀ."""
+        x, left, right = matrices[at], copies.get((at, 0)), copies.get((at, 1))
+        product, result = _spare(*x[rows].shape), _whole(out[rows])
+        if left:
+            tape.call(matmul, _whole(left[1 - back][rows]), _whole(x), zeros, product)
+        else:
+            tape.copy(_whole(x[rows]), product)
+        if right:
+            tape.call(matmul, product, _whole(right[back]), zeros, result)
+        else:
+            tape.copy(product, result)
 
-    def multiply(left: Matrix | None, x: Matrix, right: Matrix | None) -> None:
-        product = _spare(x.repeat, x.width)
-        tape.call(matmul, left, x, zeros, product) if left else tape.copy(x, product)
-        tape.call(matmul, product, right, zeros, x) if right else tape.copy(product, x)
+    def rotate(back: int) -> None:
+        shared = sharing.products if sharing else {}
+        for at, x in matrices.items():
+            if not (sharing and at in shared):
+                multiply(at, back, slice(None), x)
+            elif len(x[rows := sharing.own_rows(len(x))]):
+                multiply(at, back, rows, shared[at][back])
+        if sharing and shared:
+            tape.call(_meet_or_drop_step, sharing.meeting.place, settings)
+        for at, products in shared.items():
+            tape.copy(_whole(products[back]), _whole(matrices[at]))
 
     copy_bases()
     tape.call(_clip, total, settings, gradient)
-    for position, span, rows in optimizer.matrices:
-        x, left, right = _whole(flat[span].reshape(rows, -1)), (position, 0), (position, 1)
+    for at, matrix in matrices.items():
+        x, left, right = _whole(matrix), (at, 0), (at, 1)
         if left in sides:
-            stride = (flipped := _spare(x.width, rows)).row_stride
+            stride = (flipped := _spare(x.width, len(matrix))).row_stride
             copy = replace(flipped, width=x.width, row_stride=1, column_stride=stride)
             tape.call(_sample_rows, x, record, settings, copy, _whole(sides[left][0]))
         if right in sides:
             tape.call(_sample_columns, x, record, settings, _whole(sides[right][0]))
-        rotated.append((bases(left), x, bases(right)))
     tape.call(_turn, record, settings, tape.python(turn))
-    for (_, u_transposed), x, (v, _) in rotated:
-        multiply(u_transposed, x, v)
+    rotate(back=0)
     tape.call(_scale, record, settings, gradient, square)
-    for (u, _), x, (_, v_transposed) in rotated:
-        multiply(u, x, v_transposed)
+    rotate(back=1)
     tape.call(_descend, gradient, settings, weights)
 
 
@@ -114,6 +181,14 @@ def _turn(rows: int, record: Scalars, settings: Scalars, turn: Scalars) -> None:
     step = int(doubles(address_of(record), 0)[STEP])
     is_due = math.isfinite(settings[0, AT.norm]) and _moves_at(step)
     if is_due and python_raises(words(address_of(turn), 0)[0]):
+        settings[0, AT.norm] = math.nan
+
+
+@Kernel
+def _meet_or_drop_step(rows: int, meeting: Scalars, settings: Scalars) -> None:
+    if math.isfinite(settings[0, AT.norm]):
+        meet(rows, meeting)
+    if words(address_of(meeting), 0)[M.has_raised]:
         settings[0, AT.norm] = math.nan
 
 

@@ -10,8 +10,9 @@ from ppo_mpi.kernels.adam import AT, COUNT, RECORD, adam, begin
 from ppo_mpi.kernels.compiler import LANES, Kernel
 from ppo_mpi.kernels.lanes import clamp, lanes, total
 from ppo_mpi.kernels.matrix import Rows, Scalars, transpose
+from ppo_mpi.kernels.meeting import Meeting
 from ppo_mpi.kernels.pointers import address_of, doubles
-from ppo_mpi.kernels.soap import add_soap_step
+from ppo_mpi.kernels.soap import Sharing, add_soap_step
 from ppo_mpi.kernels.tape import Matrix, Parameter, Tape, aligned_rows
 from ppo_mpi.nets.backend import ADAM_BETAS, Update, Vector
 from ppo_mpi.nets.network import LOG_STD, LOG_STD_BOUNDS, Graph, ModelSpec
@@ -35,6 +36,7 @@ class Model:
         self.record, self.settings = np.zeros(RECORD), np.zeros(len(AT), np.float32)
         # Without it, the steps are Adam's.
         self.soap: Soap | None = None
+        self._sharing: Sharing | None = None
         self._steppings: dict[tuple[str, bool], tuple[object, Tape]] = {}
         self._flipping = cache(self._flips)
         # For `variance`: the weights of its two gradient sums, and its result.
@@ -56,9 +58,17 @@ class Model:
         """After a write to the weights or to their average."""
         self._flipping(vector).run([self.settings])
 
+    def share_steps(self, meeting: Meeting) -> None:
+        """Collective. From here on, the ranks of a host divide SOAP's products."""
+        if self.soap and meeting.shared:
+            self._sharing = Sharing(meeting, self.soap)
+            self._steppings.clear()
+
     def step(self, gradient: Vector, count: float, update: Update) -> float:
         tape, self.record[COUNT] = self.stepping(update), count
         tape.run([gradient])
+        if self._sharing:
+            self._sharing.meeting.report()
         return self.settings.item(AT.norm)
 
     def stepping(self, update: Update) -> Tape:
@@ -93,7 +103,7 @@ class Model:
         tape.call(begin, gradient, record, settings)
         if self.soap:
             given = gradient, record, settings, weights
-            add_soap_step(tape, self.soap, self.soap.sides(phase), given, square)
+            add_soap_step(tape, self.soap, self.soap.sides(phase), given, square, self._sharing)
         else:
             tape.call(adam, gradient, settings, weights, mean, square)
         if self.graph.shapes[LOG_STD][0]:

@@ -40,12 +40,11 @@ def discounted_sums(terms: np.ndarray, factors: np.ndarray) -> np.ndarray:
 
     Each round doubles the steps summed, so n steps take log₂ n array operations.
     """
-    sums, factors = terms.astype(np.float64), factors.astype(np.float64)
+    sums, factors = terms.astype(np.float64), factors[..., :-1].astype(np.float64)
     reach = 1
-    while reach < sums.shape[-1] and factors.any():
-        sums[..., :-reach] += factors[..., :-reach] * sums[..., reach:]
-        factors[..., :-reach] *= factors[..., reach:]
-        factors[..., -reach:] = 0
+    while np.count_nonzero(factors):
+        sums[..., :-reach] += factors * sums[..., reach:]
+        factors = factors[..., :-reach] * factors[..., reach:]
         reach *= 2
     return sums
 

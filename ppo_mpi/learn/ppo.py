@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from ppo_mpi.base.moments import (
+    Figures,
     Moments,
     columns_of,
     decayed_moments,
     explained_variance,
-    merge_moments,
+    merged_figures,
     moments_of_parts,
 )
 from ppo_mpi.base.trees import Tree, spans_of, tree_map
@@ -41,6 +42,8 @@ class EpochData:
 
 # Epochs of one kind. The learner trains on each before it asks for the next, and may leave early.
 Phase = Iterator[EpochData]
+# Of consecutive shards: the rows of each, and the moments of advantages, targets and errors.
+_Facts = tuple[list[int], list[Figures]]
 
 
 class Ppo:
@@ -91,9 +94,12 @@ class Ppo:
         each = zip(
             rows, lengths, moments_of_parts(figures, lengths, real_steps(rollouts)), strict=True
         )
-        facts = [([n // length if own is None else len(own)], moments) for own, n, moments in each]
+        facts = [
+            ([n // length if own is None else len(own)], columns_of(moments, 3))
+            for own, n, moments in each
+        ]
         counts, moments = self.context.world.reduce_shards(facts, plan.shards, _merged_facts)
-        advantages, targets, errors = columns_of(moments, 3)
+        advantages, targets, errors = map(Moments._make, moments)
         policy.advantages = decayed_moments(policy.advantages, advantages, plan.advantage_decay)
         self.explained_variance = explained_variance(targets, errors)
         if plan.normalize_advantage:
@@ -145,5 +151,6 @@ def training_rows(rollout: Rollout) -> Tree:
     return tree_map(lambda a: a.reshape(-1, length, *a.shape[1:]), rows) | rollout.context
 
 
-def _merged_facts(shards: list[tuple[list[int], Moments]]) -> tuple[list[int], Moments]:
-    return [n for counts, _ in shards for n in counts], merge_moments(m for _, m in shards)
+def _merged_facts(pair: list[_Facts]) -> _Facts:
+    (counts, figures), (more_counts, more_figures) = pair
+    return counts + more_counts, list(map(merged_figures, zip(figures, more_figures, strict=True)))

@@ -217,7 +217,7 @@ class Audited(Protocol):
     is_compiled: bool
 
     def epochs(self, summed: "HostSum", world: "World") -> Epochs | None:
-        """None if the user's code has a part in each step."""
+        """Collective, as each step then is. None if the user's code has a part in each step."""
 
     def variance_from_halves(
         self, first: Vector, first_count: int, whole: Vector, count: int

@@ -113,10 +113,14 @@ class Soap:
     def _fill(self, sides: Sides) -> Sides:
         for position, span, rows in self.matrices:
             for side, length in enumerate((rows, (span.stop - span.start) // rows)):
-                if 1 < length <= LONGEST_SIDE and (position, side) not in sides:
+                if is_rotated(length) and (position, side) not in sides:
                     identity = np.eye(length, dtype=np.float32)
                     sides[position, side] = [self._place(0 * identity), self._place(identity)]
         return sides
+
+
+def is_rotated(length: int) -> bool:
+    return 1 < length <= LONGEST_SIDE
 
 
 def samples_at(step: int) -> bool:

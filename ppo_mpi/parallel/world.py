@@ -51,11 +51,27 @@ def fold(node: range, known: Mapping[range, T], merge: Callable[[list[T]], T]) -
     return merge([fold(child, known, merge) for child in children(node)])
 
 
-def _fold_leaves(items: list[T], merge: Callable[[list[T]], T]) -> T:
-    """`fold` for all the leaves of a node. Pairing neighbours, level by level, builds its tree."""
-    while (count := len(items)) > 1:
-        items = [merge(items[n : n + 2]) for n in range(0, count - 1, 2)] + items[count & ~1 :]
-    return items[0]
+@cache
+def _pairings(node: range, parts: tuple[range, ...]) -> list[list[int]]:
+    """The merges of `fold`, as places in a list that their results join.
+
+    The list begins with the subtrees of each of `parts`; or without those, with the leaves.
+    """
+    nodes = [found for part in parts for found in subtrees(node, part)] if parts else leaves(node)
+    pairs: list[list[int]] = []
+
+    def note(pair: list[int]) -> int:
+        pairs.append(pair)
+        return len(nodes) + len(pairs) - 1
+
+    fold(node, {known: place for place, known in enumerate(nodes)}, note)
+    return pairs
+
+
+def _paired(items: list[T], pairings: list[list[int]], merge: Callable[[list[T]], T]) -> T:
+    for first, second in pairings:
+        items.append(merge([items[first], items[second]]))
+    return items[-1]
 
 
 class Pulse:
@@ -145,21 +161,24 @@ class World:
 
     def reduce_shards(self, items: list[T], shards: int, merge: Callable[[list[T]], T]) -> T:
         """An item from each of this rank's shards in; all shards', merged by the tree, out."""
-        if self.size == 1:
-            self.pulse.beats += 1
-            return _fold_leaves(items, merge)
         root, own = range(shards), self.shards_of(shards)
+        nodes = subtrees(root, own)
+        sums = [
+            _paired(
+                items[node.start - own.start : node.stop - own.start], _pairings(node, ()), merge
+            )
+            for node in nodes
+        ]
+        if self.size <= FEW_RANKS:
+            parts = tuple(self.shards_of(shards, rank) for rank in range(self.size))
+            return _paired(self.allgather_shards(sums), _pairings(root, parts), merge)
 
         def join(parts: list[dict[range, T]]) -> dict[range, T]:
             known = {node: item for part in parts for node, item in part.items()}
             span = range(next(iter(known)).start, next(reversed(known)).stop)
             return {node: fold(node, known, merge) for node in subtrees(root, span)}
 
-        nodes = {
-            node: _fold_leaves(items[node.start - own.start : node.stop - own.start], merge)
-            for node in subtrees(root, own)
-        }
-        return self.reduce(nodes, join)[root]
+        return self.reduce(dict(zip(nodes, sums, strict=True)), join)[root]
 
     def broadcast(self, item: T) -> T:
         """Rank 0's item, of any size."""

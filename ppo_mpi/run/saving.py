@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import reduce
 from statistics import median_low
 from threading import Lock, RLock
 from types import FunctionType
@@ -308,7 +309,7 @@ class Saver:
     def _largest_weight(self) -> float:
         """NaN if any weight is."""
         weights = (policy.backend.vectors()["weights"] for policy in self._task.policies.values())
-        return float(np.max([max(own.max(), -own.min()) for own in weights]))
+        return float(reduce(np.maximum, (max(own.max(), -own.min()) for own in weights)))
 
 
 def _packed(value: Any, name: str) -> Any:

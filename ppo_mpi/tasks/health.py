@@ -81,7 +81,8 @@ def _follow_returns(seen: dict[str, Any], state: RunState) -> None:
     returns = [episode[2] for episode in episodes.latest][-count:]
     if "first" in seen:  # of a short run's episodes, only the later ones show what it has learned
         returns = returns[-max(_FEWEST_EPISODES, count // 4) :]
-    mean, error = float(np.mean(returns)), float(np.var(returns)) / len(returns)
+    mean = sum(returns) / len(returns)
+    error = sum((x - mean) * (x - mean) for x in returns) / len(returns) ** 2
     first, first_error, first_count = seen.setdefault("first", (mean, error, count))
     # Smoothed, or among a long run's many looks one would pass by luck.
     mean = seen["mean"] = _DECAY * seen.get("mean", mean) + (1 - _DECAY) * mean
