@@ -93,6 +93,18 @@ def test_stacked_frames_are_exported_with_a_gru():
     assert next_state.std(axis=0).max() > 1e-3
 
 
+def test_the_small_encoder_is_exported():
+    run = opinionated(
+        sampled("a", "screen", encoder="small", hidden=(4,), recurrent="gru", chunk_steps=4)
+    )
+    session, policy = exported(run), load_policy(run)
+    raw, state = batch_of(policy.observation_space, 30), np.zeros((30, 64), np.float32)
+    action, next_state = session.run(None, {"observation": raw, "state": state})
+    np.testing.assert_array_equal(action, policy.predict(raw))
+    np.testing.assert_allclose(next_state, policy._memory, atol=1e-4)
+    assert next_state.std(axis=0).max() > 1e-3
+
+
 def test_of_stacked_masks_in_the_observation_the_newest_counts():
     session = exported(sampled("a", "board", frame_stack=2), "--best")
     masks = np.stack([np.ones((5, 5)), np.eye(5)], 1).astype(np.int8)

@@ -66,15 +66,59 @@ def test_textbook_has_the_defaults_of_the_table():
 
 
 @pytest.mark.parametrize(
-    ("side", "backend", "optimizer"), [(10, "fused", "soap"), (32, "torch", "adam")]
+    ("side", "given", "chosen"),
+    [
+        (10, {}, ("fused", "soap", "small")),
+        (10, {"normalize_obs": False}, ("fused", "soap", "small")),
+        (32, {}, ("torch", "adam", "auto")),
+    ],
 )
-def test_a_small_image_is_read_as_a_vector_and_a_large_one_by_convolutions(
-    side, backend, optimizer
-):
-    trainer = short("run", partial(Screen, side), total_steps=64)
+def test_a_small_image_gets_the_small_encoder_and_the_kernels(side, given, chosen):
+    trainer = short("run", partial(Screen, side), total_steps=64, **given)
     trainer.fit()
-    assert (summary("run")["backend"], trainer.optimizer) == (backend, optimizer)
+    assert (summary("run")["backend"], trainer.optimizer, trainer.encoder) == chosen
     assert load_policy("run").predict(Screen(side).reset()[0]) in (0, 1)
+    assert short("again", partial(Screen, side), total_steps=64, warm_start="run").fit()[
+        "env_steps"
+    ]
+
+
+def test_the_small_encoders_image_is_standardised_as_a_whole():
+    short("run", partial(Screen, 10), total_steps=256).fit()
+    tensors = load_file("run/policy.safetensors")
+    # Of whole numbers drawn evenly from 0 to 255.
+    assert np.unique(tensors["obs_mean"]) == pytest.approx([127.5], abs=1)
+    assert np.unique(1 / tensors["obs_scale"]) == pytest.approx([73.9], abs=1)
+
+
+@pytest.mark.parametrize(
+    ("env", "given", "curve"),
+    [
+        ("Hopper-v5", {"total_steps": 2_000_000}, "0:0.99,600000:0.99,1600000:0.997"),
+        ("Hopper-v5", {"total_steps": 500_000}, None),
+        ("Hopper-v5", {"total_steps": 2_000_000, "gamma": 0.99}, None),
+        ("Pendulum-v1", {"total_steps": 2_000_000}, None),
+    ],
+)
+def test_a_bodys_horizon_grows_in_a_long_run_unless_it_is_given(env, given, curve):
+    short("run", env, max_grad_steps=1, **given).fit()
+    assert options_of("run").get("schedule", {}).get("gamma") == curve
+
+
+def test_the_growing_horizon_is_followed_resumed_and_can_be_held(monkeypatch):
+    monkeypatch.setattr("ppo_mpi.config.recipe._LONG_RUN", 0)
+    body = partial(
+        short, env="Hopper-v5", total_steps=2560, batch_size=64, rollout_steps=32, epochs=2
+    )
+    body("whole").fit()
+    gammas = [0.99] * 4 + [0.9914, 0.9928, 0.9942, 0.9956, 0.997, 0.997]
+    assert [row["gamma"] for row in rows("whole", "metrics")] == pytest.approx(gammas)
+    body("parts").fit(then_stop(lambda *_: None, 9))
+    Trainer(resume="parts").fit()
+    assert_same_run("whole", "parts")
+    (held := body("held")).gamma = 0.99
+    held.fit()
+    assert {row["gamma"] for row in rows("held", "metrics")} == {0.99}
 
 
 def test_what_follows_from_the_spaces_is_logged_and_gives_way_to_what_is_asked():

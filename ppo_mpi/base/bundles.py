@@ -1,20 +1,24 @@
 """One safetensors file that also carries a description: a policy, or a failed episode."""
 
 import json
+import math
 import re
 import zipfile
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
 from ppo_mpi.base.encoding import Arrays
-from ppo_mpi.base.files import FORMAT, check_format, write_whole
+from ppo_mpi.base.files import FORMAT, check_format, replacing, writing
 from ppo_mpi.errors import UsageError
 
-# One key only: safetensors writes several in a random order, and equal runs would differ.
+# Each array's type and shape, by name.
+Layout = dict[str, tuple[str, tuple[int, ...]]]
+# Of the description, in the file's metadata.
 _KEY = "ppo_mpi"
 # In a description: that its run noted its code as its user's own. See config/trust.py.
 NOTED = "noted"
@@ -47,8 +51,40 @@ _MEMBERS = {
 
 def write_bundle(path: Path, arrays: Arrays, description: dict[str, Any]) -> None:
     text = json.dumps({"format": FORMAT, NOTED: True} | description, allow_nan=False)
-    contiguous = {name: array.copy(order="C") for name, array in arrays.items()}
-    write_whole(path, save(contiguous, {_KEY: text}))
+    # The widest types come first, so that each array is aligned.
+    ordered = dict(sorted(arrays.items(), key=lambda item: (-item[1].itemsize, item[0])))
+    with writing(path), replacing(path) as partial, partial.open("wb") as file:
+        file.writelines(file_content(layout_of(ordered), [ordered], {_KEY: text}))
+
+
+def layout_of(arrays: Arrays) -> Layout:
+    return {name: (array.dtype.name, array.shape) for name, array in arrays.items()}
+
+
+def file_content(
+    layout: Layout, parts: Iterable[Arrays], metadata: dict[str, str] | None = None
+) -> Iterator[bytes | memoryview]:
+    """A safetensors file's bytes. `parts` bring the arrays of `layout`, in its order.
+
+    The library wants all arrays at once, and copies them twice.
+    """
+    entries: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    end = 0
+    for name, (type_name, shape) in layout.items():
+        dtype = np.dtype(type_name)
+        start, end = end, end + dtype.itemsize * math.prod(shape)
+        code = "BOOL" if dtype.kind == "b" else f"{dtype.kind.upper()}{8 * dtype.itemsize}"
+        entries[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    yield len(header).to_bytes(8, "little") + header
+    for part in parts:
+        yield from map(_bytes_of, part.values())
+        del part  # before the next one arrives
+
+
+def _bytes_of(array: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view("u1").data
 
 
 def read_bundle(path: Path, kind: str) -> tuple[Arrays, dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Counts, means and variances that merge exactly, however unevenly the data is spread."""
 
 from collections.abc import Iterable, Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,6 +76,16 @@ def merged_figures(parts: Iterable[Figures]) -> Figures:
 def decayed_moments(old: Moments, new: Moments, decay: float) -> Moments:
     """A bias-corrected moving average: the old data's weight is multiplied by `decay`."""
     return merge_moments([old._replace(weight=old.weight * decay), new])
+
+
+def pooled_moments(moments: Moments, spans: Sequence[tuple[int, int]]) -> Moments:
+    """Each feature in a span gets the moments of all that span's values together."""
+    if not (spans and moments.weight):
+        return moments
+    mean, variance = moments.mean.copy(), moments.variance.copy()
+    for at in starmap(slice, spans):
+        mean[at], variance[at] = mean[at].mean(), variance[at].mean() + mean[at].var()
+    return Moments(moments.weight, mean, variance)
 
 
 def unit_free_scale(moments: Moments) -> np.ndarray:

@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 
 from ppo_mpi.config.options import Config
 from ppo_mpi.config.schedule import batch_sizes_passed, points_of
+from ppo_mpi.config.values import read_value
 
 _FIXED: dict[str, Any] = {
     "batch_size": 256,
     "optimizer": "soap",
     "lr_schedule": "linear",
+    "schedule": {},
+    "gamma": 0.99,
     "gae_lambda": 0.8,
     "clip": 0.25,
     "kl_coef": 0.3,
@@ -30,6 +33,7 @@ _FIXED: dict[str, Any] = {
     "novelty": 0.03,
     "bound_coef": 0.2,
     "flat_images": 2048,
+    "encoder": "auto",
 }
 # Only a run's own config.toml names all of these.
 _OF_A_STORED_RUN = {"shards", "keep_checkpoints", "reduce", "precision", "threads", "tensorboard"}
@@ -52,7 +56,7 @@ _FOR_BODIES: dict[str, Any] = {
     "novelty": 0.01,
     "gae_lambda": 0.7,
 }
-_FEATURES_OF_A_BODY = 10
+_FEATURES_OF_A_BODY, _LONG_RUN = 10, 750_000
 
 
 class Spaces(NamedTuple):
@@ -60,6 +64,7 @@ class Spaces(NamedTuple):
 
     features: int
     has_images: bool
+    has_flat_images: bool
     has_whole_numbers: bool  # among the vectors, as indices or one-hot
     has_continuous_actions: bool
     has_agents: bool
@@ -77,7 +82,7 @@ def recipe(given: Mapping[str, Any]) -> dict[str, Any]:
     # A long run is limited by the noise of its steps, and a short one by their number.
     lr = round(2e-3 * min(1, max(0.25, math.sqrt(400_000 / budget))), 5)
     options: dict[str, Any] = _FIXED | {"num_envs": num_envs, "hidden": (64, 64), "lr": lr}
-    options["epochs"] = 8 if budget < 750_000 else 6
+    options["epochs"] = 8 if budget < _LONG_RUN else 6
     options["rollout_steps"] = max(8, math.ceil(rollout / num_envs))
     if asked.recurrent:  # what is remembered pays later
         chunks = max(2, math.ceil(options["rollout_steps"] / asked.chunk_steps))
@@ -85,12 +90,11 @@ def recipe(given: Mapping[str, Any]) -> dict[str, Any]:
         options["recompute_advantages"] = False
     if given.get("optimizer", "soap") != "soap":
         options["lr"] = lr / 2
-    normalizes = given.get("normalize_obs", True)
-    if asked.has_rollout_hook or asked.warm_start or not normalizes:
+    if asked.has_rollout_hook or asked.warm_start or not given.get("normalize_obs", True):
         options["novelty"] = 0.0
-    # A user's code gets images as images, and only the normaliser would scale flattened pixels.
+    # A user's code gets images as images.
     has_code = asked.model or asked.has_rollout_hook or asked.has_loss_hook
-    if has_code or asked.small_images or asked.is_set("encoder") or not normalizes:
+    if has_code or asked.small_images or "encoder" in given:
         options["flat_images"] = 0
     return {name: value for name, value in options.items() if name not in given}
 
@@ -106,6 +110,12 @@ def fitted_to(spaces: Spaces, config: Config, chosen: Mapping[str, Any]) -> dict
     elif spaces.features >= _FEATURES_OF_A_BODY:
         options |= _FOR_BODIES
         options["novelty"] = min(options["novelty"], config.novelty)
+        if "gamma" in chosen and (budget := config.total_steps or 0) >= _LONG_RUN:
+            # A short horizon learns sooner, but in the end it prefers haste to staying upright.
+            curve = {0: config.gamma, round(0.3 * budget): config.gamma, round(0.8 * budget): 0.997}
+            options["schedule"] = read_value("schedule", {"gamma": curve})
+    if spaces.has_flat_images and not spaces.has_images:
+        options["encoder"] = "small"
     if config.recurrent:
         options.pop("gae_lambda", None)
     if spaces.has_agents:

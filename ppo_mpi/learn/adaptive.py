@@ -113,7 +113,6 @@ class NoiseMeter:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._scratch: Any = None
 
     def interval(self, batch_rows: int) -> int:
         """Gradient steps from one measurement to the next."""
@@ -131,12 +130,11 @@ class NoiseMeter:
         rows, plan = self._first_half(len(share["target"])), self._context.plan
         if rows == 0:
             return None
-        if self._scratch is None or len(self._scratch) != len(whole):
-            self._scratch = whole + 0  # a copy, whether it is an array or a tensor
+        scratch = whole + 0  # a copy, whether it is an array or a tensor
         first = tree_map(lambda tensor: tensor[:rows], share)
-        [(first_weight, _)] = self._context.backend.gradients([first], plan, [self._scratch], [key])
+        [(first_weight, _)] = self._context.backend.gradients([first], plan, [scratch], [key])
         with np.errstate(all="ignore"):
-            return compare(self._scratch, first_weight, whole, weight)
+            return compare(scratch, first_weight, whole, weight)
 
     def record(self, variance: float, norm: float, count: float) -> None:
         """Takes the shards' mean variance, and the norm of the mean over `count` samples."""
@@ -157,9 +155,12 @@ def variance_from_halves(first: Any, first_count: Number, whole: Any, count: Num
     """S = b₁b₂/(b₁+b₂)·|g₁ − g₂|², from the gradient sums of a share's first half and its whole.
 
     With g the whole share's mean, g₁ − g₂ = (b/b₂)·(g₁ − g), so the second half needs no pass.
+    `first` is overwritten, since a copy can take a language model's memory.
     """
-    difference = first / first_count - whole / count
-    square = (difference * difference).sum()
+    first /= first_count
+    first -= whole / count
+    first *= first
+    square = first.sum()
     square = square if getattr(square, "is_cuda", False) else float(square)
     return first_count * count / (count - first_count) * square
 

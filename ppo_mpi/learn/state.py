@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppo_mpi.base.messages import log
-from ppo_mpi.base.moments import NO_VARIANCE, Moments, unit_free_scale
+from ppo_mpi.base.moments import NO_VARIANCE, Moments, pooled_moments, unit_free_scale
 from ppo_mpi.config.options import Config
 from ppo_mpi.config.plan import plan_values
 from ppo_mpi.errors import UsageError
@@ -123,6 +123,8 @@ class PolicyState:
     normalized: Actor | None = None
     user_modules: UserModules = field(default_factory=UserModules)
     unit_free: bool = False
+    # Spans of features that are standardised as one, so that a convolution sees an image.
+    pooled: Sequence[tuple[int, int]] = ()
     adam_steps: dict[str, int] = field(default_factory=dict)
     skipped_in_a_row: int = 0
     # The total weight in the proximal policy's moving average; 0 until it is first set.
@@ -143,7 +145,7 @@ class PolicyState:
     @property
     def normalizer(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean that is taken from observations, and the factor that then scales them."""
-        moments = self.observations
+        moments = pooled_moments(self.observations, self.pooled)
         scale = 1 / moments.deviation if moments.weight else 1
         if self.unit_free:
             scale = unit_free_scale(moments)

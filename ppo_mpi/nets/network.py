@@ -94,6 +94,10 @@ class ModelSpec:
             torsos["value_trunk"] = self._torso(observation, hidden)
         return torsos
 
+    @property
+    def convolved_spans(self) -> list[tuple[int, int]]:
+        return [image.span for image in self._torso(self.codecs.observation, ()).convolved]
+
     def _torso(self, reads: ObservationCodec, hidden: tuple[int, ...]) -> Torso:
         config, convolved = self.config, []
         for start, image in reads.flat_images.items() if config.encoder == "small" else ():

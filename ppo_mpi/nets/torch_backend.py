@@ -140,8 +140,8 @@ class Autograd(Generic[M]):
         self.flat = FlatWeights(owners, device)
         self.trained, self._edits = self.flat.trained, ModelEdits(module, self.flat)
         self.loss = Loss(config, module.as_user_sees, self.trained.values())
-        self._gradient = torch.zeros_like(self.flat.vectors["weights"])
-        self.size = len(self._gradient)
+        self.size = len(self.flat.vectors["weights"])
+        self._gradient: Tensor | None = None
         self._adam_step = adam_for(device)
         self.optimizer: UserOptimizer | Soap | None = None
         if config.has_own_optimizer:
@@ -209,7 +209,7 @@ class Autograd(Generic[M]):
         return [self.gradient(rows, plan, out[: self.size], key) for rows, out, key in each]
 
     def apply(self, total: Vector, count: Number, update: Update) -> Number:
-        gradient = self._gradient.copy_(torch.as_tensor(total))
+        gradient = self._to_overwrite(torch.as_tensor(total))
         norm: Number = torch.linalg.vector_norm(gradient)
         # Torch's own Adam kernel can skip a step without the host's knowing.
         if gradient.is_cpu or self.optimizer or self._adam_step is plain_step:
@@ -262,10 +262,14 @@ class Autograd(Generic[M]):
                 generators.reseed(seed)
             yield
 
+    def _to_overwrite(self, total: Tensor) -> Tensor:
+        if self._gradient is None:
+            self._gradient = torch.empty_like(self.flat.vectors["weights"])
+        return self._gradient.copy_(total)
+
     def _refit(self, places: Places | None) -> None:
         if places is not None:
-            self._gradient = torch.zeros_like(self.flat.vectors["weights"])
-            self.size = len(self._gradient)
+            self.size, self._gradient = len(self.flat.vectors["weights"]), None
             if isinstance(self.optimizer, Soap):
                 self.optimizer.refit(self.flat.layout, list(places.values()))
             elif self.optimizer:

@@ -27,7 +27,7 @@ class ShardSum(Protocol):
         """[this rank's shards, length], to fill before `total`."""
 
     def total(self) -> Any:
-        """The sum over all shards, valid until the next call. The rows keep their contents."""
+        """The sum over all shards, valid until the rows are filled again. It may be a lone row."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,9 +88,10 @@ def shard_sum(world: World, shards: int, length: int, ordered: bool = True) -> H
 def native_sum(world: World, shards: int, length: int) -> HostSum:
     """A rank's own shards by the tree, and the ranks by the library's Allreduce, in its order."""
     own = range(len(world.shards_of(shards)))
-    rows, total = np.zeros((len(own), length), np.float32), np.zeros(length, np.float32)
+    rows = np.zeros((len(own), length), np.float32)
+    total = np.zeros(length, np.float32) if shards > 1 else rows[0]
     spare, steps = spare_rows(len(own), min(length, PIECE)), Steps()
-    for piece in _pieces(length, PIECE):
+    for piece in _pieces(length, PIECE) if shards > 1 else ():
         known = dict(zip(leaves(own), rows[:, piece], strict=True))
         steps += additions(own, known, total[piece], spare)
     return HostSum(

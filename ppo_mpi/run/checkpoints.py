@@ -3,16 +3,16 @@
 import hashlib
 import itertools
 import json
-import math
 import shutil
 import uuid
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import safe_open
 
+from ppo_mpi.base.bundles import Layout, file_content, layout_of
 from ppo_mpi.base.encoding import Arrays, decode, encode
 from ppo_mpi.base.files import (
     CHECKPOINTS,
@@ -27,8 +27,6 @@ from ppo_mpi.base.messages import log
 from ppo_mpi.errors import UsageError
 
 _STATE, _ARRAYS, _PARTIAL = "state.json", "arrays.safetensors", ".partial"
-# Each array's type and shape, by name.
-Layout = dict[str, tuple[str, tuple[int, ...]]]
 
 
 class Outline(NamedTuple):
@@ -64,7 +62,7 @@ def split_shards(shards: range, states: list[Any]) -> tuple[Outline, Arrays]:
         own: Arrays = {}
         trees.append(encode(state, own, f"{shard}."))
         arrays |= own
-    return Outline(trees, _layout_of(arrays)), arrays
+    return Outline(trees, layout_of(arrays)), arrays
 
 
 def list_checkpoints(run: Path) -> list[Path]:
@@ -82,14 +80,14 @@ def write_checkpoint(
     """
     arrays: Arrays = {}
     tree = encode(state, arrays) | {"shards": [t for outline in outlines for t in outline.trees]}
-    layout = _layout_of(arrays) | {k: v for outline in outlines for k, v in outline.layout.items()}
+    layout = layout_of(arrays) | {k: v for outline in outlines for k, v in outline.layout.items()}
     partial, digest = run / CHECKPOINTS / f"{_PARTIAL}-{uuid.uuid4().hex}", hashlib.sha256()
     try:
         with writing(partial.parent):
             partial.parent.mkdir(exist_ok=True)
             partial.mkdir()
             with (partial / _ARRAYS).open("wb") as file:
-                for piece in _file_content(layout, itertools.chain([arrays], parts)):
+                for piece in file_content(layout, itertools.chain([arrays], parts)):
                     file.write(piece)
                     digest.update(piece)
                     del piece  # it keeps its part alive
@@ -156,33 +154,6 @@ def _take_place(partial: Path) -> Path:
     partial.rename(path)
     sync_path(folder)
     return path
-
-
-def _layout_of(arrays: Arrays) -> Layout:
-    return {name: (array.dtype.name, array.shape) for name, array in arrays.items()}
-
-
-def _file_content(layout: Layout, parts: Iterable[Arrays]) -> Iterator[bytes | memoryview]:
-    """A safetensors file's bytes. `parts` bring the arrays of `layout`, in its order.
-
-    The library writes only what it is given at once, and no process need hold all of these.
-    """
-    entries, end = {}, 0
-    for name, (type_name, shape) in layout.items():
-        dtype = np.dtype(type_name)
-        start, end = end, end + dtype.itemsize * math.prod(shape)
-        code = "BOOL" if dtype.kind == "b" else f"{dtype.kind.upper()}{8 * dtype.itemsize}"
-        entries[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
-    header = json.dumps(entries, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
-    yield len(header).to_bytes(8, "little") + header
-    for part in parts:
-        yield from map(_bytes_of, part.values())
-        del part  # before the next one arrives
-
-
-def _bytes_of(array: np.ndarray) -> memoryview:
-    return np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view("u1").data
 
 
 def _checksum(tree: Any, digest_of_arrays: Any) -> str:

@@ -119,7 +119,10 @@ class ActorCriticTask:
                 check_rows_apart(backend.module)  # type: ignore[arg-type]
             normalised = backend if config.normalize_obs else None
             modules = UserModules.of(config, own)
-            self.policies[name] = PolicyState(backend, normalised, modules, config.unit_free)
+            pooled = self._specs[name].convolved_spans
+            self.policies[name] = PolicyState(
+                backend, normalised, modules, config.unit_free, pooled
+            )
             self._hooks[name] = RolloutHooks(config, state, self.policies[name])
         ranks, each = self._world.host_size, self._footprints.values()
         # The estimate counts these too. Games are made later, by the first rollout.
@@ -152,6 +155,7 @@ def spaces_of(policies: list[Codecs], has_agents: bool) -> Spaces:
     return Spaces(
         features=max(codecs.observation.features for codecs in policies),
         has_images=any(codecs.observation.images for codecs in policies),
+        has_flat_images=any(codecs.observation.flat_images for codecs in policies),
         has_whole_numbers=any(
             leaf.space.dtype.kind != "f" for own in policies for leaf in own.observation.vectors
         ),

@@ -137,6 +137,22 @@ def test_so_it_may_where_ranks_share_out_the_sum(comm, shared_path, hosts, monke
     assert_same_on_one_rank(comm, shared_path, train)
 
 
+@pytest.mark.mpi(min_size=3, max_size=3)
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_ranks_divide_the_products_of_soap_for_any_shape(comm, shared_path, hosts, monkeypatch):
+    from tests.support.hosts import spread
+
+    # The heads have fewer rows than there are ranks, and a side of 390 is not rotated.
+    monkeypatch.setattr("ppo_mpi.kernels.soap._LEAST_SHARED_WORK", 0)
+    options = {"optimizer": "soap", "hidden": (390, 11), "algo": "ppg", "phase_iterations": 2}
+
+    def train(out, comm):
+        own = spread(comm, comm.rank * hosts // 3)
+        tiny(out, comm=own, **options).fit(nothing if comm.rank == 1 else None)
+
+    assert_same_on_one_rank(comm, shared_path, train)
+
+
 # Its first epoch takes many times the timeout, and nothing in it asks whether to stop.
 LONG_EPOCH = """
 import pathlib
@@ -167,7 +183,10 @@ def test_a_long_epoch_is_not_stuck_and_a_second_interrupt_ends_it():
 
 
 def test_a_rank_that_freezes_in_an_epoch_is_named_and_the_waiting_one_is_not():
-    with started("-c", LONG_EPOCH, ranks=2) as job:
+    # It is then nearly always within SOAP's products.
+    with started(
+        "-c", LONG_EPOCH.replace("timeout=", "optimizer='soap', timeout="), ranks=2
+    ) as job:
         wait_until(Path("begun").exists)
         os.kill(max(ranks_of(job)), signal.SIGSTOP)
         errors = job.communicate(timeout=60)[1]

@@ -101,6 +101,10 @@ class TextBackend(Autograd[TextPolicy]):
         trained = ((k, p) for k, p in self.module.named_parameters() if k in self.trained)
         return {name: parameter.detach().cpu().numpy() for name, parameter in trained}
 
+    def _to_overwrite(self, total: Tensor) -> Tensor:
+        """The sum itself: a copy would take a model's memory."""
+        return total if total.device == self.device else super()._to_overwrite(total)
+
     def _micro_batches(self, rows: Tree) -> list[Tree]:
         if "group" in rows:  # a shuffled share has them apart, and each part would read the prompt
             order = rows["group"].argsort(stable=True)

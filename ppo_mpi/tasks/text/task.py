@@ -219,8 +219,8 @@ class TextTask:
 
     def _check_weights_fit(self, weights: int) -> None:
         config, world = self.config, self._world
-        # The model and its reference, two gradients and a spare, Adam's moments, and the sums.
-        copies = 8 + config.has_reference + config.shards / world.size + config.staleness
+        # The model and its reference, a gradient and two spares, Adam's moments, and the sums.
+        copies = 7 + config.has_reference + config.shards / world.size + config.staleness
         copies = 1 if config.lora_rank else copies + bool(config.eval_every)
         check_fits(
             f"lm={config.lm!r} ({weights:,} weights, on {world.host_size} ranks)",
