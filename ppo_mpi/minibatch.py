@@ -3,9 +3,11 @@
 import math
 import operator
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, reduce
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,50 +65,57 @@ def exact_shares(counts: Sequence[int], batch_size: int) -> np.ndarray:
 Entry = tuple[int, float, Mapping[str, float]]
 # What a step returns: an entry for each of this rank's shards, and whether to halt the epoch.
 StepResult = tuple[Sequence[Entry], bool]
-_NOTHING = 0.0, 0.0
+
+
+# The fields of Totals. A plain tuple is made and sent several times as fast.
+Tally = tuple[list[int], float, tuple[str, ...], list[float]]
+_NO_TALLY: Tally = [], 0.0, (), []
 
 
 class Totals(NamedTuple):
-    """Of an epoch, in one shard or in all."""
+    """Of an epoch."""
 
     # Rows of each minibatch that reached the loss, measured from the tensors.
     sizes: list[int]
     weight: float
-    # Each name's sum, with the weight of the minibatches that reported it.
-    sums: dict[str, tuple[float, float]]
+    names: tuple[str, ...]
+    # Each name's sum; and then for each, the weight of the minibatches that reported it.
+    sums: list[float]
 
     def means(self) -> dict[str, float]:
         """Sums over sums of weights: never a mean of means."""
-        return {name: value / weight for name, (value, weight) in self.sums.items() if weight}
+        return {name: value / weight for name, value, weight in _by_name(self) if weight}
 
 
-_NO_TOTALS = Totals([], 0.0, {})
+def _by_name(tally: Tally) -> Iterator[tuple[str, float, float]]:
+    names, sums = tally[2:]
+    return zip(names, sums, sums[len(names) :], strict=False)
 
 
-def _totals_of(entries: Sequence[Entry], start: Totals = _NO_TOTALS) -> Totals:
-    sizes, whole, totals = list(start.sizes), start.weight, dict(start.sums)
-    for rows, weight, sums in entries:
-        sizes.append(rows)
-        whole += weight
-        for name, value in sums.items():
-            before, reported = totals.get(name, _NOTHING)
-            totals[name] = before + value, reported + weight
-    return Totals(sizes, whole, totals)
+def _added_by_name(
+    figures: Iterable[tuple[str, float, float]],
+) -> tuple[tuple[str, ...], list[float]]:
+    values, weights = defaultdict[str, float](float), defaultdict[str, float](float)
+    for name, value, weight in figures:
+        values[name] += value
+        weights[name] += weight
+    return tuple(values), [*values.values(), *weights.values()]
 
 
-def _merged_totals(pair: list[Any]) -> Any:
-    """Of plain tuples, which are made and sent several times as fast as Totals."""
-    (sizes, weight, sums), (more_sizes, more_weight, more_sums) = pair
-    merged = dict(sums)
-    for name, (value, reported) in more_sums.items():
-        before = merged.get(name, _NOTHING)
-        merged[name] = before[0] + value, before[1] + reported
-    return list(map(operator.add, sizes, more_sizes)), weight + more_weight, merged
+def _tally_of(entries: Sequence[Entry], start: Tally = _NO_TALLY) -> Tally:
+    figures = ((name, value, weight) for _, weight, sums in entries for name, value in sums.items())
+    whole = reduce(operator.add, (weight for _, weight, _ in entries), start[1])
+    sizes = start[0] + [rows for rows, _, _ in entries]
+    return sizes, whole, *_added_by_name(chain(_by_name(start), figures))
 
 
-def _over_shards(own: Sequence[Totals], world: World, shards: int) -> Totals:
-    """The ranks allgather the loss dicts; in a large job they are merged on the way."""
-    return Totals(*world.reduce_shards([tuple(totals) for totals in own], shards, _merged_totals))
+def _merged_tallies(pair: list[Tally]) -> Tally:
+    (sizes, weight, names, sums), (more_sizes, more_weight, more_names, more_sums) = pair
+    if names == more_names:
+        sums = list(map(operator.add, sums, more_sums))
+    else:
+        names, sums = _added_by_name(chain(*map(_by_name, pair)))
+    return list(map(operator.add, sizes, more_sizes)), weight + more_weight, names, sums
 
 
 # Below this size, handing a minibatch to a thread costs more than gathering it.
@@ -230,18 +239,18 @@ def run_epoch(
     generators: Sequence[Minibatches],
     world: World,
     shards: int,
-    begun: Sequence[Totals] = (),
+    begun: Sequence[Tally] = (),
 ) -> Totals:
     """Call `step` on each minibatch: a share from the `minibatch_gen` of each of the rank's shards.
 
     Every shard must yield equally many shares, and `step` must halt on all ranks or none. `begun`
     has each shard's totals of the minibatches that compiled code has taken; `step` gets the rest.
     """
-    own, steps = list(begun) or [_NO_TOTALS] * len(generators), []
+    own, steps = list(begun) or [_NO_TALLY] * len(generators), []
     if step:
         try:
             for generator, taken in zip(generators, own, strict=True):
-                generator.skipped = len(taken.sizes)
+                generator.skipped = len(taken[0])
             for shares in zip(*generators, strict=True):
                 entries, halted = step(shares)
                 steps.append(entries)
@@ -250,8 +259,9 @@ def run_epoch(
         finally:
             for generator in generators:
                 generator.close()
-        own = [_totals_of([each[n] for each in steps], start) for n, start in enumerate(own)]
-    return _over_shards(own, world, shards)
+        own = [_tally_of([each[n] for each in steps], start) for n, start in enumerate(own)]
+    # The ranks allgather the loss dicts; in a large job they are merged on the way.
+    return Totals(*world.reduce_shards(own, shards, _merged_tallies))
 
 
 def minibatch_optimize(
@@ -376,7 +386,7 @@ def _means_of(dicts: Iterable[Mapping[str, Any]], world: World) -> dict[str, flo
         (1, 1, {name: _mean(value) for name, value in figures.items()})
         for figures in ([dicts] if isinstance(dicts, Mapping) else dicts)
     ]
-    return _over_shards([_totals_of(entries)], world, world.size).means()
+    return Totals(*world.reduce_shards([_tally_of(entries)], world.size, _merged_tallies)).means()
 
 
 def _gatherer(data: Any, device: Any) -> Callable[[np.ndarray], Any]:

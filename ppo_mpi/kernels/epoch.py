@@ -165,7 +165,7 @@ class CompiledEpochs:
         kl_base, _, _, ewma_weight = self._reals[_KL_BASE:_BUFFERS].tolist()
         return Taken(self._results[first : self._told], kl_base, ewma_weight)
 
-    def end(self) -> tuple[Sequence[str], np.ndarray]:
+    def end(self) -> tuple[tuple[str, ...], np.ndarray]:
         self._arrays.clear()
         return self._learning.figures, self._figures[: self._told]
 

@@ -47,9 +47,9 @@ class Sharing:
         if not spans or spans[-1].stop > _MOST_SHARED_FLOATS:
             return
         memory = meeting.shared.allocate(4 * spans[-1].stop).view(np.float32)
-        for (key, shape), span in zip(wanted.items(), spans, strict=True):
+        for (key, sizes), span in zip(wanted.items(), spans, strict=True):
             home: Any = self.products if isinstance(key, int) else self.bases
-            home[key] = memory[span].reshape(shape)
+            home[key] = memory[span].reshape(sizes)
 
     def own_rows(self, rows: int) -> slice:
         rank, ranks = self.meeting.rank, self.meeting.ranks

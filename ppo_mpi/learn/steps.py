@@ -23,6 +23,7 @@ from ppo_mpi.minibatch import (
     Entry,
     Minibatches,
     StepResult,
+    Tally,
     Totals,
     exact_shares,
     minibatch_gen,
@@ -157,7 +158,7 @@ class Stepper:
 
     def _run_compiled(
         self, epochs: Epochs, generators: list[Minibatches], sizes: np.ndarray
-    ) -> list[Totals]:
+    ) -> list[Tally]:
         """Up to the first step that is out of the ordinary. Returns each shard's totals."""
         state, plan, policy = self._context.state, self._context.plan, self.policy
         is_first = self._watches_kl and self._starts_apart and self._first_kl[0] != state.iteration
@@ -191,7 +192,7 @@ class Stepper:
         # In the order of the steps, as `run_epoch` adds them.
         sums = losses.cumsum(axis=0, dtype=np.float64)[-1].tolist()
         return [
-            Totals(shares, own[-1], {k: (v, own[-1]) for k, v in zip(names, own, strict=False)})
+            (shares, own[-1], names, own[: len(names)] + own[-1:] * len(names))
             for shares, own in zip(sizes[:, : len(losses)].tolist(), sums, strict=True)
         ]
 

@@ -206,7 +206,7 @@ class Epochs(Protocol):
     def taken(self) -> Taken:
         """To be called after each `take`, even one that was interrupted."""
 
-    def end(self) -> tuple[Sequence[str], np.ndarray]:
+    def end(self) -> tuple[tuple[str, ...], np.ndarray]:
         """Names, and for each step taken and each shard those sums; the weight comes last."""
 
 

@@ -70,7 +70,7 @@ class ImageLeaf:
         columns = start + np.arange(math.prod(self.shape)).reshape(1, *self.space.shape)
         columns = columns.transpose(self.axes).reshape(self.shape)
         sides = tuple(min(_PATCH_SIDE, side) for side in self.shape[:2])
-        squares = sliding_window_view(columns, sides, (0, 1))  # type: ignore[call-overload]
+        squares = sliding_window_view(columns, sides, (0, 1))
         return squares.reshape(-1, squares[0, 0].size)
 
 

@@ -162,6 +162,9 @@ class World:
     def reduce_shards(self, items: list[T], shards: int, merge: Callable[[list[T]], T]) -> T:
         """An item from each of this rank's shards in; all shards', merged by the tree, out."""
         root, own = range(shards), self.shards_of(shards)
+        if self.size == 1:
+            self.pulse.beats += 1
+            return _paired(list(items), _pairings(root, ()), merge)
         nodes = subtrees(root, own)
         sums = [
             _paired(
