@@ -3,7 +3,7 @@ Zoo's tuned settings.
 
 Both have a budget of a million steps and one thread. Every 20,480 steps the clock stops, and the
 most likely actions play 5 episodes. Results are kept beside this file, and only missing ones are
-trained. One seed of Stable-Baselines3 takes about half an hour.
+trained: delete a trainer's rows after it changes. One seed of Stable-Baselines3 takes about half an hour.
 """
 
 import argparse
@@ -15,8 +15,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-
-import gymnasium as gym
 
 from ppo_mpi.parallel.process import start_without_thread_pools
 from ppo_mpi.run.provenance import cpu_type
@@ -30,6 +28,8 @@ class Judge:
     """Its clock runs from when it is made, so it counts a trainer's set-up."""
 
     def __init__(self) -> None:
+        import gymnasium as gym
+
         self._env, self._origin, self._looks = gym.make(ENV), time.process_time(), 0
         self.row: dict[str, Any] = {"reached": False, "score": -math.inf}
 
@@ -125,10 +125,14 @@ def report() -> None:
             outcome = "reached" if row["reached"] else f"at best {row['score']:,}"
             figures = f"{row['env_steps']:,} steps and {row['cpu_seconds']:,} s"
             print(f"{name}, seed {row['seed']}: {outcome} after {figures}")
-        medians[name] = statistics.median(row["cpu_seconds"] for row in rows)
+        # Falling short must not flatter us: it counts as never for us, and as on time for the peer.
+        times = (
+            row["cpu_seconds"] if row["reached"] or name == "SB3" else math.inf for row in rows
+        )
+        medians[name] = statistics.median(times)
     if len(medians) == 2:
         print(f"Ratio of the medians: {medians['SB3'] / medians['ppo_mpi']:.0f}.", end=" ")
-        print("A run that fell short counts with the time that it had.")
+        print("Each has its default environment: ours is compiled, and SB3's is Python's.")
 
 
 if __name__ == "__main__":

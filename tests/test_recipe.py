@@ -68,27 +68,50 @@ def test_textbook_has_the_defaults_of_the_table():
 @pytest.mark.parametrize(
     ("side", "given", "chosen"),
     [
-        (10, {}, ("fused", "soap", "small")),
-        (10, {"normalize_obs": False}, ("fused", "soap", "small")),
-        (32, {}, ("torch", "adam", "auto")),
+        (10, {}, ("fused", "soap", True)),
+        (10, {"encoder": "auto"}, ("fused", "soap", True)),
+        (10, {"encoder": "impala"}, ("torch", "adam", False)),
+        (32, {"encoder": "small"}, ("fused", "adam", True)),
+        (10, {"normalize_obs": False}, ("fused", "soap", True)),
+        (32, {}, ("torch", "adam", False)),
     ],
 )
 def test_a_small_image_gets_the_small_encoder_and_the_kernels(side, given, chosen):
     trainer = short("run", partial(Screen, side), total_steps=64, **given)
     trainer.fit()
-    assert (summary("run")["backend"], trainer.optimizer, trainer.encoder) == chosen
+    is_small = "trunk.encoder.convolutions.0.weight" in load_file("run/policy.safetensors")
+    assert (summary("run")["backend"], trainer.optimizer, is_small) == chosen
     assert load_policy("run").predict(Screen(side).reset()[0]) in (0, 1)
     assert short("again", partial(Screen, side), total_steps=64, warm_start="run").fit()[
         "env_steps"
     ]
 
 
-def test_the_small_encoders_image_is_standardised_as_a_whole():
-    short("run", partial(Screen, 10), total_steps=256).fit()
+def test_a_small_image_is_standardised_channel_by_channel():
+    def dimmed():
+        env, factors = Screen(10), np.float32([1, 0.01, 100])
+        space = spaces.Box(0, 25500, (10, 10, 3))
+        return wrappers.TransformObservation(env, lambda pixels: pixels * factors, space)
+
+    short("run", dimmed, total_steps=256).fit()
     tensors = load_file("run/policy.safetensors")
+    mean, scale = (np.unique(tensors[k].reshape(-1, 3), axis=0) for k in ("obs_mean", "obs_scale"))
     # Of whole numbers drawn evenly from 0 to 255.
-    assert np.unique(tensors["obs_mean"]) == pytest.approx([127.5], abs=1)
-    assert np.unique(1 / tensors["obs_scale"]) == pytest.approx([73.9], abs=1)
+    np.testing.assert_allclose(mean, [[127.5, 1.275, 12750]], rtol=0.02)
+    np.testing.assert_allclose(1 / scale, [[73.9, 0.739, 7390]], rtol=0.02)
+
+
+def test_a_small_image_beside_a_large_one_keeps_its_own_encoder():
+    def both():
+        env = Screen(32)
+        space = spaces.Dict(far=env.observation_space, near=Screen(8).observation_space)
+        return wrappers.TransformObservation(env, lambda x: {"far": x, "near": x[:8, :8]}, space)
+
+    (trainer := short("run", both, total_steps=64, normalize_obs=False)).fit()
+    encoder = trainer.model.trunk.encoder
+    assert [layer.scale for layer in encoder.convolutions] == [1 / 255]
+    assert encoder.image0[0].in_channels == 3
+    assert load_policy("run").predict(both().reset()[0]) in (0, 1)
 
 
 @pytest.mark.parametrize(
@@ -114,11 +137,16 @@ def test_the_growing_horizon_is_followed_resumed_and_can_be_held(monkeypatch):
     gammas = [0.99] * 4 + [0.9914, 0.9928, 0.9942, 0.9956, 0.997, 0.997]
     assert [row["gamma"] for row in rows("whole", "metrics")] == pytest.approx(gammas)
     body("parts").fit(then_stop(lambda *_: None, 9))
-    Trainer(resume="parts").fit()
+    Trainer(resume="parts", config="parts/config.toml").fit()
     assert_same_run("whole", "parts")
     (held := body("held")).gamma = 0.99
     held.fit()
-    assert {row["gamma"] for row in rows("held", "metrics")} == {0.99}
+    body("resumed").fit(then_stop(lambda *_: None, 1))
+    Trainer(resume="resumed", gamma=0.99).fit()
+    for run in "held", "resumed":
+        assert {row["gamma"] for row in rows(run, "metrics")} == {0.99}
+    copy = Trainer(config="whole/config.toml", gamma=0.95, out="copy")
+    assert (copy.gamma, copy.schedule) == (0.95, {})
 
 
 def test_what_follows_from_the_spaces_is_logged_and_gives_way_to_what_is_asked():

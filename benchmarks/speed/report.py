@@ -53,7 +53,12 @@ def markdown(results: Results) -> str:
         _table(
             [
                 *("Workload", "Run", "Setting", "Env steps/s", "Range"),
-                *("Gradient steps an iteration", "Start-up (s)", "Whole (s)", "Peak RAM (GB)"),
+                *(
+                    "Gradient steps an iteration",
+                    "Start-up (s)",
+                    "Whole (s)",
+                    "Largest process (GB)",
+                ),
             ],
             [_run_row(run, ms) for run, ms in measured],
         ),

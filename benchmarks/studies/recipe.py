@@ -185,13 +185,13 @@ def report(results: Results) -> None:
     header = "Task", "Steps", "Recipe", "Worst seed", *BASELINES, "To match", "Published"
     figures.print_table(header, rows)
     figures.save(figure, "scores")
-    for changes in PARTS, CONDITIONS:
+    for changes, figure_of in (PARTS, mean_of_curve), (PARTS, cell), (CONDITIONS, mean_of_curve):
         changed = [name for name in TASKS if any(results[name, arm] for arm in changes)]
         arms = "recipe", *changes
         rows = [
             [
                 name + " *" * TASKS[name].is_seen,
-                *(mean_of_curve(results[name, arm]) for arm in arms),
+                *(figure_of(results[name, arm]) for arm in arms),
             ]
             for name in changed
         ]

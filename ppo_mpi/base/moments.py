@@ -1,7 +1,6 @@
 """Counts, means and variances that merge exactly, however unevenly the data is spread."""
 
 from collections.abc import Iterable, Sequence
-from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,13 +77,13 @@ def decayed_moments(old: Moments, new: Moments, decay: float) -> Moments:
     return merge_moments([old._replace(weight=old.weight * decay), new])
 
 
-def pooled_moments(moments: Moments, spans: Sequence[tuple[int, int]]) -> Moments:
-    """Each feature in a span gets the moments of all that span's values together."""
-    if not (spans and moments.weight):
+def pooled_moments(moments: Moments, groups: Sequence[np.ndarray]) -> Moments:
+    """Each feature in a column of one of `groups` gets the moments of that whole column."""
+    if not (groups and moments.weight):
         return moments
     mean, variance = moments.mean.copy(), moments.variance.copy()
-    for at in starmap(slice, spans):
-        mean[at], variance[at] = mean[at].mean(), variance[at].mean() + mean[at].var()
+    for at in groups:
+        mean[at], variance[at] = mean[at].mean(0), variance[at].mean(0) + mean[at].var(0)
     return Moments(moments.weight, mean, variance)
 
 

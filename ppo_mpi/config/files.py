@@ -75,6 +75,9 @@ def read_given(keywords: dict[str, Any]) -> dict[str, Any]:
 
 def _laid_over(file: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """A flag that overrules a line of the file also releases the lines that depend on that."""
+    if curves := file.get("schedule"):
+        fixed = {name for name in curves.keys() & flags.keys() if OPTIONS[name].kind == "float"}
+        file = file | {"schedule": {k: curve for k, curve in curves.items() if k not in fixed}}
     now, before = (Config(**each).inert_options() for each in (file | flags, flags | file))
     released = now.keys() - before.keys() | {*flags.get("schedule", ())}
     if "allow_unused" not in file and len(file) > _MOST_TYPED:

@@ -12,6 +12,8 @@ from ppo_mpi.config.options import Config
 from ppo_mpi.config.schedule import batch_sizes_passed, points_of
 from ppo_mpi.config.values import read_value
 
+# In values.
+SMALL_IMAGE = 2048
 _FIXED: dict[str, Any] = {
     "batch_size": 256,
     "optimizer": "soap",
@@ -32,8 +34,7 @@ _FIXED: dict[str, Any] = {
     "stagger": 1000,
     "novelty": 0.03,
     "bound_coef": 0.2,
-    "flat_images": 2048,
-    "encoder": "auto",
+    "flat_images": SMALL_IMAGE,
 }
 # Only a run's own config.toml names all of these.
 _OF_A_STORED_RUN = {"shards", "keep_checkpoints", "reduce", "precision", "threads", "tensorboard"}
@@ -62,9 +63,8 @@ _FEATURES_OF_A_BODY, _LONG_RUN = 10, 750_000
 class Spaces(NamedTuple):
     """What the recipe reads of a task, over all of its policies."""
 
-    features: int
-    has_images: bool
-    has_flat_images: bool
+    features: int  # beside the images
+    has_images: bool  # but for small ones on the kernels
     has_whole_numbers: bool  # among the vectors, as indices or one-hot
     has_continuous_actions: bool
     has_agents: bool
@@ -94,7 +94,7 @@ def recipe(given: Mapping[str, Any]) -> dict[str, Any]:
         options["novelty"] = 0.0
     # A user's code gets images as images.
     has_code = asked.model or asked.has_rollout_hook or asked.has_loss_hook
-    if has_code or asked.small_images or "encoder" in given:
+    if has_code or asked.small_images or asked.is_set("encoder"):
         options["flat_images"] = 0
     return {name: value for name, value in options.items() if name not in given}
 
@@ -114,8 +114,6 @@ def fitted_to(spaces: Spaces, config: Config, chosen: Mapping[str, Any]) -> dict
             # A short horizon learns sooner, but in the end it prefers haste to staying upright.
             curve = {0: config.gamma, round(0.3 * budget): config.gamma, round(0.8 * budget): 0.997}
             options["schedule"] = read_value("schedule", {"gamma": curve})
-    if spaces.has_flat_images and not spaces.has_images:
-        options["encoder"] = "small"
     if config.recurrent:
         options.pop("gae_lambda", None)
     if spaces.has_agents:

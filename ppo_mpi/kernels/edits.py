@@ -22,7 +22,7 @@ DIGESTS = {
     "learn.losses": "a3832a2f77a7",
     "nets.distributions": "f0b204eddc7e",
     "nets.actor_critic": "407f7e0c44c3",
-    "nets.layers": "e5db2ce573ec",
+    "nets.layers": "b6ffb80c445a",
     "nets.soap": "748c2e30f14e",
 }
 _MODULES = [f"ppo_mpi.{name}" for name in DIGESTS]

@@ -1,8 +1,9 @@
 """The step of `nets/soap.py`, restated in kernels. They work on that optimiser's own state."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,8 +18,9 @@ from ppo_mpi.kernels.tape import Buffer, Matrix, Tape, aligned_rows, cache_frien
 from ppo_mpi.nets import soap
 from ppo_mpi.nets.soap import DECAY, LARGEST_STEP, SAMPLE_DECAY, Sides, Soap
 
-# Multiply-adds from which a product pays for a wait; and 8 MiB, as a container may have only 64.
+# Multiply-adds from which a product pays for a wait; and 8 MiB a policy, of a container's 64.
 _LEAST_SHARED_WORK, _MOST_SHARED_FLOATS = 2**17, 2**21
+K = TypeVar("K")
 _moves_at, _samples_at = inlined(soap.moves_at), inlined(soap.samples_at)
 
 
@@ -30,26 +32,28 @@ class Sharing:
 
     def __init__(self, meeting: Meeting, optimizer: Soap) -> None:
         """Collective."""
-        assert meeting.shared
         self.meeting = meeting
         # By a tensor's position: for the way into the bases, and for the way back.
         self.products: dict[int, np.ndarray] = {}
         # By its position and side.
         self.bases: dict[tuple[int, int], np.ndarray] = {}
-        wanted: dict[Any, tuple[int, ...]] = {}
-        for at, span, rows in optimizer.matrices:
-            shape = rows, (span.stop - span.start) // rows
-            rotated = {side: n for side, n in enumerate(shape) if soap.is_rotated(n)}
-            wanted |= {(at, side): (n, n) for side, n in rotated.items()}
-            if math.prod(shape) * sum(rotated.values()) >= _LEAST_SHARED_WORK:
-                wanted[at] = 2, *shape
-        spans = spans_of(map(math.prod, wanted.values()))
-        if not spans or spans[-1].stop > _MOST_SHARED_FLOATS:
-            return
-        memory = meeting.shared.allocate(4 * spans[-1].stop).view(np.float32)
-        for (key, sizes), span in zip(wanted.items(), spans, strict=True):
-            home: Any = self.products if isinstance(key, int) else self.bases
-            home[key] = memory[span].reshape(sizes)
+        shapes = {at: (n, (span.stop - span.start) // n) for at, span, n in optimizer.matrices}
+        lengths = {(at, side): n for at in shapes for side, n in enumerate(shapes[at])}
+        bases = {key: (n, n) for key, n in lengths.items() if soap.is_rotated(n)}
+        products = {
+            at: (2, *shape)
+            for at, shape in shapes.items()
+            if math.prod(shape) * sum(filter(soap.is_rotated, shape)) >= _LEAST_SHARED_WORK
+        }
+        if 0 < sum(map(math.prod, [*bases.values(), *products.values()])) <= _MOST_SHARED_FLOATS:
+            self.bases, self.products = self._shared(bases), self._shared(products)
+
+    def _shared(self, shapes: Mapping[K, tuple[int, ...]]) -> dict[K, np.ndarray]:
+        assert self.meeting.shared
+        sizes = list(map(math.prod, shapes.values()))
+        memory = self.meeting.shared.allocate(4 * sum(sizes)).view(np.float32)
+        each = zip(shapes.items(), spans_of(sizes), strict=True)
+        return {key: memory[span].reshape(shape) for (key, shape), span in each}
 
     def own_rows(self, rows: int) -> slice:
         rank, ranks = self.meeting.rank, self.meeting.ranks

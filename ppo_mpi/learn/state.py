@@ -123,8 +123,8 @@ class PolicyState:
     normalized: Actor | None = None
     user_modules: UserModules = field(default_factory=UserModules)
     unit_free: bool = False
-    # Spans of features that are standardised as one, so that a convolution sees an image.
-    pooled: Sequence[tuple[int, int]] = ()
+    # Features that are standardised together, as `pooled_moments` takes them.
+    pooled: Sequence[np.ndarray] = ()
     adam_steps: dict[str, int] = field(default_factory=dict)
     skipped_in_a_row: int = 0
     # The total weight in the proximal policy's moving average; 0 until it is first set.

@@ -20,7 +20,6 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
-from numpy.lib.stride_tricks import sliding_window_view
 
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
@@ -32,7 +31,6 @@ MASK_KEY = "action_mask"
 CENTRAL_KEY, OWN_KEY = "central_state", "own_observation"
 _MIN_IMAGE_SIDE, _MAX_IMAGE_CHANNELS = 8, 32
 _MAX_FEATURES = 2**24
-_PATCH_SIDE = 3
 _MAX_CHOICES = 2**20
 # Wider bounds stand for "unbounded", and scaling to them would make every action huge.
 _MAX_SCALED_WIDTH = 1e6
@@ -65,13 +63,14 @@ class ImageLeaf:
         high = float(self.space.high.max())
         return 1 / high if 0 < high < 2**16 else 1.0
 
-    def patches(self, start: int) -> np.ndarray:
-        """[patches, their values]: the columns of each square, if it lies flat from `start`."""
-        columns = start + np.arange(math.prod(self.shape)).reshape(1, *self.space.shape)
-        columns = columns.transpose(self.axes).reshape(self.shape)
-        sides = tuple(min(_PATCH_SIDE, side) for side in self.shape[:2])
-        squares = sliding_window_view(columns, sides, (0, 1))
-        return squares.reshape(-1, squares[0, 0].size)
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def columns(self, start: int) -> np.ndarray:
+        """[height, width, channels]: where each value is, if the image lies flat from `start`."""
+        columns = start + np.arange(self.size).reshape(1, *self.space.shape)
+        return columns.transpose(self.axes).reshape(self.shape)
 
 
 class ObservationCodec:
@@ -177,8 +176,12 @@ class ObservationCodec:
         return path_name("observation", next(i.path for i in self.images if i.key == key))
 
     @property
+    def has_images(self) -> bool:
+        return bool(self.images or self.flat_images)
+
+    @property
     def has_grids(self) -> bool:
-        return self._grids and bool(self.images)
+        return self._grids and self.has_images
 
     @property
     def row_bytes(self) -> int:
@@ -190,7 +193,7 @@ class ObservationCodec:
             sides = [leaf.shape[axis - 1] for axis in axes[1:]]
             shape = (sides[0], sides[1], int(np.prod(sides[2:])))
             image = ImageLeaf(path, leaf, f"image{len(self.images)}", axes, shape)
-            if math.prod(shape) > self._flat_up_to:
+            if image.size > self._flat_up_to:
                 self.images.append(image)
                 return
             self.flat_images[self.features] = image
@@ -518,10 +521,9 @@ class Codecs:
     @classmethod
     def of(cls, observation_space: Space, action_space: Space, config: Config) -> "Codecs":
         read = observation_space, config.frame_stack, config.critic_keys
-        is_small = config.encoder == "small"
-        flat_up_to = math.inf if is_small else config.flat_images
+        flat_up_to = math.inf if config.encoder == "small" else config.flat_images
         seen = ObservationCodec(*read, flat_up_to=flat_up_to)
-        if config.small_images and not (seen.flat_images if is_small else seen.images):
+        if config.small_images and not seen.has_images:
             seen = ObservationCodec(*read, True, flat_up_to)
         return cls(seen, ActionCodec(action_space, config.distribution))
 

@@ -129,7 +129,7 @@ class Encoder(nn.Module):
         if self.convolutions:
             parts = [inputs["vector"][:, start:stop] for start, stop in self._spans]
             parts += [layer(inputs["vector"]).relu() for layer in self.convolutions]
-            inputs = {"vector": torch.cat(parts, -1)}
+            inputs = inputs | {"vector": torch.cat(parts, -1)}
         # The columns beyond its own are the critic's.
         elif self._features and inputs["vector"].shape[1] > self._features:
             inputs = inputs | {"vector": inputs["vector"][:, : self._features]}

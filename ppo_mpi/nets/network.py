@@ -13,6 +13,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ppo_mpi.base.encoding import decode, encode
 from ppo_mpi.base.streams import stream
@@ -26,7 +27,7 @@ from ppo_mpi.nets.spaces import space_from_json, space_to_json
 _STORED = [name for name, option in OPTIONS.items() if option.builds]
 HIDDEN_GAIN, POLICY_GAIN, VALUE_GAIN = math.sqrt(2), 0.01, 1.0
 LAYER_NORM_EPSILON = 1e-5
-CONVOLUTION_CHANNELS = 16
+CONVOLUTION_CHANNELS, _PATCH_SIDE = 16, 3
 LOG_STD = "distribution.log_std"
 LOG_STD_BOUNDS = (-10.0, 1.0)
 _GAINS = {"policy_head": POLICY_GAIN, "value_head": VALUE_GAIN, "auxiliary_head": VALUE_GAIN}
@@ -79,12 +80,11 @@ class ModelSpec:
             return config.networks
         sizes_critic = config.value_hidden is not None and not config.model
         has_own_critic = config.critic_keys or sizes_critic
-        has_encoder = self.codecs.observation.images or config.encoder == "small" or config.model
-        if has_encoder and not has_own_critic:
+        if (self.codecs.observation.has_images or config.model) and not has_own_critic:
             return "detached" if config.has_auxiliary_phase else "shared"
         return "dual"
 
-    @property
+    @cached_property
     def torsos(self) -> dict[str, Torso]:
         """By the name of their trunk. With only one, the value head reads the policy's."""
         config, observation = self.config, self.codecs.observation
@@ -95,15 +95,19 @@ class ModelSpec:
         return torsos
 
     @property
-    def convolved_spans(self) -> list[tuple[int, int]]:
-        return [image.span for image in self._torso(self.codecs.observation, ()).convolved]
+    def pooled_columns(self) -> list[np.ndarray]:
+        """Of each image in the vector, [pixels, channels]. A convolution needs all pixels alike."""
+        images = self.codecs.observation.flat_images.items()
+        return [image.columns(start).reshape(-1, image.shape[2]) for start, image in images]
 
     def _torso(self, reads: ObservationCodec, hidden: tuple[int, ...]) -> Torso:
-        config, convolved = self.config, []
-        for start, image in reads.flat_images.items() if config.encoder == "small" else ():
-            span = start, start + math.prod(image.shape)
-            scale = 1.0 if config.normalize_obs else image.scale
-            convolved.append(Convolved(span, image.patches(start), scale))
+        convolved = []
+        for start, image in reads.flat_images.items():
+            sides = tuple(min(_PATCH_SIDE, side) for side in image.shape[:2])
+            squares = sliding_window_view(image.columns(start), sides, (0, 1))
+            patches = squares.reshape(-1, squares[0, 0].size)
+            scale = 1.0 if self.config.normalize_obs else image.scale
+            convolved.append(Convolved((start, start + image.size), patches, scale))
         return Torso(reads, hidden, tuple(convolved))
 
     @property

@@ -28,6 +28,7 @@ from ppo_mpi.config.naming import is_placeholder
 from ppo_mpi.config.options import LIMITS, LIVE_OPTIONS, OPTIONS, Config
 from ppo_mpi.config.plan import plan_for, with_decay_ended
 from ppo_mpi.config.resolve import check_config, check_schedule, defaults_for, fit_shards, resolve
+from ppo_mpi.config.schedule import scheduled_values
 from ppo_mpi.config.sharing import check_secrets, revealed, shareable, with_other_secrets
 from ppo_mpi.config.trust import Origin, note_as_own
 from ppo_mpi.config.values import flag_of, option_name, read_options
@@ -205,7 +206,14 @@ def _continue(source: Path, out: Path | None, given: Row, ranks: int, console: C
     recorded = {k: v for row in lost if row["source"] == "resume" for k, v in row["values"].items()}
     new = {name: value for name, value in asked.items() if value != recorded.get(name, ...)}
     lost = _not_overruled(lost, new)
-    overrides = {name: value for name, value in new.items() if value != getattr(stored, name)}
+    # A value ends its schedule, even the present one; but not beside a schedule that it begins.
+    moving = stored.schedule.keys() - set(steering.unscheduled)
+    starts = scheduled_values(given.get("schedule", {}), 0)
+    overrides = {
+        name: value
+        for name, value in new.items()
+        if (value != getattr(stored, name) or name in moving) and value != starts.get(name, ...)
+    }
     overrides = with_decay_ended(overrides, stored)
     live = {name: value for name, value in overrides.items() if name in LIVE_OPTIONS}
     config = replace(stored, **{k: v for k, v in overrides.items() if k not in live})

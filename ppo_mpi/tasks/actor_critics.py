@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from ppo_mpi.base.ram import available_bytes
 from ppo_mpi.base.secrets import hidden
 from ppo_mpi.config.effects import check_effects
 from ppo_mpi.config.options import Config
-from ppo_mpi.config.recipe import Spaces
+from ppo_mpi.config.recipe import SMALL_IMAGE, Spaces
 from ppo_mpi.learn.hooks import RolloutHooks
 from ppo_mpi.learn.rollout import Report
 from ppo_mpi.learn.state import PolicyState, RunState, in_force
@@ -119,7 +120,7 @@ class ActorCriticTask:
                 check_rows_apart(backend.module)  # type: ignore[arg-type]
             normalised = backend if config.normalize_obs else None
             modules = UserModules.of(config, own)
-            pooled = self._specs[name].convolved_spans
+            pooled = self._specs[name].pooled_columns
             self.policies[name] = PolicyState(
                 backend, normalised, modules, config.unit_free, pooled
             )
@@ -152,10 +153,11 @@ class ActorCriticTask:
 
 
 def spaces_of(policies: list[Codecs], has_agents: bool) -> Spaces:
+    seen = [codecs.observation for codecs in policies]
+    sizes = [[image.size for image in own.flat_images.values()] for own in seen]
     return Spaces(
-        features=max(codecs.observation.features for codecs in policies),
-        has_images=any(codecs.observation.images for codecs in policies),
-        has_flat_images=any(codecs.observation.flat_images for codecs in policies),
+        features=max(own.features - sum(flat) for own, flat in zip(seen, sizes, strict=True)),
+        has_images=any(own.images for own in seen) or max(chain([0], *sizes)) > SMALL_IMAGE,
         has_whole_numbers=any(
             leaf.space.dtype.kind != "f" for own in policies for leaf in own.observation.vectors
         ),
@@ -170,10 +172,9 @@ def _check_effects_in_spaces(config: Config, policies: list[Codecs]) -> None:
     vector = "observations other than images", any(own.features for own in seen)
     # An explicit encoder sets small_images, and answers for it.
     has_grid = any(own.has_grids for own in seen) or config.is_set("encoder")
-    images = (own.flat_images if config.encoder == "small" else own.images for own in seen)
     check_effects(
         config,
-        encoder=("an image observation", any(images)),
+        encoder=("an image observation", any(own.has_images for own in seen)),
         small_images=("a small grid as the only image", has_grid),
         log_std=("continuous actions", any(codecs.action.continuous for codecs in policies)),
         bound_coef=("bounded Gaussian actions", any(own.action.is_clipped for own in policies)),
