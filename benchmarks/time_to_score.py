@@ -3,7 +3,8 @@ Zoo's tuned settings.
 
 Both have a budget of a million steps and one thread. Every 20,480 steps the clock stops, and the
 most likely actions play 5 episodes. Results are kept beside this file, and only missing ones are
-trained: delete a trainer's rows after it changes. One seed of Stable-Baselines3 takes about half an hour.
+trained: delete a trainer's rows after it changes. One seed of Stable-Baselines3 takes about half an
+hour.
 """
 
 import argparse
@@ -16,7 +17,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ppo_mpi.parallel.process import start_without_thread_pools
+import gymnasium as gym
+
 from ppo_mpi.run.provenance import cpu_type
 
 ENV, SCORE, BUDGET, EVERY, EPISODES, FIRST_SEED = "HalfCheetah-v5", 5800, 1_000_000, 20_480, 5, 21
@@ -28,8 +30,6 @@ class Judge:
     """Its clock runs from when it is made, so it counts a trainer's set-up."""
 
     def __init__(self) -> None:
-        import gymnasium as gym
-
         self._env, self._origin, self._looks = gym.make(ENV), time.process_time(), 0
         self.row: dict[str, Any] = {"reached": False, "score": -math.inf}
 
@@ -140,7 +140,6 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=3, help="0 only prints the results")
     parser.add_argument("--only", choices=TRAINERS)
     flags = parser.parse_args()
-    start_without_thread_pools()
     for trainer in [flags.only] if flags.only else TRAINERS:
         for number in range(flags.seeds):
             measure(trainer, FIRST_SEED + number)
