@@ -229,13 +229,21 @@ def test_a_model_that_may_look_its_inputs_up_gets_them_raw():
     assert [trainer.normalize_obs for trainer in runs] == [False, True]
 
 
-def test_a_hook_gets_a_small_image_as_an_image():
-    def note(rollout):
-        assert rollout["inputs"].shape[2:] == (3, 10, 10)
-        assert rollout["inputs"].max() <= 1
+def test_hooks_get_a_small_image_as_an_image_and_the_run_keeps_its_kernels():
+    def reward(rollout):
+        pixels = np.moveaxis(np.asarray(rollout["obs"]), -1, 2)
+        np.testing.assert_allclose(rollout["inputs"], pixels / 255, rtol=1e-6)
         return {}
 
-    assert short("run", partial(Screen, 10), total_steps=64, extra_reward=note).fit()["env_steps"]
+    def loss(batch, outputs):
+        assert batch["obs"].shape[1:] == (3, 10, 10)
+        assert 0 <= batch["obs"].min() < 0.9 < batch["obs"].max() <= 1
+        return {"small": 1e-3 * outputs["value"].square()}
+
+    trainer = short(
+        "run", partial(Screen, 10), total_steps=64, extra_reward=reward, extra_loss=loss
+    )
+    assert trainer.fit()["backend"] == "fused"
 
 
 def test_a_clone_tells_apart_observations_that_a_blank_normaliser_would_clip():

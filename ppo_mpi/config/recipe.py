@@ -92,9 +92,7 @@ def recipe(given: Mapping[str, Any]) -> dict[str, Any]:
         options["lr"] = lr / 2
     if asked.has_rollout_hook or asked.warm_start or not given.get("normalize_obs", True):
         options["novelty"] = 0.0
-    # A user's code gets images as images.
-    has_code = asked.model or asked.has_rollout_hook or asked.has_loss_hook
-    if has_code or asked.small_images or asked.is_set("encoder"):
+    if asked.model or asked.small_images or asked.is_set("encoder"):
         options["flat_images"] = 0
     return {name: value for name, value in options.items() if name not in given}
 

@@ -21,7 +21,7 @@ from ppo_mpi.kernels.watch import Watch
 DIGESTS = {
     "learn.losses": "a3832a2f77a7",
     "nets.distributions": "f0b204eddc7e",
-    "nets.actor_critic": "407f7e0c44c3",
+    "nets.actor_critic": "4e4f9b64e0f7",
     "nets.layers": "b6ffb80c445a",
     "nets.soap": "748c2e30f14e",
 }

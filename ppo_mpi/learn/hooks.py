@@ -15,7 +15,7 @@ from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.rollout import ExtraRewards, Rollout
 from ppo_mpi.learn.state import PolicyState, RunState
-from ppo_mpi.nets.codecs import MASK_KEY, Observations
+from ppo_mpi.nets.codecs import MASK_KEY, ObservationCodec, Observations
 from ppo_mpi.nets.user_modules import beside_its_inputs, load_hook
 
 
@@ -118,13 +118,13 @@ class RolloutHooks:
             fields |= {
                 "obs": lambda: codec.decode(steps["obs"]),
                 "next_obs": lambda: codec.decode(rollout.next_obs()),
-                "inputs": lambda: codec.nested(self._inputs(rollout, steps["obs"])),
-                "next_inputs": lambda: codec.nested(self._inputs(rollout, rollout.next_obs())),
+                "inputs": lambda: self._inputs(codec, steps["obs"]),
+                "next_inputs": lambda: self._inputs(codec, rollout.next_obs()),
             }
             fields |= {MASK_KEY: lambda: steps["obs"]["mask"]} if "mask" in steps["obs"] else {}
         return fields
 
-    def _inputs(self, rollout: Rollout, obs: Observations) -> Observations:
+    def _inputs(self, codec: ObservationCodec, obs: Observations) -> Any:
         """As `ActorCritic.inputs`."""
         inputs = dict(obs)
         if self._config.normalize_obs and "vector" in obs:
@@ -132,9 +132,9 @@ class RolloutHooks:
             inputs["vector"] = ((obs["vector"] - mean) * scale).clip(
                 -self._config.clip_obs, self._config.clip_obs
             )
-        for image in rollout.codec.images if rollout.codec else ():
+        for image in codec.images:
             inputs[image.key] = (obs[image.key] * np.float32(image.scale)).transpose(0, 3, 1, 2)
-        return inputs
+        return codec.nested(inputs, obs)
 
 
 def _checked(what: str, returned: Any, rollout: Rollout) -> np.ndarray:

@@ -203,7 +203,7 @@ class ActorCritic(Assessor):
         for name in batch.keys() & {"obs", "next_obs"}:
             obs = {key: tensor.flatten(0, len(shape) - 1) for key, tensor in batch[name].items()}
             inputs = {key: tensor.unflatten(0, shape) for key, tensor in self.inputs(obs).items()}
-            seen[name] = self.spec.codecs.observation.nested(inputs)
+            seen[name] = self.spec.codecs.observation.nested(inputs, batch[name])
         return seen | ({MASK_KEY: batch["obs"]["mask"]} if "mask" in batch["obs"] else {})
 
     def log_prob(self, observations: Any, actions: Any) -> Tensor:

@@ -159,13 +159,19 @@ class ObservationCodec:
             found[leaf.path] = values.astype(dtype).reshape(len(values), *leaf.space.shape)
         return nest(self.input_space, found.__getitem__)
 
-    def nested(self, inputs: Mapping[str, Any]) -> Any:
-        """A network's inputs, arrays or tensors, in the nesting of their space."""
+    def nested(self, inputs: Mapping[str, Any], raw: Mapping[str, Any] | None = None) -> Any:
+        """A network's inputs, arrays or tensors, in the nesting of their space.
+
+        From the `raw` observations, an image that lies in the vector comes as any other does.
+        """
         found = {image.path: inputs[image.key] for image in self.images}
         for leaf in self.vectors:
             columns = inputs["vector"][..., leaf.columns]
             shape = leaf.space.shape if leaf.shift is None else ()
             found[leaf.path] = columns.reshape(*columns.shape[:-1], *shape) if shape else columns
+            if raw and (image := self.flat_images.get(leaf.columns.start)):
+                places = image.columns(leaf.columns.start).transpose(2, 0, 1)
+                found[leaf.path] = raw["vector"][..., places.copy()] * image.scale
         return nest(self.input_space, found.__getitem__)
 
     def field_at(self, key: str, column: int) -> str:
