@@ -35,6 +35,7 @@ PARTS: dict[str, dict[str, Any]] = {
     "no novelty": {"novelty": 0.0},
     "no bound loss": {"bound_coef": 0.0},
     "no KL penalty": {"kl_coef": 0.0},
+    "fixed gamma": {"gamma": 0.99},
     "no recomputing": {"recompute_advantages": False},
     "tanh, no LayerNorm": {"activation": "tanh", "layer_norm": False},
 }
@@ -153,11 +154,10 @@ def _digits(values: np.ndarray) -> int:
     return 0 if abs(values).max() >= 50 else 1 if abs(values).max() >= 2 else 2
 
 
-def seconds_to_match(results: list[Result], baseline: list[Result]) -> str:
-    """Until the training return first reaches that with which the baseline's ends; the median."""
-    if not (results and baseline):
+def seconds_to_match(results: list[Result], goal: float | None) -> str:
+    """Until the training return first reaches it; the median."""
+    if goal is None:
         return ""
-    goal = np.median([result["episode_return"][-1] for result in baseline])
     pairs = (zip(own["cpu_seconds"], own["episode_return"], strict=True) for own in results)
     seconds = np.median([next((s for s, x in own if x >= goal), math.inf) for own in pairs])
     return f"{seconds:.1f} s" if seconds < math.inf else "not reached"
@@ -171,10 +171,13 @@ def report(results: Results) -> None:
     for name, panel in zip(names, axes.flat, strict=False):
         task, own = TASKS[name], results[name, "recipe"]
         baselines = {arm: timed_cell(results[name, arm], cpu) for arm in BASELINES}
-        if name in AS_PRESETS:
-            baselines["tuned"] = baselines["tuned"] or f"{AS_PRESETS[name]} †"
+        ends = [result["episode_return"][-1] for result in results[name, "tuned"]]
+        goal = float(np.median(ends)) if ends else None
+        if name in AS_PRESETS and len(ends) < 5:
+            baselines["tuned"] = f"{AS_PRESETS[name]} † {baselines['tuned']}".strip()
+            goal = float(AS_PRESETS[name].split()[0].replace(",", ""))
         scores = timed_cell(own, cpu), f"{min(figures.finals(own)):,.4g}", *baselines.values()
-        last = seconds_to_match(own, results[name, "tuned"]), task.published
+        last = seconds_to_match(own, goal), task.published
         rows.append([name + " *" * task.is_seen, f"{task.steps:,}", *scores, *last])
         for color, arm in enumerate(("recipe", *BASELINES)):
             if results[name, arm]:
