@@ -174,7 +174,8 @@ def report(results: Results) -> None:
         ends = [result["episode_return"][-1] for result in results[name, "tuned"]]
         goal = float(np.median(ends)) if ends else None
         if name in AS_PRESETS and len(ends) < 5:
-            baselines["tuned"] = f"{AS_PRESETS[name]} † {baselines['tuned']}".strip()
+            now = f"; now {baselines['tuned']}" if ends else ""
+            baselines["tuned"] = f"{AS_PRESETS[name]} †{now}"
             goal = float(AS_PRESETS[name].split()[0].replace(",", ""))
         scores = timed_cell(own, cpu), f"{min(figures.finals(own)):,.4g}", *baselines.values()
         last = seconds_to_match(own, goal), task.published
