@@ -33,7 +33,6 @@ CACHE = VENVS / "runs" / "bench"
 TIMEOUT = 240
 # A measurement covers at least this long.
 SECONDS = 5.0
-_FIRST_ITERATION: dict[Ours, float] = {}
 
 _MODULES = {SB3: "sb3_ppo", REJAX: "rejax_ppo", RLTOOLS: "rltools_ppo", BARE: "bare_envs"}
 _MODULES[TRL] = "trl_grpo"
@@ -139,15 +138,17 @@ def _our_options(workload: Workload) -> dict[str, object]:
 
 def measure_ours(run: Ours, least_seconds: float = SECONDS) -> Measurement:
     """A run's limit also counts its first iteration, so one that falls short is run for longer."""
-    limit = least_seconds + _FIRST_ITERATION.get(run, 0.3)
-    with tempfile.TemporaryDirectory() as folder:
-        out, launched_at = Path(folder) / "run", time.time()
-        ended = execute(our_command(run, out, limit))
-        summary = json.loads((out / "summary.json").read_text())
-        rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    if run.workload != BARE_COMMAND and rows[-1]["seconds"] - rows[0]["seconds"] < least_seconds:
-        _FIRST_ITERATION[run] = 1.2 * max(rows[0]["seconds"], limit - least_seconds)
-        return measure_ours(run, least_seconds)
+    allowance = 0.3
+    while True:
+        with tempfile.TemporaryDirectory() as folder:
+            out, launched_at = Path(folder) / "run", time.time()
+            ended = execute(our_command(run, out, least_seconds + allowance))
+            summary = json.loads((out / "summary.json").read_text())
+            rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+        first = rows[0]["seconds"]
+        if run.workload == BARE_COMMAND or rows[-1]["seconds"] - first >= least_seconds:
+            break
+        allowance = 1.2 * max(first, allowance)
     setting = {key: summary[key] for key in ("backend", "vector")}
     found = steady_state(rows, summary["started_at"] - launched_at, setting)
     return replace(found, whole_seconds=ended.seconds, peak_bytes=ended.peak_bytes)

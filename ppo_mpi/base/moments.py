@@ -58,7 +58,7 @@ def merge_moments(parts: Iterable[Figures]) -> Moments:
 
 def merged_figures(parts: Iterable[Figures]) -> Figures:
     """The moments of all parts' data together (Chan's update), added in the order given."""
-    weight, mean, variance = 0.0, 0.0, 1.0
+    weight, mean, variance = Moments()
     for its_weight, its_mean, its_variance in parts:
         if weight + its_weight == weight:
             continue
@@ -97,7 +97,7 @@ def unit_free_scale(moments: Moments) -> np.ndarray:
 def columns_of(moments: Moments, count: int) -> list[Figures]:
     """The moments of each of `count` features."""
     if not moments.weight:
-        return [(0.0, 0.0, 1.0)] * count
+        return [Moments()[:]] * count
     means, variances = moments.mean.tolist(), moments.variance.tolist()
     return [(moments.weight, *pair) for pair in zip(means, variances, strict=True)]
 

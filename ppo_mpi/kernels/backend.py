@@ -123,7 +123,7 @@ class FusedBackend:
         self._model.share_steps(meeting)
         if config.has_loss_hook or config.has_own_optimizer:
             return None
-        return CompiledEpochs(self._model, self._learning_for, summed, meeting, world.pulse)
+        return CompiledEpochs(self._model, self._learning_for, summed, meeting)
 
     def variance_from_halves(
         self, first: Vector, first_count: int, whole: Vector, count: int

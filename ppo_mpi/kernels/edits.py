@@ -23,7 +23,7 @@ DIGESTS = {
     "nets.distributions": "f0b204eddc7e",
     "nets.actor_critic": "4e4f9b64e0f7",
     "nets.layers": "b6ffb80c445a",
-    "nets.soap": "748c2e30f14e",
+    "nets.soap": "f7c29b5b6629",
 }
 _MODULES = [f"ppo_mpi.{name}" for name in DIGESTS]
 

@@ -38,11 +38,11 @@ from ppo_mpi.kernels.pointers import (
     take_gil,
     words,
 )
+from ppo_mpi.kernels.soap import Sharing
 from ppo_mpi.kernels.tape import Matrix, Run, Tape, aligned_rows
 from ppo_mpi.kernels.weights import Model
 from ppo_mpi.nets.backend import Rules, Taken
 from ppo_mpi.parallel.sums import Addition, HostSum, Steps, Wait
-from ppo_mpi.parallel.world import Pulse
 
 # Python then hears signals, and shows the watchdog some progress.
 _NANOSECONDS_BETWEEN_BEATS = 50_000_000
@@ -98,10 +98,9 @@ class CompiledEpochs:
         learning_for: Callable[[Tree, Config], Learning],
         summed: HostSum,
         meeting: Meeting,
-        pulse: Pulse,
     ) -> None:
         self._model, self._learning_for = model, learning_for
-        self._summed, self._meeting, self._pulse = summed, meeting, pulse
+        self._summed, self._meeting, self._pulse = summed, meeting, meeting.pulse
         own, shards = len(summed.rows()), model.spec.config.shards
         self._job = np.zeros(_BUFFERS + 2 * (_SHARDS + own * _MOST_ARRAYS), np.int64)
         self._address, self._reals = self._job.ctypes.data, self._job.view(np.float64)
@@ -120,8 +119,8 @@ class CompiledEpochs:
 
     @staticmethod
     def compile(model: Model) -> list[int]:
-        kernels = _run, add_rows, copy_rows
-        return [model.variance.address, *Meeting.compile(), *(kernel.address for kernel in kernels)]
+        own = [kernel.address for kernel in (_run, add_rows, copy_rows)]
+        return [model.variance.address, *Meeting.compile(), Sharing.compile(), *own]
 
     def begin(
         self,

@@ -41,7 +41,7 @@ class Meeting:
     """Of the ranks that share memory. Its kernels keep count with `SharedMemory.meet`."""
 
     def __init__(self, world: World) -> None:
-        self.shared, self._pulse = world.shared, world.pulse
+        self.shared, self.pulse = world.shared, world.pulse
         self.rank, self.ranks = world.block.index(world.rank), len(world.block)
         self._long_wait = self._wait
         flags = self.shared.flags_address if self.shared else 0
@@ -59,17 +59,17 @@ class Meeting:
     def meet(self) -> None:
         """From Python."""
         assert self.shared
-        with self._pulse:
+        with self.pulse:
             self.shared.meet()
 
     def report(self) -> None:
         """Tell the pulse of the waits since the last report."""
-        self._pulse.seconds_waited += self._words.item(M.waited) / 1e9
+        self.pulse.seconds_waited += self._words.item(M.waited) / 1e9
         self._words[M.waited] = 0
 
     def _wait(self) -> None:
         assert self.shared
-        with self._pulse:
+        with self.pulse:
             self.shared.wait()
 
 

@@ -16,12 +16,12 @@ from ppo_mpi.kernels.meeting import M, Meeting, meet
 from ppo_mpi.kernels.pointers import address_of, doubles, python_raises, words
 from ppo_mpi.kernels.tape import Buffer, Matrix, Tape, aligned_rows, cache_friendly_stride
 from ppo_mpi.nets import soap
-from ppo_mpi.nets.soap import DECAY, LARGEST_STEP, SAMPLE_DECAY, Sides, Soap
+from ppo_mpi.nets.soap import DECAY, LARGEST_STEP, SAMPLE_DECAY, STEPS_A_SAMPLE, Sides, Soap
 
 # Multiply-adds from which a product pays for a wait; and 8 MiB a policy, of a container's 64.
 _LEAST_SHARED_WORK, _MOST_SHARED_FLOATS = 2**17, 2**21
 K = TypeVar("K")
-_moves_at, _samples_at = inlined(soap.moves_at), inlined(soap.samples_at)
+_moves_at = inlined(soap.moves_at)
 
 
 class Sharing:
@@ -37,7 +37,7 @@ class Sharing:
         self.products: dict[int, np.ndarray] = {}
         # By its position and side.
         self.bases: dict[tuple[int, int], np.ndarray] = {}
-        shapes = {at: (n, (span.stop - span.start) // n) for at, span, n in optimizer.matrices}
+        shapes = {at: shape for at, _, shape in optimizer.matrices}
         lengths = {(at, side): n for at in shapes for side, n in enumerate(shapes[at])}
         bases = {key: (n, n) for key, n in lengths.items() if soap.is_rotated(n)}
         products = {
@@ -47,6 +47,10 @@ class Sharing:
         }
         if 0 < sum(map(math.prod, [*bases.values(), *products.values()])) <= _MOST_SHARED_FLOATS:
             self.bases, self.products = self._shared(bases), self._shared(products)
+
+    @staticmethod
+    def compile() -> int:
+        return _meet_or_drop_step.address
 
     def _shared(self, shapes: Mapping[K, tuple[int, ...]]) -> dict[K, np.ndarray]:
         assert self.meeting.shared
@@ -81,7 +85,7 @@ def add_soap_step(
     total, record, settings, weights = given
     flat, zeros = aligned_rows(1, total.width)[0], tape.constant(0, total.width)
     gradient = Matrix(flat, total.width, 0)
-    matrices = {at: flat[span].reshape(rows, -1) for at, span, rows in optimizer.matrices}
+    matrices = {at: flat[span].reshape(shape) for at, span, shape in optimizer.matrices}
     # Each basis and its transpose, with strides that suit the cache.
     copies = {key: [aligned_rows(*own[1].shape) for _ in "ab"] for key, own in sides.items()}
 
@@ -154,7 +158,8 @@ def _clip(rows: int, total: Rows, settings: Scalars, gradient: Rows) -> None:
 @inlined
 def _begin_sample(record: Scalars, settings: Scalars, moment: Rows) -> bool:
     step = int(doubles(address_of(record), 0)[STEP])
-    if not (math.isfinite(settings[0, AT.norm]) and _samples_at(step)):
+    is_due = step % STEPS_A_SAMPLE == 0 or _moves_at(step)
+    if not (is_due and math.isfinite(settings[0, AT.norm])):
         return False
     for row in range(moment.width):
         for i in range(0, moment.width, LANES):

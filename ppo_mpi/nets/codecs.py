@@ -67,10 +67,15 @@ class ImageLeaf:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @cached_property
+    def planes(self) -> np.ndarray:
+        """[channels, height, width]: where each value is, if the image lies flat."""
+        places = np.arange(self.size).reshape(1, *self.space.shape)
+        return places.transpose(self.axes).reshape(self.shape).transpose(2, 0, 1).copy()
+
     def columns(self, start: int) -> np.ndarray:
-        """[height, width, channels]: where each value is, if the image lies flat from `start`."""
-        columns = start + np.arange(self.size).reshape(1, *self.space.shape)
-        return columns.transpose(self.axes).reshape(self.shape)
+        """The same as [height, width, channels], if it lies from `start`."""
+        return np.ascontiguousarray(start + self.planes.transpose(1, 2, 0))
 
 
 class ObservationCodec:
@@ -170,8 +175,7 @@ class ObservationCodec:
             shape = leaf.space.shape if leaf.shift is None else ()
             found[leaf.path] = columns.reshape(*columns.shape[:-1], *shape) if shape else columns
             if raw and (image := self.flat_images.get(leaf.columns.start)):
-                places = image.columns(leaf.columns.start).transpose(2, 0, 1)
-                found[leaf.path] = raw["vector"][..., places.copy()] * image.scale
+                found[leaf.path] = raw["vector"][..., leaf.columns][..., image.planes] * image.scale
         return nest(self.input_space, found.__getitem__)
 
     def field_at(self, key: str, column: int) -> str:

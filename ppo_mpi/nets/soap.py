@@ -45,7 +45,7 @@ class Soap:
     def refit(self, layout: Layout, places: Sequence[int | None]) -> None:
         """For other parameters. Each keeps the bases of its old place, as it keeps its moments."""
         self.matrices = [
-            (position, slice(start, start + math.prod(shape)), shape[0])
+            (position, slice(start, start + math.prod(shape)), (shape[0], math.prod(shape[1:])))
             for position, (start, shape) in enumerate(layout)
             if len(shape) > 1 and all(shape)
         ]
@@ -62,8 +62,8 @@ class Soap:
     def step(self, update: Update, gradient: Any, weights: Any, square: Any) -> None:
         """`square` is the second moment of the rotated gradient. `gradient` is overwritten."""
         step, sides, rotated = update.step, self.sides(update.phase), []
-        matrices = {at: gradient[span].reshape(rows, -1) for at, span, rows in self.matrices}
-        if samples_at(step):
+        matrices = {at: gradient[span].reshape(shape) for at, span, shape in self.matrices}
+        if step % STEPS_A_SAMPLE == 0 or moves_at(step):
             for (position, side), (moment, _) in sides.items():
                 vectors = matrices[position].T if side else matrices[position]
                 moment *= SAMPLE_DECAY
@@ -111,8 +111,8 @@ class Soap:
                 sides[position, side] = tree_map(self._place, own)
 
     def _fill(self, sides: Sides) -> Sides:
-        for position, span, rows in self.matrices:
-            for side, length in enumerate((rows, (span.stop - span.start) // rows)):
+        for position, _, shape in self.matrices:
+            for side, length in enumerate(shape):
                 if is_rotated(length) and (position, side) not in sides:
                     identity = np.eye(length, dtype=np.float32)
                     sides[position, side] = [self._place(0 * identity), self._place(identity)]
@@ -121,11 +121,6 @@ class Soap:
 
 def is_rotated(length: int) -> bool:
     return 1 < length <= LONGEST_SIDE
-
-
-def samples_at(step: int) -> bool:
-    """Every step at which the bases move is among these."""
-    return step % STEPS_A_SAMPLE == 0 or step <= 2
 
 
 def moves_at(step: int) -> bool:

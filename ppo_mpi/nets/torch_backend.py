@@ -263,6 +263,7 @@ class Autograd(Generic[M]):
             yield
 
     def _to_overwrite(self, total: Tensor) -> Tensor:
+        """A copy in torch's own memory, on the device."""
         if self._gradient is None:
             self._gradient = torch.empty_like(self.flat.vectors["weights"])
         return self._gradient.copy_(total)
