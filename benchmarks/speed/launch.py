@@ -26,6 +26,7 @@ from benchmarks.speed.workloads import (
     TEXT_LEARNING_RATE,
     Workload,
 )
+from ppo_mpi.config.values import flag_of
 
 ROOT = Path(__file__).resolve().parents[2]
 VENVS = Path(os.environ.get("BENCH_VENVS", ROOT))
@@ -113,7 +114,7 @@ def our_command(run: Ours, out: Path, seconds: float) -> list[str]:
     words = [*launcher, sys.executable, "-m", "ppo_mpi.train"]
     for name, value in options.items():
         values = () if value is True else value if isinstance(value, tuple) else [value]
-        words += [f"--{name.replace('_', '-')}", *map(str, values)]
+        words += [flag_of(name), *map(str, values)]
     return [*words, *run.flags]
 
 
