@@ -17,7 +17,6 @@ from ppo_mpi.errors import UsageError
 from ppo_mpi.launch.caller import Caller, ranks_to_start
 from ppo_mpi.learn.learner import by_policy, over_policies
 from ppo_mpi.learn.rollout import Report, Rollout, reduced_report
-from ppo_mpi.learn.state import WINDOW
 from ppo_mpi.learn.steps import AfterStep
 from ppo_mpi.parallel.process import launcher_size
 from ppo_mpi.parallel.signals import STOP_SIGNALS
@@ -149,9 +148,8 @@ def _end_iteration(run: Run, reports: dict[str, Report], steps: int) -> None:
         row |= merge_reports(list(buffers.values()))
         each = {name: merge_reports([own]) for name, own in buffers.items()}
         row |= by_policy(each) if len(each) > 1 else {}
-    for key in plan.info_keys if state.episodes.count >= WINDOW else ():
-        if row[key] is None:
-            log.warning(f"No recent episode ended with info[{key!r}]. Check info_keys.")
+    if doubt := state.doubt_about_info(row):
+        log.warning(doubt)
     if cause := task.diagnose(next(iter(reports.values())), run.logs.latest_epoch):
         log.warning(cause)
     logged, run.pending.logged = run.pending.logged, {}

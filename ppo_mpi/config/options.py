@@ -47,6 +47,11 @@ _EWMA = Needs("an -ewma algo", lambda config: config.has_ewma)
 _PPG = Needs("a ppg algo", lambda config: config.has_auxiliary_phase)
 _GROUPS = Needs("algo=grpo or rloo", lambda config: config.has_groups)
 _VALUES = Needs("an algo that learns values", lambda config: not config.has_groups)
+_VALUE_ERROR = Needs(
+    "an algo that learns values, by the built-in loss",
+    lambda config: not (config.has_groups or config.value_loss),
+)
+_HOOK = Needs("a hook", lambda config: config.has_loss_hook or config.has_rollout_hook)
 _ADAM = Needs("optimizer=adam or soap", lambda config: not config.has_own_optimizer)
 _NORMALISER = Needs("a normaliser", lambda config: config.normalize_obs or config.normalize_reward)
 _ADAPTIVE = Needs("lr_schedule=adaptive", lambda config: config.lr_schedule == "adaptive")
@@ -110,7 +115,7 @@ class Config:
     frame_padding: tuple[float, ...] = _run((), "floats", "the frames before an episode's start: one number, or a flat observation; by default its first frame", task="one agent", needs=_STACK, builds="environment", must_match=True)
     episodic_life: bool = _run(False, "bool", "learn as if a drop in info['lives'] ended the episode", task="one agent", builds="environment")
     stagger: int = _run(0, "int", "reset environments once between rollouts, at points spread over this many of their steps, so that episodes do not run in step", low=0, high=10**9, task="one agent")
-    info_keys: tuple[str, ...] = _run((), "words", "info values logged as means over episode ends", change="resume", task="gym")
+    info_keys: tuple[str, ...] = _run((), "words", "info values to log as means over episode ends, and to give to hooks at every step", change="resume", task="gym")
     env_restarts: int = _run(0, "int", "rebuild an environment that fails, up to this often in 10,000 of its steps", change="resume", low=0, high=10_000, task="gym")
     check_env: str = _run("auto", "choice", "check the first resets and steps; auto tests the seeding only where that is quick", change="resume", choices=("auto", "always", "never"), task="gym")
     seed: int = _run(0, "int", "root of every random stream", low=0, high=2**63 - 1)
@@ -119,6 +124,7 @@ class Config:
     preset: str | None = _run("auto", "text", "a named set of options: auto picks by environment, none is the default recipe alone, textbook is plain PPO", optional=True)
     resume: str | None = _run(None, "path", "run folder to continue; with a different out, a copy of it continues there")
     scratch: bool = _run(False, "bool", "resume in a temporary copy and leave the run folder untouched")
+    overwrite: bool = _run(False, "bool", "start anew in an out that holds a run; that run is moved aside, not deleted")
     force: tuple[str, ...] = _run((), "words", "on resume, options whose given value beats a live change")
     allow_unused: tuple[str, ...] = _run((), "words", "options that may have no effect in this run, as in a control run; any other such is refused")
     trust: bool = _run(False, "bool", "run the code that a resumed run or its config names, though it is another user's")
@@ -150,7 +156,7 @@ class Config:
     gamma: float = _learning(0.99, "float", "discount", change="iteration", low=0, high=1, needs=_DISCOUNTING)
     gae_lambda: float = _learning(0.95, "float", "λ of generalised advantage estimation", change="iteration", low=0, high=1, needs=_DISCOUNTING)
     clip: float = _learning(0.2, "float", "clip range of the probability ratio", change="epoch", above=0)
-    value_clip: float | None = _learning(None, "float", "clip range of the value's change", change="epoch", above=0, needs=_VALUES)
+    value_clip: float | None = _learning(None, "float", "clip range of the value's change", change="epoch", above=0, needs=_VALUE_ERROR)
     vf_coef: float = _learning(0.5, "float", "weight of the squared value error", change="epoch", low=0, needs=_VALUES)
     ent_coef: float = _learning(0.0, "float", "weight of the entropy bonus", change="epoch", low=0)
     kl_coef: float = _learning(0.0, "float", "weight of the penalty ½(log ratio)²", change="epoch", low=0)
@@ -173,12 +179,14 @@ class Config:
     clone_coef: float = _learning(1.0, "float", "weight of the clone loss (ppg)", low=0, needs=_PPG)
     extra_loss: Named | None = _learning(None, "callable", "module:function(batch, outputs) that returns named per-sample loss terms")
     policy_loss: Named | None = _learning(None, "callable", "module:function(batch, outputs) that returns the per-sample loss, in place of the clipped objective")
+    value_loss: Named | None = _learning(None, "callable", "module:function(batch, outputs) that returns the per-sample loss, in place of the squared value error", needs=_VALUES)
     extra_reward: Named | None = _learning(None, "callable", "module:function(rollout) that returns named terms, added to the reward that is learned from", task="gym")
-    advantages: Named | None = _learning(None, "callable", "module:function(rollout) that returns (advantage, target), in place of GAE")
+    advantages: Named | None = _learning(None, "callable", "module:function(rollout) that returns (advantage, target) and any fields for the batch, in place of GAE")
 
     model: Named | None = _model(None, "callable", "module:factory(observation_space, action_space) of your own network", task="gym", builds="network")
     hidden: tuple[int, ...] = _model((64, 64), "ints", "widths of the layers that read vector observations", low=1, high=2**14, task="gym", needs=_BUILT_IN_MODEL, builds="network", must_match=True)
     value_hidden: tuple[int, ...] | None = _model(None, "ints", "the value network's widths, if they differ", low=1, high=2**14, task="gym", needs=_BUILT_IN_DUAL, builds="network", must_match=True)
+    value_outputs: int = _model(1, "int", "outputs of the critic, for hooks to read and train; the first is the value", low=1, high=2**14, task="gym", needs=_HOOK, builds="network", must_match=True)
     activation: str = _model("tanh", "choice", "nonlinearity of those layers", choices=("tanh", "relu", "elu", "silu", "gelu"), needs=_BUILT_IN_MODEL, builds="network", must_match=True)
     layer_norm: bool = _model(False, "bool", "a LayerNorm before each of those nonlinearities", task="gym", needs=_BUILT_IN_MODEL, builds="network", must_match=True)
     orthogonal_init: bool = _model(True, "bool", "start from orthogonal weights; otherwise as torch's layers do by default", needs=_FRESH_MODEL)
@@ -195,6 +203,7 @@ class Config:
 
     policies: str | dict[str, str] = _agents("auto", "policies", "auto shares one among agents with equal spaces; or pairs of an agent-name pattern and a policy's name", choices=("auto", "separate"))
     central_critic: bool = _agents(False, "bool", "values also see env.state(), or else all agents' observations", builds="network")
+    opponent: Named | None = _agents(None, "callable", "who plays the other seats: random, a run folder or policy file, or module:function(observation, mask)")
     self_play: float = _agents(0.0, "float", "share of episodes played against a pool of past policies", low=0, high=1)
     pool_size: int = _agents(8, "int", "past policies in that pool", low=2, high=1024, needs=_with("self_play"))
     pool_every: int = _agents(10, "int", "iterations from one policy that joins the pool to the next", change="resume", low=1, needs=_with("self_play"))
@@ -239,6 +248,8 @@ class Config:
     eval_every: int | None = _output(None, "int", "env steps between evaluations, which pick the best policy", change="resume", low=1)
     eval_episodes: int = _output(10, "int", "episodes in each evaluation", change="resume", low=1, high=10**6, task="gym", needs=_with("eval_every"))
     eval_max_steps: int = _output(108_000, "int", "steps after which an evaluation episode is cut off", change="resume", low=1, high=10**15, task="gym", needs=_with("eval_every"))
+    eval_env: Named | None = _output(None, "callable", "the environment that evaluations play, if it is not env", change="resume", task="gym", builds="environment")
+    eval_env_kwargs: dict[str, Any] = _output({}, "table", "its keyword arguments; without eval_env they are laid over env_kwargs", change="resume", task="gym", builds="environment")
     tensorboard: bool = _output(True, "bool", "write TensorBoard events into the run folder", change="resume")
     sinks: tuple[Named, ...] = _output((), "callables", "other trackers: wandb, mlflow or module:factory(folder, options)", change="resume")
     verbose: bool = _output(False, "bool", "print each epoch's mean losses as a table", change="resume")
@@ -287,11 +298,16 @@ class Config:
 
     @property
     def has_loss_hook(self) -> bool:
-        return self.extra_loss is not None or self.policy_loss is not None
+        return not (self.extra_loss is self.policy_loss is self.value_loss is None)
 
     @property
     def has_rollout_hook(self) -> bool:
         return self.extra_reward is not None or self.advantages is not None
+
+    @property
+    def step_info_keys(self) -> tuple[str, ...]:
+        """Those that are kept at every step, which only a hook can read."""
+        return self.info_keys if self.has_rollout_hook else ()
 
     def is_set(self, name: str) -> bool:
         """Whether the option differs from its default."""
@@ -307,7 +323,16 @@ class Config:
 _DEFAULTS = Config()
 OPTIONS: dict[str, Option] = {item.name: item.metadata["option"] for item in fields(Config)}
 LIVE_OPTIONS = tuple(name for name, o in OPTIONS.items() if o.change in ("epoch", "iteration"))
-HOOKS = ("extra_reward", "advantages", "extra_loss", "policy_loss")
+HOOKS = ("extra_reward", "advantages", "extra_loss", "policy_loss", "value_loss")
 LIMITS = {name for name, option in OPTIONS.items() if option.group == "Limits"}
 # These say how one job is started, so they are no part of what defines a run.
-LOCATION_OPTIONS = ("out", "config", "resume", "scratch", "force", "allow_unused", "trust")
+LOCATION_OPTIONS = (
+    "out",
+    "config",
+    "resume",
+    "scratch",
+    "overwrite",
+    "force",
+    "allow_unused",
+    "trust",
+)

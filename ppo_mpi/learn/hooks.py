@@ -13,6 +13,7 @@ from ppo_mpi.base.trees import tree_map
 from ppo_mpi.config.naming import check_term_names
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
+from ppo_mpi.learn.infos import completed
 from ppo_mpi.learn.rollout import ExtraRewards, Rollout
 from ppo_mpi.learn.state import PolicyState, RunState
 from ppo_mpi.nets.codecs import MASK_KEY, ObservationCodec, Observations
@@ -114,6 +115,8 @@ class RolloutHooks:
             "truncated": lambda: steps[ends] & ~terminated,
             "valid": lambda: steps.get("valid", np.ones_like(terminated)),
         }
+        keys, shapes = self._config.info_keys, self._state.info_shapes
+        fields["info"] = lambda: completed(steps.get("info", {}), rollout.size, keys, shapes)
         if codec:
             fields |= {
                 "obs": lambda: codec.decode(steps["obs"]),

@@ -9,6 +9,7 @@ from ppo_mpi.base.streams import stream
 from ppo_mpi.buffers.metrics import merge_metrics
 from ppo_mpi.config.plan import row_samples
 from ppo_mpi.learn.adaptive import StepSize
+from ppo_mpi.learn.infos import completed, merged_shapes
 from ppo_mpi.learn.novelty import add_novelty
 from ppo_mpi.learn.ppo import EpochData, Phase, Ppo
 from ppo_mpi.learn.reuse import PolicyHistory, Ppg, ReplayPpo
@@ -76,9 +77,15 @@ class Learner:
             self.policy.set_observations(report.observations)
             for rollout in (r for r in rollouts if r.row_steps is None and r.report.samples):
                 rollout.steps["logp"] = rollout.reassess()
+        state = self._context.state
+        if keys := state.plan.step_info_keys:
+            state.info_shapes = merged_shapes([state.info_shapes, report.info_shapes or {}])
+            for own in rollouts:
+                found = own.steps.get("info", {})
+                own.steps["info"] = completed(found, own.size, keys, state.info_shapes)
         add_novelty(rollouts, self._context)
         self._phases = self._algorithm.phases(rollouts)
-        self._steps.audit_is_due |= self._context.state.iteration % AUDIT_EVERY == 1
+        self._steps.audit_is_due |= state.iteration % AUDIT_EVERY == 1
 
     def next_epoch(self) -> EpochData | None:
         """Collective. None once the iteration has no more."""

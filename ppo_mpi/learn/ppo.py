@@ -25,7 +25,7 @@ from ppo_mpi.learn.state import Context
 # Early on the returns' deviation can be near 0; this bounds a reward that is divided by it.
 SCALED_REWARD_CLIP = 10.0
 # Every field of a rollout reaches the loss, but for these, which only the advantages read.
-_FOR_ADVANTAGES = {"reward", "next_value", "terminated", "done", "cut", "ratio"}
+_FOR_ADVANTAGES = {"reward", "next_value", "terminated", "done", "cut", "ratio", "info"}
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from ppo_mpi.base.moments import Moments, merge_moments, moments_of_parts
 from ppo_mpi.base.trees import Tree, dealt, spans_of, tree_map
 from ppo_mpi.config.options import Config
 from ppo_mpi.learn.advantages import running_returns
+from ppo_mpi.learn.infos import Shapes, merged_shapes
 from ppo_mpi.learn.state import WINDOW, Call, Episode
 from ppo_mpi.nets.backend import Actor, Trainable
 from ppo_mpi.nets.codecs import ObservationCodec, Observations
@@ -56,6 +57,8 @@ class Report(NamedTuple):
     # Of this policy. With one agent, they are the env steps.
     samples: int = 0
     signs: Signs = _NO_SIGNS
+    # Of the per-step info values that came up.
+    info_shapes: Shapes | None = None
 
 
 class Tails(NamedTuple):
@@ -92,7 +95,8 @@ class Tracks:
     shards: range
     # For each shard, what the collector counted: the env steps, the episodes, and any `extra`.
     reports: list[Report]
-    # obs, action, logp, value, reward and terminated. Any other field reaches the loss.
+    # obs, action, logp, value, reward and terminated. Any other field reaches the loss, but for
+    # `info`, which has an array for each of `step_info_keys` that came up.
     steps: Tree
     truncated: np.ndarray
     # False for padding, and for a step that an environment spent on its reset.
@@ -361,6 +365,7 @@ def _finish(
         observations = moments_of_parts(whole["obs"]["vector"], lengths, real)
     # These merge alike in any grouping, so the first shard speaks for all.
     signs = _signs(rollouts, whole)
+    shapes = {key: array.shape[1:] for key, array in whole.get("info", {}).items()}
     for n, rollout in enumerate(rollouts):
         sums = {name: float(term.sum()) for name, term in terms[n].items()} or None
         samples = int(rollout.steps["valid"].sum()) if "valid" in rollout.steps else lengths[n]
@@ -370,6 +375,7 @@ def _finish(
             reward_terms=sums,
             samples=samples,
             signs=_NO_SIGNS if n else signs,
+            info_shapes=None if n else shapes,
         )
 
 
@@ -402,7 +408,7 @@ def _running_returns(whole: Tree, discounted: np.ndarray, gamma: float) -> np.nd
 def merged_report(reports: Sequence[Report]) -> Report:
     """Of the episodes, only the latest are kept."""
     parts = zip(*reports, strict=True)
-    steps, episodes, returns, observations, terms, extras, samples, signs = parts
+    steps, episodes, returns, observations, terms, extras, samples, signs, shapes = parts
     lows, highs, varies, beyond = zip(*signs, strict=True)
     term_sums: dict[str, float] = {}
     for name, total in (item for sums in terms if sums for item in sums.items()):
@@ -416,6 +422,7 @@ def merged_report(reports: Sequence[Report]) -> Report:
         None if extras[0] is None else sum(extras[1:], extras[0]),
         sum(samples),
         Signs(min(lows), max(highs), any(varies), sum(beyond)),
+        merged_shapes(filter(None, shapes)),
     )
 
 

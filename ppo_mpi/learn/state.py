@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppo_mpi.base.messages import log
 from ppo_mpi.base.moments import NO_VARIANCE, Moments, pooled_moments, unit_free_scale
 from ppo_mpi.config.options import Config
 from ppo_mpi.config.plan import plan_values
@@ -42,19 +41,6 @@ class EpisodeWindow:
             "episode_return": _mean([episode[2] for episode in self.latest]),
             "episode_length": _mean([episode[3] for episode in self.latest]),
         }
-
-
-def info_values(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, float]:
-    values = {}
-    for key in keys:
-        try:
-            if key in info:
-                values[key] = float(info[key])
-        except (TypeError, ValueError):
-            log.warning(
-                f"info[{key!r}] is a {type(info[key]).__name__}, not a number, and is not logged."
-            )
-    return values
 
 
 def in_force(calls: Sequence[Call]) -> list[Call]:
@@ -222,6 +208,8 @@ class RunState:
     episodes_before_task: int = 0
     # What `tasks/health.py` has seen so far.
     health: dict[str, Any] = field(default_factory=dict)
+    # Of the per-step info values that have come up so far.
+    info_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     user_state: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, Any] = field(default_factory=dict)
 
@@ -244,6 +232,18 @@ class RunState:
     def settled_return(self) -> float | None:
         """The latest episode_return, once enough episodes have ended."""
         return self.metrics.get("episode_return") if self.episodes.count >= _MIN_EPISODES else None
+
+    def doubt_about_info(self, row: Mapping[str, Any]) -> str | None:
+        """Names those of `info_keys` that seem to be misspelt. `row` has their logged means."""
+        plan, ended = self.plan, self.episodes.count
+        if plan.step_info_keys:  # a hook that reads zeros does harm, so this comes early
+            absent = [key for key in plan.info_keys if key not in self.info_shapes]
+            is_due, what = ended >= plan.num_envs, "No step has had {}, so hooks get zeros"
+        else:
+            absent = [key for key in plan.info_keys if row[key] is None]
+            is_due, what = ended >= WINDOW, "No recent episode ended with a number as {}"
+        names = " or ".join(f"info[{key!r}]" for key in absent)
+        return f"{what.format(names)}. Check info_keys." if absent and is_due else None
 
     def passed_multiple_of(self, env_steps: int | None) -> bool:
         """Whether the latest rollout took the run past a multiple of `env_steps`."""

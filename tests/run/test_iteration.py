@@ -143,7 +143,10 @@ def test_environments_do_not_share_the_generator_of_a_space_on_their_class():
 def test_columns_that_cannot_be_logged_are_named(capsys):
     trainer = tiny("run", env=Doors, info_keys="sucess", total_steps=1024)
     trainer.fit()
-    assert capsys.readouterr().err.count("No recent episode ended with info['sucess']") == 1
+    assert (
+        capsys.readouterr().err.count("No recent episode ended with a number as info['sucess']")
+        == 1
+    )
     with pytest.raises(UsageError, match="logs sucess itself"):
         tiny("again", env=Doors, info_keys="sucess").fit(lambda own, *_: own.log(sucess=1))
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mpi.learn.state import Call, Episode, info_values
+from ppo_mpi.learn.infos import info_values
+from ppo_mpi.learn.state import Call, Episode
 from ppo_mpi.tasks.agents.games import Game, Outcome
 from ppo_mpi.tasks.agents.roster import Roster
 from ppo_mpi.tasks.gym.group import Seeds

@@ -18,6 +18,7 @@ from ppo_mpi.config.options import Config
 from ppo_mpi.config.plan import row_samples
 from ppo_mpi.errors import TrainingError
 from ppo_mpi.learn.hooks import RolloutHooks
+from ppo_mpi.learn.infos import info_values, laid_out
 from ppo_mpi.learn.rollout import (
     NOT_RESTORED,
     Report,
@@ -27,7 +28,7 @@ from ppo_mpi.learn.rollout import (
     build_rollouts,
     envs_of,
 )
-from ppo_mpi.learn.state import Call, Episode, RunState, info_values
+from ppo_mpi.learn.state import Call, Episode, RunState
 from ppo_mpi.nets.backend import Actor
 from ppo_mpi.nets.codecs import Observations
 from ppo_mpi.parallel.world import Pulse
@@ -121,7 +122,7 @@ class EnvCollector:
         logp, value = np.zeros((2, padded, count), np.float32)
         reward, idle = np.zeros((padded, count)), np.zeros((padded, count), bool)
         idle[length:] = True
-        starts, endings, final_memories, in_env = [], [], [], 0.0
+        starts, endings, final_memories, told, in_env = [], [], [], [], 0.0
 
         slots = zip(action, logp, value, strict=True)
         for t, (draws, out) in enumerate(zip(noise, slots, strict=False)):
@@ -132,7 +133,7 @@ class EnvCollector:
             memory, chosen = act(envs.obs, draws, memory, key + t, out), out[0]
             before = perf_counter()
             try:
-                reward[t], ended, resetting = envs.step(chosen)
+                reward[t], ended, resetting, infos = envs.step(chosen)
             except Exception as error:
                 if not np.isfinite(chosen).all():
                     raise TrainingError(DIVERGED) from error
@@ -141,6 +142,7 @@ class EnvCollector:
             self.pulse.beats += 1
             if resetting is not None:
                 idle[t] = resetting
+            told += [((env, t), numbers) for env, numbers in infos if not idle[t, env]]
             if ended and envs.keeps_every_final:
                 ended = [
                     _with_final(ending, envs.obs) for ending in sorted(ended, key=itemgetter(0))
@@ -153,8 +155,9 @@ class EnvCollector:
                 memory[idle[t]] = 0
 
         by_step = {"action": action, "logp": logp, "value": value, "reward": reward, "valid": ~idle}
-        steps = {name: array.swapaxes(0, 1).copy() for name, array in by_step.items()}
+        steps: Tree = {name: array.swapaxes(0, 1).copy() for name, array in by_step.items()}
         valid = steps.pop("valid")
+        steps |= {"info": laid_out(told, valid.shape)} if told else {}
         terminated, truncated = _ends(endings, valid)
         kept = {e.env * padded + t: e.final for t, e in endings if e.final is not None}
         final_obs = {

@@ -53,7 +53,7 @@ class EnvEvaluator:
                     watch(envs.render())
                 noise = source.codecs.action.noise(rng, 1, size)[0] if rules.stochastic else None
                 action, _, _, memory = self.actor.act(envs.obs, noise, memory, key + step)
-                rewards, endings, _ = envs.step(action)
+                rewards, endings, *_ = envs.step(action)
                 totals = [total + float(r) for total, r in zip(totals, rewards, strict=True)]
                 self.pulse.beats += 1
                 for ending in endings:

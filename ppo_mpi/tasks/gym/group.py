@@ -11,6 +11,7 @@ import numpy as np
 from ppo_mpi.base.generators import Generators
 from ppo_mpi.base.streams import derived_seed
 from ppo_mpi.errors import TrainingError
+from ppo_mpi.learn.infos import Numbers
 from ppo_mpi.learn.state import Call
 from ppo_mpi.nets.codecs import Codecs, Observations
 from ppo_mpi.tasks.gym.checks import EnvChecks
@@ -52,6 +53,8 @@ class Step(NamedTuple):
     endings: list[Ending]
     # Environments that spent this step on a reset: after a failure, or as their library demands.
     idle: np.ndarray | None = None
+    # Positions, each with the values of `info_keys` that its step gave.
+    infos: Sequence[tuple[int, Numbers]] = ()
 
 
 class Reset(NamedTuple):
@@ -123,6 +126,8 @@ class EnvGroup(ABC):
 
     # Set it to get the last observation of terminated episodes too.
     keeps_every_final = False
+    # Set it to get these values of each step's info.
+    info_keys: Sequence[str] = ()
 
     def __init__(self, spec: GroupSpec, indices: Sequence[int], seeds: Seeds) -> None:
         self._spec, self.codecs, self._seeds = spec, spec.codecs, seeds

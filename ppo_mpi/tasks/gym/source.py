@@ -351,7 +351,7 @@ class SeedTrial:
         """What follows from random legal actions."""
         codec, rng = self._source.codecs.action, stream(self._seeds.seed, "trial actions", step)
         actions = codec.random_rows(rng, len(self._indices), envs.obs.get("mask"))
-        reward, endings, _ = envs.step(actions)
+        reward, endings, *_ = envs.step(actions)
         ended = [(ending.env, ending.terminated) for ending in endings]
         return [array.tobytes() for array in envs.obs.values()], list(reward), ended
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from ppo_mpi.base.trees import on_host
 from ppo_mpi.errors import UsageError
+from ppo_mpi.learn.infos import Numbers, numbers_in
 from ppo_mpi.learn.state import Call
 from ppo_mpi.nets.codecs import MASK_KEY, Observations
 from ppo_mpi.tasks.gym.checks import as_float
@@ -45,6 +46,7 @@ class SyncEnvs(EnvGroup):
             self._forget_old_actions()
         envs = self._first_checked() if self._steps_to_check else self._members
         observations, rewards, infos, endings = [], [], [], list[Ending]()
+        told: list[tuple[int, Numbers]] = []
         origins, idle, is_known = self._origins.copy(), None, self._spec.is_known
         for position, action in enumerate(self._decode(actions)):
             if not is_known:
@@ -52,6 +54,8 @@ class SyncEnvs(EnvGroup):
             try:
                 obs, reward, terminated, truncated, info = envs[position].step(action)
                 reward = float(reward) if isinstance(reward, float) else as_float(reward)
+                if self.info_keys:
+                    told.append((position, numbers_in(info, self.info_keys)))
                 if truncated and HAS_DIVERGED in info:
                     reward, idle = 0.0, self._cut(position, endings, idle)
                     endings[-1] = Ending.of_divergence(position, info)
@@ -74,7 +78,7 @@ class SyncEnvs(EnvGroup):
         while True:
             try:
                 self.obs = self._observe(observations, infos, 0, rewards)
-                return Step(rewards, endings, idle)
+                return Step(rewards, endings, idle, told)
             except EnvError as error:
                 at = error.position
                 _, observations[at], infos[at] = self._restart(at, error, origins[at])

@@ -158,6 +158,7 @@ class EnvTask(ActorCriticTask):
     def _group(self, make: Callable[..., EnvGroup], indices: Sequence[int]) -> EnvGroup:
         envs = make(indices, self._seeds)
         envs.keeps_every_final = self.config.has_rollout_hook
+        envs.info_keys = self.config.step_info_keys
         self._groups.append(envs)
         return envs
 

@@ -10,7 +10,7 @@ from ppo_mpi.nets.codecs import MASK_KEY
 from ppo_mpi.tasks.gym.units import tallied
 from ppo_mpi.tasks.gym.wrappers import all_layers
 
-# All that is read from the info of a step that ends no episode.
+# Batching every key would be slow, so the others are read from `step_infos`.
 _READ_AT_EACH_STEP = (MASK_KEY, "lives")
 
 
@@ -69,6 +69,7 @@ class FromVecEnv(VectorEnv):
 
     def step(self, actions: Any) -> Any:
         obs, reward, done, infos = self.venv.step(actions)
+        self.step_infos = infos
         done, truncated = np.array(done, bool), np.zeros(self.num_envs, bool)
         present = list(infos)
         ended = done.nonzero()[0].tolist()

@@ -1,6 +1,6 @@
 """Any Gymnasium vector environment, under each of its autoreset modes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode
 from ppo_mpi.base.encoding import storable_copy
 from ppo_mpi.base.trees import on_host
 from ppo_mpi.errors import UsageError
+from ppo_mpi.learn.infos import Numbers, numbers_in
 from ppo_mpi.learn.state import Call
 from ppo_mpi.nets.codecs import MASK_KEY, Observations
 from ppo_mpi.tasks.gym.autoreset import DECLARE, FINAL_KEYS, Autoreset
@@ -41,6 +42,7 @@ class VectorEnvs(EnvGroup):
             result = step(decoded) if self._spec.is_known else on_host(step(decoded))
             batch, reward, terminated, truncated, info = result
             done, before = np.logical_or(terminated, truncated), self.obs
+            told = self._step_infos(info, done) if self.info_keys else ()
             if (idle := self._idle(reward, done)) is not None:
                 reward, done = np.where(idle, 0.0, reward), done & ~idle
             self.obs = self._observe(batch, info)
@@ -59,7 +61,7 @@ class VectorEnvs(EnvGroup):
             self.obs = self._begin(0, self._discard(0, error, actions)).obs
             failed = [Ending.of_failure(position) for position in range(len(actions))]
             return Step(np.zeros(len(actions)), failed, np.ones(len(actions), bool))
-        return Step(reward, endings, idle)
+        return Step(reward, endings, idle, told)
 
     def resize(self, indices: Sequence[int]) -> int:
         self.close()
@@ -174,12 +176,7 @@ class VectorEnvs(EnvGroup):
         same_step = self._autoreset.mode == AutoresetMode.SAME_STEP
         tallied = {key: info[key] for key in (OWN_RETURN, f"_{OWN_RETURN}") if key in info}
         last_info = tallied | info.get("final_info", info) if same_step else info
-        own = {
-            key: values[position]
-            for key, values in last_info.items()
-            if isinstance(values, np.ndarray)
-            and last_info.get(f"_{key}", self._lives >= 0)[position]
-        }
+        own = _of_one(last_info, last_info, position)
         if HAS_DIVERGED in own:
             return Ending.of_divergence(position, own)
         if terminated and not self.keeps_every_final:
@@ -192,6 +189,14 @@ class VectorEnvs(EnvGroup):
             final = self.codecs.observation.encode_each([last])
         final.pop("mask", None)
         return Ending(position, bool(terminated), self._checked(final, position), own)
+
+    def _step_infos(self, info: Mapping[str, Any], done: np.ndarray) -> list[tuple[int, Numbers]]:
+        """Where an environment resets within the step, `info` itself is that of the reset."""
+        each = getattr(self._env, "step_infos", None)
+        if each is None:
+            batches = (info.get("final_info", info) if ended else info for ended in done.tolist())
+            each = [_of_one(batch, self.info_keys, at) for at, batch in enumerate(batches)]
+        return [(at, numbers_in(own, self.info_keys)) for at, own in enumerate(each)]
 
     def _lost_lives(
         self, info: Mapping[str, Any], done: np.ndarray, idle: np.ndarray | None
@@ -241,3 +246,13 @@ class BorrowedEnvs(VectorEnvs):
     def _dispose(self, env: Any) -> None:
         if hasattr(self, "_autoreset"):  # unless its mode was refused
             self._autoreset.hand_back()
+
+
+def _of_one(info: Mapping[str, Any], keys: Iterable[str], position: int) -> dict[str, Any]:
+    """One environment's values. A key with an underscore before it says which have that value."""
+    return {
+        key: info[key][position]
+        for key in keys
+        if isinstance(info.get(key), np.ndarray)
+        and (f"_{key}" not in info or info[f"_{key}"][position])
+    }

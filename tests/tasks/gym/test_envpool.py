@@ -76,7 +76,7 @@ def test_a_pooled_atari_game_has_raw_rewards_and_ends_only_with_its_last_life():
     envs, rng = EnvSource(config).group([0], Seeds(0)), np.random.default_rng(0)
     rewards, over = [], []
     while True not in over:
-        reward, endings, _ = envs.step(rng.integers(6, size=(1, 1)).astype(np.float32))
+        reward, endings, *_ = envs.step(rng.integers(6, size=(1, 1)).astype(np.float32))
         rewards.append(reward[0])
         over += [ending.game_over for ending in endings]
     assert over == [False, False, True]

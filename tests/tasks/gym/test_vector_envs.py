@@ -34,7 +34,7 @@ def test_every_autoreset_mode_gives_the_same_transitions_from_a_reused_array(for
     transitions = []
     while len(transitions) < 6:
         before = envs.obs
-        reward, endings, idle = envs.step(np.zeros((2, 1), np.float32))
+        reward, endings, idle, _ = envs.step(np.zeros((2, 1), np.float32))
         after = endings[1].final if endings else envs.obs
         if idle is None:
             transitions.append(
