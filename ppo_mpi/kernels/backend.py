@@ -22,6 +22,8 @@ from ppo_mpi.nets.user_modules import UserOptimizer
 from ppo_mpi.parallel.sums import HostSum
 from ppo_mpi.parallel.world import World
 
+_WIDE = "params", "features", "values"
+
 
 class FusedBackend:
     def __init__(self, spec: ModelSpec, graph: Graph) -> None:
@@ -84,7 +86,7 @@ class FusedBackend:
         tape, widths = self._inferring(_steps_of(obs), "mask" in obs, vector, names)
         shape = obs["vector"].shape[:-1]
         found = {
-            name: np.empty((*shape, width) if name in ("params", "features") else shape, np.float32)
+            name: np.empty((*shape, width) if name in _WIDE else shape, np.float32)
             for name, width in zip(names, widths, strict=True)
         }
         read = [rows[name] for name in list(tape.arrays)[2 : -len(names)]]

@@ -19,9 +19,9 @@ from ppo_mpi.kernels.watch import Watch
 # Once the kernels equal an edited file again, or the option that you added has `fused=False`, put
 # its new digest here: `python -m ppo_mpi.kernels.edits` prints them.
 DIGESTS = {
-    "learn.losses": "a3832a2f77a7",
+    "learn.losses": "bbe2ebe6b80c",
     "nets.distributions": "f0b204eddc7e",
-    "nets.actor_critic": "4e4f9b64e0f7",
+    "nets.actor_critic": "c4f871b268a6",
     "nets.layers": "b6ffb80c445a",
     "nets.soap": "f7c29b5b6629",
 }

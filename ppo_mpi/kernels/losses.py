@@ -15,17 +15,17 @@ import numpy as np
 from ppo_mpi.base.trees import Tree
 from ppo_mpi.config.options import Config
 from ppo_mpi.kernels.compiler import LANES, Kernel
-from ppo_mpi.kernels.lanes import clamp, exp, where
+from ppo_mpi.kernels.lanes import clamp, exp, lanes, where
 from ppo_mpi.kernels.layers import add_column_sums
 from ppo_mpi.kernels.matrix import Columns, Scalars
 from ppo_mpi.kernels.passes import Forward
 from ppo_mpi.kernels.tape import NOTHING, Matrix
 from ppo_mpi.kernels.weights import Model
-from ppo_mpi.nets.backend import is_auxiliary
+from ppo_mpi.nets.backend import EVERY_TARGET, is_auxiliary
 
 # What `ActorCritic.assess` gives a user's loss. A minibatch may bring "d_" and such a name: the
 # gradient of that loss, which then joins that of the built-in one.
-OUTPUTS = "params", "value", "auxiliary_value", "features", "logp", "entropy"
+OUTPUTS = "params", "value", "values", "auxiliary_value", "features", "logp", "entropy"
 POLICY_FIGURES = "loss_policy", "loss_value", "entropy", "approx_kl", "clip_fraction"
 AUXILIARY_FIGURES = "loss_value", "loss_auxiliary", "loss_clone"
 MOST_FIGURES = max(len(POLICY_FIGURES), len(AUXILIARY_FIGURES))
@@ -122,21 +122,26 @@ class Learning:
         d_logp = tape.new_gradient(forward.logp)
         tape.call(_surrogate, *read, self._weight, self._settings, *figures, d_logp)
         self._add_linear_term(forward.entropy, AT.entropy_weight, "entropy")
-        self._add_value_error(forward.value, tape.load("value"), "loss_value")
+        if self._model.spec.config.value_loss:
+            tape.copy(tape.constant(0), figure["loss_value"])
+        elif EVERY_TARGET in self._fields:
+            self._add_value_error(forward.values, "values", "loss_value", EVERY_TARGET)
+        else:
+            self._add_value_error(forward.value, "value", "loss_value")
         if self._model.spec.has_bound_loss:
             means = forward.means
             tape.call(_overshoot, means, self._weight, self._settings, tape.new_gradient(means))
 
     def _auxiliary_phase_loss(self) -> None:
-        forward, target = self._forward, self.tape.load("target")
+        forward = self._forward
         self._add_linear_term(forward.clone_kl, AT.clone_coef, "loss_clone")
-        self._add_value_error(forward.auxiliary_value, target, "loss_auxiliary")
-        self._add_value_error(forward.value, target, "loss_value")
+        self._add_value_error(forward.auxiliary_value, "target", "loss_auxiliary")
+        self._add_value_error(forward.value, "target", "loss_value")
 
-    def _add_value_error(self, value: Matrix, old: Matrix, name: str) -> None:
+    def _add_value_error(self, value: Matrix, old: str, name: str, target: str = "target") -> None:
         tape, written = self.tape, (self._figure[name], self.tape.new_gradient(value))
-        target = tape.load("target")
-        tape.call(_value_error, value, target, old, self._weight, self._settings, *written)
+        read = value, tape.load(target, value.width), tape.load(old, value.width)
+        tape.call(_value_error, *read, self._weight, self._settings, *written)
 
     def _add_linear_term(self, x: Matrix, setting: int, name: str) -> None:
         """Adds x times that setting to the loss, and logs x."""
@@ -188,13 +193,16 @@ def _value_error(
     figure: Columns,
     d_value: Columns,
 ) -> None:
-    clip = settings[0, AT.value_clip]
+    clip, vf_coef = settings[0, AT.value_clip], settings[0, AT.vf_coef]
     for row in range(0, rows, LANES):
-        error, change = value[row, 0] - target[row, 0], value[row, 0] - old[row, 0]
-        held = old[row, 0] + where(change > 0, clip, -clip) - target[row, 0]
-        clipped = (abs(change) > clip) & (abs(held) > abs(error))
-        figure[row, 0] = where(clipped, held * held, error * error)
-        d_value[row, 0] = weight[row, 0] * settings[0, AT.vf_coef] * where(clipped, 0, 2 * error)
+        squares = lanes(0)
+        for i in range(value.width):
+            error, change = value[row, i] - target[row, i], value[row, i] - old[row, i]
+            held = old[row, i] + where(change > 0, clip, -clip) - target[row, i]
+            clipped = (abs(change) > clip) & (abs(held) > abs(error))
+            squares += where(clipped, held * held, error * error)
+            d_value[row, i] = weight[row, 0] * vf_coef * where(clipped, 0, 2 * error)
+        figure[row, 0] = squares
 
 
 @Kernel

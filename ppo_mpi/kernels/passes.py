@@ -47,7 +47,11 @@ class Forward:
 
     @cached_property
     def value(self) -> Matrix:
-        return self._by_columns(self._graph.value)
+        return layers.columns(self._tape, self.values, 0, 1)
+
+    @cached_property
+    def values(self) -> Matrix:
+        return self._by_columns(self._graph.values)
 
     @cached_property
     def auxiliary_value(self) -> Matrix:

@@ -36,6 +36,8 @@ class UserCode:
         shapes = {name: tuple(tensor.shape) for name, tensor in self._trained.items()}
         self.graph = replace(graph_of(spec, self._encoded, self._obs), shapes=shapes)
         self._outputs = [name for name in OUTPUTS if getattr(self.graph, name, True)]
+        if spec.config.value_outputs == 1:
+            self._outputs.remove("values")
 
     def share(self, vectors: dict[str, np.ndarray], normalizer: np.ndarray) -> None:
         """Work on the kernels' memory."""
@@ -128,7 +130,7 @@ class UserCode:
                 inputs = {f"d_{name}": output.requires_grad_() for name, output in outputs.items()}
                 generators.reseed(seed_of(key))
                 terms = self.plain.loss.user_terms(batch, outputs, plan, has_graph=False)
-                found = _gradients(terms, batch, inputs | self._trained)
+                found = _gradients(terms, batch, inputs | self._trained, plan.vf_coef)
                 seeds = {n: found.pop(n).contiguous().numpy() for n in inputs if n in found}
                 seeded.append(share | seeds)
                 rest.append((batch.get("valid"), terms, found))
@@ -150,6 +152,9 @@ class UserCode:
         rows = {name: field for name, field in rows.items() if name != "importance"}
         for name in "d_logp", "d_value":
             rows[name] = rng.standard_normal(shape, np.float32) * rows.get("valid", True)
+        if "values" in self._outputs:
+            each = rng.standard_normal(self.graph.values.width, np.float32)
+            rows["d_values"] = rows["d_value"][..., None] * each
         kernels([rows], plan, [found := np.empty(self.graph.size, np.float32)], [0])
         true = self._plain_gradient(rows, plan)
         if not self._first_beyond(found - true, true, 0 * true):
@@ -195,7 +200,9 @@ class UserCode:
 
 def _with_stand_ins(built_in: Callable[..., Any], batch: Tree, outputs: Tree, plan: Config) -> Any:
     loss, figures = built_in(batch, outputs, plan)
-    return loss + sum(batch[f"d_{name}"] * outputs[name] for name in ("logp", "value")), figures
+    for name in (name for name in OUTPUTS if f"d_{name}" in batch):
+        loss = loss + (batch[f"d_{name}"] * outputs[name]).reshape(*loss.shape, -1).sum(-1)
+    return loss, figures
 
 
 def _outline(network: nn.Module) -> dict[tuple[str, str], Any]:
@@ -210,14 +217,13 @@ def _outline(network: nn.Module) -> dict[tuple[str, str], Any]:
 
 
 def _gradients(
-    terms: dict[str, Tensor], batch: Tree, inputs: dict[str, Tensor]
+    terms: dict[str, Tensor], batch: Tree, inputs: dict[str, Tensor], vf_coef: float
 ) -> dict[str, Tensor]:
     """Of the terms' weighted sum, by those of the inputs that it depends on."""
-    if not (trained := [term for term in terms.values() if term.requires_grad]):
+    if not (trained := {name: term for name, term in terms.items() if term.requires_grad}):
         return {}
-    weights = batch["importance"] if "importance" in batch else torch.ones_like(trained[0])
+    weights = batch["importance"] if "importance" in batch else torch.ones_like(batch["target"])
     weights = weights * batch["valid"] if "valid" in batch else weights
-    found = torch.autograd.grad(
-        trained, list(inputs.values()), [weights] * len(trained), allow_unused=True
-    )
+    each = [vf_coef * weights if name == "loss_value" else weights for name in trained]
+    found = torch.autograd.grad([*trained.values()], [*inputs.values()], each, allow_unused=True)
     return {name: g.to_dense() for name, g in zip(inputs, found, strict=True) if g is not None}

@@ -55,11 +55,11 @@ def generalized_advantages(
     next_value: np.ndarray,
     terminated: np.ndarray,
     cut: np.ndarray,
-    gamma: float,
-    lam: float,
+    gamma: float | np.ndarray,
+    lam: float | np.ndarray,
     ratio: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """(advantage, value target), each [steps].
+    """(advantage, value target), each [steps]. Or [N, steps], with γ and λ of [N, 1].
 
     δ[t] = r[t] + γ·V(next)·(not terminated) − V, and A[t] = δ[t] + γλ·A[t+1] unless `cut[t]` says
     that step t+1 does not follow from step t. A truncated step is cut but not terminated, so it
@@ -74,7 +74,7 @@ def generalized_advantages(
         advantage = discounted_sums(delta, factors)
         return advantage, value + advantage
     rho = np.minimum(ratio, 1.0)
-    factors[:-1] *= rho[1:]
+    factors[..., :-1] *= rho[1:]
     advantage = discounted_sums(delta, factors)
     return advantage, value + rho * advantage
 

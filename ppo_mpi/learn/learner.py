@@ -139,6 +139,7 @@ class Learner:
             "batch_size": self._measured_batch_size,
             "explained_variance": self._algorithm.explained_variance,
             "noise_scale": policy.noise.scale,
+            **self._algorithm.field_means,
         }
 
     def end(self) -> None:

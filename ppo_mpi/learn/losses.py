@@ -17,10 +17,12 @@ from ppo_mpi.base.trees import Tree, tree_map
 from ppo_mpi.config.naming import check_term_names
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
-from ppo_mpi.nets.backend import Obstacle, is_auxiliary
+from ppo_mpi.nets.backend import EVERY_TARGET, OWN_FIELDS, Obstacle, is_auxiliary
 from ppo_mpi.nets.user_modules import load_hook
 
 MAX_LOG_IMPORTANCE = math.log(100.0)
+# Each hook that replaces a term, and the name under which that is logged.
+_REPLACING = {"policy_loss": "loss_policy", "value_loss": "loss_value"}
 
 # The per-sample loss, and the per-sample figures that are logged.
 Terms = tuple[Tensor, dict[str, Tensor]]
@@ -61,13 +63,17 @@ def approximate_kl(log_ratio: Tensor) -> Tensor:
 
 
 def policy_phase_loss(
-    batch: Tree, outputs: Tree, plan: Config, policy: Tensor | None = None
+    batch: Tree,
+    outputs: Tree,
+    plan: Config,
+    policy: Tensor | None = None,
+    value: Tensor | None = None,
 ) -> Terms:
     """loss = policy + vf_coef·value − ent_coef·entropy + kl_coef·½(log ratio)² +
     bound_coef·overshoot.
 
-    The proximal policy is the batch's `logp_proximal`, or else the behaviour policy. `policy` is
-    the result of a user's `policy_loss`, which replaces the surrogate.
+    The proximal policy is the batch's `logp_proximal`, or else the behaviour policy. `policy` and
+    `value` are the results of a user's `policy_loss` and `value_loss`, which replace those terms.
     """
     logp, advantage, clip = outputs["logp"], batch["advantage"], plan.clip
     log_ratio = logp - batch.get("logp_proximal", batch["logp"])
@@ -78,7 +84,11 @@ def policy_phase_loss(
         policy = clipped_surrogate(log_ratio, advantage, clip)
     if plan.kl_coef:
         policy = policy + 0.5 * plan.kl_coef * log_ratio.square()
-    value = value_error(outputs["value"], batch["target"], batch["value"], plan.value_clip)
+    if value is None and EVERY_TARGET in batch:
+        each = value_error(outputs["values"], batch[EVERY_TARGET], batch["values"], plan.value_clip)
+        value = each.sum(-1)
+    elif value is None:
+        value = value_error(outputs["value"], batch["target"], batch["value"], plan.value_clip)
     loss = policy + plan.vf_coef * value
     if plan.ent_coef:
         loss = loss - plan.ent_coef * outputs["entropy"]
@@ -112,7 +122,10 @@ class Loss:
     def __init__(
         self, config: Config, as_user_sees: Callable[[Tree], Tree], trained: Iterable[Tensor]
     ) -> None:
-        self._policy, self._extra = (load_hook(config, n) for n in ("policy_loss", "extra_loss"))
+        # Those that replace a built-in term, by their options.
+        hooks = {option: load_hook(config, option) for option in _REPLACING}
+        self._replacing = {option: hook for option, hook in hooks.items() if hook is not None}
+        self._extra = load_hook(config, "extra_loss")
         self._as_user_sees, self._trained = as_user_sees, trained
         self._leaves: list[Tensor] = []
         self.look_again()
@@ -125,34 +138,37 @@ class Loss:
         if is_auxiliary(batch):
             return auxiliary_phase_loss(batch, outputs, plan)
         terms = self.user_terms(batch, outputs, plan)
-        policy = terms.pop("loss_policy", None)
-        loss, figures = policy_phase_loss(batch, outputs, plan, policy)
+        policy, value = terms.pop("loss_policy", None), terms.pop("loss_value", None)
+        loss, figures = policy_phase_loss(batch, outputs, plan, policy, value)
         return sum(terms.values(), loss), figures | terms
 
     def without_hooks(self, batch: Tree, outputs: Tree, plan: Config) -> Terms:
         """The part of the policy phase's loss that the kernels compute."""
-        policy = None if self._policy is None else torch.zeros_like(batch["target"])
-        return policy_phase_loss(batch, outputs, plan, policy)
+        zeros = torch.zeros_like(batch["target"])
+        policy, value = (zeros if option in self._replacing else None for option in _REPLACING)
+        return policy_phase_loss(batch, outputs, plan, policy, value)
 
     def user_terms(
         self, batch: Tree, outputs: Tree, plan: Config, has_graph: bool = True
     ) -> dict[str, Tensor]:
-        """Those of `extra_loss` by name, and that of `policy_loss` as "loss_policy".
+        """Those of `extra_loss` by name, and the others as "loss_policy" and "loss_value".
 
         The kernels' outputs lack torch's graph of the network.
         """
-        if self._policy is None and self._extra is None:
+        if not self._replacing and self._extra is None:
             return {}
         # They get copies, so that a write reaches neither the built-in loss nor a later epoch.
-        seen = self._as_user_sees(tree_map(torch.clone, batch)) | {"clip": plan.clip}
+        seen: Tree = self._as_user_sees(tree_map(torch.clone, batch)) | {"clip": plan.clip}
+        seen |= seen.pop(OWN_FIELDS, {})
+        seen["target"] = seen.pop(EVERY_TARGET, seen["target"])
         given = {name: output.clone() for name, output in outputs.items() if name != "overshoot"}
         originals = {copy: outputs[name] for name, copy in given.items()}
+        if "values" not in given:
+            given["values"], seen["values"] = given["value"][..., None], seen["value"][..., None]
         with _Derivatives(originals if has_graph else None):
-            policy = None if self._policy is None else self._policy(seen, given)
+            replaced = {option: hook(seen, given) for option, hook in self._replacing.items()}
             terms = {} if self._extra is None else self._extra(seen, given)
-        found = {}
-        if self._policy is not None:
-            found["loss_policy"] = _checked("policy_loss", policy, batch, outputs)
+        found = {_REPLACING[o]: _checked(o, term, batch, outputs) for o, term in replaced.items()}
         if not isinstance(terms, Mapping):
             raise UsageError(
                 f"extra_loss returned a {type(terms).__name__}. Return a dict of per-sample terms, "

@@ -15,17 +15,28 @@ from ppo_mpi.base.moments import (
     merged_figures,
     moments_of_parts,
 )
-from ppo_mpi.base.trees import Tree, spans_of, tree_map
+from ppo_mpi.base.trees import Tree, spans_of
 from ppo_mpi.config.options import Config
+from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.advantages import ESTIMATORS, generalized_advantages
-from ppo_mpi.learn.hooks import RolloutHooks
-from ppo_mpi.learn.rollout import Rollout, deal, joined, real_steps, revaluing
+from ppo_mpi.learn.hooks import UNLIKE_RESULTS, RolloutHooks
+from ppo_mpi.learn.rollout import Rollout, deal, in_rows_of, joined, real_steps, revaluing
 from ppo_mpi.learn.state import Context
+from ppo_mpi.nets.backend import EVERY_TARGET, OWN_FIELDS
 
 # Early on the returns' deviation can be near 0; this bounds a reward that is divided by it.
 SCALED_REWARD_CLIP = 10.0
 # Every field of a rollout reaches the loss, but for these, which only the advantages read.
-_FOR_ADVANTAGES = {"reward", "next_value", "terminated", "done", "cut", "ratio", "info"}
+_FOR_ADVANTAGES = {
+    "reward",
+    "next_value",
+    "next_values",
+    "terminated",
+    "done",
+    "cut",
+    "ratio",
+    "info",
+}
 
 
 @dataclass(frozen=True)
@@ -42,8 +53,9 @@ class EpochData:
 
 # Epochs of one kind. The learner trains on each before it asks for the next, and may leave early.
 Phase = Iterator[EpochData]
-# Of consecutive shards: the rows of each, and the moments of advantages, targets and errors.
-_Facts = tuple[list[int], list[Figures]]
+# Of consecutive shards: the rows of each; the user's fields that are logged; and the moments of
+# advantages, targets, errors and those fields.
+_Facts = tuple[list[int], list[str], list[Figures]]
 
 
 class Ppo:
@@ -53,6 +65,8 @@ class Ppo:
         self._hooks = RolloutHooks(config, context.state, context.policy)
         # How much of the latest targets' variance the values that they began from account for.
         self.explained_variance: float | None = None
+        # Of those of the user's fields that have one number a step, for the metrics row.
+        self.field_means: dict[str, float] = {}
 
     def phases(self, rollouts: list[Rollout]) -> Iterator[Phase]:
         """What an iteration trains on."""
@@ -74,7 +88,10 @@ class Ppo:
     def _epochs(self, rollouts: list[Rollout]) -> Phase:
         plan, policy = self.context.plan, self.context.policy
         earlier = policy.advantages
-        prepared, revalue = self._prepare(rollouts), revaluing(rollouts, self.context.backend)
+        revalue = revaluing(rollouts, self.context.backend, plan.value_outputs)
+        if plan.value_outputs > 1:
+            revalue()
+        prepared = self._prepare(rollouts)
         for epoch in range(plan.epochs):
             if epoch and plan.recompute_advantages:
                 revalue()
@@ -88,20 +105,30 @@ class Ppo:
         lengths, value = [own.size for own in rollouts], joined(rollouts, "value")
         advantage, target = self._estimates(rollouts, spans_of(lengths), value)
         target, length = target.astype(np.float32), rollouts[0].row_steps or 1
-        figures = np.array([advantage, target, target - value]).T
+        fields = [rollout.steps.get(OWN_FIELDS, {}) for rollout in rollouts]
+        names = [name for name, field in fields[0].items() if field.ndim == 1]
+        logged = (np.concatenate([own[name] for own in fields]) for name in names)
+        figures = np.array([advantage, target, target - value, *logged]).T
         masks = [rollout.steps.get("valid") for rollout in rollouts]
         rows = [None if m is None else m.reshape(-1, length).any(1).nonzero()[0] for m in masks]
         each = zip(
             rows, lengths, moments_of_parts(figures, lengths, real_steps(rollouts)), strict=True
         )
         facts = [
-            ([n // length if own is None else len(own)], columns_of(moments, 3))
+            (
+                [n // length if own is None else len(own)],
+                names,
+                columns_of(moments, figures.shape[1]),
+            )
             for own, n, moments in each
         ]
-        counts, moments = self.context.world.reduce_shards(facts, plan.shards, _merged_facts)
-        advantages, targets, errors = map(Moments._make, moments)
+        counts, _, moments = self.context.world.reduce_shards(facts, plan.shards, _merged_facts)
+        advantages, targets, errors, *own = map(Moments._make, moments)
+        self.field_means = {f"mean_{n}": its.mean for n, its in zip(names, own, strict=True)}
         policy.advantages = decayed_moments(policy.advantages, advantages, plan.advantage_decay)
-        self.explained_variance = explained_variance(targets, errors)
+        # Under a loss of the user's, as for a categorical critic, no output need be the value.
+        if plan.value_outputs == 1 or not plan.value_loss or EVERY_TARGET in rollouts[0].steps:
+            self.explained_variance = explained_variance(targets, errors)
         if plan.normalize_advantage:
             advantage = (advantage - policy.advantages.mean) / policy.advantages.deviation
         deal(rollouts, advantage=advantage.astype(np.float32), target=target)
@@ -148,9 +175,12 @@ def training_rows(rollout: Rollout) -> Tree:
     rows = {name: field for name, field in rollout.steps.items() if name not in unread}
     if length is None:
         return rows
-    return tree_map(lambda a: a.reshape(-1, length, *a.shape[1:]), rows) | rollout.context
+    return in_rows_of(length, rows) | rollout.context
 
 
 def _merged_facts(pair: list[_Facts]) -> _Facts:
-    (counts, figures), (more_counts, more_figures) = pair
-    return counts + more_counts, list(map(merged_figures, zip(figures, more_figures, strict=True)))
+    (counts, names, figures), (more_counts, more_names, more_figures) = pair
+    if names != more_names:
+        raise UsageError(UNLIKE_RESULTS)
+    merged = list(map(merged_figures, zip(figures, more_figures, strict=True)))
+    return counts + more_counts, names, merged

@@ -11,12 +11,13 @@ from ppo_mpi.base.moments import Moments
 from ppo_mpi.base.streams import derived_seed
 from ppo_mpi.base.trees import Tree, tree_map
 from ppo_mpi.buffers import ReplayBuffer
+from ppo_mpi.learn.infos import Numbers, completed
 from ppo_mpi.learn.ppo import EpochData, Phase, Ppo, training_rows
 from ppo_mpi.learn.rollout import Rollout, Tails
 from ppo_mpi.learn.state import Context
 
 # Values are computed anew in each iteration, and only real steps of a policy with no memory stay.
-_NOT_REPLAYED = ("value", "next_value", "first", "valid")
+_NOT_REPLAYED = ("value", "next_value", "first", "valid", "info")
 # Keeps a step whose advantage is 0 within reach of a prioritised draw.
 _LEAST_PRIORITY = 1e-3
 _FOR_AUXILIARY = ("obs", "target", "first", "memory", "valid")
@@ -34,6 +35,8 @@ class ReplayPpo(Ppo):
         self._buffers = [ReplayBuffer(1, prioritized=plan.prioritized, seed=s) for s in seeds]
         # The rows of each rollout in each buffer; live resizes make them differ.
         self._lengths: list[list[int]] = [[] for _ in seeds]
+        # Each one's info lies beside the buffer, since its keys may change on a resume.
+        self._infos: list[list[Numbers]] = [[] for _ in seeds]
         if 0 in context.shards:  # re-sharding drops the rows; other resumes load over this
             self._buffers[0].continue_totals(_of_policy(context.state.metrics, context.name))
 
@@ -46,24 +49,30 @@ class ReplayPpo(Ppo):
         return [buffer.report() for buffer in self._buffers]
 
     def shard_state(self, position: int) -> Any:
-        return {"buffer": self._buffers[position].state_dict(), "lengths": self._lengths[position]}
+        own = {"lengths": self._lengths[position], "infos": self._infos[position]}
+        return {"buffer": self._buffers[position].state_dict(), **own}
 
     def load_shard_state(self, position: int, state: Any) -> None:
         self._buffers[position].load_state_dict(state["buffer"])
         self._lengths[position] = state["lengths"]
+        self._infos[position] = state.get("infos", [{} for _ in state["lengths"]])
 
     def _pooled(self, position: int, rollout: Rollout) -> Rollout:
         """Store the rollout, and return all that the shard's buffer now holds."""
         buffer, window = self._buffers[position], self.context.plan.replay_iterations
         steps = {name: field for name, field in rollout.steps.items() if name not in _NOT_REPLAYED}
         steps["next_obs"] = rollout.next_obs()
+        keys, shapes = self.context.plan.step_info_keys, self.context.state.info_shapes
+        info = {key: rollout.steps["info"][key] for key in keys if key in shapes}
         if "valid" in rollout.steps:
-            steps = tree_map(lambda array: array[rollout.steps["valid"]], steps)
+            steps, info = tree_map(lambda array: array[rollout.steps["valid"]], (steps, info))
+        infos = self._infos[position] = [*self._infos[position], info][-window:]
         lengths = self._lengths[position] = [*self._lengths[position], len(steps["cut"])][-window:]
         buffer.resize(max(1, sum(lengths) + (window - len(lengths)) * lengths[-1]))
         buffer.add(steps)
 
-        steps = buffer.contents()
+        each = (completed(*pair, keys, shapes) for pair in zip(infos, lengths, strict=True))
+        steps = buffer.contents() | {"info": tree_map(lambda *parts: np.concatenate(parts), *each)}
         rows = (steps["cut"] & ~steps["terminated"]).nonzero()[0]
         after = {name: obs[rows] for name, obs in steps["next_obs"].items()}
         if not self.context.plan.has_rollout_hook:

@@ -178,9 +178,38 @@ class Rollout:
             steps["ratio"] = np.exp(np.minimum(logp - steps["logp"], 0))
         return logp
 
+    def all_values(self, backend: Trainable) -> tuple[np.ndarray, np.ndarray]:
+        """A critic's several outputs, [steps, outputs]: at each step, and after it."""
 
-def revaluing(rollouts: Sequence[Rollout], backend: Trainable) -> Callable[[], None]:
-    """A function that gives the steps the values of the network as it then is."""
+        def found(obs: Observations, first: np.ndarray, memory: Any, length: int) -> np.ndarray:
+            rows = {"obs": obs, "target": first}  # which gives the shape
+            if memory is not None:
+                rows = in_rows_of(length, rows | {"first": first}) | {"memory": memory}
+            values = backend.infer(rows, "values")["values"]
+            return values.reshape(-1, values.shape[-1])
+
+        steps, tails = self.steps, self.tails
+        first = steps["first" if self.row_steps else "cut"]
+        values = found(steps["obs"], first, self.context.get("memory"), self.row_steps or 1)
+        following = np.concatenate([values[1:], np.zeros_like(values[:1])])
+        if len(tails.rows):
+            following[tails.rows] = found(
+                tails.obs, np.zeros(len(tails.rows), bool), tails.memory, 1
+            )
+        if "valid" in steps:
+            values[~steps["valid"]] = following[~steps["valid"]] = 0
+        return values, following
+
+
+def in_rows_of(length: int, steps: Tree) -> Tree:
+    return tree_map(lambda array: array.reshape(-1, length, *array.shape[1:]), steps)
+
+
+def revaluing(rollouts: Sequence[Rollout], backend: Trainable, outputs: int) -> Callable[[], None]:
+    """A function that gives the steps the values of the network as it then is.
+
+    Acting records only a critic's first output. With more `outputs`, this adds them all.
+    """
 
     @cache
     def layout() -> tuple[Observations, np.ndarray, np.ndarray]:
@@ -198,14 +227,22 @@ def revaluing(rollouts: Sequence[Rollout], backend: Trainable) -> Callable[[], N
         return {"vector": vectors}, present, following
 
     def revalue() -> None:
+        first, name = rollouts[0], "value" if outputs == 1 else "values"
         # In torch a row's bits depend on the batch around it, and replay needs the policy too.
-        if not rollouts[0].tails.actor.is_compiled or "ratio" in rollouts[0].steps:
+        if first.tails.actor.is_compiled and not ("ratio" in first.steps or first.row_steps):
+            obs, present, following = layout()
+            found = backend.infer({"obs": obs}, name)[name]
+            found = np.concatenate([found, np.zeros((1, *found.shape[1:]), np.float32)])
+            deal(rollouts, **{name: found[present], f"next_{name}": found[following]})
+        else:
             for rollout in rollouts:
-                rollout.reassess()
-            return
-        obs, present, following = layout()
-        values = np.append(backend.infer({"obs": obs}, "value")["value"], np.float32(0))
-        deal(rollouts, value=values[present], next_value=values[following])
+                if outputs == 1 or "ratio" in rollout.steps:
+                    rollout.reassess()
+                if outputs > 1:
+                    pair = rollout.all_values(backend)
+                    rollout.steps["values"], rollout.steps["next_values"] = pair
+        for steps in (rollout.steps for rollout in rollouts if outputs > 1):
+            steps |= {name: steps[f"{name}s"][:, 0].copy() for name in ("value", "next_value")}
 
     return revalue
 

@@ -66,6 +66,8 @@ class Outputs(NamedTuple):
     auxiliary_value: Tensor | None
     features: Tensor | None
     memory: Tensor | None
+    # All of the critic's outputs, if it has several. `value` is the first.
+    values: Tensor | None = None
 
 
 class Trunk(nn.Module):
@@ -118,7 +120,8 @@ class ActorCritic(Assessor):
         if not self.trunk.has_own_heads:
             self.policy_head = orthogonal(nn.Linear(self.trunk.width, outputs), POLICY_GAIN)
             value_width = (self.value_trunk or self.trunk).width
-            self.value_head = orthogonal(nn.Linear(value_width, 1), VALUE_GAIN)
+            value_head = nn.Linear(value_width, spec.config.value_outputs)
+            self.value_head = orthogonal(value_head, VALUE_GAIN)
             if self._has_auxiliary_phase and self.value_trunk:
                 self.auxiliary_head = orthogonal(nn.Linear(self.trunk.width, 1), VALUE_GAIN)
         self.distribution = distribution  # last, where the flat vector has its parameters
@@ -163,8 +166,10 @@ class ActorCritic(Assessor):
             memory = None if memory is None else torch.cat([memory, value_state], -1)
         if trunk.has_own_heads:
             params = self.distribution(features[0].float(), obs.get("mask"))
-            value = value_features[1].float().reshape(-1)
-            return Outputs(params, value, features[1].float().reshape(-1), None, None)
+            value, values = _first_and_all(value_features[1].float())
+            return Outputs(
+                params, value, _first_and_all(features[1].float())[0], None, None, values
+            )
         # The heads stay in float32: a probability ratio cannot bear bfloat16's three digits.
         with torch.autocast(features.device.type, enabled=False) if is_autocast else nullcontext():
             found = self._heads(features.float(), value_features.float(), obs.get("mask"), memory)
@@ -178,8 +183,8 @@ class ActorCritic(Assessor):
             auxiliary = (self.auxiliary_head or self.value_head)(features).squeeze(1)
         if self._is_detached:
             value_features = value_features.detach()
-        value = self.value_head(value_features).squeeze(1)
-        return Outputs(params, value, auxiliary, features, memory)
+        value, values = _first_and_all(self.value_head(value_features))
+        return Outputs(params, value, auxiliary, features, memory, values)
 
     def assess(self, batch: Tree) -> Tree:
         shape = batch["target"].shape
@@ -234,14 +239,23 @@ class ActorCritic(Assessor):
         self.distribution.constrain()
 
 
+def _first_and_all(values: Tensor) -> tuple[Tensor, Tensor | None]:
+    if values.ndim == 1 or values.shape[1] == 1:
+        return values.reshape(-1), None
+    return values[:, 0], values
+
+
 def _check_output(output: Any, spec: ModelSpec, wanted: int) -> None:
     parts = output if isinstance(output, (tuple, list)) else [output]
     shapes = [tuple(part.shape) if isinstance(part, Tensor) else type(part) for part in parts]
     is_features = isinstance(output, Tensor) and output.ndim == 2 and len(output) == 2
-    if not is_features and shapes not in ([(2, wanted), (2,)], [(2, wanted), (2, 1)]):
+    count = spec.config.value_outputs
+    pairs = [[(2, wanted), (2, count)], *[[(2, wanted), (2,)]] * (count == 1)]
+    if not is_features and shapes not in pairs:
+        values = "[batch]" if count == 1 else f"[batch, {count}]"
         raise UsageError(
             f"For a batch of 2, the model returned {shapes}. It must return features [batch, any], "
-            f"or a pair of policy outputs [batch, {wanted}] and values [batch]."
+            f"or a pair of policy outputs [batch, {wanted}] and values {values}."
         )
     recurrent = spec.config.recurrent
     if not is_features and (recurrent or spec.sharing == "detached"):

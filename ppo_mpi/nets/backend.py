@@ -23,6 +23,9 @@ ADAM_BETAS = (0.9, 0.999)
 # weight, its KL sum, its estimate of the gradient variance with a 1 if it has one, and a 1 if
 # it comes from the kernels.
 TRAILER = 5
+# Parts of a minibatch that `advantages` may bring: a target for each of the critic's outputs, and
+# the fields of the user's own, which lie apart so that they may have any name.
+EVERY_TARGET, OWN_FIELDS = "every target", "own fields"
 
 # A flat gradient. It is a tensor where the sum over shards stays on the device.
 Vector: TypeAlias = "np.ndarray | Tensor"

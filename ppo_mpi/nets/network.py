@@ -171,7 +171,7 @@ class Node:
 @dataclass(frozen=True)
 class Graph:
     outputs: Node
-    value: Node
+    values: Node
     # As in `actor_critic.Outputs`.
     auxiliary_value: Node | None
     features: Node | None
@@ -218,7 +218,7 @@ def graph_of(
         outputs = builder.linear("policy_head", features, width)
         if spec.sharing == "detached":
             value_features = Node("detach", features.width, (features,))
-        value = builder.linear("value_head", value_features, 1)
+        value = builder.linear("value_head", value_features, config.value_outputs)
         if config.has_auxiliary_phase:
             head = "auxiliary_head" if spec.sharing == "dual" else "value_head"
             auxiliary = builder.linear(head, features, 1)
@@ -282,7 +282,7 @@ def initial_tensors(spec: ModelSpec) -> dict[str, np.ndarray]:
     tensors = graph.views(np.zeros(graph.size, np.float32))
     tensors[LOG_STD][:] = spec.config.log_std
     seen: set[Node] = set()
-    for end in filter(None, [graph.outputs, graph.value, graph.auxiliary_value]):
+    for end in filter(None, [graph.outputs, graph.values, graph.auxiliary_value]):
         for node in (node for node in end.upstream(seen) if node.weights):
             name, (weight, bias) = str(node.weights[0]), (tensors[str(n)] for n in node.weights)
             gain = 1.0 if ".memory." in name else _GAINS.get(name.partition(".")[0], HIDDEN_GAIN)

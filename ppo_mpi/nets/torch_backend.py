@@ -371,7 +371,7 @@ class TorchBackend(Autograd[ActorCritic]):
         with torch.no_grad() if self._draws else torch.inference_mode(), seeding:
             inputs = {name: copy(array) for name, array in obs.items()}
             with self.autocast():
-                params, value, _, _, state = module(inputs, tree_map(copy, memory))
+                params, value, _, _, state, _ = module(inputs, tree_map(copy, memory))
             distribution = module.distribution
             draws = None if noise is None else copy(noise)
             action = distribution.sample(params, draws)

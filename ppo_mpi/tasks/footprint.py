@@ -60,7 +60,7 @@ class Footprint:
     def rollout(self, plan: Config, ranks: int) -> float:
         codecs, steps = self.codecs, plan.rollout_steps
         step = codecs.observation.row_bytes + 16 * codecs.action.width
-        step += codecs.action.logits * self.masked
+        step += codecs.action.logits * self.masked + 32 * (plan.value_outputs - 1)
         if plan.recurrent:
             steps = -(-steps // plan.chunk_steps) * plan.chunk_steps
             step += 16 * plan.memory_size // plan.chunk_steps
@@ -79,7 +79,7 @@ class Footprint:
     def _layers(self, plan: Config) -> list[tuple[int, int]]:
         config = replace(plan, critic_keys=self.config.critic_keys)
         torsos = ModelSpec(config, self.codecs).torsos.values()
-        heads = zip(torsos, (self.codecs.action.outputs, 1), strict=False)
+        heads = zip(torsos, (self.codecs.action.outputs, plan.value_outputs), strict=False)
         return [layer for torso, outputs in heads for layer in _layers(torso, plan, outputs)]
 
 

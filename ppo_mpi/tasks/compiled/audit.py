@@ -140,6 +140,7 @@ class Audit:
         env, record, take = envs.replay(position, chosen)
         plain, decoded = self.original or env, envs.codecs.action.decode_each(chosen)
         end, done, pairs = moment_of(env), 0, defaultdict(list)
+        keys = [key for key in self._state.plan.info_keys if key in env.info_names]
         go_to(env, start)
         for step in steps:
             if step > done:
@@ -149,7 +150,9 @@ class Audit:
             after = moment_of(env)
             go_to(plain, before)
             try:
-                theirs = _plain_step(plain, decoded[step], record.ending[step, 0] == TRUNCATED)
+                theirs = _plain_step(
+                    plain, decoded[step], record.ending[step, 0] == TRUNCATED, keys
+                )
             except Exception as error:
                 return f"in Python it raised {error!r}"
             saved, generator = moment_of(plain)
@@ -157,6 +160,7 @@ class Audit:
                 return "compiled, it drew other random numbers than in Python"
             theirs |= {name: saved[name] for name in _CARRIED if name in saved}
             ours = _compiled_step(record, step) | after[0]
+            ours |= {f"info[{key!r}]": x for key, x in envs.named(record.info[step]).items()}
             for name, value in theirs.items():
                 pairs[name].append((ours[name].ravel(), np.asarray(value).ravel()))
             go_to(env, after)
@@ -167,10 +171,11 @@ class Audit:
         return in_reward or _first(_unequal(name, own, tolerance) for name, own in pairs.items())
 
 
-def _plain_step(env: Any, action: Any, is_out_of_time: bool) -> dict[str, Any]:
+def _plain_step(env: Any, action: Any, is_out_of_time: bool, keys: list[str]) -> dict[str, Any]:
     with np.errstate(all="ignore"):
-        obs, reward, terminated, _, _ = env.step(action)
+        obs, reward, terminated, _, info = env.step(action)
         found = {"reward": reward, "termination": terminated}
+        found |= {f"info[{key!r}]": info[key] for key in keys}
         if terminated or is_out_of_time:
             found["last observation"], obs = obs, env.reset()[0]
         mask = {"mask": env.action_masks()} if hasattr(env, "action_masks") else {}

@@ -12,6 +12,7 @@ import numpy as np
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.trees import Tree
 from ppo_mpi.config.plan import row_samples
+from ppo_mpi.learn.infos import numbers_in
 from ppo_mpi.learn.rollout import Rollout, Tails
 from ppo_mpi.learn.state import Call
 from ppo_mpi.nets.backend import NativeActor
@@ -68,9 +69,15 @@ class CompiledCollector(EnvCollector):
 
         obs = {"vector": by_env(record.obs[:-1])}
         obs |= {"mask": by_env(record.mask[:-1])} if record.mask.size else {}
-        steps = {key: by_env(getattr(record, key)) for key in ("action", "logp", "value", "reward")}
+        steps: Tree = {
+            key: by_env(getattr(record, key)) for key in ("action", "logp", "value", "reward")
+        }
         ending, ended = by_env(record.ending), record.ending.nonzero()
-        kept = step, env = cast(CompiledEnvs, self.envs).has_final(record).nonzero()
+        envs = cast(CompiledEnvs, self.envs)
+        kept = step, env = envs.has_final(record).nonzero()
+        if envs.info_keys and (info := numbers_in(envs.named(by_env(record.info)), envs.info_keys)):
+            steps["info"] = info
+        last_infos = map(envs.named, record.info[ended]) if self.config.info_keys else repeat({})
         return Recording(
             steps={"obs": obs, **steps, "terminated": ending == TERMINATED},
             truncated=ending == TRUNCATED,
@@ -81,7 +88,7 @@ class CompiledCollector(EnvCollector):
                 {"vector": record.final_obs[kept]},
                 record.final_memory[kept] if has_memory else None,
             ),
-            games=list(zip(ended[0].tolist(), ended[1].tolist(), repeat({}))),
+            games=list(zip(ended[0].tolist(), ended[1].tolist(), last_infos, strict=False)),
             last_memory=record.memory if has_memory else None,
             memory_starts=record.memory_starts.swapaxes(0, 1) if has_memory else None,
             seconds_in_env=seconds,

@@ -19,7 +19,7 @@ from ppo_mpi.errors import UsageError, did_you_mean, import_extra
 from ppo_mpi.nets.codecs import ActionCodec
 
 _SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
-_ARGUMENTS = {
+_ARGUMENTS: dict[str, tuple[str, ...]] = {
     "start": ("state", "params", "rng"),
     "advance": ("state", "action", "params", "rng"),
     "observe": ("state", "params", "obs"),
@@ -45,6 +45,8 @@ class CompiledEnv(gym.Env):
     observe(state, params, obs)           fill `obs`, which arrives as zeros
     legal(state, params, mask)            optional: set the entries of the legal actions
 
+    With `info_names`, `advance` takes a fifth argument, `info`: zeros, one for each name, to fill.
+
     An instance is an ordinary Gymnasium environment, which runs them uncompiled.
     """
 
@@ -52,6 +54,7 @@ class CompiledEnv(gym.Env):
     max_episode_steps: int | None = None
     # Numbers and arrays that all environments share. Keyword arguments override them.
     params: Mapping[str, Any] = {}
+    info_names: Sequence[str] = ()
 
     start: Callable[..., None]
     advance: Callable[..., tuple[Any, Any]]
@@ -97,12 +100,15 @@ class CompiledEnv(gym.Env):
         space: Any = self.action_space
         is_int = isinstance(space, spaces.Discrete)
         action = int(action) if is_int else np.array(action, space.dtype).reshape(space.shape)
-        outcome = self.advance(self.state, action, self._values(), self.np_random)
+        info = np.zeros(len(self.info_names))
+        given = self.state, action, self._values(), self.np_random
+        outcome = self.advance(*given, info) if self.info_names else self.advance(*given)
         if not (isinstance(outcome, tuple) and len(outcome) == 2):
             raise self._wrong_outcome(repr(outcome))
         self._elapsed[0] = elapsed = self._elapsed.item() + 1
         truncated = elapsed >= (self.max_episode_steps or np.inf)
-        return self._observation(), float(outcome[0]), bool(outcome[1]), truncated, {}
+        named = dict(zip(self.info_names, info.tolist(), strict=True))
+        return self._observation(), float(outcome[0]), bool(outcome[1]), truncated, named
 
     @property
     def action_masks(self) -> Callable[[], np.ndarray]:
@@ -195,7 +201,11 @@ class CompiledEnv(gym.Env):
                 raise UsageError(
                     f"{self._name}.{name} must be a whole number from {low}: {value!r}"
                 )
+        names = self.info_names
+        if not (isinstance(names, (tuple, list)) and all(isinstance(n, str) for n in names)):
+            raise UsageError(f"{self._name}.info_names must be a tuple of names, not {names!r}.")
         for name, arguments in _ARGUMENTS.items():
+            arguments += ("info",) if names and name == "advance" else ()
             found = getattr_static(self, name, None)
             if name == "legal" and found is None:
                 continue

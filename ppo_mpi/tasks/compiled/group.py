@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from ppo_mpi.errors import TrainingError
+from ppo_mpi.learn.infos import numbers_in
 from ppo_mpi.learn.state import Call
 from ppo_mpi.nets.backend import NativeActor
 from ppo_mpi.nets.codecs import Codecs, Observations
@@ -71,7 +72,7 @@ class CompiledEnvs(EnvGroup):
 
     def _step(self, actions: np.ndarray) -> Step:
         record = self._one_step
-        record.action[0], record.mask[1] = actions, False
+        record.action[0], record.mask[1], record.info[0] = actions, False, 0
         self._run(self._arguments(record))
         self._finish(record, 1)
         endings = []
@@ -79,8 +80,14 @@ class CompiledEnvs(EnvGroup):
             terminated, final = bool(record.ending[0, env] == TERMINATED), None
             if self.keeps_every_final or not terminated:
                 final = self._encoded(record.final_obs[0, env : env + 1])
-            endings.append(Ending(env, terminated, final, {}))
-        return Step(record.reward[0].copy(), endings)
+            endings.append(Ending(env, terminated, final, self.named(record.info[0, env])))
+        infos = map(self.named, record.info[0] if self.info_keys else ())
+        told = [(env, numbers_in(info, self.info_keys)) for env, info in enumerate(infos)]
+        return Step(record.reward[0].copy(), endings, None, told)
+
+    def named(self, info: np.ndarray) -> dict[str, Any]:
+        """A part of a record's `info`, whose last axis has the environment's `info_names`."""
+        return {name: info[..., at].copy() for at, name in enumerate(self._members[0].info_names)}
 
     def replay(self, position: int, actions: np.ndarray) -> tuple[Any, Record, Callable[..., None]]:
         """One member, a record of its `actions`, and a function that takes a span of them."""
@@ -184,6 +191,7 @@ class CompiledEnvs(EnvGroup):
             value=np.empty(each, np.float32),
             reward=np.zeros(each),
             ending=np.zeros(each, np.uint8),
+            info=np.zeros((*each, len(self._members[0].info_names))),
             final_obs=np.zeros((*each, width), dtype),
             memory=memory,
             memory_starts=np.empty((-(-steps // chunk), *memory.shape), np.float32),

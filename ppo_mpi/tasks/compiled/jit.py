@@ -61,6 +61,7 @@ class CompiledLoop:
         self._constants = {
             "ACTION_IS_INT": is_int,
             "HAS_MASK": bool(env.legal),
+            "HAS_INFO": bool(env.info_names),
             "SQUASHES": squashes,
         }
 
@@ -111,9 +112,10 @@ class CompiledLoop:
         """Compiled alone, the function at fault gives an error that is about the user's code."""
         env, params = self._env, numba.typeof(self._env._values())
         action = types.int64 if self._constants["ACTION_IS_INT"] else numba.typeof(self._chosen)
+        info = [types.float64[::1]] if env.info_names else []
         arguments = {
             "start": (state, params, kernel.STREAM),
-            "advance": (state, action, params, kernel.STREAM),
+            "advance": (state, action, params, kernel.STREAM, *info),
             "observe": (state, params, numba.typeof(self._seen)),
             "legal": (state, params, types.boolean[::1]),
         }

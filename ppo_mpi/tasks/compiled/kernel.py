@@ -22,7 +22,7 @@ from ppo_mpi.tasks.compiled.marks import mark_step
 _BOUND_LATER: Any = None
 # The environment's functions, and those that view its arrays at a row's addresses.
 start = advance = observe = legal = clear = settle = state_at = elapsed_at = Params = _BOUND_LATER
-HAS_MASK = ACTION_IS_INT = SQUASHES = _BOUND_LATER
+HAS_MASK = HAS_INFO = ACTION_IS_INT = SQUASHES = _BOUND_LATER
 
 _DRAWS = "next_uint64", "next_uint32", "next_double"
 _GENERATOR_WORDS = 1 + len(_DRAWS)
@@ -53,6 +53,7 @@ class Record(NamedTuple):
     value: np.ndarray
     reward: np.ndarray
     ending: np.ndarray
+    info: np.ndarray
     # Written only where an episode ends.
     final_obs: np.ndarray
     # [envs, size], changed in place; [chunks, envs, size]; and beside `final_obs`.
@@ -65,7 +66,7 @@ def play(
     begin: int, end: int, limit: int, chunk: int, act: int, model: int, key: int, clock: int,
     noise: Any, marks: Any, table: Any, values: Any, bounds: Any,
     obs: Any, mask: Any, action: Any, logp: Any, value: Any, reward: Any, ending: Any,
-    final_obs: Any, memory: Any, memory_starts: Any, final_memory: Any,
+    info: Any, final_obs: Any, memory: Any, memory_starts: Any, final_memory: Any,
     seen: Any, flat_seen: Any, chosen: Any, flat_chosen: Any,
 ) -> None:  # fmt: skip
     """Steps `begin` to `end` of a Record. If `act` is 0 the actions are given.
@@ -92,10 +93,14 @@ def play(
                 x = np.tanh(action[t, e, i]) if SQUASHES else action[t, e, i]
                 x = bounds[0, i] + bounds[1, i] * x
                 flat_chosen[i] = min(max(x, bounds[2, i]), bounds[3, i])
-            if ACTION_IS_INT:
-                reward[t, e], terminated = advance(state, flat_chosen[0], params, rng)
+            if ACTION_IS_INT:  # noqa: SIM108
+                decoded = flat_chosen[0]
             else:
-                reward[t, e], terminated = advance(state, chosen, params, rng)
+                decoded = chosen
+            if HAS_INFO:
+                reward[t, e], terminated = advance(state, decoded, params, rng, info[t, e])
+            else:
+                reward[t, e], terminated = advance(state, decoded, params, rng)
             elapsed[0] += 1
             over = TERMINATED if terminated else TRUNCATED if elapsed[0] >= limit else 0
             ending[t, e] = over

@@ -113,8 +113,9 @@ def _twin(source: EnvSource) -> CompiledSource:
         obstacle = f"{patch} is patched" if patch else _difference(twin, env)
     if obstacle and source.config.vector == "auto":  # the options give no hint of these two
         log.warning(UNCOMPILED.format(obstacle))
-    if isinstance(twin, CompiledMujocoEnv) and source.config.info_keys:
-        obstacle = "info_keys needs Gymnasium's own environment"
+    for key in source.config.info_keys if isinstance(twin, CompiledMujocoEnv) else ():
+        if key not in twin.info_names:
+            obstacle = f"its twin has no info[{key!r}], only {', '.join(twin.info_names)}"
     return CompiledSource(source.group_spec()._replace(make=make), source.single, obstacle)
 
 

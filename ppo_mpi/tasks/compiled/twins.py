@@ -209,11 +209,18 @@ def _simulate(state: Any, action: Any, steps: int, params: Any) -> float:
     return params.ctrl_cost_weight * effort
 
 
-def _run(state: Any, action: Any, steps: int, seconds: float, params: Any) -> float:
+def _forward(state: Any, moved: float, seconds: float, cost: float, params: Any, info: Any) -> Any:
+    """Fills `info`, and returns the reward for having `moved`. `cost` is the action's."""
+    info[0], info[1] = state.qpos[0], moved / seconds
+    info[2], info[3] = params.forward_reward_weight * moved / seconds, -cost
+    return info[2]
+
+
+def _run(state: Any, action: Any, steps: int, seconds: float, params: Any, info: Any) -> float:
     """The reward for the speed along the first joint, less the cost of the action."""
     before = state.qpos[0]
     cost = _simulate(state, action, steps, params)
-    return params.forward_reward_weight * (state.qpos[0] - before) / seconds - cost
+    return _forward(state, state.qpos[0] - before, seconds, cost, params, info) - cost
 
 
 def _outcome(reward: float, is_healthy: bool, params: Any) -> tuple[float, bool]:
@@ -248,42 +255,46 @@ def _centre_of_mass(state: Any) -> float:
     return moment / mass
 
 
-class HalfCheetah(CompiledMujocoEnv):
+class MujocoTwin(CompiledMujocoEnv):
+    info_names = "x_position", "x_velocity", "reward_forward", "reward_ctrl"
+
+
+class HalfCheetah(MujocoTwin):
     model_path, observation_space = _MODELS / "half_cheetah.xml", _features(17)
     params = _params(1.0, 0.1, 0.1)
     start = staticmethod(_start_normal)
 
     @staticmethod
-    def advance(state: Any, action: Any, params: Any, rng: Any) -> tuple[float, bool]:
-        return _run(state, action, 5, 0.05, params), False
+    def advance(state: Any, action: Any, params: Any, rng: Any, info: Any) -> tuple[float, bool]:
+        return _run(state, action, 5, 0.05, params, info), False
 
     @staticmethod
     def observe(state: Any, params: Any, obs: Any) -> None:
         _put_joints(obs, state, 1, math.inf)
 
 
-class Swimmer(CompiledMujocoEnv):
+class Swimmer(MujocoTwin):
     model_path, observation_space = _MODELS / "swimmer.xml", _features(8)
     params = _params(1.0, 1e-4, 0.1)
     start = staticmethod(_start_uniform)
 
     @staticmethod
-    def advance(state: Any, action: Any, params: Any, rng: Any) -> tuple[float, bool]:
-        return _run(state, action, 4, 0.04, params), False
+    def advance(state: Any, action: Any, params: Any, rng: Any, info: Any) -> tuple[float, bool]:
+        return _run(state, action, 4, 0.04, params, info), False
 
     @staticmethod
     def observe(state: Any, params: Any, obs: Any) -> None:
         _put_joints(obs, state, 2, math.inf)
 
 
-class Walker2d(CompiledMujocoEnv):
+class Walker2d(MujocoTwin):
     model_path, observation_space = _MODELS / "walker2d_v5.xml", _features(17)
     params = _params(1.0, 1e-3, 5e-3, healthy_reward=1.0, terminate_when_unhealthy=True)
     start = staticmethod(_start_uniform)
 
     @staticmethod
-    def advance(state: Any, action: Any, params: Any, rng: Any) -> tuple[float, bool]:
-        reward = _run(state, action, 4, 0.008, params)
+    def advance(state: Any, action: Any, params: Any, rng: Any, info: Any) -> tuple[float, bool]:
+        reward = _run(state, action, 4, 0.008, params, info)
         return _outcome(reward, 0.8 < state.qpos[1] < 2 and abs(state.qpos[2]) < 1, params)
 
     @staticmethod
@@ -295,15 +306,15 @@ class Hopper(Walker2d):
     model_path, observation_space = _MODELS / "hopper.xml", _features(11)
 
     @staticmethod
-    def advance(state: Any, action: Any, params: Any, rng: Any) -> tuple[float, bool]:
-        reward = _run(state, action, 4, 0.008, params)
+    def advance(state: Any, action: Any, params: Any, rng: Any, info: Any) -> tuple[float, bool]:
+        reward = _run(state, action, 4, 0.008, params, info)
         is_healthy = 0.7 < state.qpos[1] < math.inf and abs(state.qpos[2]) < 0.2
         for i in range(len(state.qvel)):
             is_healthy &= abs(state.qvel[i]) < 100 and (i < 2 or abs(state.qpos[i]) < 100)
         return _outcome(reward, is_healthy, params)
 
 
-class Ant(CompiledMujocoEnv):
+class Ant(MujocoTwin):
     model_path, observation_space = _MODELS / "ant.xml", _features(105)
     params = _params(
         1.0, 0.5, 0.1, contact_cost_weight=5e-4, healthy_reward=1.0, terminate_when_unhealthy=True
@@ -311,19 +322,19 @@ class Ant(CompiledMujocoEnv):
     start = staticmethod(_start_normal)
 
     @staticmethod
-    def advance(state: Any, action: Any, params: Any, rng: Any) -> tuple[float, bool]:
+    def advance(state: Any, action: Any, params: Any, rng: Any, info: Any) -> tuple[float, bool]:
         before = state.xpos[1, 0]
         cost = _simulate(state, action, 5, params)
+        reward = _forward(state, state.xpos[1, 0] - before, 0.05, cost, params, info)
         cost += params.contact_cost_weight * _contact_squares(state, 1.0)
-        reward = params.forward_reward_weight * (state.xpos[1, 0] - before) / 0.05 - cost
-        return _outcome(reward, 0.2 <= state.qpos[2] <= 1, params)
+        return _outcome(reward - cost, 0.2 <= state.qpos[2] <= 1, params)
 
     @staticmethod
     def observe(state: Any, params: Any, obs: Any) -> None:
         _put(obs, _put_joints(obs, state, 2, math.inf), state.cfrc_ext, 6, 1.0)
 
 
-class Humanoid(CompiledMujocoEnv):
+class Humanoid(MujocoTwin):
     model_path, observation_space = _MODELS / "humanoid.xml", _features(348)
     params = _params(
         1.25, 0.1, 0.01, contact_cost_weight=5e-7, healthy_reward=5.0, terminate_when_unhealthy=True
@@ -331,12 +342,12 @@ class Humanoid(CompiledMujocoEnv):
     start = staticmethod(_start_uniform)
 
     @staticmethod
-    def advance(state: Any, action: Any, params: Any, rng: Any) -> tuple[float, bool]:
+    def advance(state: Any, action: Any, params: Any, rng: Any, info: Any) -> tuple[float, bool]:
         before = _centre_of_mass(state)
         cost = _simulate(state, action, 5, params)
+        reward = _forward(state, _centre_of_mass(state) - before, 0.015, cost, params, info)
         cost += min(params.contact_cost_weight * _contact_squares(state, math.inf), 10.0)
-        reward = params.forward_reward_weight * (_centre_of_mass(state) - before) / 0.015 - cost
-        return _outcome(reward, 1 < state.qpos[2] < 2, params)
+        return _outcome(reward - cost, 1 < state.qpos[2] < 2, params)
 
     @staticmethod
     def observe(state: Any, params: Any, obs: Any) -> None:

@@ -134,7 +134,7 @@ class GroupLoss(Loss):
         super().__init__(config, lambda batch: batch, trained)
         self._is_rloo = config.algo == "rloo"
         if self._is_rloo:
-            self._policy = self._policy or _sequence_surrogate
+            self._replacing.setdefault("policy_loss", _sequence_surrogate)
 
     def __call__(self, batch: Tree, outputs: Tree, plan: Config) -> Terms:
         loss, figures = super().__call__(batch, outputs, replace(plan, vf_coef=0.0))
