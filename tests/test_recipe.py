@@ -1,5 +1,6 @@
 """The default recipe: what it chooses, what it gives way to, and the promises under it."""
 
+import re
 import tomllib
 from functools import partial
 from pathlib import Path
@@ -101,17 +102,60 @@ def test_a_small_image_is_standardised_channel_by_channel():
     np.testing.assert_allclose(1 / scale, [[73.9, 0.739, 7390]], rtol=0.02)
 
 
-def test_a_small_image_beside_a_large_one_keeps_its_own_encoder():
-    def both():
-        env = Screen(32)
-        space = spaces.Dict(far=env.observation_space, near=Screen(8).observation_space)
-        return wrappers.TransformObservation(env, lambda x: {"far": x, "near": x[:8, :8]}, space)
+def two_screens(side=32):
+    env = Screen(side)
+    space = spaces.Dict(far=env.observation_space, near=Screen(8).observation_space)
+    return wrappers.TransformObservation(env, lambda x: {"far": x, "near": x[:8, :8]}, space)
 
-    (trainer := short("run", both, total_steps=64, normalize_obs=False)).fit()
+
+def test_a_small_image_beside_a_large_one_keeps_its_own_encoder():
+    (trainer := short("run", two_screens, total_steps=64, normalize_obs=False)).fit()
     encoder = trainer.model.trunk.encoder
     assert [layer.scale for layer in encoder.convolutions] == [1 / 255]
     assert encoder.image0[0].in_channels == 3
-    assert load_policy("run").predict(both().reset()[0]) in (0, 1)
+    assert load_policy("run").predict(two_screens().reset()[0]) in (0, 1)
+
+
+NATURE, IMPALA = (32, 3, 8, 8), (16, 3, 3, 3)
+
+
+# The near image has 192 values.
+@pytest.mark.parametrize(
+    ("encoder", "flat_images", "small", "others"),
+    [
+        ("nature", 192, 1, [NATURE]),
+        ("impala", 192, 1, [IMPALA]),
+        ("impala", 191, 0, [IMPALA, IMPALA]),
+        ("small", 192, 2, []),
+    ],
+)
+def test_a_named_encoder_takes_the_images_that_flat_images_leaves(
+    encoder, flat_images, small, others
+):
+    options = {"encoder": encoder, "flat_images": flat_images, "epochs": 1}
+    short("run", partial(two_screens, 36), total_steps=16, **options).fit()
+    shapes = {name: own.shape for name, own in load_file("run/policy.safetensors").items()}
+    assert [shapes[n] for n in shapes if re.search(r"convolutions.\d.weight", n)] == [
+        (16, 27)
+    ] * small
+    assert [shapes[n] for n in shapes if re.search(r"image\d.0.weight", n)] == others
+    assert summary("run")["backend"] == ("torch" if others else "fused")
+    assert load_policy("run").predict(two_screens(36).reset()[0]) in (0, 1)
+
+
+@pytest.mark.parametrize(("flat_images", "backend"), [(300, "fused"), (299, "torch")])
+def test_a_model_gets_an_image_within_flat_images_as_any_other_box(flat_images, backend):
+    def model(observation_space, action_space):
+        return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(300, 4))
+
+    options = {"model": model, "flat_images": flat_images, "total_steps": 64}
+    trainer = short("run", partial(Screen, 10), **options)
+    assert trainer.fit()["backend"] == backend
+    seen, pixels = [], Screen(10).reset(seed=0)[0][None]
+    trainer.model.trunk.encoder.network.register_forward_pre_hook(lambda _, x: seen.extend(x))
+    trainer.model.log_prob(pixels, np.zeros(1, int))
+    expected = pixels if flat_images == 300 else pixels.transpose(0, 3, 1, 2) / 255
+    np.testing.assert_allclose(seen[0], expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize(

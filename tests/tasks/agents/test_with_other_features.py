@@ -1,9 +1,11 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 from gymnasium import spaces
+from safetensors.numpy import load_file
 
-from ppo_mpi import UsageError, evaluate_policy
+from ppo_mpi import Trainer, UsageError, evaluate_policy
 from ppo_mpi.errors import WriteError
 from ppo_mpi.run.checkpoints import read_latest
 from ppo_mpi.tasks.agents.task import AgentsTask
@@ -99,3 +101,29 @@ def test_a_policy_whose_step_size_cannot_be_steered_is_named(capsys):
     tiny("run", env=Secret, lr_schedule="adaptive", **options).fit()
     assert capsys.readouterr().err.count("stands still") == 2
     assert {row["lr"] for row in rows("run", "metrics")} == {3e-4}
+
+
+class Lookout(Secret):
+    """The knower sees the prize in every pixel of a small image."""
+
+    def observation_space(self, agent):
+        return spaces.Box(-5, 5, (1,) if agent == "blind" else (8, 8, 2))
+
+    def reset(self, seed=None, options=None):
+        obs, infos = super().reset(seed)
+        return obs | {"knower": np.full((8, 8, 2), self.prize, np.float32)}, infos
+
+
+@pytest.mark.parametrize("given", [{}, {"encoder": "small"}], ids=str)
+def test_an_agent_with_only_vectors_keeps_its_own_critic_beside_one_with_an_image(given):
+    assert (
+        Trainer(Lookout, out="run", total_steps=64, quiet=True, **given).fit()["backend"] == "fused"
+    )
+    tensors = load_file("run/policy.safetensors")
+    first = {name: own.shape for name, own in tensors.items() if name.endswith(".0.weight")}
+    assert first == {
+        "blind/trunk.encoder.vector.0.weight": (64, 1),
+        "blind/value_trunk.encoder.vector.0.weight": (64, 1),
+        "knower/trunk.encoder.convolutions.0.weight": (16, 3 * 3 * 2),
+        "knower/trunk.encoder.vector.0.weight": (64, 6 * 6 * 16),
+    }
