@@ -12,7 +12,7 @@ import torch
 from gymnasium import spaces, wrappers
 from safetensors.numpy import load_file
 
-from ppo_mpi import Trainer, evaluate_policy, load_policy
+from ppo_mpi import Trainer, UsageError, evaluate_policy, load_policy
 from ppo_mpi.base.moments import Moments, unit_free_scale
 from ppo_mpi.config.options import OPTIONS
 from ppo_mpi.config.plan import plan_for
@@ -423,3 +423,14 @@ def test_it_resumes_exactly_between_the_staggered_resets(given):
     short("parts", **options).fit(then_stop(resize, 4))
     Trainer(resume="parts").fit()
     assert_same_run("whole", "parts")
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"flat_images": 300}, {"config": "first/config.toml"}, {"warm_start": "first"}],
+    ids=str,
+)
+def test_a_named_encoder_that_flat_images_leaves_no_image_is_refused(given):
+    short("first", partial(Screen, 10), total_steps=64).fit()
+    with pytest.raises(UsageError, match="encoder has no effect without an image of more than"):
+        short("run", partial(Screen, 10), total_steps=64, encoder="impala", **given).fit()

@@ -184,7 +184,7 @@ class Config:
     orthogonal_init: bool = _model(True, "bool", "start from orthogonal weights; otherwise as torch's layers do by default", needs=_FRESH_MODEL)
     encoder: str = _model("auto", "choice", "image encoder; auto takes nature above 64 pixels a side", choices=("auto", "small", "nature", "impala"), needs=_BUILT_IN_MODEL, builds="network")
     small_images: bool = _model(False, "bool", "read a grid with sides under 8 as an image, if there is no larger one; naming an encoder sets it", task="gym", builds="network")
-    flat_images: int = _model(0, "int", "keep an image of up to this many values in the vector, where it gets the small encoder", low=0, high=2**24, task="gym", builds="network", must_match=True)
+    flat_images: int = _model(0, "int", "keep an image of up to this many values in the vector, where the built-in model gives it the small encoder", low=0, high=2**24, task="gym", builds="network", must_match=True)
     networks: str = _model("auto", "choice", "how policy and value share layers; auto is dual for vector observations", choices=("auto", "shared", "detached", "dual"), task="gym", builds="network")
     recurrent: str | None = _model(None, "choice", "recurrent cell", choices=("lstm", "gru"), task="gym", builds="network", must_match=True)
     memory_size: int = _model(64, "int", "width of the recurrent cell", low=1, high=2**14, needs=_with("recurrent"), builds="network")

@@ -172,9 +172,13 @@ def _check_effects_in_spaces(config: Config, policies: list[Codecs]) -> None:
     vector = "observations other than images", any(own.features for own in seen)
     # An explicit encoder sets small_images, and answers for it.
     has_grid = any(own.has_grids for own in seen) or config.is_set("encoder")
+    images = "an image observation", any(own.has_images for own in seen)
+    if images[1] and config.encoder != "small":
+        larger = f"an image of more than flat_images={config.flat_images} values"
+        images = larger, any(own.images for own in seen)
     check_effects(
         config,
-        encoder=("an image observation", any(own.has_images for own in seen)),
+        encoder=images,
         small_images=("a small grid as the only image", has_grid),
         log_std=("continuous actions", any(codecs.action.continuous for codecs in policies)),
         bound_coef=("bounded Gaussian actions", any(own.action.is_clipped for own in policies)),
