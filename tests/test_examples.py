@@ -1,12 +1,16 @@
 import re
 import runpy
 import sys
+from functools import partial
 from pathlib import Path
+from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 
+from ppo_mpi import Trainer
 from tests.support.jobs import ROOT, python
-from tests.support.runs import rows
+from tests.support.runs import assert_same_run, rows, summary, wait_for_all
 
 EXAMPLES = sorted(p.stem for p in ROOT.glob("examples/*.py") if not p.stem.startswith("text_"))
 RANKS = {"own_loop": 2}
@@ -18,6 +22,8 @@ FLOORS = {
     "beta_policy": {"return": -900},
     "compiled_env": {"return": 0.5},
     "curiosity": {"novelty": 0.1, "return": -195},
+    "lagrangian": {"multiplier": 0.05, "return": 400},
+    "two_value_heads": {"return": 0.9},
     "muon": {"return": 60},
     "surrogate": {"clip": 0.1, "return": 60},
     "curriculum": {"level": 12, "success": 0.8},
@@ -57,3 +63,54 @@ def test_the_example_runs_and_does_what_it_says(name, run_script):
     if name == "curiosity":  # each step costs 1, whatever the novelty adds
         (last,) = (rows(run, "metrics")[-1] for run in Path("runs").iterdir())
         assert last["episode_return"] == -last["episode_length"]
+    if name in ("lagrangian", "two_value_heads"):
+        (run,) = Path("runs").iterdir()
+        assert summary(run)["backend"] == "fused"
+    if name == "lagrangian":
+        assert 0.9 * 0.2 < late_mean(run, "mean_cost") < 1.1 * 0.2
+
+
+def names_in(example):
+    return SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / f"{example}.py")))
+
+
+def late_mean(run, column):
+    """Over the last third of the run."""
+    values = [row[column] for row in rows(run, "metrics")]
+    return fmean(values[-len(values) // 3 :])
+
+
+def test_the_default_recipe_breaks_the_speed_limit():
+    def speeding(rollout):  # so little that it is only logged
+        return {"speeding": 1e-20 * (rollout["info"]["x_velocity"] > 1)}
+
+    options = {"info_keys": "x_velocity", "extra_reward": speeding, "total_steps": 40_000}
+    Trainer("HalfCheetah-v5", out="run", **options).fit()
+    assert late_mean("run", "speeding") > 2 * 0.2 * 1e-20
+
+
+@pytest.mark.mpi(min_size=3, max_size=3)
+def test_the_multiplier_is_the_same_on_all_ranks_and_survives_a_resume(comm, shared_path):
+    from mpi4py import MPI
+
+    example, small = names_in("lagrangian"), {"num_envs": 4, "rollout_steps": 64, "quiet": True}
+    small |= {"total_steps": 1536, "batch_size": 64, "epochs": 2}
+    first = example.constrained(out=shared_path / "parts", **small)
+    first.fitter = partial(first.fitter, lambda trainer, epoch, _: epoch == 6 and trainer.stop())
+    example.fit(first, budget=0)
+    assert first.env_steps == 768
+    second = example.constrained(resume=shared_path / "parts")
+    assert second.user_state == first.user_state
+    example.fit(second, budget=0)
+    (multiplier,) = set(comm.allgather(second.user_state["multiplier"]))
+    assert multiplier > 0
+    if comm.rank == 0:
+        example.fit(example.constrained(out=shared_path / "one", comm=MPI.COMM_SELF, **small), 0)
+    assert wait_for_all(comm)
+    assert_same_run(shared_path / "one", shared_path / "parts")
+
+
+def test_the_default_recipe_does_not_cross_the_lake():
+    assert (
+        Trainer(**names_in("two_value_heads").TASK, total_steps=60_000).fit()["episode_return"] == 0
+    )

@@ -67,6 +67,16 @@ def one_step(rollout):
     return target - rollout["value"], target
 
 
+def two_returns(rollout):
+    rewards = np.stack([rollout["reward"], rollout["logp"]], axis=-1)
+    gains, targets = rollout.gae(rewards, rollout["values"], rollout["next_values"], (0.9, 0.5))
+    return gains.sum(-1), targets, {"weight": np.exp(rollout["logp"])}
+
+
+def weighted_errors(batch, outputs):
+    return batch["weight"] * (outputs["values"] - batch["target"]).abs().sum(-1)
+
+
 # The first value on each axis is the plain one.
 AXES = {
     "task": {
@@ -97,6 +107,7 @@ AXES = {
             "schedule": {"gamma": "0:0.9,120:0.99"},
         },
         "update": {"policy_loss": unclipped, "optimizer": "torch.optim:RMSprop"},
+        "critics": {"value_outputs": 2, "advantages": two_returns, "value_loss": weighted_errors},
         "recipe": {"optimizer": "soap", "unit_free": True, "novelty": 0.1},
     },
     "backend": {"auto": {}, "fused": {"backend": "fused"}, "torch": {"backend": "torch"}},
@@ -111,6 +122,8 @@ AXES = {
 REFUSED = {
     ("ppg", "replay"): ("algo=ppg", "replay_iterations"),
     ("ppg-ewma", "replay"): ("algo=ppg-ewma", "replay_iterations"),
+    ("ppg", "critics"): ("algo=ppg", "value_"),
+    ("ppg-ewma", "critics"): ("algo=ppg-ewma", "value_"),
     ("replay", "lstm"): ("replay_iterations", "recurrent"),
     ("cnn", "fused"): ("image", "backend=fused"),
     ("own", "fused"): ("model", "backend=fused"),
@@ -129,6 +142,7 @@ COLUMNS = {
     "ppg-ewma": {"loss_clone"},
     "replay": {"num_env_steps_reused"},
     "traced": {"small"},
+    "critics": {"mean_weight"},
     "returns": {"bonus", "gamma"},
 }
 
