@@ -46,6 +46,19 @@ def plan_for(config: Config) -> Config:
     )
 
 
+def for_evaluation(config: Config) -> Config:
+    """With the task that evaluations play as its env; `config` itself, if that is training's.
+
+    env_kwargs belong to env's signature, so an eval_env gets none of them.
+    """
+    if config.eval_env is None and not config.eval_env_kwargs:
+        return config
+    env, kwargs = config.eval_env, config.eval_env_kwargs
+    if env is None:
+        env, kwargs = config.env, config.env_kwargs | kwargs
+    return replace(config, env=env, env_kwargs=kwargs, eval_env=None, eval_env_kwargs={})
+
+
 def scaled_rollout(num_envs: int, rollout_steps: int, c: float, shards: int) -> tuple[int, int]:
     """Divide the rollout by c: through the environments down to one a shard, then the steps."""
     envs = max(shards, round(num_envs / c))
