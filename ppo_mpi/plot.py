@@ -5,6 +5,7 @@ import sys
 import textwrap
 import warnings
 from collections.abc import Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from ppo_mpi.parallel.process import launcher_rank
 from ppo_mpi.tools.outputs import check_output, output_file
 
 if TYPE_CHECKING:  # what loads NumPy is imported where it is used, so that --help need not wait
-    from ppo_mpi.tools.curves import Group
+    from ppo_mpi.tools.curves import Group, RunCurves
 
 _PANELS = {
     "episode_return": "Return",
@@ -30,6 +31,8 @@ _GUESTS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "eval_return": ("episode_return", "evaluation", {"ls": "none", "marker": "o", "ms": 3.5}),
     "noise_scale": ("batch_size", "noise scale", {"lw": 0.8, "alpha": 0.6}),
 }
+# For the columns of one panel, in turn. Colours are for the runs.
+_SHARING = ("-", "--", ":", "-.")
 # A resume is no line, since one that also resizes would hide behind the resize's.
 _RESUME: dict[str, Any] = {"ls": "none", "marker": "v", "ms": 6, "clip_on": False}
 # More lines than this would hide the curves, so each becomes a tick on the axis.
@@ -55,7 +58,7 @@ def main(words: Sequence[str]) -> int:
     add = parser.add_argument
     add("runs", type=Path, nargs="+", metavar="RUN", help="runs, or folders of them")
     add("--out", type=Path, metavar="FILE", required=True, help=".png, .svg, .pdf")
-    add("--columns", nargs="+", default=[], metavar="NAME", help="a panel for each")
+    add("--columns", nargs="+", default=[], metavar="NAME", help="a panel for each; A+B share one")
     seeds = parser.add_mutually_exclusive_group()
     seeds.add_argument("--separate", action="store_true", help="a line for each seed, not a band")
     seeds.add_argument("--interval", action="store_true", help="shade the mean's 95%% interval")
@@ -70,8 +73,8 @@ def main(words: Sequence[str]) -> int:
     style = import_extra("matplotlib.style", "viz", "Plotting")
     kind = check_output(flags.out, "--out", (".png", ".svg", ".pdf"))
     columns = " ".join(flags.columns).replace(",", " ").split()
-    runs = read_runs(flags.runs, columns)
-    for name in columns:
+    runs = read_runs(flags.runs, "+".join(columns or _GUESTS).split("+"))
+    for name in (name for panel in columns for name in _columns_of(panel, runs)):
         check_column(name, runs)
     groups = group_runs(runs, flags.separate, flags.by_options)
     if flags.interval and any(len(group.runs) == 1 for group in groups):
@@ -111,24 +114,31 @@ def draw(
             panels[name].set_xlabel("env steps")
         else:
             panels[name].tick_params(labelbottom=False)
-    legend = []
+    runs = [run for group in groups for run in group.runs]
+    shown, legend = {name: _columns_of(name, runs) for name in panels}, []
     for number, group in enumerate(groups):
         look: dict[str, Any] = {
             "color": f"C{number % 10}",
             "ls": ("-", "-.", ":")[number // 10 % 3],
         }
-        for name, panel in panels.items():
-            _draw_band(panel, group, name, look, interval)
+        for host, names in shown.items():
+            for name, style in zip(names, cycle(_SHARING)):
+                own = {"ls": style} if len(names) > 1 else {}
+                _draw_band(panels[host], group, name, look | own, interval)
         for name, (host, _, guest_look) in guests.items():
             _draw_band(panels[host], group, name, look | guest_look, shaded=False)
         legend.append((Line2D([], [], **look), _label(group.label, 48)))
     for name, (_, text, guest_look) in guests.items():
-        if any(name in run.curves for group in groups for run in group.runs):
+        if any(name in run.curves for run in runs):
             legend.append((Line2D([], [], color="0.3", **guest_look), text))
+    for host, names in shown.items():
+        if len(names) > 1:
+            lines = [Line2D([], [], color="0.3", ls=ls) for _, ls in zip(names, cycle(_SHARING))]
+            panels[host].legend(lines, [_label(name, 40) for name in names], frameon=False)
     for panel in panels.values():
         _draw_marks(panel, groups)
     for text, mark in ("resize", {"ls": "--", "lw": 1}), ("resume", _RESUME):
-        if any(getattr(run, f"{text}s") for group in groups for run in group.runs):
+        if any(getattr(run, f"{text}s") for run in runs):
             legend.append((Line2D([], [], color="0.3", **mark), text))
     if interval:
         legend.append((Line2D([], [], color="0.3", alpha=0.18, lw=8), "95% interval of the mean"))
@@ -144,9 +154,14 @@ def draw(
     # Set afterwards, since matplotlib may drop a label that begins with an underscore.
     for entry, (_, text) in zip(entries.get_texts(), legend, strict=True):
         entry.set_text(text)
-    tasks = dict.fromkeys(run.task for group in groups for run in group.runs)
+    tasks = dict.fromkeys(run.task for run in runs)
     figure.suptitle(_label(title or ", ".join(tasks), 9 * size[0]), size=13)
     return figure
+
+
+def _columns_of(panel: str, runs: Sequence["RunCurves"]) -> list[str]:
+    """A column of the user's may have a plus in its own name."""
+    return [panel] if any(panel in run.curves for run in runs) else panel.split("+")
 
 
 def _draw_band(

@@ -41,6 +41,28 @@ def test_a_runs_figures_resizes_and_resumes_are_drawn_where_they_happened():
     assert [list(marks.get_xdata()) for marks in drawn(figure, "resume")] == [[512]] * 6
 
 
+def test_columns_that_a_plus_joins_share_a_panel_unless_the_plus_is_in_a_name():
+    figures = {"episode_return": 5, "eval_return": 3, "a+b": 1}
+    run = written("a", "seed = 1", metrics=[{"iteration": 1, "env_steps": 10} | figures])
+    figure = draw(group_runs([read_run(run)]), columns=["episode_return+eval_return", "a+b"])
+    lines = [drawn(figure, name)[0] for name in figures]
+    assert [(figure.axes.index(line.axes), *line.get_ydata()) for line in lines] == [
+        (0, 5),
+        (0, 3),
+        (1, 1),
+    ]
+    assert lines[0].get_linestyle() != lines[1].get_linestyle()
+    with pytest.raises(UsageError, match="No run has logged 'eval_retur'"):
+        plot.main(["a", "--columns", "episode_return+eval_retur", "--out", "a.png"])
+
+
+def test_seeds_with_other_held_out_tasks_are_not_pooled(capsys):
+    for seed in 1, 2:
+        written(f"s{seed}", f"seed = {seed}\neval_env = 'E-v{seed}'", metrics=returns(0, 10))
+    plot.main(["s1", "s2", "--out", "a.svg"])
+    assert capsys.readouterr().out == "Wrote a.svg: s1; s2\n"
+
+
 def test_seeds_become_a_band_of_their_mean_and_range():
     first = written("a", "seed = 1", metrics=returns(0, 10, 20))
     second = written("b", "seed = 2\nquiet = true", metrics=returns(4, 30))
