@@ -25,6 +25,7 @@ def main(words: Sequence[str]) -> int:
     add("--json", action="store_true", help="print one JSON object")
     add("--env", help="an id or module:factory, in place of the run's")
     add("--env-kwargs", metavar="JSON", help="laid over the run's")
+    add("--training-env", action="store_true", help="the task that it trained on, not its eval_env")
     add("--wrappers", nargs="*", metavar="TEXT", help="in place of the run's")
     add("--env-restarts", type=int, default=0, metavar="N", help="as in training (default: 0)")
     add("--no-calls", dest="calls", action="store_false", help="without training's call_envs")
@@ -55,7 +56,8 @@ def _report(found: dict[str, Any], video: Path | None) -> str:
     if "lm" in found:
         title = f"{found['lm']} on {found['prompts']}: {count} completed, {actions} tokens"
     else:
-        title = f"{found['env']}: {count} episode{'s' * (count > 1)}, {actions} actions"
+        task = found["env"] + " (held out)" * found.get("held_out", False)
+        title = f"{task}: {count} episode{'s' * (count > 1)}, {actions} actions"
     lines = [
         title,
         f"return  mean {mean}, min {min(returns):.6g}, max {max(returns):.6g}",

@@ -46,12 +46,17 @@ def plan_for(config: Config) -> Config:
     )
 
 
+def is_held_out(config: Config) -> bool:
+    """Whether evaluations play another task than training does."""
+    return config.eval_env is not None or bool(config.eval_env_kwargs)
+
+
 def for_evaluation(config: Config) -> Config:
     """With the task that evaluations play as its env; `config` itself, if that is training's.
 
     env_kwargs belong to env's signature, so an eval_env gets none of them.
     """
-    if config.eval_env is None and not config.eval_env_kwargs:
+    if not is_held_out(config):
         return config
     env, kwargs = config.eval_env, config.eval_env_kwargs
     if env is None:

@@ -13,7 +13,7 @@ from ppo_mpi.base.messages import log
 from ppo_mpi.config.effects import check_effects, check_kind, with_allowances
 from ppo_mpi.config.naming import EPOCH_COLUMNS, METRIC_COLUMNS
 from ppo_mpi.config.options import OPTIONS, Config
-from ppo_mpi.config.plan import FEWEST_FIRST_STEPS, bounded, check_plan, plan_for
+from ppo_mpi.config.plan import FEWEST_FIRST_STEPS, bounded, check_plan, is_held_out, plan_for
 from ppo_mpi.config.recipe import largest_batch, recipe
 from ppo_mpi.config.schedule import batch_sizes_passed, points_of, scheduled_values
 from ppo_mpi.config.values import read_options
@@ -119,8 +119,7 @@ def resolve(given: dict[str, Any], ranks: int) -> Config:
         config = replace(
             config, reference_batch_size=config.reference_batch_size or config.batch_size
         )
-    if config.eval_prompts and "eval_every" not in given:
-        config = replace(config, eval_every=max(config.num_envs, (config.total_steps or 0) // 10))
+    config = replace(config, **implied_evaluations(config, given))
     if config.total_steps is None and config.lr_schedule == "linear" and "lr_schedule" not in given:
         config = replace(config, lr_schedule="constant")
 
@@ -135,6 +134,19 @@ def resolve(given: dict[str, Any], ranks: int) -> Config:
             f"(num_envs={first_size}). Raise --total-steps or lower --num-envs."
         )
     return config
+
+
+def implied_evaluations(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The `eval_every` that a held-out task brings: ten evaluations in a run with a budget."""
+    if "eval_every" in given or not (config.eval_prompts or is_held_out(config)):
+        return {}
+    if config.lm:
+        steps = (config.total_steps or 0) // 10
+    elif config.total_steps is None:
+        steps = 10 * config.num_envs * config.rollout_steps
+    else:  # a run may end up to num_envs − 1 steps short, and its end must still be evaluated
+        steps = (config.total_steps - config.num_envs + 1) // 10
+    return {"eval_every": max(config.num_envs, steps)}
 
 
 def _for_groups(config: Config, given: dict[str, Any], ranks: int) -> Config:
@@ -287,5 +299,7 @@ def _exclusive_pairs(config: Config) -> list[tuple[tuple[str, Any], tuple[str, A
         (used("replay_iterations"), ppg),
         (used("recompute_advantages"), used("recurrent")),
         (used("lm"), ppg),
+        (used("value_loss"), ppg),
+        (used("value_outputs"), ppg),
         (used("prompt_column"), used("prompt_format")),
     ]

@@ -12,6 +12,7 @@ from ppo_mpi.base.ram import available_bytes
 from ppo_mpi.base.secrets import hidden
 from ppo_mpi.config.effects import check_effects
 from ppo_mpi.config.options import Config
+from ppo_mpi.config.plan import is_held_out
 from ppo_mpi.config.recipe import SMALL_IMAGE, Spaces
 from ppo_mpi.learn.hooks import RolloutHooks
 from ppo_mpi.learn.rollout import Report
@@ -67,7 +68,9 @@ class ActorCriticTask:
                 backend.load_tensors(uniform_layers(backend.tensors(), spec.config.seed))
 
     def evaluate(self) -> dict[str, float | None]:
-        rules = self._rules._replace(calls=in_force(self._state.calls))
+        # A curriculum would move a held-out task, which is there to stand still.
+        calls = () if is_held_out(self.config) else in_force(self._state.calls)
+        rules = self._rules._replace(calls=calls)
         self._note_restarts("training")
         results = evaluate(replace(self._evaluator, rules=rules), self._world)  # type: ignore[type-var]
         self._note_restarts("evaluation")

@@ -15,7 +15,7 @@ from ppo_mpi.base.files import BEST_POLICY, CONFIG, POLICY, holds_run
 from ppo_mpi.base.moments import Moments
 from ppo_mpi.config.files import read_config, storable
 from ppo_mpi.config.naming import is_placeholder
-from ppo_mpi.config.options import OPTIONS, Named
+from ppo_mpi.config.options import OPTIONS
 from ppo_mpi.config.sharing import revealed, shareable
 from ppo_mpi.config.trust import Origin
 from ppo_mpi.errors import UsageError, verbatim
@@ -134,7 +134,7 @@ class StoredPolicy:
         observations = Moments(weight, np.array(mean), np.array(variance))
         return cls(tensors, found["policy"], observations, Moments(*found["returns"]))
 
-    def model_spec(self, with_env: bool = False, **given: Named | None) -> ModelSpec:
+    def model_spec(self, with_env: bool = False, **given: Any) -> ModelSpec:
         """To build the network from, and `with_env` the environment too. Options that are given,
         and not None, replace the stored ones.
         """
@@ -171,13 +171,22 @@ def first_misfit(stored: Arrays, own: Arrays) -> str | None:
 
 def check_spaces(trained: Codecs, found: Codecs, where: str) -> None:
     """A stored policy plays only in the spaces that it was trained on."""
-    for role in "observation", "action":
+    if role := misfit_role(trained, found):
         then, now = (getattr(codecs, role).space for codecs in (trained, found))
-        if not _alike(then, now, role):
-            raise UsageError(
-                f"The policy was trained on the {role} space {then}, but {where} has {now}. "
-                "Use the environment that it trained in."
-            )
+        raise UsageError(
+            f"The policy was trained on the {role} space {then}, but {where} has {now}. "
+            "Use the environment that it trained in."
+        )
+
+
+def misfit_role(trained: Codecs, found: Codecs) -> str | None:
+    """Which of the two spaces differs, if one does."""
+    for role in "observation", "action":
+        if not _alike(getattr(trained, role).space, getattr(found, role).space, role):
+            return role
+    # Boxes of one shape are read as images or as vectors by their type.
+    then, now = ([image.path for image in own.observation.images] for own in (trained, found))
+    return None if then == now else "observation"
 
 
 def _alike(first: Any, second: Any, role: str) -> bool:

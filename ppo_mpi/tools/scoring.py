@@ -16,6 +16,7 @@ from ppo_mpi.base.secrets import hidden
 from ppo_mpi.config.files import storable
 from ppo_mpi.config.naming import is_placeholder, name_of
 from ppo_mpi.config.options import Config, Named
+from ppo_mpi.config.plan import for_evaluation, is_held_out
 from ppo_mpi.config.sharing import check_secrets
 from ppo_mpi.config.values import read_options
 from ppo_mpi.errors import UsageError, import_extra, spelled
@@ -28,6 +29,7 @@ from ppo_mpi.tasks.agents.evaluator import stored_agents_evaluator
 from ppo_mpi.tasks.evaluation import Evaluator, Result, Rules, Watch, evaluate
 from ppo_mpi.tasks.gym.adapters import as_factory, is_native_cartpole
 from ppo_mpi.tasks.gym.evaluator import stored_env_evaluator
+from ppo_mpi.tasks.gym.held_out import held_out_config
 from ppo_mpi.tasks.policy_file import StoredPolicy, is_text_run
 from ppo_mpi.tools.interval import mean_interval
 from ppo_mpi.tools.video import DEFAULT_FPS, check_video, video_writer, without_display
@@ -46,6 +48,7 @@ def evaluate_policy(
     video: str | os.PathLike[str] | None = None,
     env: Named | None = None,
     env_kwargs: dict[str, Any] | None = None,
+    training_env: bool = False,
     wrappers: Sequence[Named] | None = None,
     env_restarts: int = 0,
     model: Named | None = None,
@@ -67,7 +70,8 @@ def evaluate_policy(
     There are 20 episodes by default. A text run completes each of its held-out `prompts` once, or
     the first `episodes` of them; with `start`, by the model that it started from.
 
-    With `calls`, environments get the `call_envs` calls that training had made by then.
+    A run with `eval_env` or `eval_env_kwargs` plays that task, unless `training_env` is set. With
+    `calls`, any other gets the `call_envs` calls that training had made by then.
     `trust` allows the code that another user's run names.
     """
     for_envs: dict[str, Any] = {"env": env, "env_kwargs": env_kwargs, "wrappers": wrappers}
@@ -85,7 +89,7 @@ def evaluate_policy(
         if world.broadcast(is_text_run(run)):
             from ppo_mpi.tasks.text.evaluator import stored_text_evaluator
 
-            unused = for_envs | {"video": video, "opponent": opponent}
+            unused = for_envs | {"video": video, "opponent": opponent, "training_env": training_env}
             world.together(lambda: _refuse(unused, "a text run"))
             world.together(lambda: _refuse({"best": best and start}, "the starting model"))
             which = "start" if start else "best" if best else "latest"
@@ -102,9 +106,12 @@ def evaluate_policy(
                 resources.enter_context(without_display())
             # Read once: a live run may replace the file between two ranks' reads.
             stored = world.from_root(lambda: StoredPolicy.read(run, best, trust))
-            spec = world.together(lambda: _spec(stored.members[0], **for_envs))
-            rules = rules._replace(calls=world.together(lambda: _calls(stored)) if calls else ())
+            first = stored.members[0]
+            spec, held_out = world.together(lambda: _spec(first, training_env, **for_envs))
+            if calls and not held_out:
+                rules = rules._replace(calls=world.together(lambda: _calls(stored)))
             facts = {"env": name_of(spec.config.env)} | facts
+            facts |= {"held_out": True} if held_out else {}
             facts |= {} if opponent is None else {"opponent": str(opponent)}
             resources.enter_context(compute_threads(1))
             evaluator = in_env = (
@@ -167,14 +174,25 @@ def _rules(episodes: Any, seed: Any, max_steps: Any, stochastic: bool) -> Rules:
     return Rules(episodes, int(seed), max_steps, bool(stochastic), purpose="test")
 
 
-def _spec(stored: StoredPolicy, env: Any, env_kwargs: Any, **given: Any) -> ModelSpec:
-    env = as_factory(env)
+def _spec(
+    stored: StoredPolicy, training_env: bool, env: Any, env_kwargs: Any, **given: Any
+) -> tuple[ModelSpec, bool]:
+    """With the task to play as its env; and whether that is the run's held-out one."""
+    env, trained = as_factory(env), stored.model_spec(**given).config
+    held_out = is_held_out(trained) and not training_env
+    # A stored eval_env that is not made need not be trusted.
+    if training_env:
+        given |= {"eval_env": "none", "eval_env_kwargs": {}}
+    elif env and held_out:
+        given |= {"eval_env": env, "eval_env_kwargs": for_evaluation(trained).env_kwargs}
     spec = stored.model_spec(with_env=True, env=env, **given)
-    config = spec.config
+    config = held_out_config(spec.config)
     if is_placeholder(config.env):
+        option = "eval_env" if spec.config.eval_env else "env"
+        other = ", or pass --training-env" if spec.config.eval_env else ""
         raise UsageError(
-            f"This run's env is {config.env}, which cannot be imported by name. "
-            "Name it with --env module:factory."
+            f"This run's {option} is {config.env}, which cannot be imported by name. "
+            f"Name it with --env module:factory{other}."
         )
     if env_kwargs:
         more = read_options({"env_kwargs": env_kwargs})["env_kwargs"]
@@ -184,7 +202,7 @@ def _spec(stored: StoredPolicy, env: Any, env_kwargs: Any, **given: Any) -> Mode
     registered = gym.registry.get(config.env) if isinstance(config.env, str) else None
     if config.vector != "envpool" and (env or is_native_cartpole(registered)):
         config = replace(config, vector="auto")
-    return replace(spec, config=config)
+    return replace(spec, config=config), held_out
 
 
 @contextmanager

@@ -54,8 +54,16 @@ def as_factory(env: Any) -> Any:
 
 
 def with_built_env(options: dict[str, Any]) -> dict[str, Any]:
-    """A built vector environment becomes a factory, and gives num_envs its default."""
-    if not is_vector_env(env := options.get("env")):
+    """A built vector environment becomes a factory, and as env gives num_envs its default."""
+    env = options.get("env")
+    if is_vector_env(held_out := options.get("eval_env")):
+        if held_out is env:
+            raise UsageError(
+                "eval_env is the very object that is env, so evaluating would break off training's "
+                "episodes. Build another one."
+            )
+        options = options | {"eval_env": BuiltEnv(held_out)}
+    if not is_vector_env(env):
         return options
     return {"num_envs": size_of(env)} | options | {"env": BuiltEnv(env)}
 
@@ -63,7 +71,8 @@ def with_built_env(options: dict[str, Any]) -> dict[str, Any]:
 def check_borrowing(config: Config) -> None:
     needs_more = {
         "several ranks or shards": config.shards > 1,
-        "eval_every": config.eval_every,
+        "eval_env_kwargs alone": config.eval_env is None and config.eval_env_kwargs,
+        "eval_every": config.eval_env is None and config.eval_every,
         "env_restarts": config.env_restarts,
         "check_env=always": config.check_env == "always",
         "env_kwargs": config.env_kwargs,

@@ -49,21 +49,21 @@ class EnvChecks:
         # The keys of every info that was looked at.
         self.info_keys: set[str] = set()
         # It holds the objects too: the id of one that has gone could pass to a new one.
-        self._in_use: dict[int, object] = {}
+        self.in_use: dict[int, object] = {}
 
     def claim(self, env: Any) -> None:
         """Refuse an environment that is being stepped already."""
         for part in _stepped_objects(env):
-            if id(part) in self._in_use:
+            if id(part) in self.in_use:
                 raise UsageError(
                     "env returned an environment that is already in use, so several slots would "
                     "step one object. Make a new environment on each call."
                 )
-            self._in_use[id(part)] = part
+            self.in_use[id(part)] = part
 
     def release(self, env: Any) -> None:
         for part in _stepped_objects(env):
-            self._in_use.pop(id(part), None)
+            self.in_use.pop(id(part), None)
 
     def reset(self, env: Any, seed: int, batch: tuple[int, ...] = ()) -> Any:
         if not self._enabled:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from ppo_mpi.base.ram import typical_growth
 from ppo_mpi.config.effects import check_effects, check_kind
 from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import Config
-from ppo_mpi.config.plan import plan_for
+from ppo_mpi.config.plan import is_held_out, plan_for
 from ppo_mpi.config.recipe import fitted_to
 from ppo_mpi.config.resolve import check_sizes
 from ppo_mpi.config.sb3_model import Sb3Model
@@ -31,6 +32,7 @@ from ppo_mpi.tasks.gym.checks import scale_warnings
 from ppo_mpi.tasks.gym.collector import EnvCollector
 from ppo_mpi.tasks.gym.evaluator import EnvEvaluator
 from ppo_mpi.tasks.gym.group import EnvGroup, Seeds
+from ppo_mpi.tasks.gym.held_out import held_out_source
 from ppo_mpi.tasks.gym.source import EnvSource, SeedTrial
 from ppo_mpi.tasks.warm_start import sb3_model_of
 
@@ -50,6 +52,7 @@ class EnvTask(ActorCriticTask):
         super().__init__(config, state, world)
         self.collectors: list[Collector] = []
         self._groups: list[EnvGroup] = []
+        self._held_out = ExitStack()
         self._seeds, model = Seeds(config.seed, "env", state.generation), None
         self._may_fit = given is not None and "shards" not in given
         if config.warm_start and not state.iteration:
@@ -134,9 +137,13 @@ class EnvTask(ActorCriticTask):
         backend = make_backend(name, spec, world.host_rank, joint)
         self._add_policies({"": backend})
         self.policy = self.policies[""]
-        self._restarts, self._may_diverge = source.restarts, source.may_diverge
-        self._evaluator = EnvEvaluator(source, backend, self._rules, world.pulse)
         self.collectors += self._collectors(together, backend)
+        played = source
+        if is_held_out(config):  # last, so that training's environments are made as without it
+            played = self._held_out.enter_context(held_out_source(spec, source))
+        self._restarts = source.restarts
+        self._may_diverge = source.may_diverge or played.may_diverge
+        self._evaluator = EnvEvaluator(played, backend, self._rules, world.pulse)
         untried = spelled("; --check-env always tests its seeding") if seeds_are_untried else ""
         self.title = f"{name_of(config.env)} ({vector} environments{untried})"
 
@@ -188,6 +195,14 @@ class EnvTask(ActorCriticTask):
         self._source.check_size(plan.num_envs)
         super().check_memory(plan)
 
+    def evaluate(self) -> dict[str, float | None]:
+        try:
+            return super().evaluate()
+        except Exception as error:
+            if isinstance(episode := getattr(error, "evidence", None), dict):
+                episode["is_evaluation"] = True  # so that it is replayed in the task that failed
+            raise
+
     def end_iteration(self, report: Report) -> dict[str, Any]:
         if self._world.is_root:
             self._warn_of_doubts(report)
@@ -197,6 +212,7 @@ class EnvTask(ActorCriticTask):
 
     def close(self) -> None:
         self.collectors.clear()
+        self._held_out.close()
         while self._groups:
             self._groups.pop().close()
         self._source.close()
