@@ -29,7 +29,7 @@ _QUOTED = r"""(?<!\w)(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|`[^`]*`)"""
 _CAUSE = rf"(?s)(?:{_QUOTED}|.)*?(?:[.?]\s|\Z)"
 _FLAG = rf"(?<![^\s(])--(?P<name>[a-z][a-z-]*)(?: (?P<next>{_QUOTED}|\w(?:[\w.:|+-]*\w)?))?"
 # Of Trainer, load_policy and evaluate_policy, beside the options.
-_KEYWORDS = {*OPTIONS, "ranks", "agent", "video", "opponent", "best"}
+_KEYWORDS = {*OPTIONS, "ranks", "agent", "video", "opponent", "best", "training_env"}
 
 
 def verbatim(text: str) -> str:

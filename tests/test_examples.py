@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.generalisation import check_generalisation
 from tests.support.jobs import ROOT, python
 from tests.support.runs import rows
 
@@ -18,6 +19,7 @@ FLOORS = {
     "beta_policy": {"return": -900},
     "compiled_env": {"return": 0.5},
     "curiosity": {"novelty": 0.1, "return": -195},
+    "generalisation": {"train": 19, "test": 9, "gap": 4},
     "muon": {"return": 60},
     "surrogate": {"clip": 0.1, "return": 60},
     "curriculum": {"level": 12, "success": 0.8},
@@ -57,3 +59,5 @@ def test_the_example_runs_and_does_what_it_says(name, run_script):
     if name == "curiosity":  # each step costs 1, whatever the novelty adds
         (last,) = (rows(run, "metrics")[-1] for run in Path("runs").iterdir())
         assert last["episode_return"] == -last["episode_length"]
+    if name == "generalisation":
+        check_generalisation(*Path("runs").iterdir())

@@ -312,6 +312,29 @@ def test_another_user_goes_on_with_secrets_of_their_own(become):
     assert Path("received").read_text() == repr({"token": "bobs-1", "n": 1})
 
 
+@pytest.mark.parametrize("option", ["env", "eval_env"])
+def test_a_held_out_task_passes_the_gate_and_keeps_its_secrets(option, become):
+    tiny("run", **{option: "shared.helper:make"}, eval_env_kwargs=KWARGS, **BRIEF).fit()
+    assert leaks(b"") == []
+    become("bob")
+    for use in evaluate_policy, lambda run: Trainer(resume=run):
+        with pytest.raises(UsageError, match=f"{NOT_ALLOWED}.*eval_env_kwargs="):
+            use("run")
+    if option == "eval_env":
+        evaluate_policy("run", 1, training_env=True)
+    assert load_policy("run").action_space.n == 2
+    assert not Path("imported").exists()
+
+    become("ann")
+    evaluate_policy("run", 1)
+    assert Path("received").read_text() == repr(KWARGS)
+    Trainer(resume="run", eval_env_kwargs={"level": 4}, total_steps=256).fit()
+    evaluate_policy("run", 1)
+    rewrite("run/policy.safetensors", eval_env_kwargs={"host": "theirs"})
+    with pytest.raises(UsageError, match=f"{NOT_ALLOWED}.*theirs"):
+        evaluate_policy("run", 1)
+
+
 def test_a_borrowed_stand_in_does_not_send_the_secret_elsewhere():
     tiny("run", env="shared.helper:make", env_kwargs=KWARGS, **BRIEF).fit()
     with safe_open("run/policy.safetensors", "np") as opened:

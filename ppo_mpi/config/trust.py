@@ -81,6 +81,10 @@ class Origin:
 
         The user has `given` some of them just now, and may have `edited` others in the file.
         """
+        if options.get("eval_env"):  # whoever names it answers for its arguments, as with env
+            given, edited = (
+                [*names, *["eval_env_kwargs"] * ("eval_env" in names)] for names in (given, edited)
+            )
         unknown = [
             code
             for code in _code_in(options, files)
@@ -138,7 +142,12 @@ def _code_in(options: Options, files: Iterable[Path]) -> Iterator[_Code]:
             if not isinstance(value, str) or is_placeholder(value):
                 continue
             if ":" in value or option == "sinks":
-                yield _Code(option, value, options.get(f"{option}_kwargs") or None)
+                kwargs = options.get("env_kwargs") if option == "env" else None
+                yield _Code(option, value, kwargs or None)
+    # A resume may give these alone, and without eval_env they go to env.
+    taker = str(options.get("eval_env") or options.get("env"))
+    if options.get("eval_env_kwargs") and ":" in taker and not is_placeholder(taker):
+        yield _Code("eval_env_kwargs", taker, options["eval_env_kwargs"])
     for name in dict.fromkeys(name for name, _ in options.get("calls", ())):
         yield _Code("call_envs", name)
     if options.get("trust_remote_code"):

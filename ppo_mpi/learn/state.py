@@ -201,6 +201,8 @@ class RunState:
     skipped_steps: int = 0
     episodes: EpisodeWindow = field(default_factory=EpisodeWindow)
     best_return: float | None = None
+    # A digest of the held-out task that it is a score on, if it is.
+    best_is_on: str | None = None
     # How often the run was re-sharded; each time, the shards get new random streams.
     generation: int = 0
     calls: list[Call] = field(default_factory=list)

@@ -14,13 +14,14 @@ from ppo_mpi.base.secrets import hidden
 from ppo_mpi.config.files import storable
 from ppo_mpi.config.naming import is_placeholder
 from ppo_mpi.config.options import OPTIONS, Config
+from ppo_mpi.config.plan import for_evaluation
 from ppo_mpi.config.sharing import shareable
 
 # Set to a run folder, it makes a script's Trainer resume that run in a temporary copy.
 DEBUG_VARIABLE = "PPO_MPI_DEBUG"
 # Where a job failed, as its summary's `failed_in` says. It is null for a callback or a log.
 IN_ROLLOUT, IN_UPDATE, DIVERGED = "rollout", "update", "divergence"
-_ENV_OPTIONS = [name for name, option in OPTIONS.items() if option.builds == "environment"]
+_ENV_OPTIONS = [n for n, o in OPTIONS.items() if o.builds == "environment" and o.group != "Output"]
 
 
 def debugging_advice(folder: Path, config: Config, episode: dict[str, Any] | None) -> str:
@@ -39,6 +40,8 @@ def debugging_advice(folder: Path, config: Config, episode: dict[str, Any] | Non
 def _save_episode(path: Path, config: Config, episode: dict[str, Any]) -> str:
     """Returns the command that replays it."""
     arrays: Arrays = {}
+    if episode.get("is_evaluation"):
+        config = for_evaluation(config)
     options = shareable(storable({name: getattr(config, name) for name in _ENV_OPTIONS}))
     content = {"episode": encode(episode, arrays), "options": encode(options, arrays)}
     write_bundle(path, arrays, content)

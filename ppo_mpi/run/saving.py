@@ -125,7 +125,8 @@ class Saver:
         state = self._state
         if same_values(in_force(state.calls), in_force([*state.calls, call])):
             return
-        state.best_return, self._best = None, None
+        if state.best_is_on is None:  # calls do not reach a held-out task
+            state.best_return, self._best = None, None
         state.episodes_before_task = state.episodes.count
         if self.folder and call[0] not in (name for name, _ in state.calls):
             note_as_own({"calls": [call]}, self.folder.path)

@@ -26,8 +26,15 @@ from ppo_mpi.config.effects import changing
 from ppo_mpi.config.files import config_text, read_config, read_given, storable
 from ppo_mpi.config.naming import is_placeholder
 from ppo_mpi.config.options import LIMITS, LIVE_OPTIONS, OPTIONS, Config
-from ppo_mpi.config.plan import plan_for, with_decay_ended
-from ppo_mpi.config.resolve import check_config, check_schedule, defaults_for, fit_shards, resolve
+from ppo_mpi.config.plan import for_evaluation, plan_for, with_decay_ended
+from ppo_mpi.config.resolve import (
+    check_config,
+    check_schedule,
+    defaults_for,
+    fit_shards,
+    implied_evaluations,
+    resolve,
+)
 from ppo_mpi.config.schedule import scheduled_values
 from ppo_mpi.config.sharing import check_secrets, revealed, shareable, with_other_secrets
 from ppo_mpi.config.trust import Origin, note_as_own
@@ -36,6 +43,7 @@ from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.state import POLICY_FIELDS, RunState
 from ppo_mpi.parallel.world import World
 from ppo_mpi.run import checkpoints
+from ppo_mpi.run.best import held_out_digest, keep_best_policy
 from ppo_mpi.run.changes import ChangesState, live_values, position_of, script_for, split_record
 from ppo_mpi.run.edits import edited_options
 from ppo_mpi.run.failures import DEBUG_VARIABLE, DIVERGED, IN_ROLLOUT, IN_UPDATE
@@ -77,16 +85,22 @@ class RunStart:
     policy_grad_steps: int = 0
     # The text of the run's config.toml. A checkpoint holds it, so that a resume can tell an edit.
     config_file: str | None = None
+    # The env step of a resume that changes the task on which the best policy is picked.
+    rescored_at: int | None = None
 
     def run_state(self) -> RunState:
+        task = held_out_digest(self.config)
         if self.checkpoint is None:
-            return RunState(plan_for(self.config))
+            return RunState(plan_for(self.config), best_is_on=task)
         state = RunState.from_dict(self.checkpoint["run"], plan_for(self.config))
         state.generation += self.resharded
         state.user_state = unpacked(state.user_state)
         evaluated = bool(self.checkpoint["config"].get("eval_every"))
         if evaluated != bool(self.config.eval_every) and state.best_return is not None:
             state.best_return = -math.inf  # returns of training and of evaluation do not compare
+        if state.best_is_on != task and state.best_return is not None:
+            state.best_return, self.rescored_at = -math.inf, state.env_steps
+        state.best_is_on = task
         return state
 
     def prepare(self, folder: RunFolder, config: Config, iteration: int) -> None:
@@ -101,7 +115,10 @@ class RunStart:
         else:
             checkpoints.tidy(folder.path, self.checkpoint_path)
         folder.write_options(self.config_file, shareable(self.given))
-        note_as_own(storable(config), folder.path)
+        for options in config, for_evaluation(config):  # as a failed evaluation's episode has them
+            note_as_own(storable(options), folder.path)
+        if self.rescored_at is not None:
+            keep_best_policy(folder.path, self.rescored_at)
         folder.rewind(iteration, self.held_changes + self.lost_changes)
 
 
@@ -215,6 +232,8 @@ def _continue(source: Path, out: Path | None, given: Row, ranks: int, console: C
         if (value != getattr(stored, name) or name in moving) and value != starts.get(name, ...)
     }
     overrides = with_decay_ended(overrides, stored)
+    if overrides.keys() & {"eval_env", "eval_env_kwargs"} and not stored.eval_every:
+        overrides |= implied_evaluations(replace(stored, **overrides), last_given | given | asked)
     live = {name: value for name, value in overrides.items() if name in LIVE_OPTIONS}
     config = replace(stored, **{k: v for k, v in overrides.items() if k not in live})
     named = [name for name, value in storable(given).items() if value == getattr(config, name)]

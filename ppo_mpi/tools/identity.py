@@ -16,10 +16,11 @@ from ppo_mpi.run.changes import DERIVED_SOURCES
 Options = dict[str, Any]
 _OF_REPEATS = {"seed", *INCIDENTAL_OPTIONS, *LOCATION_OPTIONS}
 _LABEL = re.compile(r"(?<=<secret-)[0-9a-f]+")
-_OF_EVALUATION = {"eval_episodes", "eval_max_steps"}
+_OF_EVALUATION = {"eval_episodes", "eval_max_steps", "eval_env", "eval_env_kwargs"}
 # With another value of one of these, a return measures something else.
 _OF_THE_TASK = {
     *("env", "env_kwargs", "wrappers", "atari_preprocessing", "call_envs", "self_play"),
+    *("eval_env", "eval_env_kwargs"),
     *("lm", "prompts", "eval_prompts", "prompt_column", "max_new_tokens"),
     *("reward", "reward_weights", "reward_label"),
 }
