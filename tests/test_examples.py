@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from ppo_mpi import Trainer
+from tests.support.generalisation import check_generalisation
 from tests.support.jobs import ROOT, python
 from tests.support.runs import assert_same_run, rows, summary, wait_for_all
 
@@ -24,6 +25,7 @@ FLOORS = {
     "curiosity": {"novelty": 0.1, "return": -195},
     "lagrangian": {"multiplier": 0.05, "return": 400},
     "two_value_heads": {"return": 0.9},
+    "generalisation": {"train": 19, "test": 9, "gap": 4},
     "muon": {"return": 60},
     "surrogate": {"clip": 0.1, "return": 60},
     "curriculum": {"level": 12, "success": 0.8},
@@ -63,6 +65,8 @@ def test_the_example_runs_and_does_what_it_says(name, run_script):
     if name == "curiosity":  # each step costs 1, whatever the novelty adds
         (last,) = (rows(run, "metrics")[-1] for run in Path("runs").iterdir())
         assert last["episode_return"] == -last["episode_length"]
+    if name == "generalisation":
+        check_generalisation(*Path("runs").iterdir())
     if name in ("lagrangian", "two_value_heads"):
         (run,) = Path("runs").iterdir()
         assert summary(run)["backend"] == "fused"
