@@ -13,6 +13,7 @@ import tomli_w
 
 from ppo_mpi.base.files import CONFIG, GIVEN, holds_run, read_json, read_text
 from ppo_mpi.base.messages import log
+from ppo_mpi.config.arguments import CALLED_WITH, stored_name
 from ppo_mpi.config.literals import WORDS, literal
 from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import LOCATION_OPTIONS, OPTIONS, Config
@@ -244,7 +245,11 @@ def _remedy(line: str) -> str | None:
 def storable(options: Config | Mapping[str, Any]) -> dict[str, Any]:
     """Options as plain values, with callables by name and without the run's location."""
     items = vars(options) if isinstance(options, Config) else options
-    return {key: _plain(value) for key, value in items.items() if key not in LOCATION_OPTIONS}
+    return {
+        key: _plain(value, key in CALLED_WITH)
+        for key, value in items.items()
+        if key not in LOCATION_OPTIONS
+    }
 
 
 def config_text(config: Config) -> str:
@@ -258,11 +263,13 @@ def config_text(config: Config) -> str:
         return tomli_w.dumps(options | {name: json.dumps(options[name]) for name in tables})
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, takes_arguments: bool = False) -> Any:
+    if takes_arguments and (isinstance(value, str) or callable(value)):
+        return stored_name(value)
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        items = [_plain(item) for item in value]
+        items = [_plain(item, takes_arguments) for item in value]
         return tuple(items) if isinstance(value, tuple) else items
     if getattr(value, "shape", None) == () and hasattr(value, "item"):
         return value.item()

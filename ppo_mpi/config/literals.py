@@ -45,6 +45,13 @@ def _value(node: Any) -> Any:
     return ast.literal_eval(node)
 
 
+def _argument(node: ast.expr) -> Any:
+    """A bare word may be meant as a variable, so only those of `WORDS` are taken."""
+    if any(isinstance(it, ast.Name) and it.id.lower() not in WORDS for it in ast.walk(node)):
+        return ast.literal_eval(node)
+    return _value(node)
+
+
 def split_call(named: Named, option: str) -> tuple[Named, list[Any], dict[str, Any]]:
     """The name in module:name(arguments), its positional arguments and its keywords."""
     if not isinstance(named, str) or is_placeholder(named) or "(" not in named:
@@ -54,10 +61,10 @@ def split_call(named: Named, option: str) -> tuple[Named, list[Any], dict[str, A
         call = ast.parse(f"f({rest}", mode="eval").body
         if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
             raise ValueError("not one call")
-        keywords = {item.arg: ast.literal_eval(item.value) for item in call.keywords if item.arg}
+        keywords = {item.arg: _argument(item.value) for item in call.keywords if item.arg}
         if len(keywords) != len(call.keywords):
             raise ValueError("a keyword is repeated or unpacked")
-        return name.strip(), [ast.literal_eval(item) for item in call.args], keywords
+        return name.strip(), list(map(_argument, call.args)), keywords
     except _FAULTS:
         raise UsageError(
             f"{option}: the arguments in {named!r} cannot be read. They must be Python literals "

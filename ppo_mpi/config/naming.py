@@ -3,11 +3,12 @@
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from ppo_mpi.base.secrets import notice
 from ppo_mpi.config.options import Named
 from ppo_mpi.errors import UsageError, did_you_mean, missing_extra
 
@@ -87,18 +88,37 @@ def load_named(name: Named, option: str) -> Callable[..., Any]:
     return found
 
 
-def check_signature(function: Callable[..., Any], option: str, *parameters: str) -> None:
-    """Refuse a callable that cannot take these positional arguments."""
+def check_signature(
+    function: Callable[..., Any],
+    option: str,
+    *parameters: str,
+    name: str = "",
+    by_place: Sequence[Any] = (),
+    keywords: Mapping[str, Any] = {},
+    gets_more: bool = False,
+) -> None:
+    """Refuse a callable that cannot take these positional arguments, and then the user's own."""
     # A torch module takes anything, and passes it on to `forward`.
     called = function if isinstance(function, type) else getattr(function, "forward", function)
     try:
-        inspect.signature(called).bind(*parameters)
-    except ValueError:  # some built-in callables have no signature
-        pass
+        signature = inspect.signature(called)
+    except ValueError:  # some built-in callables have none
+        return
+    try:
+        bind = signature.bind_partial if gets_more else signature.bind
+        bound = bind(*[None] * len(parameters), *by_place, **keywords)
     except TypeError as error:
+        wanted = ", ".join([*parameters, *["…"] * (len(by_place) + gets_more), *keywords])
+        own = signature.parameters
+        hint = "".join(did_you_mean(key, own) for key in keywords if key not in own)
         raise UsageError(
-            f"{option}={name_of(function)} must take ({', '.join(parameters)}): {error}."
+            f"{option}={name or name_of(function)} must take ({wanted}), but takes "
+            f"({', '.join(own)}): {error}.{hint}"
+            + " Its own arguments follow its name, as in 'module:name(eps=0.1)'."
+            * bool(name)
         ) from None
+    if by_place:  # only here does a secret that is given by position get its name
+        notice(bound.arguments)
 
 
 def check_term_names(option: str, names: Iterable[object], also_taken: Iterable[str] = ()) -> None:
