@@ -62,7 +62,7 @@ def stored_name(named: Any) -> str:
 
 def spread(options: Mapping[str, Any]) -> dict[str, Any]:
     """Plain options, with each keyword argument apart, under a name such as policy_loss.eps."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for option, value in options.items():
         if option in TABLES:
             flat |= {f"{option}.{key}": item for key, item in value.items()}

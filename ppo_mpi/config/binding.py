@@ -16,10 +16,12 @@ _TAKE_OBJECTS = (*HOOKS, "reward")
 
 
 class _Following(partial[Any]):
-    """Its positional arguments come after the caller's, as a wrapper's do."""
+    """It passes `by_place` after the caller's arguments, as a wrapper gets its own."""
+
+    by_place: list[Any]
 
     def __call__(self, /, *first: Any, **more: Any) -> Any:
-        return self.func(*first, *self.args, **self.keywords | more)
+        return super().__call__(*first, *self.by_place, **more)
 
 
 class _Parts(NamedTuple):
@@ -39,7 +41,9 @@ def load_bound(
     if call is None:
         return function
     if not makes_object:
-        return _Following(function, *call.by_place, **call.keywords)
+        bound = _Following(function, **call.keywords)
+        bound.by_place = call.by_place
+        return bound
     made, name = {} if made is None else made, stored_name(named)
     key = named if is_placeholder(name) else name.rpartition(")")[0]
     if key not in made:

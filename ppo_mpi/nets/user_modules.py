@@ -16,8 +16,8 @@ from ppo_mpi.base.encoding import Unstorable, encode, storable_copy
 from ppo_mpi.base.objects import packed, saves_itself, unpacked
 from ppo_mpi.base.streams import borrowed_global_generators, derived_seed
 from ppo_mpi.base.trees import tree_map
-from ppo_mpi.config.literals import split_call
-from ppo_mpi.config.naming import check_signature, load_named, name_of
+from ppo_mpi.config.arguments import stored_name
+from ppo_mpi.config.binding import load_bound
 from ppo_mpi.config.options import HOOKS, Config
 from ppo_mpi.errors import UsageError
 
@@ -33,13 +33,9 @@ _MOVED: "WeakKeyDictionary[nn.Module, torch.device]" = WeakKeyDictionary()
 
 
 def load_hook(config: Config, option: str) -> Callable[..., Any] | None:
-    if (named := getattr(config, option)) is None:
-        return None
-    hook = load_named(named, option)
-    if isinstance(hook, type):
-        raise UsageError(f"{option} is the class {hook.__name__}. Pass an instance of it.")
-    check_signature(hook, option, *(["batch", "outputs"] if "loss" in option else ["rollout"]))
-    return hook
+    """A run's config comes from `with_hooks_built`, so a class's object is the same each time."""
+    named = getattr(config, option)
+    return None if named is None else load_bound(named, option, config.seed)
 
 
 def hook_modules(config: Config) -> dict[str, "nn.Module"]:
@@ -169,11 +165,8 @@ class UserOptimizer:
 
     def __init__(self, config: Config, named: dict[str, "Tensor"]) -> None:
         self._config, self._named = config, dict(named)
-        self._name = f"optimizer={name_of(config.optimizer)}"
-        name, self._arguments, self._keywords = split_call(config.optimizer, "optimizer")
-        self._factory = load_named(name, "optimizer")
-        if not (self._arguments or self._keywords):
-            check_signature(self._factory, "optimizer", "named_parameters")
+        self._name = f"optimizer={stored_name(config.optimizer)}"
+        self._factory = load_bound(config.optimizer, "optimizer")
         phases = ["policy", "auxiliary"] if config.has_auxiliary_phase else ["policy"]
         self._optimizers = {phase: self._made() for phase in phases}
         self.notices = self._doubts(self._groups("policy"), self._note_rates())
@@ -237,9 +230,9 @@ class UserOptimizer:
 
         named = [item for item in self._named.items() if item[1].numel()]
         try:
-            made = self._factory(named, *self._arguments, **self._keywords)
+            made = self._factory(named)
         except (TypeError, ValueError) as error:
-            if not (self._arguments or self._keywords):
+            if not isinstance(self._factory, partial):
                 raise
             raise UsageError(
                 f"{self._name} cannot be made: {error}. Check its arguments."

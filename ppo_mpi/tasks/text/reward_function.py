@@ -48,7 +48,9 @@ class RewardFunction:
         others = [
             c for c in self._columns if any(c != row.key and c in row.columns for row in rows)
         ]
-        parameters = _parameters(function)
+        # The arguments that the user gave it beat columns of their names.
+        fixed = function.keywords if isinstance(function, partial) else {}
+        parameters = [p for p in _parameters(function) if p.name not in fixed]
         named = {p.name: p for p in parameters if p.kind not in (_P.VAR_POSITIONAL, _P.VAR_KEYWORD)}
         takes_any = any(p.kind == _P.VAR_KEYWORD for p in parameters)
         self._style, self._places = _style(name, parameters, others)
@@ -58,7 +60,7 @@ class RewardFunction:
             if source := self._source(parameter, texts, others):
                 self._sources[parameter.name] = source
         if takes_any:
-            given = {*named, *self._places.values(), *(self._column(name) for name in named)}
+            given = {*fixed, *named, *self._places.values(), *map(self._column, named)}
             rest: dict[str, Source] = {column: partial(_cell, column) for column in others}
             for keyword in _UNASKED[self._style]:
                 asked = _P(keyword, _P.KEYWORD_ONLY, default=None)
@@ -115,7 +117,10 @@ class RewardFunction:
             raise UsageError(
                 f"reward={self.name} takes {name!r}, but {self._first_place} has "
                 f"{', '.join(map(repr, self._columns[:12])) or 'no columns'}."
-                + (did_you_mean(name, self._columns) or " Give a column that name.")
+                + (
+                    did_you_mean(name, self._columns)
+                    or f" Give a column that name, or an argument, as in 'module:name({name}=1)'."
+                )
             )
         return None
 

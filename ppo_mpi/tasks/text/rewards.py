@@ -12,7 +12,9 @@ import torch
 
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.streams import borrowed_global_generators
-from ppo_mpi.config.naming import is_placeholder, load_named, name_of
+from ppo_mpi.config.arguments import Call, stored_name
+from ppo_mpi.config.binding import load_bound
+from ppo_mpi.config.naming import is_placeholder, name_of
 from ppo_mpi.config.options import Config, Named
 from ppo_mpi.errors import TrainingError, UsageError
 from ppo_mpi.parallel.world import Pulse
@@ -44,8 +46,9 @@ class Rewards:
                 "Give one weight for each reward."
             )
         self._given = dict(zip(_column_names(given), given, strict=True))
+        made: dict[Any, Any] = {}
         self._functions = {
-            column: load_named(g, "reward")
+            column: load_bound(g, "reward", config.seed, made)
             for column, g in self._given.items()
             if not _names_a_classifier(g, config)
         }
@@ -69,7 +72,7 @@ class Rewards:
 
     def _bind(self, rows: Sequence[Prompt]) -> None:
         self._bound = {
-            column: RewardFunction(function, name_of(self._given[column]), rows, self._is_chat)
+            column: RewardFunction(function, stored_name(self._given[column]), rows, self._is_chat)
             for column, function in self._functions.items()
         }
 
@@ -146,6 +149,8 @@ def _column_names(rewards: Sequence[Named]) -> list[str]:
     columns: list[str] = []
     for reward in rewards:
         name = name_of(reward.func if isinstance(reward, partial) else reward)
+        if call := Call.read(name, "reward"):
+            name = call.method or call.name
         parts = re.findall(r"[^/]+" if "/" in name and ":" not in name else r"[\w-]+", name)
         column, count = f"reward_{(parts or ['model'])[-1]}", 1
         while (numbered := column + f"_{count}" * (count > 1)) in columns:

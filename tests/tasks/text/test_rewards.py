@@ -189,6 +189,20 @@ def test_rewards_are_weighted_and_none_adds_nothing():
     assert ["every reward returned None" in text for text in warnings] == [True]
 
 
+def test_a_rewards_arguments_beat_columns_and_a_class_gives_one_seeded_object():
+    at = "tests.support.arguments:"
+    assert scored(f"{at}length(scale=10)").tolist() == [11, 12, 13]
+    assert scored(f"{at}length(right_answer=(5, 6, 7))").tolist() == [6, 7, 8]
+    both = f"{at}Judge(worth=2)", f"{at}Judge( worth=2 ).chance"
+    total, terms = scores(both, reward_weights=(1, -1))
+    assert (total.tolist(), list(terms)) == ([2] * 3, ["reward_Judge", "reward_chance"])
+    assert scored(both[1]).tolist() == terms["reward_chance"].tolist()
+    with pytest.raises(UsageError, match="Did you mean scale"):
+        scored(f"{at}length(scal=10)")
+    with pytest.raises(UsageError, match="name=value"):
+        scored(f"{at}length(10)")
+
+
 def test_one_reward_is_stored_bare_and_several_as_a_tuple():
     assert read_options(parse_flags(["--reward", "my judge"])) == {"reward": "my judge"}
     several = read_options(parse_flags(["--reward", "a:b", "c/d", "--reward-weights", "1", "-.5"]))
