@@ -20,8 +20,8 @@ from ppo_mpi.kernels.watch import Watch
 # its new digest here: `python -m ppo_mpi.kernels.edits` prints them.
 DIGESTS = {
     "learn.losses": "a3832a2f77a7",
-    "nets.distributions": "f0b204eddc7e",
-    "nets.actor_critic": "4e4f9b64e0f7",
+    "nets.distributions": "7aaa36f1f656",
+    "nets.actor_critic": "610d461cff46",
     "nets.layers": "b6ffb80c445a",
     "nets.soap": "f7c29b5b6629",
 }

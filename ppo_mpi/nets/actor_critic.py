@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ppo_mpi.base.trees import Tree
-from ppo_mpi.config.naming import check_signature, load_named, name_of
+from ppo_mpi.config.binding import load_bound
+from ppo_mpi.config.naming import name_of
 from ppo_mpi.errors import UsageError
 from ppo_mpi.nets.codecs import MASK_KEY
 from ppo_mpi.nets.distributions import Distribution
@@ -36,14 +37,12 @@ class UserEncoder(nn.Module):
         super().__init__()
         self._codec = torso.reads
         assert spec.config.model is not None
-        factory = load_named(spec.config.model, "model")
-        if isinstance(factory, nn.Module):
+        if isinstance(spec.config.model, nn.Module):
             raise UsageError(
                 "model is a module, but it must be a factory, so that it is built from the seed. "
                 "Pass a function of (observation_space, action_space) that returns the module."
             )
-        name = name_of(spec.config.model)
-        check_signature(factory, "model", "observation_space", "action_space")
+        factory, name = load_bound(spec.config.model, "model"), name_of(spec.config.model)
         self.network = factory(self._codec.input_space, spec.codecs.action.space)
         if not isinstance(self.network, nn.Module):
             raise UsageError(

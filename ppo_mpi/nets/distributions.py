@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from ppo_mpi.config.naming import check_signature, load_named, name_of
+from ppo_mpi.config.binding import load_bound
+from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import Named
 from ppo_mpi.errors import UsageError
 from ppo_mpi.nets.codecs import ActionCodec
@@ -108,8 +109,7 @@ class UserDistribution(nn.Module):
 
     def __init__(self, named: Named, size: int) -> None:
         super().__init__()
-        factory, self._name, self._size = load_named(named, "distribution"), name_of(named), size
-        check_signature(factory, "distribution", "size")
+        factory, self._name, self._size = load_bound(named, "distribution"), name_of(named), size
         self.own: Any = None if isinstance(factory, nn.Module) else factory(size)
         has_parts = all(hasattr(self.own, name) for name in ("outputs", "distribution"))
         if not (isinstance(self.own, nn.Module) and has_parts):

@@ -13,6 +13,7 @@ from typing import Any
 from ppo_mpi.base.files import CALLS, CHANGES
 from ppo_mpi.base.messages import Console, log, show
 from ppo_mpi.base.streams import policy_seed
+from ppo_mpi.config.binding import with_hooks_built
 from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import LIVE_OPTIONS, Config
 from ppo_mpi.config.plan import plan_for
@@ -230,7 +231,7 @@ class Run:
 
     def _task(self) -> Task:
         start = self._start
-        arguments = start.config, self.state, self.world
+        arguments = with_hooks_built(start.config), self.state, self.world
         if start.config.lm:
             from ppo_mpi.tasks.text.task import TextTask
 
