@@ -13,6 +13,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ppo_mpi.base.messages import inert, log, show
+from ppo_mpi.config.arguments import spread
 from ppo_mpi.config.flags import Parser, run_command
 from ppo_mpi.config.values import as_typed, read_count
 from ppo_mpi.errors import UsageError
@@ -44,6 +45,8 @@ class Setting(NamedTuple):
 
     name: str
     options: dict[str, object]
+    # The keyword arguments among those, under names such as policy_loss.eps.
+    arguments: dict[str, object]
     fingerprints: dict[str, str] | None
     changes: list[dict[str, Any]]
     runs: list[str]
@@ -142,6 +145,7 @@ def _setting(
     return Setting(
         group.name,
         group.runs[0].settings,
+        {key: value for key, value in spread(group.runs[0].settings).items() if "." in key},
         identity.fingerprints,
         [change._asdict() for change in identity.changes],
         [str(score.run.path) for score in own],
@@ -170,11 +174,19 @@ def _notes(setting: Setting) -> str:
     return ", ".join(f"{count} {note}" for note, count in Counter(notes).items())
 
 
+def _varied_arguments(settings: Sequence[Setting]) -> list[str]:
+    from ppo_mpi.tools.curves import varied_keys
+
+    return varied_keys([setting.arguments for setting in settings])
+
+
 def _table(settings: Sequence[Setting], kind: str) -> str:
     from tabulate import tabulate
 
     rivals = [k for k in range(len(settings)) if any(s.beats[k] is not None for s in settings)]
-    head = ["no.", "setting", "seeds", "env steps", "mean", "95% interval", "IQM", "95% interval"]
+    arguments = _varied_arguments(settings)
+    head = ["no.", "setting", *map(_one_line, arguments), "seeds", "env steps"]
+    head += ["mean", "95% interval", "IQM", "95% interval"]
     has_notes = any(map(_notes, settings))
     rows = [head + [f"beats {k + 1}" for k in rivals] + ["incomplete runs"] * has_notes]
     for number, s in enumerate(settings, 1):
@@ -187,8 +199,9 @@ def _table(settings: Sequence[Setting], kind: str) -> str:
             for values in ([s.mean], s.interval, [s.iqm], s.iqm_interval)
         )
         chances = ("" if s.beats[k] is None else f"{s.beats[k]:.2f}" for k in rivals)
-        rows.append([str(number), _one_line(s.name), str(len(s.seeds)), steps, *figures, *chances])
-        rows[-1] += [_notes(s)] * has_notes
+        given = (as_typed(s.arguments.get(key, "")) for key in arguments)
+        rows.append([str(number), *map(_one_line, [s.name, *given]), str(len(s.seeds)), steps])
+        rows[-1] += [*figures, *chances, *[_notes(s)] * has_notes]
     style, escapes = _STYLES[kind]
     cells = [[cell.translate(str.maketrans(escapes)) for cell in row] for row in rows]
     sides = ["left" if name in ("setting", "incomplete runs") else "right" for name in rows[0]]
@@ -199,13 +212,14 @@ def _csv(settings: Sequence[Setting]) -> str:
     from ppo_mpi.tools.curves import varied_options
 
     varied = varied_options([setting.options for setting in settings])
+    varied += _varied_arguments(settings)
     figures = ["seeds", "env_steps", "mean", "low", "high", "iqm", "iqm_low", "iqm_high"]
     rivals = [f"beats_{number}" for number in range(1, len(settings) + 1)]
-    rows: list[list[Any]] = [["number", "name", *varied, *figures, *rivals, "failed", "left_out"]]
+    rows: list[list[Any]] = [["number", "name", *map(_one_line, varied), *figures, *rivals]]
+    rows[0] += ["failed", "left_out"]
     for number, s in enumerate(settings, 1):
-        options = (
-            v if type(v) in (int, float) else as_typed(v) for v in map(s.options.get, varied)
-        )
+        values = ((s.options | s.arguments).get(key, "") for key in varied)
+        options = (v if type(v) in (int, float) else as_typed(v) for v in values)
         row = [number, s.name, *options, len(s.seeds), min(s.env_steps, default=None)]
         row += [s.mean, *(s.interval or ["", ""]), s.iqm, *(s.iqm_interval or ["", ""]), *s.beats]
         row += [len(s.failed), len(s.left_out)]

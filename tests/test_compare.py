@@ -84,6 +84,28 @@ def test_seeds_that_were_changed_differently_as_they_ran_are_pooled_only_on_requ
     assert compared("s", "--json", "--by-options")[0][0]["seeds"] == [1, 2]
 
 
+def test_arguments_that_differ_get_columns_and_keep_runs_apart_but_their_spelling_does_not(
+    compared,
+):
+    hooks = ["m:f(eps=0.1, k='a')", "m:f( k='a',eps=0.10 )", "m:f(eps=0.2, k='a')", "m:f(k='a')"]
+    for seed, hook in enumerate([*hooks, hooks[0]]):
+        config = f'env = "A-v0"\nseed = {seed}\npolicy_loss = "{hook}"\nenv_kwargs = {{m = 1}}\n'
+        written(f"s/{seed}", config + "eval_env_kwargs.g = 9" * (seed == 4), metrics=returns(seed))
+    settings = compared("s", "--json")[0]
+    assert [setting["seeds"] for setting in settings] == [[0, 1], [2], [3], [4]]
+    assert settings[0]["name"] == "policy_loss.eps=0.1, eval_env_kwargs.g=default"
+    assert settings[1]["arguments"] == {
+        "env_kwargs.m": 1,
+        "policy_loss.eps": 0.2,
+        "policy_loss.k": "a",
+    }
+    head = ["setting", "policy_loss.eps", "eval_env_kwargs.g", "seeds"]
+    assert compared("s")[0][0].split()[1:5] == head
+    table = list(csv.DictReader(compared("s", "--format", "csv")[0]))
+    assert [row["policy_loss.eps"] for row in table] == ["0.1", "0.2", "", "0.1"]
+    assert [row["eval_env_kwargs.g"] for row in table] == ["", "", "", "9"]
+
+
 def test_each_format_holds_the_same_figures(compared):
     seeds("s/a", "ent_coef = 0.1", [1, 3])
     seeds("s/b", "ent_coef = 0.2", [2, 4])
@@ -196,6 +218,11 @@ def with_a_file(out, seed, k):
     trained(out, seed, env=lambda path: Scaled(np.loadtxt(path)), env_kwargs={"path": "scale.txt"})
 
 
+def with_a_file_for_a_hook(out, seed, k):
+    Path("data").write_text(str(k))
+    trained(out, seed, extra_reward="tests.support.bonuses:constant(note='data')")
+
+
 def with_a_resume(out, seed, k):
     trained(out, seed, total_steps=64)
     Trainer(resume=out, total_steps=128, batch_schedule=f"0:{8 * k}").fit()
@@ -213,6 +240,7 @@ def with_a_live_change(out, seed, k):
         (lambda o, s, k: trained(o, s, env=Scaled, env_kwargs={"scale": np.full(2, k)}), False),
         (with_a_call, False),
         (with_a_file, False),
+        (with_a_file_for_a_hook, True),
         (with_seeds_that_are_fixed_or_follow, False),
         (with_a_resume, True),
         (with_a_live_change, True),

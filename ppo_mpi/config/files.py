@@ -46,9 +46,9 @@ _OF_OTHER_PROGRAMS = {
 }
 # A file with more options is a run's config.toml. Those of 0.1.0 have no allow_unused.
 _MOST_TYPED = 100
-# These leave a run's weights as they are.
+# These leave a run's weights as they are, and the task that it is scored on.
 INCIDENTAL_OPTIONS = (
-    *(name for name, option in OPTIONS.items() if option.group == "Output"),
+    *(name for name, option in OPTIONS.items() if option.group == "Output" and not option.builds),
     *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "snapshots", "timeout"),
     *("check_env", "info_keys", "logged_samples"),
 )

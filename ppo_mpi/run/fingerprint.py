@@ -28,6 +28,7 @@ import numpy as np
 from ppo_mpi.base.private import label_of
 from ppo_mpi.base.secrets import hidden
 from ppo_mpi.base.trees import tree_items
+from ppo_mpi.config.arguments import CALLED_WITH, spread
 from ppo_mpi.config.files import INCIDENTAL_OPTIONS, storable
 from ppo_mpi.config.naming import is_installed, is_placeholder
 from ppo_mpi.config.options import HOOKS, OPTIONS, Config
@@ -88,6 +89,9 @@ def _named(option: str, key: str, text: str) -> Iterator[Any]:
                 yield reduce(getattr, path.split("."), sys.modules[module])
         else:
             yield target
+        for argument, value in tree_items(spread({option: text})) if option in CALLED_WITH else ():
+            if argument != option and isinstance(value, str):  # it may name a file
+                yield from _named("env_kwargs", argument, value)
     if kind in ("path", "table") or option in ("lm", "reward"):
         with suppress(OSError, ValueError):
             place = Path(text)

@@ -29,6 +29,7 @@ from ppo_mpi.base.files import (
 )
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.secrets import hidden
+from ppo_mpi.config.arguments import spread
 from ppo_mpi.config.files import read_config
 from ppo_mpi.config.options import OPTIONS, Config
 from ppo_mpi.config.values import as_typed
@@ -171,9 +172,11 @@ def group_runs(
     """`by_options` pools seeds whatever their code and their live changes."""
     parts = [[run] for run in runs] if separate else _repeats(runs, by_options)
     folders = Counter(_name(run) for run in runs)
-    varied = _telling_options([part[0] for part in parts])
+    options = _telling_options([part[0] for part in parts])
+    flat = [spread({key: part[0].settings[key] for key in options}) for part in parts]
+    varied = varied_keys(flat)
     texts = [
-        ", ".join(f"{key}={as_typed(part[0].settings[key])}" for key in varied) for part in parts
+        ", ".join(f"{key}={as_typed(own.get(key, 'default'))}" for key in varied) for own in flat
     ]
     groups = []
     for part, text in zip(parts, texts, strict=True):
@@ -186,6 +189,13 @@ def group_runs(
 
 def varied_options(settings: Sequence[dict[str, Any]]) -> list[str]:
     return [key for key in OPTIONS if len({repr(s.get(key)) for s in settings}) > 1]
+
+
+def varied_keys(tables: Sequence[dict[str, Any]]) -> list[str]:
+    """Of options that are `spread`, each before its arguments."""
+    keys = {key for table in tables for key in table}
+    varied = [key for key in keys if len({repr(table.get(key, ...)) for table in tables}) > 1]
+    return sorted(varied, key=lambda key: (list(OPTIONS).index(key.partition(".")[0]), key))
 
 
 def band_of(curves: Sequence[Curve], stepwise: bool = False, interval: bool = False) -> Band:

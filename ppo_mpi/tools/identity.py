@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ppo_mpi.base.files import CALLS, CHANGES, PROVENANCE, read_rows
 from ppo_mpi.base.private import are_unequal
-from ppo_mpi.config.files import INCIDENTAL_OPTIONS
+from ppo_mpi.config.files import INCIDENTAL_OPTIONS, storable
 from ppo_mpi.config.options import LIMITS, LOCATION_OPTIONS, Config
 from ppo_mpi.run.changes import DERIVED_SOURCES
 
@@ -20,6 +20,7 @@ _OF_EVALUATION = {"eval_episodes", "eval_max_steps"}
 # With another value of one of these, a return measures something else.
 _OF_THE_TASK = {
     *("env", "env_kwargs", "wrappers", "atari_preprocessing", "call_envs", "self_play"),
+    *("eval_env", "eval_env_kwargs", "opponent"),
     *("lm", "prompts", "eval_prompts", "prompt_column", "max_new_tokens"),
     *("reward", "reward_weights", "reward_label"),
 }
@@ -46,7 +47,7 @@ class Identity:
         """`evaluated` if runs are scored by their evaluations, whose options then matter."""
         ignored = _OF_REPEATS - (_OF_EVALUATION if evaluated else set())
         # A run that is older than an option has its default.
-        settings = {k: v for k, v in (vars(Config()) | options).items() if k not in ignored}
+        settings = {k: v for k, v in storable(vars(Config()) | options).items() if k not in ignored}
         # When a limit moved matters only to a step size that decays towards it.
         ends = LIMITS - ({"total_steps"} if settings["lr_schedule"] != "constant" else set())
         changes = []
