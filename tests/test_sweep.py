@@ -1,16 +1,20 @@
 import os
+import runpy
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from ppo_mpi import UsageError, sweep
+from ppo_mpi import Trainer, UsageError, sweep
 from ppo_mpi.parallel.process import child_environment
-from ppo_mpi.sweep import grid_points
-from tests.support.jobs import command, started
+from ppo_mpi.tools.grid import grid_points
+from tests.support.jobs import ROOT, command, python, started
 from tests.support.processes import all_gone, ranks_of, wait_until
 from tests.support.runs import TINY, assert_same_run, rows, summary, tiny, tiny_flags
 
+AT = "tests.support.arguments:"
+HOOK = "tests.support.bonuses:constant"
 # It holds seed 2's runs in their third iteration for as long as the file "hold" exists.
 GATE = """
 import os, subprocess, time
@@ -166,6 +170,66 @@ def test_values_may_hold_commas_and_slashes():
     assert len(first) < 255
 
 
+def test_a_grid_over_arguments_keeps_the_others_from_flags_and_files():
+    Path("a.toml").write_text('env = "Pendulum-v1"\nenv_kwargs = {max_episode_steps = 7, g = 1}')
+    words = ["--grid", "env_kwargs.g=2", "EXTRA-REWARD.size=.50", "--out", "s"]
+    words += [f"--extra_reward={HOOK}(size=9, more=(1, 2))"]
+    words += tiny_flags(config="a.toml", total_steps=128)
+    assert sweep.main(words) == 0
+    kwargs, hook = {"max_episode_steps": 7, "g": 2}, f"{HOOK}(3.5)"
+    tiny("alone", env="Pendulum-v1", env_kwargs=kwargs, extra_reward=hook, total_steps=128).fit()
+    assert_same_run("s/env_kwargs.g=2,extra_reward.size=0.5", "alone")
+    assert sweep.main(words) == 0
+    with pytest.raises(UsageError, match="was started with extra_reward"):
+        sweep.main([word.replace("(1, 2)", "(1, 3)") for word in words])
+
+
+def test_an_argument_is_laid_over_each_name_of_the_grid_and_the_rewards_that_have_it():
+    def options(name, *grid, **shared):
+        return [point.options[name] for point in grid_points(grid, [], shared, Path("s"))]
+
+    grid = "optimizer=torch.optim:SGD(dampening=.5),torch.optim:RMSprop", "optimizer.momentum=0.9"
+    assert options("optimizer", *grid) == [
+        "torch.optim:SGD(dampening=0.5, momentum=0.9)",
+        "torch.optim:RMSprop(momentum=0.9)",
+    ]
+    rewards = [f"{AT}length(scale=1)", "a/classifier"]
+    assert options("reward", "reward.scale=2", reward=rewards) == [
+        (f"{AT}length(scale=2)", "a/classifier")
+    ]
+    assert options(
+        "extra_reward", "extra_reward.more=[1, 2],'a,b',inf,none", extra_reward=HOOK
+    ) == [f"{HOOK}(more={text})" for text in ("[1, 2]", "'a,b'", "inf", "None")]
+    tables = options("eval_env_kwargs", "eval_env_kwargs.g=2,9", env="Pendulum-v1")
+    assert tables == [{"g": 2}, {"g": 9}]
+
+
+def test_the_example_sweeps_a_hooks_argument_and_prints_it_as_a_column():
+    def one_step(rollout):
+        target = rollout["reward"] + rollout.gamma * rollout["next_value"]
+        return target - rollout["value"], target
+
+    result = python(ROOT / "examples/sweep_a_hook.py")
+    assert result.returncode == 0, result.stderr
+    head, short, far = (line.split() for line in result.stdout.splitlines()[-3:])
+    assert head[:4] == ["no.", "setting", "advantages.steps", "seeds"]
+    assert (short[2:4], far[2:4]) == (["1", "2"], ["4", "2"])
+    assert float(far[5]) > float(short[5])
+    Trainer(out="one", advantages=one_step, seed=1, total_steps=12_000).fit()
+    assert_same_run("runs/n_step/advantages.steps=1,seed=1", "one")
+
+
+def test_the_examples_targets_look_ahead_no_further_than_an_episode_or_the_rollout():
+    class Rollout(dict):
+        gamma = 0.5
+
+    ends = np.array([[False, False, True, False]])
+    rollout = Rollout(reward=np.array([[1.0, 2, 4, 8]]), next_value=np.array([[16.0, 32, 0, 64]]))
+    rollout |= {"terminated": ends, "truncated": ends & False, "value": 1}
+    advantage, target = runpy.run_path(ROOT / "examples/sweep_a_hook.py")["n_step"](rollout, 2)
+    assert target.tolist() == (advantage + 1).tolist() == [[1 + 1 + 8, 2 + 2, 4, 8 + 32]]
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -176,6 +240,15 @@ def test_values_may_hold_commas_and_slashes():
         ("--grid lr=1e-3,0.001", "lr=0.001 twice"),
         ("--grid lr=1,2 --lr 3", "lr is given twice"),
         ("--seeds 1 2 --seed 3", "seed is given twice"),
+        ("--grid lr.x=1", "lr.x is no argument"),
+        ("--grid env_kwargs.=1", "is no argument"),
+        ("--grid policy_loss.eps=1", "Name yours, with .*policy.loss"),
+        ("--grid optimizer.eps=1", "this one is adam"),
+        (f"--grid extra_reward.sise=1 --extra-reward {HOOK}", "Did you mean size"),
+        (f"--grid extra_reward.size=.1,0.10 --extra-reward {HOOK}", "size=0.1 twice"),
+        ("--grid reward.k=1 --reward a:b c:d", "any of 2 rewards"),
+        ("--grid env_kwargs.gg=1,2 --env Pendulum-v1", "unexpected keyword argument 'gg'"),
+        ("--grid eval_env_kwargs.g=1 --env Pendulum-v1 --eval-env Acrobot-v1", "Acrobot.*'g'"),
         ("--seeds 1 --resume s", "sets resume itself"),
         ("--seeds 1 --jobs 0", "at least 1"),
         ("--seeds 1 --config absent.toml", "Cannot read absent.toml"),

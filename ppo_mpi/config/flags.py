@@ -8,7 +8,7 @@ import select
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, NoReturn
@@ -48,6 +48,16 @@ def parse_flags(words: Sequence[str]) -> dict[str, Any]:
             hint = " Use --ranks 8, or a launcher: mpirun -n 8 python -m ppo_mpi.train."
         raise UsageError(f"Unknown {'option' if typed[:1] == '-' else 'word'} {typed!r}.{hint}")
     return vars(known)
+
+
+def without_flags(words: Sequence[str], names: Collection[str]) -> list[str]:
+    """The words, less the flags of these options and their values."""
+    kept, is_dropped = [], False
+    for word in words:
+        if word.startswith("--"):
+            is_dropped = _canonical(word).partition("=")[0] in map(flag_of, names)
+        kept += [word] * (not is_dropped)
+    return kept
 
 
 def _canonical(word: str) -> str:

@@ -133,6 +133,14 @@ def read_value(name: str, value: Any) -> Any:
     return _read(name, value, option)
 
 
+def read_argument(name: str, text: str) -> Any:
+    """One argument of a hook or an environment, read as a value in env_kwargs is."""
+    try:
+        return _typed(text)
+    except _Unreadable as problem:
+        raise UsageError(f"{name} {problem}") from None
+
+
 def read_count(name: str, value: Any) -> int:
     """A whole number from 1 up that is no option, such as the ranks to start."""
     return _read(name, value, Option("", "int", "", low=1))
