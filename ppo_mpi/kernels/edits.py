@@ -20,8 +20,8 @@ from ppo_mpi.kernels.watch import Watch
 # its new digest here: `python -m ppo_mpi.kernels.edits` prints them.
 DIGESTS = {
     "learn.losses": "bbe2ebe6b80c",
-    "nets.distributions": "f0b204eddc7e",
-    "nets.actor_critic": "c4f871b268a6",
+    "nets.distributions": "7aaa36f1f656",
+    "nets.actor_critic": "65609bb4cf86",
     "nets.layers": "b6ffb80c445a",
     "nets.soap": "f7c29b5b6629",
 }
