@@ -23,6 +23,8 @@ from ppo_mpi.parallel.signals import STOP_SIGNALS
 from ppo_mpi.parallel.watchdog import Watchdog, end_job_if_script_fails
 from ppo_mpi.parallel.world import World
 from ppo_mpi.run.failures import IN_ROLLOUT, IN_UPDATE
+from ppo_mpi.run.handover import Handover
+from ppo_mpi.run.preview import Preview
 from ppo_mpi.run.run import Run
 from ppo_mpi.run.start import start_run
 from ppo_mpi.run.steering import Abandoned, PendingRequests
@@ -185,8 +187,11 @@ class Trainer:
         moving = {*self._config.schedule, *self._start.chosen.keys() & LIVE_OPTIONS}
         self._pending = PendingRequests({name: asked[name] for name in LIVE_OPTIONS}, moving)
         self._task: Task | None = None
+        # The model before training, once it is asked for; or on a rank, what its caller did to it.
+        self._preview: Preview | None = None
+        self._from_caller = Handover()
         self._summary: Row | None = None
-        self._yields_to_user = True
+        self._yields_to_user, self._has_started = True, False
         self._caller = Caller(self, Trainer, to_start, options) if to_start else None
 
     def fit(self, callback: Callback | None = None) -> Row:
@@ -209,10 +214,11 @@ class Trainer:
         return _closed_at_exit((self._caller.train if self._caller else self._train)(callback))
 
     def _train(self, callback: Callback | None) -> Generator[tuple[int, Row], None, None]:
-        state, pending = self._state, self._pending
+        state, pending, self._has_started = self._state, self._pending, True
         after_step = (lambda: callback(self, state.epoch, state.grad_steps)) if callback else None
-        with Run(self._start, state, pending, self._world, self._console, callback).opened() as run:
-            self._config, self._task = run.task.config, run.task
+        parts = self._start, state, pending, self._world, self._console, self._handover()
+        with Run(*parts, callback).opened() as run:
+            self._config, self._task, self._preview = run.task.config, run.task, None
             for row in train(run, after_step):
                 try:
                     if not pending.left:
@@ -243,19 +249,20 @@ class Trainer:
 
     def save_policy(self, path: str | os.PathLike[str]) -> None:
         """Write the present weights as a policy file, for `load_policy` and `warm_start`."""
-        if self._caller:
+        if self._caller and self._caller.has_begun:
             return self._caller.save_policy(Path(path))
-        self._begun_task().stored_policy().write_for_user(Path(path), self.rank)
+        self._present_task().stored_policy().write_for_user(Path(path), self.rank)
 
     @property
     def model(self) -> Any:
-        """The torch.nn.Module, once training has begun. With `ranks`, the caller gets a copy.
+        """The torch.nn.Module; with several policies, a dict of them by name.
 
-        A run with several policies gives a dict of them, by name.
+        Before `fit`, any rank may ask for it alone, and training starts from what rank 0 does to
+        it. With `ranks`, the caller gets a copy once training has begun.
         """
-        if self._caller:
+        if self._caller and self._caller.has_begun:
             return self._caller.model()
-        modules = {name: own.backend.module for name, own in self._begun_task().policies.items()}
+        modules = {name: own.backend.module for name, own in self._present_task().policies.items()}
         return modules if len(modules) > 1 else modules.popitem()[1]
 
     @property
@@ -272,12 +279,20 @@ class Trainer:
     grad_steps: int
     user_state: Row  # rank 0's is checkpointed
 
-    def _begun_task(self) -> Task:
-        if self._task is None:
-            raise UsageError(
-                "The model is built when training begins. Use it in a callback, or after fit()."
-            )
-        return self._task
+    def _present_task(self) -> Task:
+        if self._task:
+            return self._task
+        if self._preview is None:
+            if self._has_started:
+                raise UsageError("There is no model while fit starts, or after it failed to.")
+            ranks = self._caller.ranks if self._caller else self._world.size
+            with self._console:
+                self._preview = Preview(self._start, self._state, ranks, self.rank)
+        return self._preview.task
+
+    def _handover(self) -> Handover:
+        with self._console:
+            return self._preview.handover() if self._preview else self._from_caller
 
     def __getattr__(self, name: str) -> Any:
         if name in ("metrics", "env_steps", "grad_steps", "user_state"):

@@ -213,8 +213,6 @@ def test_save_policy_writes_the_present_weights_for_load_policy_and_warm_start(t
             saved.append(trainer.model.policy_head.weight.detach().clone())
 
     saved, trainer = [], tiny("run", normalize_obs=True)
-    with pytest.raises(UsageError, match="when training begins"):
-        trainer.save_policy("none.safetensors")
     trainer.fit(save)
     assert torch.equal(load_policy("new/early.safetensors").module.policy_head.weight, saved[0])
     assert not torch.equal(trainer.model.policy_head.weight, saved[0])

@@ -25,7 +25,7 @@ RESTARTS, PROVENANCE, CALLS = "restarts.jsonl", "provenance.jsonl", "calls.jsonl
 NOT_STARTED = "not_started.json"
 FAILED_EPISODE = "failed_episode.safetensors"
 CHECKPOINTS, CONTROL, MODEL = "checkpoints", "control", "model"
-BEST_MODEL = "best_model"
+BEST_MODEL, TENSORBOARD = "best_model", "tensorboard"
 FORMAT = 1
 
 _ENCODER = json.JSONEncoder(allow_nan=False)

@@ -50,7 +50,7 @@ def ranks_to_start(ranks: Any, comm: Any, world: World) -> int:
 
 class Caller:
     def __init__(self, trainer: Any, base: type, ranks: int, options: dict[str, Any]) -> None:
-        self._trainer, self._base, self._ranks, self._options = trainer, base, ranks, options
+        self._trainer, self._base, self.ranks, self._options = trainer, base, ranks, options
         self._parcels = Parcels(trainer)
         # Whether the ranks wait for the body of a loop over `fitter()`.
         self.in_step = True
@@ -58,12 +58,13 @@ class Caller:
         self._events: Iterator[tuple[Any, str, tuple[Any, ...]]] | None = None
         self._user_state = self._packed_user_state()
         self._failure: tuple[str, str, bytes | None] | None = None
-        self._signalled = self._has_begun = False
-        trainer._start.checkpoint = None  # rank 0 reads its own
+        self._signalled = self.has_begun = False
 
     def train(self, callback: Any) -> Generator[tuple[int, dict[str, Any]], None, None]:
         job = self._job(callback)
-        with STOP_SIGNALS, Mpirun(self._ranks, "ppo_mpi.launch.rank") as mpirun:
+        self._trainer._has_started = True
+        self._trainer._start.checkpoint = None  # rank 0 reads its own
+        with STOP_SIGNALS, Mpirun(self.ranks, "ppo_mpi.launch.rank") as mpirun:
             self._events = mpirun.events()
             try:
                 yield from self._follow(job)
@@ -97,7 +98,7 @@ class Caller:
             for policy, module in self._final_modules.items()
             for name, tensor in module.state_dict().items()
         }
-        replace(StoredPolicy.read(self._folder()), tensors=tensors).write_for_user(path, 0)
+        replace(StoredPolicy.read(self._trainer.out), tensors=tensors).write_for_user(path, 0)
 
     @cached_property
     def _final_modules(self) -> dict[str | None, Any]:
@@ -106,14 +107,15 @@ class Caller:
 
         config = self._trainer._config
         own: dict[str, Any] = {"model": config.model, "distribution": config.distribution}
-        names = dict.fromkeys(StoredPolicy.read(self._folder()).agents.values()) or [None]
-        return {name: load_policy(self._folder(), agent=name, **own).module for name in names}
+        names = dict.fromkeys(StoredPolicy.read(self._trainer.out).agents.values()) or [None]
+        return {name: load_policy(self._trainer.out, agent=name, **own).module for name in names}
 
     def _job(self, callback: Any) -> tuple[Interpreter, bytes, bool]:
         """Packed only now, so that functions find the globals that were set after Trainer(...)."""
         attributes = {k: v for k, v in vars(self._trainer).items() if not k.startswith("_")}
         definitions = Definitions.here(self._options, self._parcels)
-        job = self._trainer, self._base, self._options, callback, attributes, definitions
+        edits = self._trainer._handover().edits
+        job = self._trainer, self._base, self._options, callback, attributes, definitions, edits
         try:
             return Interpreter.here(), self._parcels.pack(job), self.in_step
         except Exception:
@@ -135,7 +137,7 @@ class Caller:
         for channel, kind, content in self._events:
             if kind == "hello":
                 self._channels[content[0]] = channel
-                if len(self._channels) == self._ranks:
+                if len(self._channels) == self.ranks:
                     self._send("job", *job)
                     self._send("go", *self._requests())
             elif kind == "epoch":
@@ -167,7 +169,7 @@ class Caller:
             getattr(trainer._console, content[0])(*content[1:])
         elif kind == "summary":
             trainer._summary = content[0]
-        elif len(self._channels) == self._ranks:
+        elif len(self._channels) == self.ranks:
             self._pass_on_signal()
             # During fit(), only another thread can ask for anything.
             if not self.in_step and any(requests := self._requests(with_user_state=False)):
@@ -179,9 +181,9 @@ class Caller:
         trainer = self._trainer
         vars(trainer._state).update(counters)
         trainer._pending.asked, trainer._start.out = asked, out
-        self._has_begun |= bool(config)
+        self.has_begun |= bool(config)
         if config:
-            trainer._config = replace(trainer._config, **config)
+            trainer._config, trainer._preview = replace(trainer._config, **config), None
         trainer.user_state.clear()
         trainer.user_state.update({k: self._parcels.unpack(v) for k, v in user_state.items()})
         self._user_state = self._packed_user_state()
@@ -209,7 +211,7 @@ class Caller:
     def _interrupt(self, mpirun: Mpirun) -> None:
         """A second INT. The ranks get it too, so that the summary says how the run ended."""
         deadline, pressed = time.monotonic() + _SECONDS_TO_REPORT / 2, 0.0
-        for _ in mpirun.events() if len(self._channels) == self._ranks else ():
+        for _ in mpirun.events() if len(self._channels) == self.ranks else ():
             if time.monotonic() > deadline:
                 break
             if time.monotonic() > pressed + 1:
@@ -226,11 +228,6 @@ class Caller:
                     raise answer
                 return answer
         raise TrainingError("The ranks have ended. Continue with Trainer(resume=trainer.out).")
-
-    def _folder(self) -> Path:
-        if not self._has_begun:
-            self._trainer._begun_task()
-        return self._trainer.out
 
     def _error(self, text: str, stack: str, parcel: bytes | None) -> Exception:
         error: Any = None

@@ -46,14 +46,14 @@ class Rank:
         self.channel.send("hello", launcher_rank())
         _, (interpreter, job, in_step) = self._inbox.get()
         interpreter.adopt()
-        trainer, base, options, callback, attributes, definitions = self._parcels.unpack(job)
+        trainer, base, options, callback, attributes, definitions, edits = self._parcels.unpack(job)
         definitions.adopt()
         # The caller has read the same options, and has said what there is to say about them.
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             base.__init__(trainer, **options)
         vars(trainer).update(attributes)
         if trainer.rank == 0:
-            trainer._console = _Relay(self)
+            trainer._console, trainer._from_caller.edits = _Relay(self), edits
         self._obey(wait=True)
         epochs = base.fitter(trainer, callback)
         for epoch, row in epochs:

@@ -55,7 +55,8 @@ _OF_A_RUN = CONFIG, SUMMARY, EPOCHS, METRICS, CHANGES, POLICY, BEST_POLICY, CHEC
 def check_free(path: Path) -> None:
     if holds_run(path):
         raise UsageError(
-            f"{path} already holds a run. Continue it with --resume, or pass another --out."
+            f"{path} already holds a run. Continue it with --resume, move it aside with "
+            "--overwrite, or pass another --out."
         )
     if path.exists() and not path.is_dir():
         raise UsageError(f"{path} is a file. Pass a folder as --out.")

@@ -29,6 +29,7 @@ from ppo_mpi.run.changes import Changes, Request
 from ppo_mpi.run.failures import DIVERGED, debugging_advice
 from ppo_mpi.run.fingerprint import fingerprint, of_objects
 from ppo_mpi.run.folder import RunFolder, new_folder
+from ppo_mpi.run.handover import Handover
 from ppo_mpi.run.inbox import Inbox
 from ppo_mpi.run.logs import Logs
 from ppo_mpi.run.provenance import record_provenance
@@ -62,10 +63,12 @@ class Run:
         pending: PendingRequests,
         world: World,
         console: Console,
+        handover: Handover,
         callback: object = None,
     ) -> None:
         self.state, self.pending, self.world = state, pending, world
         self._start, self._console, self._callback = start, console, callback
+        self._handover = handover
         # On rank 0, once the run is built.
         self._folder: RunFolder | None = None
         # Where a resumed run's checkpoint stands.
@@ -194,7 +197,8 @@ class Run:
         resources.enter_context(compute_threads(start.config.threads))
         objects = of_objects(start.config, self._callback) if world.is_root else {}
         sinks = Sinks(world.on_root(lambda: sink_factories(start.config)) or [])
-        self.task = task = world.together(lambda: resources.enter_context(closing(self._task())))
+        build = partial(start.build_task, state, world)
+        self.task = task = world.together(lambda: resources.enter_context(closing(build())))
         _check_one_backend(task, world)
         resources.enter_context(compute_threads(start.config.threads))  # for what the task loaded
         config, state.plan = task.config, plan_for(task.config)
@@ -211,6 +215,9 @@ class Run:
         }
         self.saver = Saver(start, state, world, task, self.learners, self._callback)
         self.saver.begin()
+        if self._handover.give_to(task.policies, world):
+            self._begin_from_edits()
+            objects["model before fit"] = "changed"
         self.steering = Steering(contexts[0], self.pending, self._console, self.saver)
 
         self.saver.folder = folder = world.on_root(lambda: self._open_folder(config, resources))
@@ -228,21 +235,9 @@ class Run:
         self.logs, self._folder = Logs(state, world, self._console, folder, sinks, facts), folder
         self._write_summary()
 
-    def _task(self) -> Task:
-        start = self._start
-        arguments = start.config, self.state, self.world
-        if start.config.lm:
-            from ppo_mpi.tasks.text.task import TextTask
-
-            return TextTask(*arguments)
-        from ppo_mpi.tasks.gym.factory import SeveralAgents
-        from ppo_mpi.tasks.gym.task import EnvTask
-
-        with suppress(SeveralAgents):  # only making the environment tells
-            return EnvTask(*arguments, None if start.source else start.given, start.chosen)
-        from ppo_mpi.tasks.agents.task import AgentsTask
-
-        return AgentsTask(*arguments, start.chosen)
+    def _begin_from_edits(self) -> None:
+        self.follow()
+        self.saver.begin_from_edits()
 
     def _open_folder(self, config: Config, resources: ExitStack) -> RunFolder:
         start = self._start

@@ -91,6 +91,10 @@ class Saver:
                 self._world.together(lambda: self._load_learners(first))
         self._start.checkpoint, self._largest = None, self._largest_weight()
 
+    def begin_from_edits(self) -> None:
+        """The user has changed the weights that `begin` gave. Only a checkpoint can keep that."""
+        self._is_wanted, self._largest = True, self._largest_weight()
+
     def due(self, plan: Config) -> Due | None:
         """On rank 0, before a rollout."""
         assert self.folder
@@ -257,14 +261,14 @@ class Saver:
         for collector in self._task.collectors:
             collector.load_state_dicts([next(states) for _ in collector.shards])
         for position, shard in enumerate(shards):
-            for learner, own in zip(self._learners.values(), _by_policy(shard), strict=True):
+            for learner, own in zip(self._learners.values(), by_policy(shard), strict=True):
                 learner.load_shard_state(position, own)
 
     def _learners_state(self) -> Row:
         return _joined({name: learner.state_dict() for name, learner in self._learners.items()})
 
     def _load_learners(self, saved: Row) -> None:
-        for learner, own in zip(self._learners.values(), _by_policy(saved), strict=True):
+        for learner, own in zip(self._learners.values(), by_policy(saved), strict=True):
             learner.load_state_dict(own)
 
     def _write(self, due: Due, record: Row, outlines: list[Any], parts: Iterable[Arrays]) -> Row:
@@ -338,5 +342,5 @@ def _joined(parts: Mapping[str, Row]) -> Row:
     return first | ({"policies": dict(others)} if others else {})
 
 
-def _by_policy(saved: Row) -> list[Row]:
+def by_policy(saved: Row) -> list[Row]:
     return [saved, *saved.get("policies", {}).values()]

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import google_crc32c
 
-from ppo_mpi.base.files import EPOCHS, METRICS, read_rows
+from ppo_mpi.base.files import EPOCHS, METRICS, TENSORBOARD, read_rows
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.secrets import hidden
 from ppo_mpi.config.files import storable
@@ -106,10 +106,10 @@ class TensorBoardSink(IterationSink):
 
     def __init__(self, folder: Path, env_steps: int) -> None:
         super().__init__()
-        (folder / "tensorboard").mkdir(exist_ok=True)
-        is_first = not any((folder / "tensorboard").iterdir())
+        (folder / TENSORBOARD).mkdir(exist_ok=True)
+        is_first = not any((folder / TENSORBOARD).glob("*tfevents*"))
         name = f"events.out.tfevents.{time.time():.6f}.ppo_mpi"
-        self._file = (folder / "tensorboard" / name).open("ab")
+        self._file = (folder / TENSORBOARD / name).open("ab")
         self._event(0, _field(_FILE_VERSION, b"brain.Event:2"))
         if is_first and env_steps:  # a copy of a run, or one that wrote no events until now
             self.catch_up(folder)

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,9 @@ from ppo_mpi.run.changes import ChangesState, live_values, position_of, script_f
 from ppo_mpi.run.edits import edited_options
 from ppo_mpi.run.failures import DEBUG_VARIABLE, DIVERGED, IN_ROLLOUT, IN_UPDATE
 from ppo_mpi.run.folder import RunFolder, check_free
+from ppo_mpi.run.overwrite import check_not_needed, move_aside
 from ppo_mpi.tasks.gym.adapters import with_built_env
+from ppo_mpi.tasks.task import Task
 from ppo_mpi.tasks.warm_start import with_inherited
 
 Row = dict[str, Any]
@@ -89,10 +92,29 @@ class RunStart:
             state.best_return = -math.inf  # returns of training and of evaluation do not compare
         return state
 
+    def build_task(self, state: RunState, world: World) -> Task:
+        """Collective."""
+        arguments = self.config, state, world
+        if self.config.lm:
+            from ppo_mpi.tasks.text.task import TextTask
+
+            return TextTask(*arguments)
+        from ppo_mpi.tasks.gym.factory import SeveralAgents
+        from ppo_mpi.tasks.gym.task import EnvTask
+
+        with suppress(SeveralAgents):  # only making the environment tells
+            return EnvTask(*arguments, None if self.source else self.given, self.chosen)
+        from ppo_mpi.tasks.agents.task import AgentsTask
+
+        return AgentsTask(*arguments, self.chosen)
+
     def prepare(self, folder: RunFolder, config: Config, iteration: int) -> None:
         """On rank 0: make the folder hold the run as it stood after `iteration`."""
         self.config_file = self.config_file or config_text(config)
         if self.source is None:
+            if config.overwrite and holds_run(folder.path):
+                check_not_needed(folder.path, config)
+                move_aside(folder.path, config)
             check_free(folder.path)
         elif self.source != self.out:
             folder.copy_run(self.source)
@@ -130,9 +152,11 @@ def _progress_of(run: Path) -> tuple[list[Path], int]:
 def _open(keywords: Row, ranks: int, console: Console) -> RunStart:
     given = read_given(keywords)
     if debugged := os.environ.get(DEBUG_VARIABLE):
-        given |= {"resume": debugged, "scratch": True}
+        given |= {"resume": debugged, "scratch": True, "overwrite": False}
     console.quiet = given.get("quiet", False)
     out = Path(given["out"]) if given.get("out") else None
+    if given.get("resume") and given.get("overwrite"):
+        raise UsageError("overwrite starts a new run, and resume continues one. Give one of them.")
     if given.get("resume"):
         source = Path(given["resume"])
         in_place = not given.get("scratch") and (out is None or out.resolve() == source.resolve())
@@ -154,7 +178,9 @@ def _open(keywords: Row, ranks: int, console: Console) -> RunStart:
         raise UsageError("force settles a resume's options. Name the run with --resume.")
     options = with_inherited(given)
     config, chosen = resolve(options, ranks), defaults_for(options)[2]
-    if out:
+    if out and config.overwrite and holds_run(out):
+        check_not_needed(out, config)
+    elif out:
         check_free(out)
     return RunStart(config, as_stored(given), ChangesState(script=script_for(config)), out, chosen)
 

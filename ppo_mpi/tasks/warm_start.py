@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ppo_mpi.base.bundles import SB3_MODEL, kind_of_file
-from ppo_mpi.base.encoding import decode
+from ppo_mpi.base.encoding import Arrays, decode
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.moments import EPSILON, UNMOVABLE, Moments
 from ppo_mpi.config.files import storable
@@ -26,6 +26,8 @@ from ppo_mpi.tasks.policy_file import StoredPolicy, first_misfit
 _MUST_MATCH = [name for name, option in OPTIONS.items() if option.must_match]
 _INHERITED = {n for n, o in OPTIONS.items() if o.must_match or o.builds in ("network", "critic")}
 _INHERITED -= {"algo", "model"}
+# A variance whose inverse root rounds to 0.
+_BEYOND_FLOAT32 = 1e100
 
 
 def with_inherited(given: dict[str, Any]) -> dict[str, Any]:
@@ -152,5 +154,13 @@ def _observations(stored: StoredPolicy, spec: ModelSpec) -> Moments:
     if stored.observations.weight or not spec.config.normalize_obs:
         return stored.observations
     log.info("The policy was made before its normaliser had any data, so that now stays fixed.")
-    mean, scale = (stored.tensors[name].astype(np.float64) for name in ("obs_mean", "obs_scale"))
-    return Moments(UNMOVABLE, mean, 1 / scale**2 - (0 if spec.config.unit_free else EPSILON))
+    return fixed_normalizer(stored.tensors, spec.config.unit_free)
+
+
+def fixed_normalizer(tensors: Arrays, unit_free: bool) -> Moments:
+    """Moments that give the normaliser among these tensors, and that no data moves."""
+    mean, scale = (tensors[name].astype(np.float64) for name in ("obs_mean", "obs_scale"))
+    # A scale of 0 hides a feature. Under unit_free, that is one which does not vary.
+    variance = np.full_like(scale, 0 if unit_free else _BEYOND_FLOAT32)
+    np.divide(1, scale**2, out=variance, where=scale != 0)
+    return Moments(UNMOVABLE, mean, variance - (0 if unit_free else EPSILON))

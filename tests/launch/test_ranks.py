@@ -164,8 +164,6 @@ def test_what_cannot_work_is_refused_before_any_rank_starts(monkeypatch):
     ):
         with pytest.raises(UsageError, match=message):
             tiny("a", **options)
-    with pytest.raises(UsageError, match="built when training begins"):
-        _ = tiny("a", ranks=2).model
     monkeypatch.setattr(sys, "executable", "/absent/python")
     monkeypatch.setenv("PATH", "/absent")
     monkeypatch.delenv("MPI4PY_LIBMPI", raising=False)
