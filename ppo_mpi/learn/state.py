@@ -206,6 +206,8 @@ class RunState:
     calls: list[Call] = field(default_factory=list)
     # How many episodes had ended when a call last changed the task.
     episodes_before_task: int = 0
+    # Whether the user changed the model before a job's first rollout.
+    was_edited: bool = False
     # What `tasks/health.py` has seen so far.
     health: dict[str, Any] = field(default_factory=dict)
     # Of the per-step info values that have come up so far.
@@ -222,6 +224,10 @@ class RunState:
         own = {name: value for name, value in saved.items() if name not in POLICY_FIELDS}
         own |= {"plan": plan, "episodes": EpisodeWindow(**saved["episodes"])}
         return cls(**own)
+
+    @property
+    def may_be_pretrained(self) -> bool:
+        return bool(self.plan.warm_start or self.was_edited)
 
     @property
     def out_of_grad_steps(self) -> bool:

@@ -236,8 +236,11 @@ class Run:
         self._write_summary()
 
     def _begin_from_edits(self) -> None:
+        self.state.was_edited = True
         self.follow()
         self.saver.begin_from_edits()
+        if of_task := getattr(self.task, "begin_from_edits", None):
+            of_task()
 
     def _open_folder(self, config: Config, resources: ExitStack) -> RunFolder:
         start = self._start

@@ -100,7 +100,7 @@ def _plain_fault(seen: dict[str, Any], state: RunState) -> str | None:
     steps_each = state.env_steps // state.plan.num_envs
     # A constant reward other than 0 still pays for long episodes, or for short ones.
     lengths_differ = len({episode[3] for episode in state.episodes.latest}) > 1
-    may_teach = seen["low"] and (lengths_differ or state.plan.warm_start or "risen_at" in seen)
+    may_teach = seen["low"] and (lengths_differ or state.may_be_pretrained or "risen_at" in seen)
     if seen["low"] == seen["high"] and not may_teach:
         return _constant(seen)
     longest = _USUAL_EPISODE if _is_last(state) else _LONG_EPISODE
@@ -117,7 +117,9 @@ def _fault(seen: dict[str, Any], state: RunState, actions: ActionCodec) -> str |
     if "has_fallen" not in seen:  # too few episodes to tell
         return None
     # A warm start may have had nothing left to learn, and a curriculum holds the return down.
-    if not seen["has_fallen"] and (state.plan.warm_start or (seen["task"] and "risen_at" in seen)):
+    if not seen["has_fallen"] and (
+        state.may_be_pretrained or (seen["task"] and "risen_at" in seen)
+    ):
         return None
     return _policy_fault(seen, actions) or _stall(seen, state)
 

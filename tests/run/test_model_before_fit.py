@@ -127,6 +127,16 @@ def test_a_clone_keeps_its_score_and_trains_as_a_warm_start_from_it_does(backend
     np.testing.assert_equal({k: t.numpy() for k, t in model.state_dict().items()}, weights("run"))
 
 
+def test_self_play_begins_against_the_edited_policy():
+    options = SHORT | {"env": Nim, "self_play": 1.0}
+    trainer = tiny("run", **options)
+    trainer.model.policy_head.weight.data *= 300
+    trainer.save_policy("edited.safetensors")
+    trainer.fit()
+    tiny("warm", warm_start="edited.safetensors", **options).fit()
+    assert rows("run", "epochs") == rows("warm", "epochs")
+
+
 def test_the_normaliser_is_fixed_if_it_was_set_or_fitted_to_and_otherwise_learns():
     def mean_and_scale(out, change, **options):
         trainer = tiny(out, env=Threshold, total_steps=128, **RECIPE | options)

@@ -107,6 +107,12 @@ class AgentsTask(ActorCriticTask):
         if self.config.self_play:
             self._pool.add(self._backends)
 
+    def begin_from_edits(self) -> None:
+        """The pool's first opponent is the policy that training starts from."""
+        if self.config.self_play and not self._state.iteration:
+            self._pool.load_state_dict({"added": 0, "slots": []})
+            self._pool.add(self._backends)
+
     def evaluate(self) -> dict[str, float | None]:
         self._look_for_contest()
         opponent = Team(self._roster, None) if self._is_contest else None
