@@ -13,7 +13,9 @@ from tests.support.generalisation import check_generalisation
 from tests.support.jobs import ROOT, python
 from tests.support.runs import assert_same_run, rows, summary, wait_for_all
 
-EXAMPLES = sorted(p.stem for p in ROOT.glob("examples/*.py") if not p.stem.startswith("text_"))
+# The tests of text and of sweeps run their own.
+ELSEWHERE = "text_", "sweep_"
+EXAMPLES = sorted(p.stem for p in ROOT.glob("examples/*.py") if not p.stem.startswith(ELSEWHERE))
 RANKS = {"own_loop": 2}
 # The least that an example's output must last give for each word. Chance returns 22 on CartPole,
 # −1,200 on Pendulum and −200 on MountainCar.

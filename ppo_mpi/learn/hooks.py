@@ -48,6 +48,8 @@ class RolloutView(Mapping[str, Any]):
         self._made: dict[str, Any] = {}
 
     def __getitem__(self, name: str) -> Any:
+        if name == "info" and name not in self._makers:
+            return _Info()
         if name not in self._makers:
             raise KeyError(f"The rollout has no {name!r}. It has: {', '.join(self)}.")
         if name not in self._made:
@@ -184,7 +186,8 @@ class RolloutHooks:
         fields["values"] = lambda: values()[0]
         fields["next_values"] = lambda: np.where(terminated[:, None], np.float32(0), values()[1])
         keys, shapes = self._config.info_keys, self._state.info_shapes
-        fields["info"] = lambda: completed(steps.get("info", {}), rollout.size, keys, shapes)
+        if keys:
+            fields["info"] = lambda: completed(steps.get("info", {}), rollout.size, keys, shapes)
         if codec:
             fields |= {
                 "obs": lambda: codec.decode(steps["obs"]),

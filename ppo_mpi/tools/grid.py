@@ -85,7 +85,7 @@ def grid_points(
         axes[name] = values
     if not axes:
         raise UsageError("There is nothing to vary. Give --seeds 1 2 3, or --grid lr=1e-3,3e-4.")
-    for name in {"resume", "scratch", "out"} & (axes.keys() | shared.keys()):
+    for name in {"resume", "scratch", "overwrite", "out"} & (axes.keys() | shared.keys()):
         raise UsageError(f"A sweep sets {name} itself: run it again with its --out to resume it.")
     if (count := math.prod(map(len, axes.values()))) > _MAX_POINTS:
         raise UsageError(f"The grid has {count:,} points. Keep it to {_MAX_POINTS:,}.")

@@ -69,8 +69,7 @@ def weights(run):
 
 
 def values_along_corridor(run, **code):
-    with torch.no_grad():
-        return load_policy(run, **code).module({"vector": torch.eye(4)[:3]}).values.numpy()
+    return load_policy(run, **code).value(np.eye(4)[:3])
 
 
 LEARNING = {"env": Corridor, "shards": 1, "lr": 0.03, "lr_schedule": "linear", "total_steps": 4096}
