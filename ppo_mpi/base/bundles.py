@@ -24,9 +24,9 @@ _KEY = "ppo_mpi"
 NOTED = "noted"
 
 # What a file of another kind is, by its first bytes or by the members of its archive.
-SB3_MODEL = "a Stable-Baselines3 model"
+SB3_MODEL, TORCH_CHECKPOINT = "a Stable-Baselines3 model", "a PyTorch checkpoint"
 _BEGINNINGS = {
-    rb"\x80\x02\x8a\x0a": "a PyTorch checkpoint",
+    rb"\x80\x02\x8a\x0a": TORCH_CHECKPOINT,
     rb"\x80[\x02-\x05](\x95|[c}\](])": "a Python pickle",
     rb"\x93NUMPY": "a NumPy array",
     rb"\x89HDF": "an HDF5 file",
@@ -42,7 +42,7 @@ _MEMBERS = {
     r"policy\.pth": SB3_MODEL,
     r"parameter_list": "a model of the first Stable-Baselines, for TensorFlow",
     r"[^/]+/constants\.pkl": "a TorchScript module",
-    r"[^/]+/data\.pkl": "a PyTorch checkpoint",
+    r"[^/]+/data\.pkl": TORCH_CHECKPOINT,
     r"model\.weights\.h5": "a Keras model",
     r".*\.npy": "a NumPy archive",
     r".+/policy\.pth": "a Stable-Baselines3 model that was zipped again inside a folder",

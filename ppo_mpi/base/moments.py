@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppo_mpi.base.trees import spans_of
+from ppo_mpi.base.trees import concatenated, on_host, spans_of
 
 EPSILON = 1e-8
 # Moments of this weight stay as they are, whatever is merged into them.
@@ -37,6 +37,10 @@ def moments_of_parts(
     samples: np.ndarray, lengths: Sequence[int], real: np.ndarray | None = None
 ) -> list[Moments]:
     """Of the `real` rows of consecutive parts, each with the bits that it has alone."""
+    if not isinstance(samples, np.ndarray):  # one part, as a tensor that stays on its GPU
+        rows = (samples if real is None else samples[real]).double()
+        both = concatenated([rows.mean(0)[None], rows.var(0, False)[None]])
+        return [Moments(len(rows), *on_host(both))]
     count = lengths[0]
     if real is not None or lengths.count(count) < len(lengths):
         spans = spans_of(lengths)

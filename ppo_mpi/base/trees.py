@@ -33,6 +33,11 @@ def on_host(tree: Any) -> Any:
     return tree_map(array, tree) if tensor else tree
 
 
+def concatenated(parts: list[Any]) -> Any:
+    """Arrays, or tensors on their device."""
+    return sys.modules["numpy" if _is_array(parts[0]) else "torch"].concatenate(parts)
+
+
 def tree_items(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Each leaf with its path, such as "obs/vector"."""
     if isinstance(tree, (Mapping, list, tuple)):

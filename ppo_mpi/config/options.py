@@ -106,7 +106,7 @@ _run, _sizes, _limits, _learning, _model, _agents, _text, _resizing, _reuse, _ou
 class Config:
     """A run's resolved options. Every size is global: it counts over all ranks."""
 
-    env: Named = _run("CartPole-v1", "callable", "Gymnasium id, module:Id or module:factory", task="gym", builds="environment")
+    env: Named = _run("CartPole-v1", "callable", "Gymnasium id, module:Id, module:factory or mjlab:TASK", task="gym", builds="environment")
     env_kwargs: dict[str, Any] = _run({}, "table", "keyword arguments for the environment, as JSON or key=value pairs", task="gym", builds="environment")
     wrappers: tuple[Named, ...] = _run((), "callables", "module:wrapper or module:wrapper(arguments), applied to each environment in order", task="gym", builds="environment")
     obs_keys: tuple[str, ...] = _run((), "words", "keys of a Dict observation to read; by default all", task="one agent", builds="environment", must_match=True)
@@ -128,7 +128,7 @@ class Config:
     force: tuple[str, ...] = _run((), "words", "on resume, options whose given value beats a live change")
     allow_unused: tuple[str, ...] = _run((), "words", "options that may have no effect in this run, as in a control run; any other such is refused")
     trust: bool = _run(False, "bool", "run the code that a resumed run or its config names, though it is another user's")
-    warm_start: str | None = _run(None, "path", "run folder, policy file or Stable-Baselines3 .zip whose weights and normaliser start this run", task="gym")
+    warm_start: str | None = _run(None, "path", "run folder, policy file, Stable-Baselines3 .zip or rsl_rl checkpoint whose weights and normaliser start this run", task="gym")
     checkpoint_every: int | None = _run(None, "int", "env steps between checkpoints", change="resume", low=1)
     checkpoint_minutes: float | None = _run(5.0, "float", "longest time between checkpoints", change="resume", above=0, optional=True)
     keep_checkpoints: int = _run(3, "int", "how many checkpoints stay on disk", change="resume", low=2)
@@ -257,7 +257,7 @@ class Config:
 
     backend: str = _machine("auto", "choice", "auto takes fused where it applies", change="resume", choices=("auto", "fused", "torch"))
     reduce: str = _machine("ordered", "choice", "native uses the library's Allreduce and gives up equal bits", change="resume", choices=("ordered", "native"))
-    vector: str = _machine("auto", "choice", "how environments are stepped; auto compiles them where it can", choices=("auto", "compiled", "sync", "native", "envpool", "pettingzoo"), task="gym", builds="environment")
+    vector: str = _machine("auto", "choice", "how environments are stepped; auto compiles them where it can", choices=("auto", "compiled", "sync", "native", "envpool", "pettingzoo", "tensors"), task="gym", builds="environment")
     device: str = _machine("cpu", "choice", "cuda gives each rank a GPU by its local rank", change="resume", choices=("cpu", "cuda"), fused=False)
     threads: int = _machine(1, "int", "compute threads of each rank; it changes the bits", change="resume", low=1, high=1024)
     precision: str = _machine("fp32", "choice", "arithmetic of the network", change="resume", choices=("fp32", "bf16"), fused=False)

@@ -15,6 +15,7 @@ from ppo_mpi.config.values import read_value
 # In values.
 SMALL_IMAGE = 2048
 _FIXED: dict[str, Any] = {
+    "total_steps": Config.total_steps,
     "batch_size": 256,
     "optimizer": "soap",
     "lr_schedule": "linear",
@@ -57,6 +58,7 @@ _FOR_BODIES: dict[str, Any] = {
     "novelty": 0.01,
     "gae_lambda": 0.7,
 }
+_SIMULATOR_STEPS, _SIMULATOR_MINIBATCHES = 16, 8
 _FEATURES_OF_A_BODY, _LONG_RUN = 10, 750_000
 
 
@@ -68,6 +70,7 @@ class Spaces(NamedTuple):
     has_whole_numbers: bool  # among the vectors, as indices or one-hot
     has_continuous_actions: bool
     has_agents: bool
+    is_simulator: bool = False
 
 
 def recipe(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -112,6 +115,8 @@ def fitted_to(spaces: Spaces, config: Config, chosen: Mapping[str, Any]) -> dict
             # A short horizon learns sooner, but in the end it prefers haste to staying upright.
             curve = {0: config.gamma, round(0.3 * budget): config.gamma, round(0.8 * budget): 0.997}
             options["schedule"] = read_value("schedule", {"gamma": curve})
+    if spaces.is_simulator:
+        options |= _for_simulators(config, chosen)
     if config.recurrent:
         options.pop("gae_lambda", None)
     if spaces.has_agents:
@@ -121,6 +126,27 @@ def fitted_to(spaces: Spaces, config: Config, chosen: Mapping[str, Any]) -> dict
     # Replay, a schedule and the like may have set their own since.
     free = {name for name, value in chosen.items() if value == getattr(config, name)}
     return {name: v for name, v in options.items() if name in free and name not in config.schedule}
+
+
+def envs_in_simulators(config: Config, chosen: Mapping[str, Any]) -> int:
+    """A step costs a simulator about the same until it has this many. Each needs whole episodes."""
+    budget = math.inf if "total_steps" in chosen else config.total_steps or math.inf
+    most = 256 if config.device == "cpu" else 4096
+    return max(config.num_envs, 2 ** int(math.log2(min(most, max(1, budget / 1000)))))
+
+
+def _for_simulators(config: Config, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """Short rollouts, in as many minibatches however many environments there are."""
+    chunk, steps = config.chunk_steps if config.recurrent else 1, config.rollout_steps
+    if "rollout_steps" in chosen:
+        least = math.ceil(chosen.get("num_envs", config.num_envs) * steps / config.num_envs)
+        steps = -(-max(_SIMULATOR_STEPS, least) // chunk) * chunk
+    batch = max(
+        config.batch_size, config.num_envs * steps // _SIMULATOR_MINIBATCHES // chunk * chunk
+    )
+    budget = max(Config.total_steps or 0, 6000 * config.num_envs)
+    options = {"rollout_steps": steps, "batch_size": batch, "total_steps": budget}
+    return options | {"novelty": 0.0, "lr": 2e-3, "epochs": 4, "gae_lambda": 0.9, "schedule": {}}
 
 
 def _batch_to_hold(asked: Config, given: Mapping[str, Any]) -> float:

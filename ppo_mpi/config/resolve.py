@@ -2,7 +2,7 @@
 
 import math
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from fnmatch import filter as filter_names
 from functools import cache
@@ -136,7 +136,7 @@ def resolve(given: dict[str, Any], ranks: int) -> Config:
     return config
 
 
-def implied_evaluations(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
+def implied_evaluations(config: Config, given: Collection[str]) -> dict[str, Any]:
     """The `eval_every` that a held-out task brings: ten evaluations in a run with a budget."""
     if "eval_every" in given or not (config.eval_prompts or is_held_out(config)):
         return {}

@@ -23,7 +23,7 @@ DIGESTS = {
     "nets.distributions": "7aaa36f1f656",
     "nets.actor_critic": "65609bb4cf86",
     "nets.layers": "b6ffb80c445a",
-    "nets.soap": "f7c29b5b6629",
+    "nets.soap": "3fc74e71ad87",
 }
 _MODULES = [f"ppo_mpi.{name}" for name in DIGESTS]
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ppo_mpi.base.moments import Moments, merge_moments, moments_of_parts
-from ppo_mpi.base.trees import Tree, dealt, spans_of, tree_map
+from ppo_mpi.base.trees import Tree, dealt, on_host, spans_of, tree_map
 from ppo_mpi.config.options import Config
 from ppo_mpi.learn.advantages import running_returns
 from ppo_mpi.learn.infos import Shapes, merged_shapes
@@ -89,7 +89,8 @@ class Tails(NamedTuple):
 class Tracks:
     """What was played. A track is the steps of one environment, agent or completion, in order.
 
-    Arrays are [tracks, steps, ...], and the j-th of m `shards` has the tracks at `[j::m]`.
+    Arrays are [tracks, steps, ...], and the j-th of m `shards` has the tracks at `[j::m]`. A
+    simulator's observations and actions may be tensors on its GPU.
     """
 
     shards: range
@@ -370,7 +371,8 @@ def _flat(steps: Any, tracks: Any) -> Any:
     """Those tracks of arrays [tracks, steps, ...], end to end and contiguous."""
     if isinstance(steps, dict):
         return {name: _flat(child, tracks) for name, child in steps.items()}
-    return np.ascontiguousarray(steps[tracks]).reshape(-1, *steps.shape[2:])
+    chosen = np.ascontiguousarray(steps[tracks]) if isinstance(steps, np.ndarray) else steps[tracks]
+    return chosen.reshape(-1, *steps.shape[2:])
 
 
 def _dealt_tails(tails: Tails, length: int, position: int, shards: int) -> Tails:
@@ -427,7 +429,7 @@ def _signs(rollouts: list[Rollout], whole: Tree) -> Signs:
         for steps in seen
         for obs in steps["obs"].values()
     )
-    beyond = (abs(whole["action"][real]) > 1).sum(axis=0)
+    beyond = on_host((abs(whole["action"][real]) > 1).sum(0))
     return Signs(float(reward.min()), float(reward.max()), varies, beyond)
 
 

@@ -9,6 +9,7 @@ It works on the flat vectors, as arrays or as a GPU's tensors. Every rank takes 
 """
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -59,14 +60,19 @@ class Soap:
             self._sides[phase] = self._fill({})
         return self._sides[phase]
 
-    def step(self, update: Update, gradient: Any, weights: Any, square: Any) -> None:
-        """`square` is the second moment of the rotated gradient. `gradient` is overwritten."""
+    def step(
+        self, update: Update, gradient: Any, weights: Any, square: Any, *, skips: Any = 0.0
+    ) -> None:
+        """`square` is the second moment of the rotated gradient. `gradient` is overwritten.
+
+        On a GPU, `skips` is 1 beside a gradient of zeros where only the device knows of a bad step.
+        """
         step, sides, rotated = update.step, self.sides(update.phase), []
         matrices = {at: gradient[span].reshape(shape) for at, span, shape in self.matrices}
         if step % STEPS_A_SAMPLE == 0 or moves_at(step):
             for (position, side), (moment, _) in sides.items():
                 vectors = matrices[position].T if side else matrices[position]
-                moment *= SAMPLE_DECAY
+                moment *= SAMPLE_DECAY + (1 - SAMPLE_DECAY) * skips
                 moment += vectors @ vectors.T
         if moves_at(step):
             self.turn(sides)
@@ -75,7 +81,7 @@ class Soap:
             _multiply(matrix, left and left[1].T, right and right[1])
             rotated.append((matrix, left and left[1], right and right[1].T))
 
-        square *= DECAY
+        square *= DECAY + (1 - DECAY) * skips
         square += (1 - DECAY) * gradient * gradient
         spread = math.sqrt(1 - DECAY**step)
         gradient /= square**0.5 + update.epsilon * spread
@@ -84,13 +90,13 @@ class Soap:
         for operands in rotated:
             _multiply(*operands)
         if update.weight_decay:
-            weights *= 1 - update.lr * update.weight_decay
+            weights *= 1 - update.lr * update.weight_decay * (1 - skips)
         gradient *= update.lr * spread
         weights -= gradient
 
     def turn(self, sides: Sides) -> None:
         for side in sides.values():
-            side[1][...] = self._place(turned(*on_host(side)))
+            side[1][...] = turned(*side)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -128,15 +134,16 @@ def moves_at(step: int) -> bool:
     return step % STEPS_A_BASIS == 0 or (step < STEPS_A_BASIS and step & (step - 1) == 0)
 
 
-def turned(moment: np.ndarray, basis: np.ndarray) -> np.ndarray:
+def turned(moment: Any, basis: Any) -> Any:
     """One step of orthogonal iteration toward the eigenvectors of `moment`.
 
     Unlike a full decomposition, it keeps each vector's place and sign, and so its second moments.
     The small shift holds a vector still where no gradient has ever been.
     """
-    moment = moment.astype(np.float64)
-    q, r = np.linalg.qr(moment @ basis / (moment.trace() + 1e-30) + 1e-6 * basis)
-    return np.ascontiguousarray(q * np.copysign(1, r.diagonal()), np.float32)
+    library = np if isinstance(moment, np.ndarray) else sys.modules["torch"]
+    moment, wide = (library.asarray(x, dtype=library.float64) for x in (moment, basis))
+    q, r = library.linalg.qr(moment @ wide / (moment.trace() + 1e-30) + 1e-6 * basis)
+    return q * library.copysign(library.ones_like(q[0]), r.diagonal())
 
 
 def _multiply(matrix: Any, left: Any, right: Any) -> None:

@@ -41,8 +41,8 @@ from ppo_mpi.nets.probes import draws_beyond_torch
 from ppo_mpi.nets.soap import Soap
 from ppo_mpi.nets.user_modules import UserOptimizer, hooks_for
 
-# Bounds the activations of a pass that needs no gradient.
-_ROWS_AT_ONCE = 256
+# These bound the activations of a pass that needs no gradient; the second for vectors on a GPU.
+_ROWS_AT_ONCE, _ROWS_ON_A_GPU = 256, 2**15
 # Up to these sizes acting costs about the same however full a pass is: calls outweigh sums.
 _MOST_ROWS, _MOST_PRODUCTS = 32, 2**20
 # The count of real steps is summed with the figures, under a name that no loss term can have.
@@ -126,7 +126,7 @@ class Autograd(Generic[M]):
         self, module: M, config: Config, device: torch.device, steps_at_once: int | None = None
     ) -> None:
         self.module, self.device = module.to(device), device
-        self._steps_at_once = steps_at_once
+        self._steps_at_once, self._rows_at_once = steps_at_once, _ROWS_AT_ONCE
         self._bf16 = config.precision == "bf16"
         # Users' code may draw from any of the global generators.
         self.generators = Generators(0) if config.model or config.has_loss_hook else None
@@ -171,16 +171,17 @@ class Autograd(Generic[M]):
         if not len(rows["target"]):  # many modules cannot take an empty batch
             blank = tree_map(lambda array: np.zeros((1, *array.shape[1:]), array.dtype), rows)
             return {name: array[:0] for name, array in self.infer(blank, *names).items()}
-        parts, step = [], max(1, _ROWS_AT_ONCE // math.prod(rows["target"].shape[1:]))
+        parts, step = [], max(1, self._rows_at_once // math.prod(rows["target"].shape[1:]))
         for start in range(0, len(rows["target"]), step):
             batch = self.copied(tree_map(itemgetter(slice(start, start + step)), rows))
             with torch.no_grad(), self.drawing(start), self.autocast():
                 outputs = self.module.assess(batch)
-            parts.append(download([outputs[name] for name in names]))
-        return dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=True))
+            parts.append([outputs[name] for name in names])
+        whole = list(map(torch.cat, zip(*parts, strict=True)))
+        return dict(zip(names, download(whole), strict=True))
 
     def place(self, rows: Tree) -> Tree:
-        return tree_map(lambda array: torch.from_numpy(array).to(self.device), rows)
+        return tree_map(lambda array: torch.as_tensor(array).to(self.device), rows)
 
     def copied(self, rows: Tree) -> Tree:
         return tree_map(self._copy, rows)
@@ -211,8 +212,11 @@ class Autograd(Generic[M]):
     def apply(self, total: Vector, count: Number, update: Update) -> Number:
         gradient = self._to_overwrite(torch.as_tensor(total))
         norm: Number = torch.linalg.vector_norm(gradient)
-        # Torch's own Adam kernel can skip a step without the host's knowing.
-        if gradient.is_cpu or self.optimizer or self._adam_step is plain_step:
+        # SOAP and torch's own Adam kernel can skip a step without the host's knowing.
+        can_skip = isinstance(self.optimizer, Soap) or not (
+            self.optimizer or self._adam_step is plain_step
+        )
+        if gradient.is_cpu or not can_skip:
             norm, count, skips = float(norm) / float(count), float(count), None
             if not math.isfinite(norm):
                 return norm
@@ -222,8 +226,11 @@ class Autograd(Generic[M]):
             gradient.mul_((update.max_norm / (norm + 1e-6)).clamp(max=1) / count)
         if isinstance(self.optimizer, Soap):
             vectors = gradient, *map(self.flat.vector, ("weights", f"{update.phase}_square"))
+            if skips is not None:
+                gradient.masked_fill_(skips > 0, 0)
             with self.flat.sparing_frozen():
-                self.optimizer.step(update, *(v.numpy() if v.is_cpu else v for v in vectors))
+                arrays = [v.numpy() if v.is_cpu else v for v in vectors]
+                self.optimizer.step(update, *arrays, skips=0.0 if skips is None else skips)
         elif self.optimizer:
             self.optimizer.step(self.flat.split(gradient), update)
         else:
@@ -331,7 +338,9 @@ class Autograd(Generic[M]):
     def _seeded(self, key: int) -> AbstractContextManager[None]:
         return seeded(key, self.device) if self._draws else nullcontext()
 
-    def _copy(self, array: np.ndarray) -> Tensor:
+    def _copy(self, array: np.ndarray | Tensor) -> Tensor:
+        if torch.is_tensor(array):  # a simulator's, which is on the device
+            return array
         # Always into torch's own memory: its results change with the alignment of their inputs.
         return torch.from_numpy(array).to(self.device, non_blocking=True, copy=True)
 
@@ -350,6 +359,8 @@ class TorchBackend(Autograd[ActorCritic]):
         # Seeding the other generators too would slow every model's acting.
         self._draws_beyond_torch = bool(config.model) and draws_beyond_torch(self.module)
         self._edits.note_settings()
+        if device.type != "cpu" and not has_images:
+            self._rows_at_once = _ROWS_ON_A_GPU
         # What `passes` needs to know of the rank's shards.
         self._layout = None
         if shards and config.shards > 1 and device.type == "cpu":
@@ -363,21 +374,25 @@ class TorchBackend(Autograd[ActorCritic]):
     def act(
         self, obs: Observations, noise: np.ndarray | None, memory: np.ndarray | None, key: int
     ) -> Acted:
-        module, copy = self.module, self._copy
         if self._layout and self._draws:  # shards that act together have one key, of any of them
             key = zlib.crc32((next(iter(obs.values())) if noise is None else noise).tobytes())
+        inputs, draws, before = tree_map(self._copy, (obs, noise, memory))
+        action, logp, value, state = self.act_on_device(inputs, draws, before, key)
+        arrays = download([action, logp, value] + ([] if state is None else [state]))
+        return Acted(arrays[0], arrays[1], arrays[2], None if state is None else arrays[3])
+
+    def act_on_device(
+        self, obs: Tree, noise: Tensor | None, memory: Tensor | None, key: int
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """`act`, with no wait."""
+        module, distribution = self.module, self.module.distribution
         # Inference mode is quicker, but what a user's model caches under it cannot be trained on.
         seeding = self.drawing(key) if self._draws_beyond_torch else self._seeded(key)
         with torch.no_grad() if self._draws else torch.inference_mode(), seeding:
-            inputs = {name: copy(array) for name, array in obs.items()}
             with self.autocast():
-                params, value, _, _, state, _ = module(inputs, tree_map(copy, memory))
-            distribution = module.distribution
-            draws = None if noise is None else copy(noise)
-            action = distribution.sample(params, draws)
-            logp = distribution.log_prob(params, action)
-            found = download([action, logp, value] + ([] if state is None else [state]))
-        return Acted(found[0], found[1], found[2], None if state is None else found[3])
+                params, value, _, _, state, _ = module(obs, memory)
+            action = distribution.sample(params, noise)
+            return action, distribution.log_prob(params, action), value, state
 
     def act_into(
         self, obs: Observations, noise: np.ndarray, memory: np.ndarray | None, key: int, out: Slots

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -114,14 +113,21 @@ class RunStart:
             from ppo_mpi.tasks.text.task import TextTask
 
             return TextTask(*arguments)
-        from ppo_mpi.tasks.gym.factory import SeveralAgents
+        from ppo_mpi.tasks.gym.factory import IsSimulator, SeveralAgents
         from ppo_mpi.tasks.gym.task import EnvTask
 
-        with suppress(SeveralAgents):  # only making the environment tells
-            return EnvTask(*arguments, None if self.source else self.given, self.chosen)
-        from ppo_mpi.tasks.agents.task import AgentsTask
+        given = None if self.source else self.given
+        try:  # only making the environment tells
+            return EnvTask(*arguments, given, self.chosen)
+        except (IsSimulator, SeveralAgents) as other:
+            has_agents = isinstance(other, SeveralAgents)
+        if has_agents:
+            from ppo_mpi.tasks.agents.task import AgentsTask
 
-        return AgentsTask(*arguments, self.chosen)
+            return AgentsTask(*arguments, self.chosen)
+        from ppo_mpi.tasks.tensors.task import SimulatorTask
+
+        return SimulatorTask(*arguments, given, self.chosen)
 
     def prepare(self, folder: RunFolder, config: Config, iteration: int) -> None:
         """On rank 0: make the folder hold the run as it stood after `iteration`."""

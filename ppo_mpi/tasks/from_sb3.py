@@ -59,8 +59,8 @@ def as_stored_policy(model: Sb3Model, spec: ModelSpec, drawn: Arrays) -> StoredP
     tensors = drawn | _policy_head(model, *policy[-1], spec.codecs.action, path)
     for trunk, layers in ("trunk", policy), ("value_trunk", value):
         for depth, layer in enumerate(layers[:-1]):
-            tensors |= _named(f"{trunk}.encoder.vector.{2 * depth}", *layer)
-    tensors |= _named("value_head", *value[-1])
+            tensors |= layer_tensors(f"{trunk}.encoder.vector.{2 * depth}", *layer)
+    tensors |= layer_tensors("value_head", *value[-1])
     moments = model.observations
     if moments.weight:
         moments = Moments(moments.weight, moments.mean[order], moments.variance[order])
@@ -111,11 +111,11 @@ def _policy_head(
             f"this environment has {action.space}. Name the model's own with --env."
         )
     if not action.continuous:
-        return _named("policy_head", weight, bias)
+        return layer_tensors("policy_head", weight, bias)
     # There an action is in the environment's units. Here ±1 means the bounds.
     leaf = action.leaves[()]
     scale = np.where(np.asarray(leaf.scale) > 0, np.asarray(leaf.scale), 1)
-    tensors = _named("policy_head", weight / scale[:, None], (bias - leaf.offset) / scale)
+    tensors = layer_tensors("policy_head", weight / scale[:, None], (bias - leaf.offset) / scale)
     if model.log_std is None:
         log.warning(f"{path} explored by gSDE, which has no counterpart. Its noise starts anew.")
         return tensors
@@ -126,5 +126,5 @@ def _policy_head(
     return tensors
 
 
-def _named(layer: str, weight: np.ndarray, bias: np.ndarray) -> Arrays:
+def layer_tensors(layer: str, weight: np.ndarray, bias: np.ndarray) -> Arrays:
     return {f"{layer}.weight": weight.astype(np.float32), f"{layer}.bias": bias.astype(np.float32)}

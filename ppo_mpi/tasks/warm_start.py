@@ -22,6 +22,7 @@ from ppo_mpi.nets.network import LOG_STD, ModelSpec
 from ppo_mpi.parallel.world import World
 from ppo_mpi.tasks.from_sb3 import as_stored_policy
 from ppo_mpi.tasks.policy_file import StoredPolicy, first_misfit
+from ppo_mpi.tasks.tensors import from_rsl_rl
 
 _MUST_MATCH = [name for name, option in OPTIONS.items() if option.must_match]
 _INHERITED = {n for n, o in OPTIONS.items() if o.must_match or o.builds in ("network", "critic")}
@@ -36,6 +37,8 @@ def with_inherited(given: dict[str, Any]) -> dict[str, Any]:
         return given
     if model := sb3_model_of(given["warm_start"], given.get("normalize_obs")):
         inherited = {"preset": "textbook"} | model.options
+    elif of_rsl_rl := from_rsl_rl.rsl_rl_model_of(Path(given["warm_start"])):
+        inherited = of_rsl_rl.options
     else:
         options = _options_of(StoredPolicy.read(Path(given["warm_start"])).members[0])
         options["critic_keys"] = [k for k in options.get("critic_keys", ()) if k != CENTRAL_KEY]
@@ -66,7 +69,7 @@ def warm_start(
     agents: dict[str, str],
     world: World,
 ) -> None:
-    """Collective. `path` is a run, a policy file, or a model of Stable-Baselines3.
+    """Collective. `path` is a run, a policy file, or a model of Stable-Baselines3 or rsl_rl.
 
     `agents` names each agent's policy, and is empty with a single agent.
     """
@@ -77,6 +80,8 @@ def warm_start(
             return {name: _same_agents(stored, agents, name) for name in policies}
         if model := sb3_model_of(str(path), specs[""].config.normalize_obs):
             return {"": as_stored_policy(model, specs[""], policies[""].backend.tensors())}
+        if of_rsl_rl := from_rsl_rl.rsl_rl_model_of(path):
+            return {"": from_rsl_rl.as_stored_policy(of_rsl_rl, specs[""])}
         return {"": StoredPolicy.read(path).of_agent()}
 
     for name, stored in world.from_root(read).items():

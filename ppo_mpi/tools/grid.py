@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -23,6 +23,7 @@ from ppo_mpi.base.messages import Console
 from ppo_mpi.config.arguments import CALLED_WITH, TABLES, Call, stored_name, with_argument
 from ppo_mpi.config.files import INCIDENTAL_OPTIONS, read_given, storable
 from ppo_mpi.config.options import LIMITS, OPTIONS, Config
+from ppo_mpi.config.plan import for_evaluation
 from ppo_mpi.config.resolve import resolve
 from ppo_mpi.config.sharing import revealed, shareable, with_other_secrets
 from ppo_mpi.config.values import (
@@ -144,10 +145,7 @@ def _try_environment(options: dict[str, Any], table: str) -> None:
     try:
         with Console(is_root=False):
             config = resolve(options | {"allow_unused": tuple(OPTIONS)}, 1)
-            if table == "eval_env_kwargs":
-                kwargs = ({} if config.eval_env else config.env_kwargs) | config.eval_env_kwargs
-                config = replace(config, env=config.eval_env or config.env, env_kwargs=kwargs)
-            EnvSource(config).close()
+            EnvSource(for_evaluation(config) if table == "eval_env_kwargs" else config).close()
     except Exception as error:
         if isinstance(error, UsageError) and isinstance(error.__cause__, TypeError):
             raise UsageError(str(error).replace("--env-kwargs", f"the names in {table}")) from None

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -114,15 +114,18 @@ def evaluate_policy(
             facts |= {"held_out": True} if held_out else {}
             facts |= {} if opponent is None else {"opponent": str(opponent)}
             resources.enter_context(compute_threads(1))
-            evaluator = in_env = (
-                resources.enter_context(
-                    stored_agents_evaluator(
-                        stored, spec.config, facts.get("opponent"), rules, world
-                    )
-                )
-                if stored.agents or opponent is not None
-                else resources.enter_context(stored_env_evaluator(stored, spec, run, rules, world))
-            )
+            opened: AbstractContextManager[Any]
+            if stored.agents or opponent is not None:
+                named = facts.get("opponent")
+                opened = stored_agents_evaluator(stored, spec.config, named, rules, world)
+            elif spec.config.vector == "tensors":
+                from ppo_mpi.tasks.tensors.evaluator import stored_simulator_evaluator
+
+                opened = stored_simulator_evaluator(stored, spec, rules, world)
+            else:
+                opened = stored_env_evaluator(stored, spec, run, rules, world)
+            in_env: Any = resources.enter_context(opened)
+            evaluator = in_env
             resources.enter_context(compute_threads(1))  # for the libraries that came with it
             if video is not None:
                 world.on_root(lambda: in_env.record(partial(_video, Path(video))))
@@ -200,7 +203,7 @@ def _spec(
     check_secrets(storable(config))
     # The vector CartPole was picked for its speed, which it lacks with one environment.
     registered = gym.registry.get(config.env) if isinstance(config.env, str) else None
-    if config.vector != "envpool" and (env or is_native_cartpole(registered)):
+    if config.vector not in ("envpool", "tensors") and (env or is_native_cartpole(registered)):
         config = replace(config, vector="auto")
     return replace(spec, config=config), held_out
 

@@ -16,7 +16,7 @@ from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError, did_you_mean, import_extra
 from ppo_mpi.tasks.gym.group import Seeds
 from ppo_mpi.tasks.gym.units import adopt_normalizers, tally_own_returns
-from ppo_mpi.tasks.gym.vec_envs import is_vector_env, size_of
+from ppo_mpi.tasks.gym.vec_envs import is_simulator, is_vector_env, size_of
 from ppo_mpi.tasks.gym.vector import VectorEnvs
 from ppo_mpi.tasks.gym.wrappers import load_wrappers
 
@@ -40,7 +40,7 @@ _CARTPOLE = "gymnasium.envs.classic_control.cartpole:CartPoleVectorEnv"
 
 
 class BuiltEnv:
-    """A factory that lends out one vector environment."""
+    """A factory that lends out one vector environment or simulator."""
 
     def __init__(self, env: Any) -> None:
         self._env, self.__qualname__ = env, type(env).__name__
@@ -50,19 +50,21 @@ class BuiltEnv:
 
 
 def as_factory(env: Any) -> Any:
-    return BuiltEnv(env) if is_vector_env(env) else env
+    return BuiltEnv(env) if is_vector_env(env) or is_simulator(env) else env
 
 
 def with_built_env(options: dict[str, Any]) -> dict[str, Any]:
     """A built vector environment becomes a factory, and as env gives num_envs its default."""
     env = options.get("env")
-    if is_vector_env(held_out := options.get("eval_env")):
+    if is_vector_env(held_out := options.get("eval_env")) or is_simulator(held_out):
         if held_out is env:
             raise UsageError(
                 "eval_env is the very object that is env, so evaluating would break off training's "
                 "episodes. Build another one."
             )
         options = options | {"eval_env": BuiltEnv(held_out)}
+    if is_simulator(env):
+        return options | {"env": BuiltEnv(env)}
     if not is_vector_env(env):
         return options
     return {"num_envs": size_of(env)} | options | {"env": BuiltEnv(env)}

@@ -13,7 +13,7 @@ import numpy as np
 
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.streams import stream
-from ppo_mpi.base.trees import Tree, tree_map
+from ppo_mpi.base.trees import Tree, concatenated, tree_map
 from ppo_mpi.config.options import Config
 from ppo_mpi.config.plan import row_samples
 from ppo_mpi.errors import TrainingError
@@ -85,15 +85,23 @@ class EnvCollector:
         noise, memory, key = self._draw(num_envs, steps)
 
         self._rollouts += 1
-        # Looking for an environment's faults costs as much as several steps, and they show early.
-        is_looking = self._rollouts <= 4 or self._rollouts % 64 == 0
         recording = self._play(noise, memory, key)
 
         tracks = self._tracks(recording, steps, key + steps)
         rollouts = build_rollouts(tracks, self.state.plan, self.hooks.extra_rewards)
-        for rollout in rollouts if is_looking else ():
-            rollout.report = rollout.report._replace(extra=scales_of(rollout.steps))
+        for rollout in rollouts:
+            if (extra := self._extra(rollout)) is not None:
+                rollout.report = rollout.report._replace(extra=extra)
         return rollouts
+
+    def _extra(self, rollout: Rollout) -> Any:
+        """Looking for faults costs as much as several steps, and they show early."""
+        is_looking = self._rollouts <= 4 or self._rollouts % 64 == 0
+        return scales_of(rollout.steps) if is_looking else None
+
+    def _present(self) -> Observations:
+        """What the environments show now, in the form of a recording's."""
+        return self.envs.obs
 
     def _draw(self, num_envs: int, steps: int) -> tuple[np.ndarray, np.ndarray | None, int]:
         """The arguments of `_play`."""
@@ -197,7 +205,7 @@ class EnvCollector:
             length=length,
             under_way=under_way,
             discounted=carried["discounted"],
-            tails=_tails(recording, self.envs.obs, going_on, last),
+            tails=_tails(recording, self._present(), going_on, last),
             key=key,
             resets_when_idle=True,
             row_steps=None if starts is None else self.config.chunk_steps,
@@ -287,7 +295,7 @@ def _tails(recording: Recording, obs: Observations, going_on: np.ndarray, last: 
     finals, ends = recording.finals, going_on.nonzero()[0] * recording.valid.shape[1] + last
 
     def both(final: np.ndarray, present: np.ndarray) -> np.ndarray:
-        return np.concatenate([final, present[going_on]])
+        return concatenated([final, present[going_on]])
 
     return Tails(
         finals.actor,

@@ -22,7 +22,7 @@ from ppo_mpi.errors import UsageError, did_you_mean, import_extra, missing_extra
 from ppo_mpi.nets.codecs import MASK_KEY
 from ppo_mpi.tasks.gym.adapters import BuiltEnv, is_procgen
 from ppo_mpi.tasks.gym.fitting import fitted
-from ppo_mpi.tasks.gym.vec_envs import as_vector_env
+from ppo_mpi.tasks.gym.vec_envs import as_vector_env, is_simulator
 from ppo_mpi.tasks.gym.wrappers import (
     FRAME_SKIP,
     ale_settings,
@@ -31,6 +31,7 @@ from ppo_mpi.tasks.gym.wrappers import (
     stacked,
 )
 
+MJLAB = "mjlab:"
 _EXTRA_OF_PACKAGE = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "box2d"}
 _DECORATION = re.compile(r"\x1b\[[0-9;]*m|WARN: ")
 
@@ -39,9 +40,18 @@ class SeveralAgents(UsageError):
     """A factory made a PettingZoo environment, where a single agent's was expected."""
 
 
+class IsSimulator(UsageError):
+    """An environment is a simulator of tensors, where Gymnasium's interface was expected."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"env={name} is a simulator of tensors, and the policy is not for one.")
+
+
 class EnvFactory:
     def __init__(self, config: Config, **more_kwargs: Any) -> None:
         self.config, self.name = config, name_of(config.env)
+        if config.vector == "tensors" or self.name.startswith(MJLAB):
+            raise IsSimulator(self.name)
         self.kwargs = config.env_kwargs | more_kwargs
         for key, value in self.kwargs.items():
             if is_placeholder(value):
@@ -59,7 +69,7 @@ class EnvFactory:
         self.makes_vectors = self._takes_size = (
             self.spec.entry_point is None
             if self.spec
-            else "num_envs" in _parameters(self._factory) and "num_envs" not in self.kwargs
+            else "num_envs" in parameters_of(self._factory) and "num_envs" not in self.kwargs
         )
         # Set once the factory has returned a vector environment of a size of its own choosing.
         self.fixed_size: int | None = None
@@ -173,7 +183,7 @@ class EnvFactory:
     def _build(self, factory: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
         first, self._first = self._first, None
         try:
-            return factory(**kwargs) if first is None else first
+            made = called(factory, kwargs, self.name) if first is None else first
         except (gym.error.DependencyNotInstalled, ImportError) as error:
             for package, extra in _EXTRA_OF_PACKAGE.items():
                 if self._entry_point.startswith(package):
@@ -181,12 +191,22 @@ class EnvFactory:
             if not self.spec:
                 raise
             raise UsageError(f"{self.name} cannot be made: {error}") from error
-        except TypeError as error:
-            named = any(f"'{key}'" in str(error) for key in kwargs)
-            if not (named or "required positional argument" in str(error)):
-                raise
-            cause = str(error).partition(" was raised from")[0]
-            raise UsageError(f"{self.name} cannot be made: {cause}. Check --env-kwargs.") from error
+        if is_simulator(made):
+            if self.makes_new_ones and hasattr(made, "close"):
+                made.close()
+            raise IsSimulator(self.name)
+        return made
+
+
+def called(factory: Callable[..., Any], kwargs: dict[str, Any], name: str) -> Any:
+    try:
+        return factory(**kwargs)
+    except TypeError as error:
+        named = any(f"'{key}'" in str(error) for key in kwargs)
+        if not (named or "required positional argument" in str(error)):
+            raise
+        cause = str(error).partition(" was raised from")[0]
+        raise UsageError(f"{name} cannot be made: {cause}. Check --env-kwargs.") from error
 
 
 def chosen_keys(space: Any, config: Config) -> Any:
@@ -293,7 +313,7 @@ def _find_spec(env_id: str, other_names: list[str]) -> EnvSpec:
     )
 
 
-def _parameters(function: Callable[..., Any]) -> list[str]:
+def parameters_of(function: Callable[..., Any]) -> list[str]:
     try:
         return list(inspect.signature(function).parameters)
     except (TypeError, ValueError):

@@ -30,7 +30,11 @@ def held_out_config(config: Config) -> Config:
         return config
     is_id = isinstance(own.env, str) and not re.search("[:<]", own.env)
     registered = gym.registry.get(own.env.rpartition(":")[2]) if isinstance(own.env, str) else None
-    has_form = {"envpool": is_id, "native": registered and registered.vector_entry_point}
+    has_form = {
+        "envpool": is_id,
+        "tensors": True,
+        "native": registered and registered.vector_entry_point,
+    }
     return own if has_form.get(config.vector) else replace(own, vector="auto")
 
 

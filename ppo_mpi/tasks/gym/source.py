@@ -26,7 +26,7 @@ from ppo_mpi.tasks.gym.adapters import (
 )
 from ppo_mpi.tasks.gym.autoreset import declared_mode, observed_mode
 from ppo_mpi.tasks.gym.checks import CHECKED_STEPS, EnvChecks
-from ppo_mpi.tasks.gym.factory import EnvFactory, chosen_keys, logging_warnings
+from ppo_mpi.tasks.gym.factory import EnvFactory, IsSimulator, chosen_keys, logging_warnings
 from ppo_mpi.tasks.gym.group import EnvGroup, GroupSpec, Seeds
 from ppo_mpi.tasks.gym.physics import EndsOnDivergence
 from ppo_mpi.tasks.gym.sync import SyncEnvs
@@ -211,6 +211,8 @@ class EnvSource:
         for size in sizes:
             try:
                 self.make_ahead(size, generators=generators)
+            except IsSimulator:
+                raise
             except Exception as error:
                 errors.append(error)
                 generators = Generators(generators.seed)

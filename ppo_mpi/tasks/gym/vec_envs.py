@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
@@ -34,6 +35,12 @@ def is_vector_env(env: Any) -> bool:
     # By its methods, since importing Stable-Baselines3 would import torch.
     is_vec_env = all(hasattr(type(env), name) for name in ("step_wait", "env_method"))
     return is_vec_env or isinstance(env, VectorEnv)
+
+
+def is_simulator(env: Any) -> bool:
+    """Whether it has the interface of rsl_rl's VecEnv. A class that has it is a factory."""
+    names = "num_envs", "num_actions", "get_observations", "step"
+    return not isinstance(env, (type, gym.Env)) and all(hasattr(env, name) for name in names)
 
 
 def size_of(env: Any) -> int:
