@@ -28,7 +28,7 @@ def on_host(tree: Any) -> Any:
     def array(leaf: Any) -> Any:
         if not isinstance(leaf, tensor):  # type: ignore[arg-type]
             return leaf
-        return (leaf.float() if "bfloat" in str(leaf.dtype) else leaf).numpy(force=True)
+        return (leaf.float() if "bfloat" in str(leaf.dtype) else leaf).cpu().numpy(force=True)
 
     return tree_map(array, tree) if tensor else tree
 

@@ -143,6 +143,9 @@ class FusedBackend:
         names += ["auxiliary_mean", "auxiliary_square"] if config.has_auxiliary_phase else []
         return {name: self._model.vectors[name] for name in names}
 
+    def largest_weight(self) -> float:
+        return float(np.abs(self.vectors()["weights"]).max())
+
     def load_vectors(self, vectors: dict[str, np.ndarray]) -> None:
         for name, vector in vectors.items():
             self._model.vectors[name][:] = vector

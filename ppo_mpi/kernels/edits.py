@@ -22,7 +22,7 @@ DIGESTS = {
     "learn.losses": "bbe2ebe6b80c",
     "nets.distributions": "7aaa36f1f656",
     "nets.actor_critic": "65609bb4cf86",
-    "nets.layers": "b6ffb80c445a",
+    "nets.layers": "156d0a12b618",
     "nets.soap": "3fc74e71ad87",
 }
 _MODULES = [f"ppo_mpi.{name}" for name in DIGESTS]

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ppo_mpi.base.moments import Moments, merge_moments, moments_of_parts
-from ppo_mpi.base.trees import Tree, dealt, on_host, spans_of, tree_map
+from ppo_mpi.base.trees import Tree, dealt, spans_of, tree_map
 from ppo_mpi.config.options import Config
 from ppo_mpi.learn.advantages import running_returns
 from ppo_mpi.learn.infos import Shapes, merged_shapes
@@ -423,13 +423,16 @@ def _signs(rollouts: list[Rollout], whole: Tree) -> Signs:
     if not len(reward := whole["reward"][real]):
         return Signs()
     seen = (own.steps for own in rollouts if np.any(own.steps.get("valid", own.size)))
+    if not isinstance(whole["action"], np.ndarray):  # a simulator's, which have no bounds
+        varies = any((obs != obs[:1]).any() for obs in whole["obs"].values())
+        return Signs(float(reward.min()), float(reward.max()), varies)
     # The first two rows nearly always settle it, which spares a pass over images.
     varies = any(
         (obs[:2] != obs[0]).any() or (obs != obs[0]).any()
         for steps in seen
         for obs in steps["obs"].values()
     )
-    beyond = on_host((abs(whole["action"][real]) > 1).sum(0))
+    beyond = (abs(whole["action"][real]) > 1).sum(axis=0)
     return Signs(float(reward.min()), float(reward.max()), varies, beyond)
 
 

@@ -156,6 +156,9 @@ class Trainable(Protocol):
     def vectors(self) -> dict[str, np.ndarray]:
         """The flat weights, Adam's moments and the moving average. They may be views."""
 
+    def largest_weight(self) -> float:
+        """By its size; NaN if any is."""
+
     def load_vectors(self, vectors: dict[str, np.ndarray]) -> None:
         """Set those that are given."""
 

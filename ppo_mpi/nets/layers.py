@@ -62,26 +62,30 @@ class Memory(nn.Module):
         hidden, cell = self.cell(features, state.chunk(2, -1))
         return hidden, torch.cat([hidden, cell], -1)
 
+    def _step_by_step(self, features: Tensor, state: Tensor, first: Tensor) -> Tensor:
+        outputs = []
+        for inputs, is_new in zip(
+            features.unflatten(0, first.shape).unbind(1), first.T, strict=True
+        ):
+            output, state = self._step(inputs, state.masked_fill(is_new[:, None], 0))
+            outputs.append(output)
+        return torch.stack(outputs, 1).flatten(0, 1)
+
     def _sequences(self, features: Tensor, state: Tensor, first: Tensor) -> Tensor:
         """Each episode becomes a row of its own, so that torch's layer can run the whole loop."""
+        if not first.is_cpu:  # finding the episodes would wait for the device
+            return self._step_by_step(features, state, first)
         layer = torch.lstm if self.is_lstm else torch.gru
         weights = self.cell.weight_ih, self.cell.weight_hh, self.cell.bias_ih, self.cell.bias_hh
         states = nn.functional.pad(state, (0, 0, 0, 1))
-        batches, places = _episode_batches(first.cpu().numpy())
+        batches, places = _episode_batches(first.numpy())
         outputs = []
-        # cuDNN would warn that the weights are not in a buffer of its own.
-        had_cudnn, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-        try:
-            for steps, origins in batches:
-                start: Any = _taken(states, origins)[None]
-                start = (
-                    [half.contiguous() for half in start.chunk(2, -1)] if self.is_lstm else start
-                )
-                inputs = _taken(features, steps.ravel()).unflatten(0, steps.shape)
-                found = layer(inputs, start, weights, True, 1, 0.0, True, False, False)
-                outputs.append(found[0].flatten(0, 1))
-        finally:
-            torch.backends.cudnn.enabled = had_cudnn
+        for steps, origins in batches:
+            start: Any = _taken(states, origins)[None]
+            start = [half.contiguous() for half in start.chunk(2, -1)] if self.is_lstm else start
+            inputs = _taken(features, steps.ravel()).unflatten(0, steps.shape)
+            found = layer(inputs, start, weights, True, 1, 0.0, True, False, False)
+            outputs.append(found[0].flatten(0, 1))
         return _taken(torch.cat(outputs), places)
 
 
@@ -108,7 +112,7 @@ def _episode_batches(first: np.ndarray) -> tuple[list[tuple[np.ndarray, np.ndarr
 
 
 def _taken(tensor: Tensor, rows: np.ndarray) -> Tensor:
-    return tensor.index_select(0, torch.from_numpy(rows).to(tensor.device, non_blocking=True))
+    return tensor.index_select(0, torch.from_numpy(rows))
 
 
 class Encoder(nn.Module):

@@ -249,7 +249,15 @@ class Autograd(Generic[M]):
             self.flat.load(name, vector)
 
     def tensors(self) -> dict[str, np.ndarray]:
-        return {name: t.cpu().numpy() for name, t in self._edits.tensors().items()}
+        own = self._edits.tensors()
+        floats = {name: t for name, t in own.items() if t.dtype == torch.float32}
+        arrays = dict(zip(floats, download(list(floats.values())), strict=True))
+        return {
+            name: arrays[name] if name in arrays else t.cpu().numpy() for name, t in own.items()
+        }
+
+    def largest_weight(self) -> float:
+        return float(torch.linalg.vector_norm(self.flat.vectors["weights"], math.inf))
 
     def load_tensors(self, tensors: dict[str, np.ndarray]) -> None:
         self.module.load_state_dict({name: torch.tensor(a) for name, a in tensors.items()})

@@ -7,7 +7,6 @@ import time
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import reduce
 from statistics import median_low
 from threading import Lock, RLock
 from types import FunctionType
@@ -313,8 +312,7 @@ class Saver:
 
     def _largest_weight(self) -> float:
         """NaN if any weight is."""
-        weights = (policy.backend.vectors()["weights"] for policy in self._task.policies.values())
-        return float(reduce(np.maximum, (max(own.max(), -own.min()) for own in weights)))
+        return float(np.max([own.backend.largest_weight() for own in self._task.policies.values()]))
 
 
 def _packed(value: Any, name: str) -> Any:

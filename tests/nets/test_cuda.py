@@ -7,6 +7,7 @@ from tests.support.jobs import command
 from tests.support.networks import WithLstm
 from tests.support.puzzles import Recall, Spot, score
 from tests.support.runs import rows, tiny, tiny_flags
+from tests.support.simulators import Points
 from tests.support.text import saved, text_trainer
 
 
@@ -72,3 +73,9 @@ def test_nccl_and_the_host_reduce_to_the_same_run_to_rounding():
         flags = tiny_flags(device="cuda", reduce=reduce, out=reduce, total_steps=128)
         command("train", *flags, ranks=2)
     assert_close_runs("ordered", "native")
+
+
+@needs_gpus(1)
+def test_the_recipe_learns_in_a_simulator_on_the_gpu():
+    on_gpu = {"device": "cuda", "env_kwargs": {"device": "cuda"}}
+    assert Trainer(Points, total_steps=40_000, **on_gpu).fit()["episode_return"] > 12

@@ -108,6 +108,8 @@ class SimulatorTask(ActorCriticTask):
             self._change(critic_keys=("critic",))
         spaces = spaces_of([codecs_of(self._simulators[0], self.config)], False)
         self._change(**fitted_to(spaces._replace(is_simulator=True), self.config, chosen))
+        if config.device != "cpu" and "reduce" not in given:  # ordered sums cross the host
+            self._change(reduce="native")
         self._change(**implied_evaluations(self.config, given))
 
     def _build(self) -> None:
