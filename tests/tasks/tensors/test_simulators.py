@@ -278,7 +278,7 @@ def test_a_step_in_another_form_is_refused():
 
 def test_a_simulator_on_another_device_is_refused_at_the_start():
     with simulated_gpu():
-        with pytest.raises(UsageError, match="is on cuda, and rank 0 trains on cpu. Pass"):
+        with pytest.raises(UsageError, match=r"is on cuda, and rank 0 trains on cpu\. Pass"):
             Trainer(partial(Points, device="cuda"), **SHORT).fit()
         with pytest.raises(UsageError, match="is on cpu, and rank 0 trains on cuda:0"):
             Trainer(Points, device="cuda", **SHORT).fit()
