@@ -48,7 +48,7 @@ def test_a_twin_gives_gymnasiums_episodes(name):
                 rng.integers(codec.logits, size=1) if codec.logits else rng.normal(size=codec.width)
             )
             action = row[None].astype(np.float32)
-            rewards, endings, _ = twins.step(action)
+            rewards, endings, *_ = twins.step(action)
             seen, reward, terminated, truncated, _ = env.step(codec.decode_each(action)[0])
             assert abs(rewards[0] - reward) < 1e-6
             assert [e.terminated for e in endings] == [terminated] * (terminated or truncated)
@@ -77,7 +77,7 @@ def test_arguments_that_a_twin_covers_pass_the_trial(name, kwargs):
         ("CartPole-v1", {"wrappers": ("gymnasium.wrappers:RecordEpisodeStatistics",)}, "wrappers"),
         ("CartPole-v1", {"env_restarts": 2}, "env_restarts"),
         ("Hopper-v5", {"env_kwargs": {"frame_skip": 2}}, "frame_skip"),
-        ("Hopper-v5", {"info_keys": ("x_position",)}, "info_keys"),
+        ("Hopper-v5", {"info_keys": ("reward_survive",)}, "reward_survive"),
         ("FrozenLake-v1", {}, "twin"),
     ],
 )
