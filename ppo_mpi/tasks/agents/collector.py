@@ -5,7 +5,7 @@ all reward until then. One that is still open when a rollout ends is carried int
 """
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from time import perf_counter
@@ -21,6 +21,7 @@ from ppo_mpi.config.options import Config
 from ppo_mpi.config.plan import row_samples
 from ppo_mpi.errors import TrainingError
 from ppo_mpi.learn.hooks import RolloutHooks
+from ppo_mpi.learn.infos import Numbers, laid_out
 from ppo_mpi.learn.rollout import (
     NOT_RESTORED,
     Report,
@@ -35,8 +36,10 @@ from ppo_mpi.nets.backend import Acted, Actor
 from ppo_mpi.nets.codecs import Observations
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.tasks.agents.games import BadValue, Game, Outcome, Seen
-from ppo_mpi.tasks.agents.match import LIVE, Chosen, Match
-from ppo_mpi.tasks.agents.roster import OpponentPool, Roster, Sight
+from ppo_mpi.tasks.agents.match import Chosen, Match
+from ppo_mpi.tasks.agents.opponents import LIVE, Opponents
+from ppo_mpi.tasks.agents.players import Memory, Networks, Turn, stacked, values_of
+from ppo_mpi.tasks.agents.roster import Roster, Sight
 from ppo_mpi.tasks.gym.checks import Scales, scales_of
 from ppo_mpi.tasks.gym.group import DIVERGED, Seeds
 from ppo_mpi.tasks.restarts import Failures, Restart
@@ -55,7 +58,7 @@ class Table:
     roster: Roster
     actors: Mapping[str, Actor]
     hooks: Mapping[str, RolloutHooks]
-    pool: OpponentPool
+    opponents: Opponents
     make_game: Callable[[int], Game]
     pulse: Pulse
     report: Callable[[Restart], None]
@@ -75,6 +78,7 @@ class AgentsCollector:
         self._rng = stream(config.seed, "actions", generation, shard)
         self._seeds = Seeds(config.seed, "env", generation)
         self._moves = {policy: Moves(table, policy) for policy in self._roster.specs}
+        self._live = Networks(table.actors)
         self._matches: list[Match] = []
         # Steps taken by each game. An episode is numbered by the one at which it begins.
         self._clock = 0
@@ -102,7 +106,7 @@ class AgentsCollector:
                     self._credit(match, outcome)
                     self._steps += 1
                     if not match.game.acting:
-                        episodes.append(match.episode(t))
+                        episodes += filter(None, [match.episode(t)])
                         began = perf_counter()
                         self._begin(match)
                         in_env += perf_counter() - began
@@ -208,13 +212,7 @@ class AgentsCollector:
             moves.forget({track for match in matches for track in match.tracks})
 
     def _begin(self, match: Match, failures: int = 0) -> None:
-        rng, share = self._rng, self._table.config.self_play
-        players = [LIVE] * len(self._roster.names)
-        if share and rng.random() < share:
-            sides, slot = self._roster.sides, int(rng.integers(len(self._table.pool)))
-            side = sides[rng.integers(len(sides))]
-            players = [LIVE if agent in side else slot for agent in range(len(players))]
-        match.begin(self._clock, players, failures)
+        match.begin(self._clock, self._table.opponents.draw(self._roster, self._rng), failures)
 
     def _acting(self) -> dict[str, list[Seat]]:
         seats: dict[str, list[Seat]] = {}
@@ -224,49 +222,49 @@ class AgentsCollector:
         return seats
 
     def _observed(self) -> list[tuple[str, list[Seat], Observations]]:
-        batches = []
-        for policy, seats in self._acting().items():
-            sights = [Sight(match.game, agent, match.game.acting[agent]) for match, agent in seats]
-            batches.append((policy, seats, self._roster.encode(policy, sights)))
-        return batches
+        return [
+            (policy, seats, self._roster.encode(policy, _sights_of(seats)))
+            for policy, seats in self._acting().items()
+        ]
 
     def _choose(self, key: int) -> dict[Match, Chosen]:
-        """Each game's moves. Those of the live policies go into their tracks."""
-        table, batches = self._table, self._read(self._observed)
+        """Each game's moves, with a turn for each policy and player."""
+        batches = self._read(self._observed)
         chosen: dict[Match, Chosen] = {match: {} for match in self._matches}
         for policy, seats, seen in batches:
             codec = self._roster.specs[policy].codecs.action
-            inputs = seen, codec.noise(self._rng, 1, len(seats))[0], self._memory(policy, seats)
+            inputs = seen, codec.noise(self._rng, 1, len(seats))[0]
             players = np.array([match.players[agent] for match, agent in seats])
-            action = np.empty((len(seats), codec.width), np.float32)
             for player in sorted(set(players.tolist())):
                 rows = (players == player).nonzero()[0]
                 own = [seats[row] for row in rows.tolist()]
-                obs, noise, memory = (
+                obs, noise = (
                     inputs if len(own) == len(seats) else tree_map(itemgetter(rows), inputs)
                 )
-                actor = table.actors[policy] if player == LIVE else table.pool.actor(player, policy)
                 key += KEY_STRIDE  # or networks that draw from it would all explore alike
-                acted = actor.act(obs, noise, tree_map(np.copy, memory), key)
-                action[rows] = acted.action
-                if acted.memory is not None:
-                    for (match, agent), after in zip(own, acted.memory, strict=True):
-                        match.memory[agent] = after
-                if player == LIVE:
-                    self._moves[policy].add(_tracks_of(own), obs, memory, acted)
-            if not np.isfinite(action).all():
-                raise TrainingError(DIVERGED)
-            moves = zip(codec.decode_each(action), action.tolist(), strict=True)
-            for (match, agent), move in zip(seats, moves, strict=True):
-                chosen[match][agent] = move
+                sights, memories = _sights_of(own), _memories_of(own)
+                turn = Turn(self._roster, policy, sights, obs, memories, noise, key, self._rng)
+                for (match, agent), move in zip(own, self._move(player, own, turn), strict=True):
+                    chosen[match][agent] = move
         return chosen
 
-    def _memory(self, policy: str, seats: list[Seat]) -> np.ndarray | None:
-        memory = self._table.actors[policy].initial_memory(len(seats))
-        if memory is not None:
-            for row, (match, agent) in enumerate(seats):
-                memory[row] = match.memory.get(agent, 0)
-        return memory
+    def _move(self, player: int, seats: list[Seat], turn: Turn) -> Iterable[tuple[Any, Any]]:
+        """The entries of `Chosen`. Only the live policies' moves go into their tracks."""
+        mover = self._live if player == LIVE else self._table.opponents.players[player]
+        actions, memories, acted = mover.move(turn)
+        if acted and not np.isfinite(acted.action).all():
+            raise TrainingError(DIVERGED)
+        if acted and player == LIVE:
+            before = self._memory(turn.policy, seats)
+            self._moves[turn.policy].add(_tracks_of(seats), turn.obs, before, acted)
+        for (match, agent), after in zip(seats, memories, strict=True):
+            if after is not None:
+                match.memory[agent] = after
+        rows = acted.action.tolist() if acted else [values_of(own, turn.codec) for own in actions]
+        return zip(actions, rows, strict=True)
+
+    def _memory(self, policy: str, seats: list[Seat]) -> Memory:
+        return stacked(self._table.actors[policy], _memories_of(seats))
 
     def _after(self, policy: str, seats: list[Seat], seen: list[Seen]) -> After:
         sights = [Sight(m.game, agent, own) for (m, agent), own in zip(seats, seen, strict=True)]
@@ -282,6 +280,8 @@ class AgentsCollector:
         for agent, reward in outcome.rewards.items():
             if reward:
                 self._moves[policy_of[agent]].earn(match.tracks[agent], reward)
+        for agent, numbers in outcome.infos.items():
+            self._moves[policy_of[agent]].note(match.tracks[agent], numbers)
         for agent, (terminated, _) in outcome.left.items():
             policy, track = policy_of[agent], match.tracks[agent]
             if self._moves[policy].is_open(track):
@@ -291,6 +291,14 @@ class AgentsCollector:
 
 def _tracks_of(seats: list[Seat]) -> list[int]:
     return [match.tracks[agent] for match, agent in seats]
+
+
+def _sights_of(seats: list[Seat]) -> list[Sight]:
+    return [Sight(match.game, agent, match.game.acting[agent]) for match, agent in seats]
+
+
+def _memories_of(seats: list[Seat]) -> list[Memory]:
+    return [match.memory.get(agent) for match, agent in seats]
 
 
 class Moves:
@@ -306,6 +314,8 @@ class Moves:
         self._tracks: list[int] = []
         self._first: list[bool] = []
         self._rewards: list[float] = []
+        # By row: the values of `step_info_keys`, for moves that gave any.
+        self._infos: dict[int, Numbers] = {}
         # The row of each track's open move, and the tracks whose agent has moved in its episode.
         self._open: dict[int, int] = {}
         self._under_way: set[int] = set()
@@ -339,6 +349,11 @@ class Moves:
         """Before an agent's first move, there is nothing to credit."""
         if track in self._open:
             self._rewards[self._open[track]] += reward
+
+    def note(self, track: int, numbers: Numbers) -> None:
+        """The info that the track's latest move gave."""
+        if numbers and track in self._open:
+            self._infos[self._open[track]] = numbers
 
     def end(self, track: int, terminated: bool, after: After | None) -> None:
         self._ended[self._open[track]] = terminated
@@ -384,6 +399,10 @@ class Moves:
         fields = {"reward": np.array(self._rewards), "terminated": terminated}
         steps = tree_map(spread, moves | fields)
         memory = steps.pop("memory")
+        if told := [
+            (divmod(places[r], length), own) for r, own in self._infos.items() if closed[r]
+        ]:
+            steps["info"] = laid_out(told, (count, length))
         rows = places[[row for own, _ in self._after for row in own]]
         after = tree_map(lambda *parts: np.concatenate(parts), *(a for _, a in self._after))
         discounted = np.array([self._discounted.get(name, 0.0) for name in names] or [0.0])
@@ -417,6 +436,7 @@ class Moves:
             "tracks": self._tracks,
             "first": self._first,
             "rewards": self._rewards,
+            "infos": self._infos,
             "under_way": sorted(self._under_way),
             "discounted": self._discounted,
         }
@@ -424,6 +444,11 @@ class Moves:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._tracks, self._first, self._rewards = state["tracks"], state["first"], state["rewards"]
         self._under_way, self._discounted = set(state["under_way"]), dict(state["discounted"])
+        keys = self._table.config.step_info_keys  # which a resume may have changed
+        self._infos = {
+            row: {key: np.array(value) for key, value in numbers.items() if key in keys}
+            for row, numbers in state.get("infos", {}).items()
+        }
         obs, (own,) = state["moves"]["obs"], self._moves
         if "mask" in own["obs"]:  # a run may have been stored before its game had masks
             obs.setdefault("mask", np.ones((len(self._tracks), own["obs"]["mask"].shape[1]), bool))
@@ -447,6 +472,7 @@ class Moves:
         self._tracks = [self._tracks[row] for row in rows]
         self._first = [self._first[row] for row in rows]
         self._rewards = [self._rewards[row] for row in rows]
+        self._infos = {new: self._infos[row] for new, row in enumerate(rows) if row in self._infos}
         self._open = {track: row for row, track in enumerate(self._tracks)}
         self._ended, self._after, self._dropped = {}, [], []
 

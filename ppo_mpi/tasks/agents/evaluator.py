@@ -1,35 +1,25 @@
 """Evaluate the policies of several agents: together, or against an opponent."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from ppo_mpi.base.secrets import hidden
 from ppo_mpi.base.streams import KEY_STRIDE, stream
+from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
-from ppo_mpi.nets.backend import Actor
-from ppo_mpi.nets.codecs import CENTRAL_KEY, Observations
-from ppo_mpi.nets.network import ModelSpec
-from ppo_mpi.parallel.world import Pulse, World
+from ppo_mpi.nets.codecs import Observations
+from ppo_mpi.parallel.world import AgreedUsageError, Pulse, World
 from ppo_mpi.tasks.agents.games import Game, GameFactory, first_game
+from ppo_mpi.tasks.agents.opponents import Opponent, seated
+from ppo_mpi.tasks.agents.players import Memory, Player, Turn
 from ppo_mpi.tasks.agents.roster import Roster, SeparateBackends, Sight
-from ppo_mpi.tasks.backends import choose_backend
 from ppo_mpi.tasks.evaluation import OpenVideo, Result, Rules, Watch
 from ppo_mpi.tasks.gym.group import Seeds
-from ppo_mpi.tasks.policy_file import StoredPolicy, check_spaces
+from ppo_mpi.tasks.policy_file import StoredPolicy
 from ppo_mpi.tasks.restarts import Failures, Restart, warn_of_restarts
-
-
-class Team(NamedTuple):
-    """An actor for each of the roster's policies. With none, every move is a random legal one."""
-
-    roster: Roster
-    actors: Mapping[str, Actor] | None
 
 
 class Returns(NamedTuple):
@@ -45,13 +35,16 @@ class AgentsEvaluator:
 
     config: Config
     make_game: Callable[[int], Game]
-    team: Team
+    roster: Roster
+    team: Player
     # With an opponent, the team takes each side in turn.
-    opponent: Team | None
+    opponent: Player | None
     rules: Rules
     pulse: Pulse
     # Gets the failures that its games recover from.
     restarts: list[Restart]
+    # For the report.
+    opponent_name: str | None = None
 
     def batches(self) -> Sequence[range]:
         return [range(index, index + 1) for index in range(self.rules.episodes)]
@@ -61,15 +54,14 @@ class AgentsEvaluator:
 
         `watch` gets a picture before each step, and one at the end.
         """
-        rules, sides, index = self.rules, self.team.roster.sides, batch.start
-        everyone, seeds = range(len(self.team.roster.names)), Seeds(rules.seed, rules.purpose)
+        rules, roster, sides, index = self.rules, self.roster, self.roster.sides, batch.start
+        everyone, seeds = range(len(roster.names)), Seeds(rules.seed, rules.purpose)
         own = sides[index % len(sides)] if self.opponent else everyone
-        teams = [self.team if agent in own else self.opponent or self.team for agent in everyone]
         key, step, began = seeds.of(index), 0, 0
         rng = stream(key, "played actions")
         failures = Failures(self.config.env_restarts, self.restarts.append)
         totals: dict[int, float] = {}
-        memory: dict[int, np.ndarray | None] = {}
+        memory: dict[int, Memory] = {}
 
         def begin(in_a_row: int) -> tuple[Game, dict[int, Observations]]:
             seed = seeds.after(in_a_row).of(index, step)
@@ -77,7 +69,7 @@ class AgentsEvaluator:
                 for call in rules.calls:
                     game.call(call)
                 game.reset(seed)
-                return game, _observed(game, teams)
+                return game, _observed(game, roster)
 
         game, observed = failures.retry(begin, index, step)
         try:
@@ -86,22 +78,17 @@ class AgentsEvaluator:
                     watch(game.env.render())
                 actions, step = {}, step + 1
                 for agent, obs in observed.items():
-                    roster, actors = teams[agent]
-                    policy = roster.policy_of[agent]
-                    if actors is None:
-                        actions[agent] = roster.random_action(policy, obs.get("mask"), rng)
-                    else:
-                        codec = roster.specs[policy].codecs.action
-                        noise = codec.noise(rng, 1, 1)[0] if rules.stochastic else None
-                        before = memory.get(agent, actors[policy].initial_memory(1))
-                        action, _, _, memory[agent] = actors[policy].act(
-                            obs, noise, before, key + step + agent * KEY_STRIDE
-                        )
-                        actions[agent] = codec.decode_each(action)[0]
+                    player = self.team if agent in own else self.opponent or self.team
+                    policy, sight = roster.policy_of[agent], Sight(game, agent, game.acting[agent])
+                    codec = roster.specs[policy].codecs.action
+                    noise = codec.noise(rng, 1, 1)[0] if rules.stochastic else None
+                    draws = noise, key + step + agent * KEY_STRIDE, rng
+                    turn = Turn(roster, policy, [sight], obs, [memory.get(agent)], *draws)
+                    (actions[agent],), (memory[agent],), _ = player.move(turn)
                     totals.setdefault(agent, 0.0)
                 self.pulse.beats += 1
                 try:
-                    outcome, observed = game.step(actions), _observed(game, teams)
+                    outcome, observed = game.step(actions), _observed(game, roster)
                 except Exception as error:
                     game.close(quietly=True)
                     in_a_row = failures.admit(error, index, step)
@@ -127,7 +114,7 @@ class AgentsEvaluator:
         In a win, the team's mean return is above that of the others.
         """
         agents = {}
-        for agent, name in enumerate(self.team.roster.names):
+        for agent, name in enumerate(self.roster.names):
             if not (played := [r.details for r in results if agent in r.details.own]):
                 continue
             mean = sum(returns.own[agent] for returns in played) / len(played)
@@ -137,7 +124,8 @@ class AgentsEvaluator:
                 figures |= {"wins": sum(lead > 0 for lead in leads), "draws": leads.count(0)}
                 figures["losses"] = sum(lead < 0 for lead in leads)
         totals = [sum(result.details.own.values()) for result in results]
-        return {"team_return": sum(totals) / len(results), "agents": agents}
+        against = {"opponent": hidden(self.opponent_name)} if self.opponent_name else {}
+        return against | {"team_return": sum(totals) / len(results), "agents": agents}
 
     def record(self, open_video: OpenVideo) -> None:
         """Play the first episode where it can be seen."""
@@ -155,64 +143,37 @@ class AgentsEvaluator:
 
 @contextmanager
 def stored_agents_evaluator(
-    stored: StoredPolicy, config: Config, opponent: str | None, rules: Rules, world: World
+    stored: StoredPolicy, config: Config, opponent: Any, rules: Rules, world: World
 ) -> Iterator[AgentsEvaluator]:
-    """Collective. `opponent` is "random", a run folder or a policy file."""
-    is_run = opponent not in (None, "random")
-    read = partial(StoredPolicy.read, trust=bool(stored.origin and stored.origin.trust))
-    theirs = world.from_root(lambda: read(Path(str(opponent)))) if is_run else None
+    """Collective. `opponent` is given as in training. With none, the run meets its own, if any."""
+    if opponent is not None and len(stored.agents) < 2:
+        raise AgreedUsageError("The run has one agent, so there is no seat for an opponent.")
+    other = (
+        world.together(lambda: Opponent.kept_in(stored))
+        if opponent is None
+        else Opponent.read(opponent, bool(stored.origin and stored.origin.trust), world)
+    )
 
     def load() -> AgentsEvaluator:
-        if opponent is not None and len(stored.agents) < 2:
-            raise UsageError("The run has one agent, so there is no seat for an opponent.")
-        if theirs and not theirs.agents:
-            raise UsageError(f"The opponent {opponent} has one agent. Name a run of this game.")
         make, backends = GameFactory(config), SeparateBackends()
         with closing(first_game(make, Seeds(rules.seed, rules.purpose), config)) as game:
-            team = _team(game, stored, config, backends)
-            other = None if opponent is None else Team(team.roster, None)
-            if theirs:
-                other = _team(game, theirs, theirs.members[0].model_spec().config, backends)
-        return AgentsEvaluator(config, make, team, other, rules, world.pulse, [])
+            roster, team = seated(game, stored, config, backends)
+            player = other.player(game, config.model, backends, opponent is None) if other else None
+        name = name_of(other.named) if other else None
+        return AgentsEvaluator(config, make, roster, team, player, rules, world.pulse, [], name)
 
     evaluator = world.together(load)
     yield evaluator
     warn_of_restarts(evaluator.restarts, world)
 
 
-def _observed(game: Game, teams: list[Team]) -> dict[int, Observations]:
-    """By acting agent. `teams` has each agent's."""
-    observed = {}
-    for agent, seen in game.acting.items():
-        roster = teams[agent].roster
-        observed[agent] = roster.encode_to_play(roster.policy_of[agent], Sight(game, agent, seen))
-    return observed
+def _observed(game: Game, roster: Roster) -> dict[int, Observations]:
+    """By acting agent."""
+    return {
+        agent: roster.encode_to_play(roster.policy_of[agent], [Sight(game, agent, seen)])
+        for agent, seen in game.acting.items()
+    }
 
 
 def _mean(returns: dict[int, float]) -> float:
     return sum(returns.values()) / max(1, len(returns))
-
-
-def _team(game: Game, stored: StoredPolicy, config: Config, backends: SeparateBackends) -> Team:
-    names = [str(agent) for agent in game.agents]
-    # One policy can play any agents, such as more of them than it trained with.
-    unknown = [name for name in names if name not in stored.agents]
-    if unknown and len(stored.members) > 1:
-        raise UsageError(
-            f"The environment has the agent {unknown[0]!r}, and the run has policies for "
-            f"{', '.join(stored.agents)}. Use the environment that it trained in."
-        )
-    only = next(iter(stored.agents.values()))
-    config = replace(
-        config,
-        policies={name: stored.agents.get(name, only) for name in names},
-        critic_keys=tuple(key for key in config.critic_keys if key != CENTRAL_KEY),
-    )
-    roster, actors = Roster(game, config), {}
-    for policy, spec in roster.specs.items():
-        own, agent = stored.of_policy(policy), names[roster.policy_of.index(policy)]
-        trained = ModelSpec.from_json(own.spec).codecs
-        check_spaces(trained.of_policy, spec.codecs.of_policy, f"the agent {agent!r}")
-        actors[policy] = backends.make(choose_backend(spec)[0], spec)
-        own.load_into(actors[policy])
-    return Team(roster, actors)

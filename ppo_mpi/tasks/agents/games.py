@@ -7,7 +7,7 @@ import math
 import sys
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from ppo_mpi.base.objects import packed, unpacked
 from ppo_mpi.base.trees import on_host
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
+from ppo_mpi.learn.infos import Numbers, numbers_in
 from ppo_mpi.learn.state import Call
 from ppo_mpi.nets.codecs import MASK_KEY
 from ppo_mpi.tasks.agents.masks import GameMasks
@@ -51,6 +52,8 @@ class Left(NamedTuple):
 class Outcome(NamedTuple):
     rewards: dict[int, float]
     left: dict[int, Left]
+    # Of each agent that moved: the game's `info_keys`, as that step left them.
+    infos: dict[int, Numbers]
 
 
 class BadValue(UsageError):
@@ -66,6 +69,8 @@ class Game(ABC):
     is_turn_based = False
     # Set it to get the last observation of terminated agents too.
     keeps_every_final = False
+    # Set it to get these values of the movers' infos.
+    info_keys: tuple[str, ...] = ()
     # Set it to have `view` kept: the result for this game after each reset and step.
     viewer: Callable[["Game"], Any] | None = None
 
@@ -219,6 +224,10 @@ class Game(ABC):
             rewards[self._place(agent)] = reward
         return rewards
 
+    def _infos(self, movers: Iterable[int], infos: Mapping[Any, Any]) -> dict[int, Numbers]:
+        keys = self.info_keys
+        return {place: numbers_in(infos.get(self.agents[place], {}), keys) for place in movers}
+
     def _look(self) -> None:
         if self.masks:
             self.masks.forget()
@@ -253,7 +262,8 @@ class ParallelGame(Game):
         if _is_over(terminations, truncations):
             self._finished.update(live)
         self._find_acting(infos)
-        return Outcome(self._rewards(rewards), left)
+        told = self._infos(actions, infos) if self.info_keys else {}
+        return Outcome(self._rewards(rewards), left, told)
 
     def _find_acting(self, infos: Mapping[Any, Any]) -> None:
         self.acting = {
@@ -291,6 +301,7 @@ class TurnBasedGame(Game):
         before = list(env.agents)
         env.step(action)
         rewards = self._rewards(env.rewards)
+        told = self._infos(actions, env.infos) if self.info_keys else {}
         if self.is_new:
             self._check_rewards(place, rewards)
         self._look()
@@ -299,7 +310,7 @@ class TurnBasedGame(Game):
             if not any(flags.get(key) for flags in self._flags for key in (agent, _ALL)):
                 raise self.breach(agent, "left `agents`, but was neither terminated nor truncated")
             left[self._places[agent]] = self._left(agent)
-        return Outcome(rewards, left | self._find_acting())
+        return Outcome(rewards, left | self._find_acting(), told)
 
     def _find_acting(self) -> dict[int, Left]:
         """A finished agent is selected once more, and must be stepped with None."""

@@ -7,14 +7,14 @@ import numpy as np
 from ppo_mpi.learn.infos import info_values
 from ppo_mpi.learn.state import Call, Episode
 from ppo_mpi.tasks.agents.games import Game, Outcome
+from ppo_mpi.tasks.agents.opponents import LIVE, OPPONENT
+from ppo_mpi.tasks.agents.players import action_of
 from ppo_mpi.tasks.agents.roster import Roster
 from ppo_mpi.tasks.gym.group import Seeds
 from ppo_mpi.tasks.gym.restore import KEPT_ACTIONS, load_states, saved_states, why_not_reenacted
 
-# In place of a slot of the pool: the policy that is being trained.
-LIVE = -1
-AGAINST_POOL = "return_against_pool"
-# For each acting agent, the environment's action and its encoded row.
+AGAINST_POOL, AGAINST_OPPONENT = "return_against_pool", "return_against_opponent"
+# For each acting agent, the environment's action and its encoded row, or the opponent's values.
 Chosen = dict[int, tuple[Any, list[float]]]
 _SAVED = "number", "failures", "players", "memory", "length", "earned", "info"
 
@@ -61,17 +61,21 @@ class Match:
             self.earned[agent] = self.earned.get(agent, 0.0) + reward
         for agent, left in outcome.left.items():
             self.earned.setdefault(agent, 0.0)
-            self.info |= info_values(left.last.info, self._roster.info_keys)
+            if self._counts(agent):
+                self.info |= info_values(left.last.info, self._roster.info_keys)
         return outcome
 
-    def episode(self, t: int) -> Episode:
-        """Of the one that has just ended, at step `t` of the rollout."""
-        earned = self.earned
-        live = {agent: total for agent, total in earned.items() if self.players[agent] == LIVE}
+    def episode(self, t: int) -> Episode | None:
+        """Of the one that has just ended, at step `t` of the rollout. None if nobody counts."""
+        counted = [total for agent, total in self.earned.items() if self._counts(agent)]
+        live = {agent: total for agent, total in self.earned.items() if self.players[agent] == LIVE}
         values = {return_column(self._roster.names[agent]): total for agent, total in live.items()}
         if live and len(set(self.players)) > 1:
-            values[AGAINST_POOL] = sum(live.values()) / len(live)
-        return t, self.index, sum(earned.values()) / len(earned), self.length, values | self.info
+            column = AGAINST_OPPONENT if OPPONENT in self.players else AGAINST_POOL
+            values[column] = sum(live.values()) / len(live)
+        if not counted:
+            return None
+        return t, self.index, sum(counted) / len(counted), self.length, values | self.info
 
     def call(self, call: Call) -> None:
         self.game.call(call)
@@ -116,10 +120,17 @@ class Match:
         self._actions, self._calls = state["actions"], state["calls"]
         return reason
 
+    def _counts(self, agent: int) -> bool:
+        """Whether the episode's figures cover this agent."""
+        return not self._roster.has_opponent or self.players[agent] == LIVE
+
     def _decoded(self, row: tuple[float, ...]) -> Chosen:
         moves, rest = {}, list(row)
         for agent in self.game.acting:
             codec = self._roster.specs[self._roster.policy_of[agent]].codecs.action
             own, rest = rest[: codec.width], rest[codec.width :]
-            moves[agent] = codec.decode_each(np.array([own], np.float32))[0], own
+            if self.players[agent] == OPPONENT:
+                moves[agent] = action_of(own, codec), own
+            else:
+                moves[agent] = codec.decode_each(np.array([own], np.float32))[0], own
         return moves

@@ -1,8 +1,8 @@
-"""Who plays: each agent's policy, how it reads what the agent sees, and past opponents."""
+"""Who plays: each agent's policy, and how it reads what the agent sees."""
 
 import os
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 
-from ppo_mpi.base.encoding import Arrays
 from ppo_mpi.base.streams import policy_seed
 from ppo_mpi.base.trees import on_host
 from ppo_mpi.config.naming import name_of
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
-from ppo_mpi.nets.backend import Actor, Backend
+from ppo_mpi.nets.backend import Backend
 from ppo_mpi.nets.codecs import (
     CENTRAL_KEY,
     MASK_KEY,
@@ -31,6 +30,7 @@ from ppo_mpi.nets.spaces import misfit, parts_of
 from ppo_mpi.tasks.agents.games import Game, Seen
 from ppo_mpi.tasks.backends import make_backend
 from ppo_mpi.tasks.gym.checks import inspect_observation
+from ppo_mpi.tasks.policy_file import check_spaces
 
 
 class Sight(NamedTuple):
@@ -46,6 +46,7 @@ class Roster:
 
     def __init__(self, game: Game, config: Config) -> None:
         self.names, self.info_keys = [str(agent) for agent in game.agents], config.info_keys
+        self.has_opponent = config.opponent is not None
         self.spaces = [_spaces_of(game, agent) for agent in game.agents]
         self._checks_bounds = config.check_env != "never"
         self.policy_of = _assigned(config.policies, self.names, self.spaces)
@@ -83,10 +84,10 @@ class Roster:
         spec, raw = self.specs[policy], [self._whole(sight) for sight in sights]
         return self._encoded(spec.codecs, spec.masked if to_act else None, sights, raw)
 
-    def encode_to_play(self, policy: str, sight: Sight) -> Observations:
+    def encode_to_play(self, policy: str, sights: Sequence[Sight]) -> Observations:
         """With zeros for what only the critic sees, so the game need keep no view."""
-        spec = self.specs[policy]
-        obs = self._encoded(spec.codecs.of_policy, spec.masked, [sight], [sight.seen.obs])
+        spec, raw = self.specs[policy], [sight.seen.obs for sight in sights]
+        obs = self._encoded(spec.codecs.of_policy, spec.masked, sights, raw)
         return spec.codecs.observation.with_blanks(obs)
 
     def digest(self, game: Game) -> int:
@@ -101,7 +102,7 @@ class Roster:
     def random_action(self, policy: str, mask: np.ndarray | None, rng: np.random.Generator) -> Any:
         """Uniform over the legal choices, and between the bounds."""
         codec = self.specs[policy].codecs.action
-        legal = np.ones(codec.logits, bool) if mask is None else mask[0]
+        legal = np.ones(codec.logits, bool) if mask is None else mask.ravel()
         choices = np.split(legal, np.cumsum(codec.sizes))[:-1]
         picked = [rng.choice(choice.nonzero()[0]) for choice in choices]
         values = rng.uniform(-1, 1, codec.continuous)
@@ -205,55 +206,29 @@ class SeparateBackends:
         return backend
 
 
-class OpponentPool:
-    """The past policies that self-play draws its opponents from, alike on every rank.
-
-    Each of at most `size` slots holds all policies as they once were.
-    """
-
-    def __init__(self, size: int, make: Callable[[str], Backend]) -> None:
-        self._size, self._make = size, make
-        self._slots: list[dict[str, Arrays]] = []
-        self._actors: dict[tuple[int, str], Backend] = {}
-        self._added = 0
-
-    def __len__(self) -> int:
-        return len(self._slots)
-
-    def actor(self, slot: int, policy: str) -> Actor:
-        return self._actors[slot, policy]
-
-    def follow(self) -> None:
-        """A callback may have changed a global that their model reads."""
-        for actor in self._actors.values():
-            actor.follow()
-
-    def add(self, backends: Mapping[str, Backend]) -> None:
-        """In a full pool it replaces the oldest but one.
-
-        The first stays: a policy that meets only strong play forgets how to punish weak play.
-        """
-        past = {
-            policy: {name: array.copy() for name, array in backend.tensors().items()}
-            for policy, backend in backends.items()
-        }
-        self._fill(self._added and 1 + (self._added - 1) % (self._size - 1), past)
-        self._added += 1
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"slots": list(self._slots), "added": self._added}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._added = state["added"]
-        for slot, past in enumerate(state["slots"]):
-            self._fill(slot, past)
-
-    def _fill(self, slot: int, past: dict[str, Arrays]) -> None:
-        self._slots[slot : slot + 1] = [past]
-        for policy, tensors in past.items():
-            if (slot, policy) not in self._actors:
-                self._actors[slot, policy] = self._make(policy)
-            self._actors[slot, policy].load_tensors(tensors)
+def roster_for(
+    game: Game, config: Config, agents: Mapping[str, str], trained: Mapping[str, ModelSpec]
+) -> Roster:
+    """For policies that were `trained` in some game, in which `agents` names each agent's."""
+    names = [str(agent) for agent in game.agents]
+    # One policy can play any agents, such as more of them than it trained with.
+    unknown = [name for name in names if name not in agents]
+    if unknown and len(trained) > 1:
+        raise UsageError(
+            f"The environment has the agent {unknown[0]!r}, and the run has policies for "
+            f"{', '.join(agents)}. Use the environment that it trained in."
+        )
+    only = next(iter(trained))
+    config = replace(
+        config,
+        policies={name: agents.get(name, only) for name in names},
+        critic_keys=tuple(key for key in config.critic_keys if key != CENTRAL_KEY),
+    )
+    roster = Roster(game, config)
+    for policy, spec in roster.specs.items():
+        where = f"the agent {names[roster.policy_of.index(policy)]!r}"
+        check_spaces(trained[policy].codecs.of_policy, spec.codecs.of_policy, where)
+    return roster
 
 
 def _mask(sight: Sight, action: ActionCodec) -> np.ndarray:

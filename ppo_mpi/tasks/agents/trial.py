@@ -53,6 +53,6 @@ def _course(game: Game, roster: Roster, seed: int) -> Iterator[Any]:
             actions = {}
             for agent, seen in game.acting.items():
                 policy = roster.policy_of[agent]
-                mask = roster.encode_to_play(policy, Sight(game, agent, seen)).get("mask")
+                mask = roster.encode_to_play(policy, [Sight(game, agent, seen)]).get("mask")
                 actions[agent] = roster.random_action(policy, mask, rng)
             yield game.step(actions).rewards, roster.digest(game)
