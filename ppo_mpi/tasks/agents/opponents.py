@@ -119,11 +119,12 @@ class Opponent:
 
     def note_as_own(self, run: Path) -> None:
         """Once its code has passed the gate: this user's run will now name that code too."""
-        for member in self.policy.members if self.policy else ():
-            config = ModelSpec.from_json(member.spec).config
+        if self.policy:
+            config = ModelSpec.from_json(self.policy.members[0].spec).config
             note_as_own(storable({n: getattr(config, n) for n in ("model", "distribution")}), run)
 
     def _config(self, model: Named | None) -> Config:
+        """The first policy's options build them all."""
         assert self.policy
         first = self.policy.members[0]
         # One that has no name to be imported by can only be that of the run which it plays against.

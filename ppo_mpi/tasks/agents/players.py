@@ -145,8 +145,12 @@ class FunctionPlayer:
         except Exception as error:
             error.add_note(f"In opponent={self._name}, as it chose a move for {agent!r}.")
             raise
+        if isinstance(space := codec.space, Discrete) and isinstance(action, (int, np.integer)):
+            index = int(action) - int(space.start)  # the usual case needs no arrays
+            if 0 <= index < space.n and (mask is None or mask[index]):
+                return space.dtype.type(action)
         if not _is_in_space(action := on_host(action), codec):
-            remedy = f"Return one action of its space, {codec.space}."
+            remedy = f"Return one action of its space, {space}."
         elif mask is not None and not _is_legal(values_of(action, codec), mask, codec):
             remedy = f"Return one that its mask allows: {mask.astype(int).tolist()}."
         else:
