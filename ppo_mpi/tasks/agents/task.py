@@ -40,6 +40,7 @@ from ppo_mpi.tasks.evaluation import Result
 from ppo_mpi.tasks.footprint import Footprint
 from ppo_mpi.tasks.gym.checks import scale_warnings
 from ppo_mpi.tasks.gym.group import Seeds
+from ppo_mpi.tasks.gym.held_out import naming_eval_env
 from ppo_mpi.tasks.policy_file import StoredPolicy
 
 # Less growth of the process, as one game is made, may be its allocator's.
@@ -186,14 +187,11 @@ class AgentsTask(ActorCriticTask):
         """The live networks play its game, so that must show them what training's does."""
         config, make, roster = for_evaluation(self.config), self._make, self._roster
         if config is not self.config:
-            make = GameFactory(config)
-            try:
-                with closing(self._first_game(make)) as game:
+            with naming_eval_env(self.config):
+                with closing(self._first_game(make := GameFactory(config))) as game:
                     roster = roster_for(game, config, self._agents, self._specs)
                 for policy, spec in roster.specs.items():
                     _check_alike(self._specs[policy], spec)
-            except UsageError as error:
-                raise UsageError(f"Evaluations cannot play their game. {error}") from None
         rest = self._rules, self._world.pulse, self._restarts
         return AgentsEvaluator(config, make, roster, Networks(self._backends), None, *rest)
 
@@ -252,7 +250,7 @@ def _win_score(agent: str) -> str:
 
 def _check_alike(trained: ModelSpec, found: ModelSpec) -> None:
     if trained.masked != found.masked:
-        raise UsageError("Only one of the two games has action masks. Give them to both.")
+        raise UsageError("Either it or the training game has action masks. Give them to both.")
     if trained.codecs.observation.features != found.codecs.observation.features:
         raise UsageError("Its central state has another size. Leave out central_critic.")
 

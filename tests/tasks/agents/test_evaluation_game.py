@@ -45,6 +45,6 @@ def test_a_stored_opponent_plays_the_other_game_too():
     ],
 )
 def test_a_game_that_the_policies_cannot_play_is_refused_at_the_start(options, words):
-    with pytest.raises(UsageError, match=f"Evaluations cannot play their game.*{words}"):
+    with pytest.raises(UsageError, match=f"^eval_env.*{words}"):
         tiny("run", **BRIEF | options).fit()
     assert not Path("run").exists()
