@@ -13,14 +13,19 @@ import tempfile
 import time
 from contextlib import redirect_stdout
 from dataclasses import asdict
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from tabulate import tabulate
+
+from ppo_mpi.tools.interval import mean_interval
 
 TASK, ENVS, STEPS_A_POINT, EPISODE = "Mjlab-Cartpole-Swingup", 256, 32, 1000
 POINT = ENVS * STEPS_A_POINT
-SEEDS, POINTS, TIMED_POINTS, ROUNDS = range(3), 200, 8, 3
+SEEDS, POINTS, TIMED_POINTS, ROUNDS = range(3), 100, 6, 3
 RESULTS = Path(__file__).with_suffix(".jsonl")
 # mjlab's settings for rsl_rl on this task.
 THEIR_SETTINGS = {
@@ -99,11 +104,72 @@ def in_child(side: str, seed: int, points: int) -> dict[str, Any]:
     return dict(json.loads(ended.stdout.splitlines()[-1]))
 
 
+def curves() -> dict[str, np.ndarray]:
+    """By side, [seeds, points]."""
+    rows = list(map(json.loads, RESULTS.read_text().splitlines())) if RESULTS.exists() else []
+    for side, seed in product(SIDES, SEEDS):
+        if not any((row["side"], row["seed"]) == (side, seed) for row in rows):
+            rows.append({"side": side, "seed": seed})
+            rows[-1]["returns"] = in_child(side, seed, POINTS)["returns"]
+            RESULTS.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return {side: np.array([r["returns"] for r in rows if r["side"] == side]) for side in SIDES}
+
+
+def rate(ranks: int) -> float:
+    """Env steps a second of the default recipe after its first iteration, with ENVS in all."""
+    with tempfile.TemporaryDirectory() as folder:
+        flags = f"--env mjlab:{TASK} --num-envs {ENVS} --total-steps {TIMED_POINTS * POINT}"
+        command = f"mpirun -n {ranks} {sys.executable} -m ppo_mpi.train {flags} --quiet --out"
+        subprocess.run([*command.split(), f"{folder}/run"], check=True, timeout=600)
+        lines = Path(folder, "run", "metrics.jsonl").read_text().splitlines()
+    first, last = json.loads(lines[0]), json.loads(lines[-1])
+    return float((last["env_steps"] - first["env_steps"]) / (last["seconds"] - first["seconds"]))
+
+
+def with_interval(values: np.ndarray) -> str:
+    mean, margin = mean_interval(values.tolist())
+    return f"{mean:.1f} ± {margin:.1f}"
+
+
+def steps_to(goal: float, curves: np.ndarray) -> str:
+    """For each seed, until the mean of four points first reaches the goal."""
+    smooth = sliding_window_view(curves, 4, axis=1).mean(-1)
+    found = sorted(np.argmax(own >= goal) + 4 if own.max() >= goal else np.inf for own in smooth)
+    return "; ".join(f"{n * POINT / 1000:.0f}k" if n < np.inf else "never" for n in found)
+
+
+def with_range(values: list[float]) -> str:
+    return f"{median(values):.2f} ({min(values):.2f}–{max(values):.2f})"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--one", nargs=3, metavar=("SIDE", "SEED", "POINTS"), help="print one run")
-    if one := parser.parse_args().one:
-        print(json.dumps(measure(one[0], int(one[1]), int(one[2]))))
+    parser.add_argument("--no-timings", action="store_true")
+    flags = parser.parse_args()
+    if flags.one:
+        return print(json.dumps(measure(flags.one[0], *map(int, flags.one[1:]))))
+    found, quarter = curves(), POINTS // 4
+    table = {
+        f"Return up to {(at + quarter) * POINT / 1000:.0f}k steps": [
+            with_interval(own[:, at : at + quarter].mean(1)) for own in found.values()
+        ]
+        for at in range(0, POINTS, quarter)
+    }
+    final = found["rsl_rl"][:, -quarter:].mean()
+    for share, name in (0.9, "90% of "), (1, ""):
+        table[f"Steps to {name}rsl_rl's last return"] = [
+            steps_to(share * final, own) for own in found.values()
+        ]
+    print(tabulate([[name, *row] for name, row in table.items()], ["", *SIDES], "github"))
+    if not flags.no_timings:
+        rounds = [
+            [in_child(side, 0, TIMED_POINTS)["outside"] for side in SIDES] for _ in range(ROUNDS)
+        ]
+        print(f"\nCPU seconds outside the simulator, for {POINT:,} steps, and over rsl_rl's:")
+        for side, own in zip(SIDES, np.array(rounds).T, strict=True):
+            print(f"{side}: {median(own):.3f}, {with_range(list(own / np.array(rounds)[:, 0]))}")
+        print(f"2 ranks over 1: {with_range([rate(2) / rate(1) for _ in range(ROUNDS)])}")
 
 
 if __name__ == "__main__":

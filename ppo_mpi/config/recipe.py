@@ -58,7 +58,16 @@ _FOR_BODIES: dict[str, Any] = {
     "novelty": 0.01,
     "gae_lambda": 0.7,
 }
-_SIMULATOR_STEPS, _SIMULATOR_MINIBATCHES = 16, 8
+# Rewards there are dense, and a larger budget brings larger batches, not more of them.
+_FOR_SIMULATORS: dict[str, Any] = {
+    "lr": 2e-3,
+    "epochs": 4,
+    "gae_lambda": 0.95,
+    "ent_coef": 0.005,
+    "novelty": 0.0,
+    "schedule": {},
+}
+_SIMULATOR_STEPS, _SIMULATOR_MINIBATCHES = 16, 16
 _FEATURES_OF_A_BODY, _LONG_RUN = 10, 750_000
 
 
@@ -146,7 +155,7 @@ def _for_simulators(config: Config, chosen: Mapping[str, Any]) -> dict[str, Any]
     )
     budget = max(Config.total_steps or 0, 6000 * config.num_envs)
     options = {"rollout_steps": steps, "batch_size": batch, "total_steps": budget}
-    return options | {"novelty": 0.0, "lr": 2e-3, "epochs": 4, "gae_lambda": 0.9, "schedule": {}}
+    return _FOR_SIMULATORS | options
 
 
 def _batch_to_hold(asked: Config, given: Mapping[str, Any]) -> float:

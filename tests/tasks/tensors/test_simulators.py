@@ -224,7 +224,7 @@ def test_the_recipe_scales_with_the_environments():
         trainer.fit()
         names = "num_envs", "rollout_steps", "batch_size", "total_steps"
         found.append([getattr(trainer, name) for name in names])
-    assert found == [[256, 16, 512, 1_536_000], [4096, 16, 8192, 24_576_000]]
+    assert found == [[256, 16, 256, 1_536_000], [4096, 16, 4096, 24_576_000]]
 
 
 class Broken(Points):
