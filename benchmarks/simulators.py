@@ -15,6 +15,7 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from itertools import product
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -127,8 +128,8 @@ def rate(ranks: int) -> float:
 
 
 def with_interval(values: np.ndarray) -> str:
-    mean, margin = mean_interval(values.tolist())
-    return f"{mean:.1f} ± {margin:.1f}"
+    low, high = mean_interval(values.tolist()) or (np.nan, np.nan)
+    return f"{values.mean():.1f} ± {(high - low) / 2:.1f}"
 
 
 def steps_to(goal: float, curves: np.ndarray) -> str:
@@ -156,7 +157,7 @@ def main() -> None:
         ]
         for at in range(0, POINTS, quarter)
     }
-    final = found["rsl_rl"][:, -quarter:].mean()
+    final = median(found["rsl_rl"][:, -quarter:].mean(1))  # a seed that is stuck would lower a mean
     for share, name in (0.9, "90% of "), (1, ""):
         table[f"Steps to {name}rsl_rl's last return"] = [
             steps_to(share * final, own) for own in found.values()

@@ -45,6 +45,7 @@ EXTRAS = {
     "box2d": ("Box2D",),
     "atari": ("ale_py", "cv2"),
     "envpool": ("envpool",),
+    "mjlab": ("mjlab",),
     "multiagent": ("pettingzoo", "mpe2"),
     "text": ("peft", "pyarrow", "transformers"),
     "export": ("onnx", "onnxruntime", "onnxscript"),
