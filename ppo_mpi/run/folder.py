@@ -42,6 +42,7 @@ from ppo_mpi.base.files import (
 from ppo_mpi.base.messages import log
 from ppo_mpi.errors import UsageError, WriteError
 from ppo_mpi.parallel.process import CLOSED_IN_FORKS
+from ppo_mpi.run.best import kept_best_policies
 
 LOCK = ".lock"
 # A killed job's ranks take a moment to go, and `is_alive` holds the lock for an instant.
@@ -105,7 +106,7 @@ class RunFolder:
             for name in MODEL, BEST_MODEL:
                 if (source / name).is_dir():
                     shutil.copytree(source / name, self._path / name)
-            for name in *names, POLICY, BEST_POLICY, GIVEN:
+            for name in *names, POLICY, BEST_POLICY, *kept_best_policies(source), GIVEN:
                 if (source / name).exists():
                     shutil.copyfile(source / name, self._path / name)
             if (source / CONFIG).exists():  # last, since it makes this a run

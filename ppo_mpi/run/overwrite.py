@@ -9,6 +9,7 @@ from ppo_mpi.base.trees import tree_items
 from ppo_mpi.config.files import storable
 from ppo_mpi.config.options import OPTIONS, Config
 from ppo_mpi.errors import UsageError
+from ppo_mpi.run.best import kept_best_policies
 from ppo_mpi.tasks.policy_file import is_text_run
 
 # It is hidden, so commands that search for runs pass it by.
@@ -63,5 +64,5 @@ def move_aside(run: Path, config: Config) -> None:
 
 def _names(run: Path, config: Config) -> tuple[str, ...]:
     """Outside text runs, a folder named model is the user's."""
-    has_models = config.lm or is_text_run(run)
-    return (files.MODEL, files.BEST_MODEL, *_OF_A_RUN) if has_models else _OF_A_RUN
+    models = (files.MODEL, files.BEST_MODEL) if config.lm or is_text_run(run) else ()
+    return *models, *kept_best_policies(run), *_OF_A_RUN

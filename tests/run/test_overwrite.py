@@ -102,3 +102,16 @@ def test_a_move_that_was_cut_short_is_finished_by_the_next(earlier):
     tiny("runs/a", overwrite=True, **SHORT).fit()
     assert os.listdir("runs/a/.overwritten") == ["1"]
     assert len(content("runs/a/.overwritten/1")) == len(earlier)
+
+
+def test_the_best_policy_of_an_earlier_task_moves_with_its_run():
+    held_out = {"eval_env_kwargs": {"sutton_barto_reward": True}, "eval_episodes": 1}
+    tiny("runs/b", eval_every=128, eval_episodes=1, **SHORT).fit()
+    Trainer(resume="runs/b", total_steps=256, **held_out).fit()
+    name = "best_policy_until_128.safetensors"
+    kept = content("runs/b")[name]
+    with pytest.raises(UsageError, match="warm_start reads"):
+        tiny("runs/b", overwrite=True, warm_start=f"runs/b/{name}")
+    tiny("runs/b", overwrite=True, **SHORT).fit()
+    assert content("runs/b/.overwritten/1")[name] == kept
+    assert not Path("runs/b", name).exists()

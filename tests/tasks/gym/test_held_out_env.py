@@ -191,6 +191,7 @@ def test_a_resume_with_another_task_keeps_the_old_best_policy_and_finds_a_new_on
     np.testing.assert_equal(weights("a", best=True), weights("a"))
     np.testing.assert_equal(weights("a/best_policy_until_32.safetensors"), old)
     assert sum("best_policy_until" in text for text in said) == 1
+    np.testing.assert_equal(weights("b/best_policy_until_32.safetensors"), old)
 
 
 def test_calls_reach_neither_the_held_out_task_nor_its_search_for_the_best():
