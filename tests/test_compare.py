@@ -106,6 +106,16 @@ def test_arguments_that_differ_get_columns_and_keep_runs_apart_but_their_spellin
     assert [row["eval_env_kwargs.g"] for row in table] == ["", "", "", "9"]
 
 
+@pytest.mark.parametrize(
+    ("hook", "pools"), [("extra_loss", [[0, 1]]), ("extra_reward", [[0], [1]])]
+)
+def test_info_keys_keep_runs_apart_only_where_a_hook_gets_them(compared, hook, pools):
+    for seed, key in enumerate("ab"):
+        config = f'seed = {seed}\n{hook} = "m:f"\ninfo_keys = ["{key}"]'
+        written(f"s/{seed}", config, metrics=returns(seed))
+    assert [setting["seeds"] for setting in compared("s", "--json")[0]] == pools
+
+
 def test_each_format_holds_the_same_figures(compared):
     seeds("s/a", "ent_coef = 0.1", [1, 3])
     seeds("s/b", "ent_coef = 0.2", [2, 4])

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -138,16 +138,14 @@ def _check_arguments(points: list[Point]) -> None:
 
 
 def _try_environment(options: dict[str, Any], table: str) -> None:
+    from ppo_mpi.tasks.gym.held_out import held_out_config
     from ppo_mpi.tasks.gym.source import EnvSource
 
     # Any other fault may be one point's alone, and its run will tell.
     try:
         with Console(is_root=False):
             config = resolve(options | {"allow_unused": tuple(OPTIONS)}, 1)
-            if table == "eval_env_kwargs":
-                kwargs = ({} if config.eval_env else config.env_kwargs) | config.eval_env_kwargs
-                config = replace(config, env=config.eval_env or config.env, env_kwargs=kwargs)
-            EnvSource(config).close()
+            EnvSource(held_out_config(config) if table == "eval_env_kwargs" else config).close()
     except Exception as error:
         if isinstance(error, UsageError) and isinstance(error.__cause__, TypeError):
             raise UsageError(str(error).replace("--env-kwargs", f"the names in {table}")) from None

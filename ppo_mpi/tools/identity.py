@@ -46,6 +46,8 @@ class Identity:
     def read(cls, run: Path, options: Options, iterations: int, evaluated: bool) -> "Identity":
         """`evaluated` if runs are scored by their evaluations, whose options then matter."""
         ignored = _OF_REPEATS - (_OF_EVALUATION if evaluated else set())
+        if options.get("extra_reward") or options.get("advantages"):
+            ignored.remove("info_keys")  # they decide what those hooks are given
         # A run that is older than an option has its default.
         settings = {k: v for k, v in storable(vars(Config()) | options).items() if k not in ignored}
         # When a limit moved matters only to a step size that decays towards it.
