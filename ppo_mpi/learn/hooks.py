@@ -134,16 +134,15 @@ class RolloutHooks:
         Whatever else the hook returns goes into the rollout's steps.
         """
         found, count = self._call("advantages", rollout, reward, shard), self._config.value_outputs
-        is_pair = isinstance(found, (tuple, list)) and len(found) in (2, 3)
-        fields: Any = (*found, {})[2] if is_pair else None
-        if not isinstance(fields, Mapping):
+        if not (isinstance(found, (tuple, list)) and len(found) in (2, 3)):
             raise UsageError(
                 f"advantages returned a {type(found).__name__}. Return (advantage, target), "
                 f"each [envs, steps] = {list(rollout.shape)}, and then any dict of fields."
             )
         advantage = _checked("The advantage from advantages", found[0], rollout)
         target = _checked("The target from advantages", found[1], rollout, [(), (count,)])
-        more: Tree = {OWN_FIELDS: _own_fields(fields, rollout)} if fields else {}
+        fields = _own_fields((*found, {})[2], rollout)
+        more: Tree = {OWN_FIELDS: fields} if fields else {}
         if count > 1 and target.ndim > 1:
             more[EVERY_TARGET] = target.astype(np.float32)
         elif count > 1 and not self._config.has_loss_hook:
@@ -219,7 +218,12 @@ class RolloutHooks:
         return codec.nested(inputs, obs)
 
 
-def _own_fields(fields: Mapping[str, Any], rollout: Rollout) -> Tree:
+def _own_fields(fields: Any, rollout: Rollout) -> Tree:
+    if not isinstance(fields, Mapping):
+        raise UsageError(
+            f"The third item from advantages is a {type(fields).__name__}. Make it a dict of "
+            "fields by name, or leave it out."
+        )
     for name in fields:
         if name in _IN_BATCH or not isinstance(name, str):
             raise UsageError(f"advantages cannot name a field {name!r}. Choose another name.")

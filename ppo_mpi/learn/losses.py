@@ -165,9 +165,14 @@ class Loss:
         originals = {copy: outputs[name] for name, copy in given.items()}
         if "values" not in given:
             given["values"], seen["values"] = given["value"][..., None], seen["value"][..., None]
-        with _Derivatives(originals if has_graph else None):
-            replaced = {option: hook(seen, given) for option, hook in self._replacing.items()}
-            terms = {} if self._extra is None else self._extra(seen, given)
+        try:
+            with _Derivatives(originals if has_graph else None):
+                replaced = {option: hook(seen, given) for option, hook in self._replacing.items()}
+                terms = {} if self._extra is None else self._extra(seen, given)
+        except KeyError as error:
+            in_batch, in_outputs = (", ".join(sorted(map(str, own))) for own in (seen, given))
+            error.add_note(f"A loss hook's batch has {in_batch}; its outputs has {in_outputs}.")
+            raise
         found = {_REPLACING[o]: _checked(o, term, batch, outputs) for o, term in replaced.items()}
         if not isinstance(terms, Mapping):
             raise UsageError(

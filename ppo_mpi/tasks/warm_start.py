@@ -138,10 +138,14 @@ def _load_critic_units(stored: StoredPolicy, spec: ModelSpec, policy: PolicyStat
     was_scaled, is_scaled = _options_of(stored)["normalize_reward"], spec.config.normalize_reward
     if was_scaled == is_scaled:
         policy.returns = stored.returns
-    elif "value_head.weight" not in stored.tensors:
+    elif (
+        has_several := spec.config.value_outputs > 1
+    ) or "value_head.weight" not in stored.tensors:
+        # Only the user's hooks know which of several outputs are in the rewards' units.
+        critic = "a critic with several outputs" if has_several else "a model with its own heads"
         raise UsageError(
-            f"warm_start has normalize_reward={was_scaled}, and the values of a model with its "
-            "own heads cannot be rescaled. Leave out --normalize-reward, which is then inherited."
+            f"warm_start has normalize_reward={was_scaled}, and the values of {critic} cannot be "
+            "rescaled. Leave out --normalize-reward, which is then inherited."
         )
     elif was_scaled:
         policy.scale_values(replace(policy, returns=stored.returns).reward_unit)

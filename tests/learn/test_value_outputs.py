@@ -209,7 +209,11 @@ CALLS = iter(range(100))
             {"value_outputs": 2, "advantages": returning(lambda v: np.dstack([v] * 3))},
             r"is \[1, 16, 3\], but it must be .* \[1, 16\], or \[1, 16, 2\]",
         ),
-        ({"advantages": returning(abs, abs)}, "and then any dict of fields"),
+        (
+            {"advantages": returning(abs, abs)},
+            "third item from advantages is a ndarray.* a dict of fields",
+        ),
+        ({"advantages": lambda rollout: rollout["value"]}, "and then any dict of fields"),
         ({"advantages": returning(abs, lambda v: {"logp": v})}, "cannot name a field 'logp'"),
         ({"advantages": returning(abs, lambda v: {"a": v[0]})}, r"field 'a' .* is \[16\], but"),
         ({"advantages": returning(abs, lambda v: {"a": v + np.inf})}, r"holds inf at \[0, 0\]"),
@@ -229,3 +233,22 @@ def test_a_wrong_shape_or_name_is_refused_with_what_is_expected(options, message
 def test_outputs_that_nothing_trains_are_named(capsys):
     Trainer(value_outputs=3, advantages=by_fields, total_steps=2048, quiet=True).fit()
     assert capsys.readouterr().err.count("Only the first of the critic's 3 outputs learns") == 1
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_warm_start_does_not_rescale_outputs_whose_units_it_cannot_know(scaled):
+    options = {"value_outputs": 3, "advantages": three_discounts, "total_steps": 128}
+    tiny("first", normalize_reward=scaled, **options).fit()
+    with pytest.raises(UsageError, match="a critic with several outputs cannot be rescaled"):
+        tiny("second", warm_start="first", normalize_reward=not scaled, **options).fit()
+
+
+def test_a_loss_that_reads_a_missing_name_is_told_which_there_are():
+    def misspelt(batch, outputs):
+        return batch["tragets"]
+
+    with pytest.raises(KeyError) as caught:
+        tiny("run", value_outputs=3, advantages=by_fields, value_loss=misspelt).fit()
+    (note,) = caught.value.__notes__
+    assert "batch has action, advantage, clip, logp, obs, target, targets, value, values" in note
+    assert "outputs has entropy, features, logp, params, value, values" in note
