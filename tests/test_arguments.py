@@ -53,19 +53,42 @@ def test_a_flag_each_kind_of_file_and_a_partial_give_the_run_of_a_closure():
 
 
 def test_a_resume_takes_any_spelling_of_the_same_arguments_or_none_and_refuses_others():
-    hook = partial(constant, size=np.float64(0.5), more=[1, 2])
+    hook = partial(constant, size=np.float64(0.5), more=(1, 2))
     tiny("run", extra_reward=hook, **BRIEF).fit()
     Trainer(resume="run", total_steps=256).fit()
-    Trainer(resume="run", total_steps=384, extra_reward=f"{CONSTANT}(size=.50,more=[1,2,])").fit()
+    Trainer(resume="run", total_steps=384, extra_reward=f"{CONSTANT}(size=.50,more=(1,2,))").fit()
     assert [row["constant"] for row in rows("run", "metrics")] == [3.5] * 3
     with pytest.raises(UsageError, match="extra_reward cannot change on resume"):
-        Trainer(resume="run", extra_reward=f"{CONSTANT}(size=0.6, more=[1, 2])")
+        Trainer(resume="run", extra_reward=f"{CONSTANT}(size=0.6, more=(1, 2))")
 
 
-@pytest.mark.parametrize("more", [np.ones(2), [], {}])
-def test_a_partial_that_holds_an_array_or_something_to_fill_stays_an_object(more):
+@pytest.mark.parametrize("more", [np.ones(2), [], {}, [1]])
+def test_a_partial_that_holds_an_array_or_something_that_can_change_stays_an_object(more):
     tiny("run", extra_reward=partial(constant, more=more), **BRIEF).fit()
     assert stored("run", "extra_reward") == "<python partial>"
+
+
+def scaled(rollout, box=None, size=0.0):
+    return {"scaled": np.full(rollout["reward"].shape, box["size"] if box else size)}
+
+
+def test_a_partial_whose_dict_changes_is_not_resumed_with_its_first_value():
+    hook = partial(scaled, box=(box := {"size": 1.0}))
+    tiny("run", extra_reward=hook, **BRIEF).fit(lambda *_: box.update(size=2.0))
+    with pytest.raises(UsageError, match="extra_reward"):
+        Trainer(resume="run", total_steps=384).fit()
+    again = Trainer(resume="run", total_steps=384, extra_reward=partial(scaled, box=box))
+    again.fit()
+    assert again.metrics["scaled"] == 2
+
+
+def test_a_partial_s_keywords_count_as_they_are_now():
+    hook = partial(scaled, size=1.0)
+    first = tiny("a", extra_reward=hook, total_steps=256)
+    first.fit(lambda *_: hook.keywords.update(size=2.0))
+    assert first.metrics["scaled"] == 2
+    tiny("b", extra_reward=hook, **BRIEF).fit()
+    assert stored("b", "extra_reward") == f"{__name__}:scaled(size=2.0)"
 
 
 def test_a_module_that_two_hooks_name_is_one_seeded_object_that_trains_and_resumes():

@@ -25,7 +25,7 @@ CALLED_WITH: dict[str, tuple[str, ...]] = {
 TABLES = ("env_kwargs", "eval_env_kwargs")
 # A classifier's folder may have brackets too.
 _CALL = re.compile(r"(?s)([^\s(]+:[\w.]+\s*\(.*?)(?:(?<=\))\s*\.(\w+))?")
-# Each keeps its first name, though its function may write to a list among its keywords.
+# Of the hooks that a run has built from a class: the name that each was built from.
 PARTIALS: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
@@ -54,7 +54,7 @@ class Call(NamedTuple):
 def stored_name(named: Any) -> str:
     """As `name_of`, with the arguments of a name or of a partial, in their one spelling."""
     if isinstance(named, partial):
-        return PARTIALS.get(named) or PARTIALS.setdefault(named, _name_of_partial(named))
+        return PARTIALS.get(named) or _name_of_partial(named)
     name = name_of(named)
     # A secret is put away under the very text that it was taken from.
     return name if STAND_IN.search(name) else str(_call_in(name) or name)
@@ -118,10 +118,9 @@ def _call_in(name: Any) -> Call | None:
 
 def _name_of_partial(function: partial[Any]) -> str:
     name = name_of(function.func)
-    # An empty list or dict is there to be filled, which only the object itself can be.
-    is_a_log = any(type(it) in (list, dict, set) and not it for it in function.keywords.values())
-    if type(function) is partial and not (function.args or is_placeholder(name) or is_a_log):
+    if type(function) is partial and not (function.args or is_placeholder(name)):
         with suppress(TypeError, RecursionError):
+            hash(tuple(function.keywords.values()))  # a list or dict may change, and no name would
             if _call_in(text := str(Call(name, [], function.keywords))):
                 return text
     return name_of(function)

@@ -38,6 +38,8 @@ def load_bound(
     A hook's or a reward's class gives an object, built from `seed`. Equal calls share it by `made`.
     """
     function, call, makes_object = checked_parts(named, option)
+    if callable(named) and not makes_object:  # no copy, since a partial's keywords may change
+        return named
     if call is None:
         return function
     if not makes_object:
