@@ -1,6 +1,6 @@
 """Connect Four against a scripted player, which wins when it can and blocks when it must.
 
-python examples/connect_four.py [STEPS]
+python examples/connect_four.py [STEPS [SEED]]
 """
 
 import random
@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 import numpy as np
+from pettingzoo.classic.connect_four.connect_four import raw_env
 
 from ppo_mpi import Trainer, evaluate_policy
 
@@ -37,11 +38,18 @@ def scripted(observation: dict[str, Any], mask: np.ndarray) -> int:
 
 if __name__ == "__main__":
     summary = Trainer(
-        env="pettingzoo.classic.connect_four_v3:raw_env",
+        env=raw_env,
         opponent=scripted,
-        total_steps=int(sys.argv[1]) if sys.argv[1:] else 300_000,
+        preset="none",  # this game's preset is for self-play
+        num_envs=128,
+        hidden=(128, 128),
+        gamma=0.9,
+        normalize_obs=False,  # it would magnify the cells that are rarely filled
+        total_steps=int(sys.argv[1]) if sys.argv[1:] else 700_000,
+        seed=int(sys.argv[2]) if sys.argv[2:] else 0,
         quiet=True,
     ).fit()
-    seats = evaluate_policy(summary["out"], 400, opponent=scripted)["agents"].values()
+    games = min(2000, summary["env_steps"] // 400 * 2)
+    seats = evaluate_policy(summary["out"], games, opponent=scripted)["agents"].values()
     first, second = (seat["wins"] / seat["episodes"] for seat in seats)
     print(f"share of games won: first {first:.3f}, second {second:.3f}")

@@ -19,7 +19,6 @@ from ppo_mpi.base.streams import KEY_STRIDE, stream
 from ppo_mpi.base.trees import Tree, tree_map
 from ppo_mpi.config.options import Config
 from ppo_mpi.config.plan import row_samples
-from ppo_mpi.errors import TrainingError
 from ppo_mpi.learn.hooks import RolloutHooks
 from ppo_mpi.learn.infos import Numbers, laid_out
 from ppo_mpi.learn.rollout import (
@@ -32,7 +31,7 @@ from ppo_mpi.learn.rollout import (
     envs_of,
 )
 from ppo_mpi.learn.state import Call, Episode, RunState
-from ppo_mpi.nets.backend import Acted, Actor
+from ppo_mpi.nets.backend import Acted, Backend
 from ppo_mpi.nets.codecs import Observations
 from ppo_mpi.parallel.world import Pulse
 from ppo_mpi.tasks.agents.games import BadValue, Game, Outcome, Seen
@@ -41,7 +40,7 @@ from ppo_mpi.tasks.agents.opponents import LIVE, Opponents
 from ppo_mpi.tasks.agents.players import Memory, Networks, Turn, stacked, values_of
 from ppo_mpi.tasks.agents.roster import Roster, Sight
 from ppo_mpi.tasks.gym.checks import Scales, scales_of
-from ppo_mpi.tasks.gym.group import DIVERGED, Seeds
+from ppo_mpi.tasks.gym.group import Seeds
 from ppo_mpi.tasks.restarts import Failures, Restart
 
 # One agent of one game.
@@ -56,7 +55,7 @@ class Table:
     config: Config
     state: RunState
     roster: Roster
-    actors: Mapping[str, Actor]
+    actors: Mapping[str, Backend]
     hooks: Mapping[str, RolloutHooks]
     opponents: Opponents
     make_game: Callable[[int], Game]
@@ -252,8 +251,6 @@ class AgentsCollector:
         """The entries of `Chosen`. Only the live policies' moves go into their tracks."""
         mover = self._live if player == LIVE else self._table.opponents.players[player]
         actions, memories, acted = mover.move(turn)
-        if acted and not np.isfinite(acted.action).all():
-            raise TrainingError(DIVERGED)
         if acted and player == LIVE:
             before = self._memory(turn.policy, seats)
             self._moves[turn.policy].add(_tracks_of(seats), turn.obs, before, acted)

@@ -14,11 +14,12 @@ from ppo_mpi.base.trees import on_host
 from ppo_mpi.config.literals import split_call
 from ppo_mpi.config.naming import load_named, name_of
 from ppo_mpi.config.options import Named
-from ppo_mpi.errors import UsageError
-from ppo_mpi.nets.backend import Acted, Actor
+from ppo_mpi.errors import TrainingError, UsageError
+from ppo_mpi.nets.backend import Acted, Actor, Backend
 from ppo_mpi.nets.codecs import ActionCodec, Observations
 from ppo_mpi.nets.spaces import is_out_of_bounds, misfit, nest, pick
 from ppo_mpi.tasks.agents.roster import Roster, Sight
+from ppo_mpi.tasks.gym.group import DIVERGED
 
 # An agent's recurrent state. None before its first move, and for a player that has none.
 Memory = np.ndarray | None
@@ -65,11 +66,13 @@ class Player(Protocol):
 class Networks:
     """An actor for each policy of the turns' roster."""
 
-    actors: Mapping[str, Actor]
+    actors: Mapping[str, Backend]
 
     def move(self, turn: Turn) -> Moved:
         actor = self.actors[turn.policy]
         acted = actor.act(turn.obs, turn.noise, stacked(actor, turn.memories), turn.key)
+        if not np.isfinite(acted.action).all():
+            raise TrainingError(DIVERGED)
         memories = turn.memories if acted.memory is None else list(acted.memory)
         return Moved(turn.codec.decode_each(acted.action), memories, acted)
 
