@@ -30,7 +30,7 @@ def main(words: Sequence[str]) -> int:
     add("--env-restarts", type=int, default=0, metavar="N", help="as in training (default: 0)")
     add("--no-calls", dest="calls", action="store_false", help="without training's call_envs")
     add("--model", help="module:factory, if the run's cannot be imported by name")
-    add("--opponent", metavar="random|RUN", help="with several agents: who takes the other seats")
+    add("--opponent", metavar="WHO", help="for a game's other seats: random, RUN or module:name")
     add("--prompts", metavar="FILE", help="for a text run, in place of its eval_prompts")
     add("--reward", nargs="+", metavar="TEXT", help="for a text run, in place of its own")
     add("--start", action="store_true", help="for a text run, the model that it started from")

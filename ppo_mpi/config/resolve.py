@@ -95,6 +95,8 @@ def resolve(given: dict[str, Any], ranks: int) -> Config:
         config = _for_replay(config, given)
     if config.recurrent and "recompute_advantages" not in given:
         config = replace(config, recompute_advantages=False)  # a preset's choice gives way
+    if config.opponent is not None and "self_play" not in given:
+        config = replace(config, self_play=0.0)  # a preset's choice gives way
     if given.get("encoder", "auto") != "auto" and not (config.lm or config.model):
         config = replace(config, small_images=given.get("small_images", True))
     if config.batch_auto and "lr_schedule" not in given:

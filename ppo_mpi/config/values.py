@@ -253,6 +253,7 @@ def _callable(value: Any, option: Option) -> Any:
     if option.several and isinstance(value, (list, tuple)) and value:
         items = tuple(_callable(item, replace(option, several=False)) for item in value)
         return items if len(items) > 1 else items[0]
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(value, str):
         raise _Unreadable("must be a name, or a function that makes a new one on each call.")
     if option.choices and not re.search("[:<]", value):

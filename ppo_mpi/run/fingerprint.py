@@ -36,7 +36,7 @@ from ppo_mpi.config.options import HOOKS, OPTIONS, Config
 _KNOWN_BY_TYPE = {"Trainer", "Generator", "RandomState", "Random", "Thread", "BaseProcess"}
 _ADDING = {"append", "extend", "add", "update", "setdefault"}
 _WRITING = {"STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF"}
-_READ_AT_FIRST_START = ("warm_start", "replay_changes", "lm")
+_READ_AT_FIRST_START = ("warm_start", "replay_changes", "lm", "opponent")
 _NAMES_AN_OUTPUT = re.compile(r"(?i)(?<![a-z])(log|out|save|record|trace|cache)")
 _PLACE_OF_OUTPUT = re.compile(r"(?i)out|(log|out|output|save|run)_?(dir|folder)")
 # A fingerprint reads this much of each file, and of all arrays together; of later ones, a page.
@@ -88,7 +88,7 @@ def _named(option: str, key: str, text: str) -> Iterator[Any]:
                 yield reduce(getattr, path.split("."), sys.modules[module])
         else:
             yield target
-    if kind in ("path", "table") or option in ("lm", "reward"):
+    if kind in ("path", "table") or option in ("lm", "reward", "opponent"):
         with suppress(OSError, ValueError):
             place = Path(text)
             for file in sorted(place.glob("*.safetensors")) if kind != "table" else ():

@@ -242,7 +242,7 @@ class Run:
             return EnvTask(*arguments, None if start.source else start.given, start.chosen)
         from ppo_mpi.tasks.agents.task import AgentsTask
 
-        return AgentsTask(*arguments, start.chosen)
+        return AgentsTask(*arguments, start.chosen, start.origin)
 
     def _open_folder(self, config: Config, resources: ExitStack) -> RunFolder:
         start = self._start

@@ -67,6 +67,7 @@ class RunStart:
     chosen: Row = field(default_factory=dict)
     # The stored run that this job continues, and the checkpoint that it starts from.
     source: Path | None = None
+    origin: Origin | None = None
     checkpoint_path: Path | None = None
     checkpoint: Row | None = None
     # What `_progress_of` said as the run was read, which was before its lock was taken.
@@ -280,6 +281,7 @@ def _continue(source: Path, out: Path | None, given: Row, ranks: int, console: C
         steering,
         out,
         source=source,
+        origin=origin,
         checkpoint_path=path,
         checkpoint=checkpoint,
         progress=progress,

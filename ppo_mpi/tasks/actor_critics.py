@@ -22,7 +22,7 @@ from ppo_mpi.nets.codecs import Codecs
 from ppo_mpi.nets.network import ModelSpec, uniform_layers
 from ppo_mpi.nets.user_modules import UserModules
 from ppo_mpi.parallel.world import World
-from ppo_mpi.tasks.evaluation import Evaluator, Rules, evaluate
+from ppo_mpi.tasks.evaluation import Evaluator, Result, Rules, evaluate
 from ppo_mpi.tasks.footprint import Footprint, check_footprints
 from ppo_mpi.tasks.health import diagnose
 from ppo_mpi.tasks.policy_file import StoredPolicy
@@ -80,7 +80,7 @@ class ActorCriticTask:
                 "cut off with its return so far. Give the environment a time limit, or set "
                 "--eval-max-steps."
             )
-        return {"return": sum(result.total for result in results) / len(results)}
+        return self._scores(results)
 
     def end_iteration(self, report: Report) -> dict[str, Any]:
         self._note_restarts("training")
@@ -110,6 +110,9 @@ class ActorCriticTask:
 
     def write_policy(self, policy: StoredPolicy, file: Path) -> None:
         policy.write(file)
+
+    def _scores(self, results: list[Result]) -> dict[str, float | None]:
+        return {"return": sum(result.total for result in results) / len(results)}
 
     def _add_policies(self, backends: dict[str, Backend]) -> None:
         config, state = self.config, self._state

@@ -20,7 +20,7 @@ _OF_EVALUATION = {"eval_episodes", "eval_max_steps", "eval_env", "eval_env_kwarg
 # With another value of one of these, a return measures something else.
 _OF_THE_TASK = {
     *("env", "env_kwargs", "wrappers", "atari_preprocessing", "call_envs", "self_play"),
-    *("eval_env", "eval_env_kwargs"),
+    *("eval_env", "eval_env_kwargs", "opponent"),
     *("lm", "prompts", "eval_prompts", "prompt_column", "max_new_tokens"),
     *("reward", "reward_weights", "reward_label"),
 }

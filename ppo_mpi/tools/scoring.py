@@ -53,7 +53,7 @@ def evaluate_policy(
     env_restarts: int = 0,
     model: Named | None = None,
     distribution: Named | None = None,
-    opponent: str | os.PathLike[str] | None = None,
+    opponent: Named | os.PathLike[str] | None = None,
     prompts: str | os.PathLike[str] | None = None,
     reward: Named | Sequence[Named] | None = None,
     start: bool = False,
@@ -65,7 +65,7 @@ def evaluate_policy(
 
     Collective over `comm`, with the same result on any rank count. `env`, `wrappers`, `model` and
     `distribution` replace the run's own, and `env_kwargs` are laid over its own. With several
-    agents, `opponent` is "random" or another run, and the run takes each side in turn.
+    agents, the run takes each side in turn against `opponent`, or the one that it trained against.
 
     There are 20 episodes by default. A text run completes each of its held-out `prompts` once, or
     the first `episodes` of them; with `start`, by the model that it started from.
@@ -112,13 +112,10 @@ def evaluate_policy(
                 rules = rules._replace(calls=world.together(lambda: _calls(stored)))
             facts = {"env": name_of(spec.config.env)} | facts
             facts |= {"held_out": True} if held_out else {}
-            facts |= {} if opponent is None else {"opponent": str(opponent)}
             resources.enter_context(compute_threads(1))
             evaluator = in_env = (
                 resources.enter_context(
-                    stored_agents_evaluator(
-                        stored, spec.config, facts.get("opponent"), rules, world
-                    )
+                    stored_agents_evaluator(stored, spec.config, opponent, rules, world)
                 )
                 if stored.agents or opponent is not None
                 else resources.enter_context(stored_env_evaluator(stored, spec, run, rules, world))
