@@ -13,8 +13,8 @@ from tests.support.generalisation import check_generalisation
 from tests.support.jobs import ROOT, python
 from tests.support.runs import assert_same_run, rows, summary, wait_for_all
 
-# The tests of text and of sweeps run their own.
-ELSEWHERE = "text_", "sweep_"
+# The tests of text, sweeps and games run their own.
+ELSEWHERE = "text_", "sweep_", "connect_four"
 EXAMPLES = sorted(p.stem for p in ROOT.glob("examples/*.py") if not p.stem.startswith(ELSEWHERE))
 RANKS = {"own_loop": 2}
 # The least that an example's output must last give for each word. Chance returns 22 on CartPole,

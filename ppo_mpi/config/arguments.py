@@ -19,6 +19,7 @@ CALLED_WITH: dict[str, tuple[str, ...]] = {
     "model": ("observation_space", "action_space"),
     "distribution": ("size",),
     "optimizer": ("named_parameters",),
+    "opponent": ("observation", "mask"),
     "reward": (),  # it asks for what it needs by name
 }
 # The options that hold nothing but arguments.

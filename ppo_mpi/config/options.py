@@ -186,7 +186,7 @@ class Config:
     model: Named | None = _model(None, "callable", "module:factory(observation_space, action_space) of your own network", task="gym", builds="network")
     hidden: tuple[int, ...] = _model((64, 64), "ints", "widths of the layers that read vector observations", low=1, high=2**14, task="gym", needs=_BUILT_IN_MODEL, builds="network", must_match=True)
     value_hidden: tuple[int, ...] | None = _model(None, "ints", "the value network's widths, if they differ", low=1, high=2**14, task="gym", needs=_BUILT_IN_DUAL, builds="network", must_match=True)
-    value_outputs: int = _model(1, "int", "outputs of the critic, for hooks to read and train; the first is the value", low=1, high=2**14, task="gym", needs=_HOOK, builds="network", must_match=True)
+    value_outputs: int = _model(1, "int", "outputs of the critic, for hooks to read and train; the first is the value", low=1, high=2**14, task="gym", needs=_HOOK, builds="network")
     activation: str = _model("tanh", "choice", "nonlinearity of those layers", choices=("tanh", "relu", "elu", "silu", "gelu"), needs=_BUILT_IN_MODEL, builds="network", must_match=True)
     layer_norm: bool = _model(False, "bool", "a LayerNorm before each of those nonlinearities", task="gym", needs=_BUILT_IN_MODEL, builds="network", must_match=True)
     orthogonal_init: bool = _model(True, "bool", "start from orthogonal weights; otherwise as torch's layers do by default", needs=_FRESH_MODEL)

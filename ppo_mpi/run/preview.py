@@ -45,6 +45,7 @@ class Preview:
                 each = zip(task.policies.values(), by_policy(start.checkpoint), strict=True)
                 for policy, saved in each:
                     policy.load_state_dict(saved)
+                task.load_state_dict(start.checkpoint["task"])
             else:
                 task.begin()
             self._first = {name: marks_of(own.backend) for name, own in task.policies.items()}

@@ -71,6 +71,7 @@ class RunStart:
     chosen: Row = field(default_factory=dict)
     # The stored run that this job continues, and the checkpoint that it starts from.
     source: Path | None = None
+    origin: Origin | None = None
     checkpoint_path: Path | None = None
     checkpoint: Row | None = None
     # What `_progress_of` said as the run was read, which was before its lock was taken.
@@ -121,7 +122,7 @@ class RunStart:
             return EnvTask(*arguments, None if self.source else self.given, self.chosen)
         from ppo_mpi.tasks.agents.task import AgentsTask
 
-        return AgentsTask(*arguments, self.chosen)
+        return AgentsTask(*arguments, self.chosen, self.origin)
 
     def prepare(self, folder: RunFolder, config: Config, iteration: int) -> None:
         """On rank 0: make the folder hold the run as it stood after `iteration`."""
@@ -307,6 +308,7 @@ def _continue(source: Path, out: Path | None, given: Row, ranks: int, console: C
         steering,
         out,
         source=source,
+        origin=origin,
         checkpoint_path=path,
         checkpoint=checkpoint,
         progress=progress,

@@ -218,6 +218,7 @@ CALLS = iter(range(100))
         ({"advantages": returning(abs, lambda v: {"a": v[0]})}, r"field 'a' .* is \[16\], but"),
         ({"advantages": returning(abs, lambda v: {"a": v + np.inf})}, r"holds inf at \[0, 0\]"),
         ({"advantages": returning(abs, lambda v: {f"a{next(CALLS)}": v})}, "other fields"),
+        ({"advantages": lambda r: r.gae(*[r["value"]] * 3, gamma=2)}, "one number from 0 to 1"),
         ({"advantages": lambda r: r.gae(r["reward"], r["values"], r["values"])}, "All three must"),
         (
             {"value_outputs": 3, "advantages": by_fields, "model": partial(with_heads, outputs=1)},
@@ -228,6 +229,17 @@ CALLS = iter(range(100))
 def test_a_wrong_shape_or_name_is_refused_with_what_is_expected(options, message):
     with pytest.raises(UsageError, match=message):
         tiny("run", **options).fit()
+
+
+def test_a_warm_start_keeps_the_first_outputs_of_another_count():
+    tiny("one", env=Corridor).fit()
+    options = {"env": Corridor, "lr": 0, "advantages": three_discounts}
+    tiny("three", warm_start="one", value_outputs=3, **options).fit()
+    tiny("back", env=Corridor, lr=0, warm_start="three", value_outputs=1).fit()
+    one, three, back = map(values_along_corridor, ["one", "three", "back"])
+    assert three.shape == (3, 3)
+    assert one == pytest.approx(three[:, 0], abs=1e-6)
+    assert np.array_equal(one, back)
 
 
 def test_outputs_that_nothing_trains_are_named(capsys):

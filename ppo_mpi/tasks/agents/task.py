@@ -129,8 +129,8 @@ class AgentsTask(ActorCriticTask):
     def begin_from_edits(self) -> None:
         """The pool's first opponent is the policy that training starts from."""
         if self.config.self_play and not self._state.iteration:
-            self._pool.load_state_dict({"added": 0, "slots": []})
-            self._pool.add(self._backends)
+            self._opponents.load_state_dict({"added": 0, "slots": []})
+            self._opponents.add_to_pool(self._backends)
 
     def evaluate(self) -> dict[str, float | None]:
         self._look_for_contest()
