@@ -208,7 +208,7 @@ def test_a_run_keeps_its_bits_over_rank_counts_and_a_resume_in_mid_game(kind, co
     [
         ({"opponent": "randm"}, "randm does not exist. Give random, a run folder"),
         ({"opponent": f"{HERE}:bidd"}, "has no 'bidd'. Did you mean"),
-        ({"opponent": f"{HERE}:bid(depth=2)"}, r"must take \(observation, mask\).*'depth'"),
+        ({"opponent": f"{HERE}:bid(depth=2)"}, r"takes \(observation, mask, amount\).*'depth'"),
         ({"opponent": lambda observation: 0}, r"must take \(observation, mask\)"),
         ({"opponent": Bids}, "Pass an instance"),
         ({"opponent": "random", "env": "CartPole-v1"}, "opponent is for a PettingZoo"),
