@@ -85,6 +85,7 @@ AXES = {
         "beta": {"env": "Pendulum-v1", "vector": "sync", "distribution": "beta", "env_restarts": 1},
         "team": {"env": Meadow, "central_critic": True},
         "self-play": {"env": Nim, "self_play": 0.6, "pool_size": 2, "pool_every": 1},
+        "opponent": {"env": Nim, "opponent": "random"},
     },
     "algorithm": {
         "ppo": {},
@@ -177,7 +178,7 @@ def assert_features_were_at_work(run, names):
     if "batch_schedule" in options_of(names):
         assert [row["values"] for row in rows(run, "changes")] == [{"batch_size": 24}]
         # A game's rollouts have remainders, which join a minibatch.
-        if {"team", "self-play"}.isdisjoint(names):
+        if {"team", "self-play", "opponent"}.isdisjoint(names):
             assert {12, 24} <= {row["batch_size"] for row in rows(run, "epochs")}
     if {"invariant", "adaptive", "batch-auto"} & set(names):
         assert len({row["lr"] for row in rows(run, "metrics")}) > 1

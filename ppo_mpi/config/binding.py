@@ -12,7 +12,7 @@ from ppo_mpi.config.options import HOOKS, Config, Named
 from ppo_mpi.errors import UsageError, did_you_mean
 
 # A class that these name is called with its arguments alone, and its object does the work.
-_TAKE_OBJECTS = (*HOOKS, "reward")
+_TAKE_OBJECTS = (*HOOKS, "reward", "opponent")
 
 
 class _Following(partial[Any]):
@@ -35,9 +35,11 @@ def load_bound(
 ) -> Callable[..., Any]:
     """A callable that takes `CALLED_WITH[option]` alone. One that cannot is refused.
 
-    A hook's or a reward's class gives an object, built from `seed`. Equal calls share it by `made`.
+    A class of `_TAKE_OBJECTS` gives an object, built from `seed`. Equal calls share it by `made`.
     """
     function, call, makes_object = checked_parts(named, option)
+    if callable(named) and not makes_object:  # no copy, since a partial's keywords may change
+        return named
     if call is None:
         return function
     if not makes_object:
@@ -75,7 +77,7 @@ def checked_parts(named: Named, option: str) -> _Parts:
     """It imports the name, and refuses arguments that do not fit. It builds nothing."""
     function, call, makes_object = parts = _parts(named, option)
     name, first = stored_name(named), () if makes_object else CALLED_WITH[option]
-    if option in HOOKS and isinstance(function, type) and not makes_object:
+    if option in (*HOOKS, "opponent") and isinstance(function, type) and not makes_object:
         raise UsageError(
             f"{option} is the class {function.__name__}. Pass an instance of it, or write "
             f"'module:{function.__name__}()' with any arguments."
@@ -83,7 +85,7 @@ def checked_parts(named: Named, option: str) -> _Parts:
     if call and call.method and not makes_object:
         raise UsageError(
             f"{option}={name} has .{call.method} after its arguments, which only the class of a "
-            "hook or a reward can. Leave that out."
+            "hook, a reward or an opponent can. Leave that out."
         )
     asks_by_name = not (first or makes_object)
     if call and call.by_place and asks_by_name:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mpi.base.messages import log
 from ppo_mpi.base.streams import borrowed_global_generators, derived_seed
 from ppo_mpi.base.trees import Tree, on_host, tree_map
 from ppo_mpi.config.naming import check_term_names
@@ -82,8 +81,12 @@ class RolloutView(Mapping[str, Any]):
         given = (self.gamma if gamma is None else gamma), gae_lambda
         rates = [np.reshape(self.gae_lambda if x is None else x, (-1, 1)) for x in given]
         rows = [array.reshape(shape[0] * shape[1], -1).T for array in arrays]
-        if any(len(rate) not in (1, len(rows[0])) for rate in rates):
-            raise UsageError(f"rollout.gae takes one gamma or gae_lambda, or {len(rows[0])}.")
+        for rate in rates:
+            if len(rate) not in (1, len(rows[0])) or not 0 <= rate.min() <= rate.max() <= 1:
+                raise UsageError(
+                    f"rollout.gae got {rate.ravel().tolist()} as gamma or gae_lambda. Give one "
+                    f"number from 0 to 1, or one for each of the {len(rows[0])} columns."
+                )
         ends = [self._unpadded(steps[name]).ravel() for name in ("terminated", "cut")]
         found = generalized_advantages(*rows, *ends, *rates, steps.get("ratio"))  # type: ignore[call-arg]
         return found[0].T.reshape(shape), found[1].T.reshape(shape)
@@ -134,23 +137,17 @@ class RolloutHooks:
         Whatever else the hook returns goes into the rollout's steps.
         """
         found, count = self._call("advantages", rollout, reward, shard), self._config.value_outputs
-        is_pair = isinstance(found, (tuple, list)) and len(found) in (2, 3)
-        fields: Any = (*found, {})[2] if is_pair else None
-        if not isinstance(fields, Mapping):
+        if not (isinstance(found, (tuple, list)) and len(found) in (2, 3)):
             raise UsageError(
                 f"advantages returned a {type(found).__name__}. Return (advantage, target), "
                 f"each [envs, steps] = {list(rollout.shape)}, and then any dict of fields."
             )
         advantage = _checked("The advantage from advantages", found[0], rollout)
         target = _checked("The target from advantages", found[1], rollout, [(), (count,)])
-        more: Tree = {OWN_FIELDS: _own_fields(fields, rollout)} if fields else {}
+        fields = _own_fields((*found, {})[2], rollout)
+        more: Tree = {OWN_FIELDS: fields} if fields else {}
         if count > 1 and target.ndim > 1:
             more[EVERY_TARGET] = target.astype(np.float32)
-        elif count > 1 and not self._config.has_loss_hook:
-            log.warning(
-                f"Only the first of the critic's {count} outputs learns. Return a target of "
-                f"[envs, steps, {count}] from advantages, or give a --value-loss."
-            )
         layout = tree_map(lambda array: array.shape[1:], more)
         if self._layout not in (None, layout):
             raise UsageError(UNLIKE_RESULTS)
@@ -219,7 +216,12 @@ class RolloutHooks:
         return codec.nested(inputs, obs)
 
 
-def _own_fields(fields: Mapping[str, Any], rollout: Rollout) -> Tree:
+def _own_fields(fields: Any, rollout: Rollout) -> Tree:
+    if not isinstance(fields, Mapping):
+        raise UsageError(
+            f"The third item from advantages is a {type(fields).__name__}. Make it a dict of "
+            "fields by name, or leave it out."
+        )
     for name in fields:
         if name in _IN_BATCH or not isinstance(name, str):
             raise UsageError(f"advantages cannot name a field {name!r}. Choose another name.")

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ppo_mpi.base.messages import log
 from ppo_mpi.base.moments import (
     Figures,
     Moments,
@@ -127,8 +128,14 @@ class Ppo:
         self.field_means = {f"mean_{n}": its.mean for n, its in zip(names, own, strict=True)}
         policy.advantages = decayed_moments(policy.advantages, advantages, plan.advantage_decay)
         # Under a loss of the user's, as for a categorical critic, no output need be the value.
-        if plan.value_outputs == 1 or not plan.value_loss or EVERY_TARGET in rollouts[0].steps:
+        has_all_targets = plan.value_outputs == 1 or EVERY_TARGET in rollouts[0].steps
+        if has_all_targets or not plan.value_loss:
             self.explained_variance = explained_variance(targets, errors)
+        if not (has_all_targets or plan.has_loss_hook):
+            log.warning(
+                f"Only the first of the critic's {plan.value_outputs} outputs learns. Return a "
+                "target for each from --advantages, or give a --value-loss."
+            )
         if plan.normalize_advantage:
             advantage = (advantage - policy.advantages.mean) / policy.advantages.deviation
         deal(rollouts, advantage=advantage.astype(np.float32), target=target)

@@ -126,6 +126,11 @@ def _load(stored: StoredPolicy, spec: ModelSpec, policy: PolicyState) -> None:
     own, optional = policy.backend.tensors(), "auxiliary_head."
     tensors = {name: array for name, array in own.items() if name.startswith(optional)}
     tensors |= {n: a for n, a in stored.tensors.items() if n in own or not n.startswith(optional)}
+    # The critic's first outputs carry over, and any further ones start anew.
+    count = spec.config.value_outputs
+    for name in {"value_head.weight", "value_head.bias"} & tensors.keys() & own.keys():
+        if tensors[name].shape[1:] == own[name].shape[1:]:
+            tensors[name] = np.concatenate([tensors[name], own[name][len(tensors[name]) :]])[:count]
     if misfit := first_misfit(tensors, own):
         raise UsageError(
             f"{prefix} does not fit: {misfit}. Both runs need the same spaces and network options."
@@ -143,10 +148,13 @@ def _load_critic_units(stored: StoredPolicy, spec: ModelSpec, policy: PolicyStat
     was_scaled, is_scaled = _options_of(stored)["normalize_reward"], spec.config.normalize_reward
     if was_scaled == is_scaled:
         policy.returns = stored.returns
-    elif "value_head.weight" not in stored.tensors:
+    elif spec.config.value_outputs > 1 or "value_head.weight" not in stored.tensors:
+        # Only the user's hooks know which of several outputs are in the rewards' units.
+        has_several = spec.config.value_outputs > 1
+        critic = "a critic with several outputs" if has_several else "a model with its own heads"
         raise UsageError(
-            f"warm_start has normalize_reward={was_scaled}, and the values of a model with its "
-            "own heads cannot be rescaled. Leave out --normalize-reward, which is then inherited."
+            f"warm_start has normalize_reward={was_scaled}, and the values of {critic} cannot be "
+            "rescaled. Leave out --normalize-reward, which is then inherited."
         )
     elif was_scaled:
         policy.scale_values(replace(policy, returns=stored.returns).reward_unit)

@@ -23,7 +23,6 @@ from ppo_mpi.base.messages import Console
 from ppo_mpi.config.arguments import CALLED_WITH, TABLES, Call, stored_name, with_argument
 from ppo_mpi.config.files import INCIDENTAL_OPTIONS, read_given, storable
 from ppo_mpi.config.options import LIMITS, OPTIONS, Config
-from ppo_mpi.config.plan import for_evaluation
 from ppo_mpi.config.resolve import resolve
 from ppo_mpi.config.sharing import revealed, shareable, with_other_secrets
 from ppo_mpi.config.values import (
@@ -139,13 +138,14 @@ def _check_arguments(points: list[Point]) -> None:
 
 
 def _try_environment(options: dict[str, Any], table: str) -> None:
+    from ppo_mpi.tasks.gym.held_out import held_out_config
     from ppo_mpi.tasks.gym.source import EnvSource
 
     # Any other fault may be one point's alone, and its run will tell.
     try:
         with Console(is_root=False):
             config = resolve(options | {"allow_unused": tuple(OPTIONS)}, 1)
-            EnvSource(for_evaluation(config) if table == "eval_env_kwargs" else config).close()
+            EnvSource(held_out_config(config) if table == "eval_env_kwargs" else config).close()
     except Exception as error:
         if isinstance(error, UsageError) and isinstance(error.__cause__, TypeError):
             raise UsageError(str(error).replace("--env-kwargs", f"the names in {table}")) from None

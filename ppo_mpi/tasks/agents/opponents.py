@@ -10,6 +10,7 @@ import numpy as np
 
 from ppo_mpi.base.encoding import Arrays
 from ppo_mpi.base.moments import Moments
+from ppo_mpi.config.arguments import stored_name
 from ppo_mpi.config.files import storable
 from ppo_mpi.config.naming import is_placeholder, name_of
 from ppo_mpi.config.options import Config, Named
@@ -87,7 +88,7 @@ class Opponent:
 
     def beside(self, stored: StoredPolicy) -> StoredPolicy:
         """The run's policy with its opponent, for `kept_in`."""
-        kept = {"name": shareable({"opponent": name_of(self.named)})["opponent"]}
+        kept = {"name": shareable({"opponent": stored_name(self.named)})["opponent"]}
         kept |= self.state_dict()
         tensors = {_PREFIX + name: array for name, array in kept.pop("tensors", {}).items()}
         return replace(

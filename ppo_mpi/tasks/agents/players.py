@@ -1,6 +1,5 @@
 """Who chooses a move: the run's networks, live or past; chance; a stored policy; or a function."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -11,14 +10,15 @@ from gymnasium.spaces import Box, Discrete
 
 from ppo_mpi.base.generators import Generators
 from ppo_mpi.base.trees import on_host
-from ppo_mpi.config.literals import split_call
-from ppo_mpi.config.naming import load_named, name_of
+from ppo_mpi.config.arguments import stored_name
+from ppo_mpi.config.binding import load_bound
 from ppo_mpi.config.options import Named
-from ppo_mpi.errors import UsageError
-from ppo_mpi.nets.backend import Acted, Actor
+from ppo_mpi.errors import TrainingError, UsageError
+from ppo_mpi.nets.backend import Acted, Actor, Backend
 from ppo_mpi.nets.codecs import ActionCodec, Observations
 from ppo_mpi.nets.spaces import is_out_of_bounds, misfit, nest, pick
 from ppo_mpi.tasks.agents.roster import Roster, Sight
+from ppo_mpi.tasks.gym.group import DIVERGED
 
 # An agent's recurrent state. None before its first move, and for a player that has none.
 Memory = np.ndarray | None
@@ -65,11 +65,13 @@ class Player(Protocol):
 class Networks:
     """An actor for each policy of the turns' roster."""
 
-    actors: Mapping[str, Actor]
+    actors: Mapping[str, Backend]
 
     def move(self, turn: Turn) -> Moved:
         actor = self.actors[turn.policy]
         acted = actor.act(turn.obs, turn.noise, stacked(actor, turn.memories), turn.key)
+        if not np.isfinite(acted.action).all():
+            raise TrainingError(DIVERGED)
         memories = turn.memories if acted.memory is None else list(acted.memory)
         return Moved(turn.codec.decode_each(acted.action), memories, acted)
 
@@ -111,22 +113,9 @@ class FunctionPlayer:
     """function(observation, mask), whose moves are held to the game's space and mask."""
 
     def __init__(self, named: Named) -> None:
-        self._name = name_of(named)
-        name, arguments, keywords = split_call(named, "opponent")
+        self._name = stored_name(named)
         with Generators(0):  # for what the user's modules draw as they are imported
-            function = load_named(name, "opponent")
-        if isinstance(function, type):
-            raise UsageError(f"opponent is the class {function.__name__}. Pass an instance of it.")
-        try:
-            inspect.signature(function).bind("observation", "mask", *arguments, **keywords)
-        except ValueError:  # some built-in callables have no signature
-            pass
-        except TypeError as error:
-            raise UsageError(
-                f"opponent={self._name} must take (observation, mask), and then any arguments "
-                f"that it is given: {error}."
-            ) from None
-        self._choose = lambda *seen: function(*seen, *arguments, **keywords)
+            self._choose = function = load_bound(named, "opponent")
         # `Generators.share` looks for a module's own generators among the methods of a class.
         plain = getattr(function, "func", function)
         self._owners = getattr(plain, "__self__", plain), type("Owner", (), {"choose": plain})()

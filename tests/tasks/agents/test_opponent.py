@@ -5,6 +5,7 @@ import random
 import shutil
 import sys
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -207,7 +208,7 @@ def test_a_run_keeps_its_bits_over_rank_counts_and_a_resume_in_mid_game(kind, co
     [
         ({"opponent": "randm"}, "randm does not exist. Give random, a run folder"),
         ({"opponent": f"{HERE}:bidd"}, "has no 'bidd'. Did you mean"),
-        ({"opponent": f"{HERE}:bid(depth=2)"}, r"must take \(observation, mask\).*'depth'"),
+        ({"opponent": f"{HERE}:bid(depth=2)"}, r"takes \(observation, mask, amount\).*'depth'"),
         ({"opponent": lambda observation: 0}, r"must take \(observation, mask\)"),
         ({"opponent": Bids}, "Pass an instance"),
         ({"opponent": "random", "env": "CartPole-v1"}, "opponent is for a PettingZoo"),
@@ -289,3 +290,18 @@ def test_the_code_of_another_user_s_opponent_runs_only_with_trust(monkeypatch, t
     assert not Path("imported").exists()
     assert Trainer(resume="run", total_steps=384, trust=True).fit()["env_steps"] == 384
     become("ann")
+
+
+def nth_legal(observation, mask, n=0):
+    legal = np.flatnonzero(mask)
+    return legal[min(n, len(legal) - 1)]
+
+
+def test_a_partial_is_stored_with_its_arguments_and_a_policy_saved_before_fit_keeps_it():
+    tiny("run", env=Nim, opponent=partial(nth_legal, n=1), total_steps=128).fit()
+    resumed = Trainer(resume="run")
+    assert resumed.opponent == f"{HERE}:nth_legal(n=1)"
+    resumed.save_policy("saved.safetensors")
+    found = [evaluate_policy(path, 8) for path in ("run", "saved.safetensors")]
+    assert found[0]["opponent"] == found[1]["opponent"] == resumed.opponent
+    assert found[0]["returns"] == found[1]["returns"]
