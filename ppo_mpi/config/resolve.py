@@ -129,13 +129,17 @@ def resolve(given: dict[str, Any], ranks: int) -> Config:
     check_config(config)
     check_schedule(config)
     _check_not_overruled(config, typed)
+    _check_budget(config)
+    return config
+
+
+def _check_budget(config: Config) -> None:
     first_size = plan_for(config).num_envs
     if config.total_steps is not None and config.total_steps < first_size:
         raise UsageError(
             f"total_steps={config.total_steps} is less than one step of each environment "
             f"(num_envs={first_size}). Raise --total-steps or lower --num-envs."
         )
-    return config
 
 
 def implied_evaluations(config: Config, given: Collection[str]) -> dict[str, Any]:
@@ -250,6 +254,7 @@ def check_sizes(config: Config, plan: Config, movers: int, is_new: bool) -> None
     check_plan(plan, movers)
     if is_new:  # a resumed run may have passed points that no longer fit
         check_schedule(config, movers)
+        _check_budget(config)
 
 
 def check_schedule(config: Config, movers: int | None = None) -> None:

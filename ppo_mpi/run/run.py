@@ -199,7 +199,7 @@ class Run:
         sinks = Sinks(world.on_root(lambda: sink_factories(start.config)) or [])
         build = partial(start.build_task, state, world)
         self.task = task = world.together(lambda: resources.enter_context(closing(build())))
-        _check_one_backend(task, world)
+        _check_ranks_alike(task, world)
         resources.enter_context(compute_threads(start.config.threads))  # for what the task loaded
         config, state.plan = task.config, plan_for(task.config)
         fitted = {name: getattr(config, name) for name in start.chosen}
@@ -298,10 +298,15 @@ class Run:
             )
 
 
-def _check_one_backend(task: Task, world: World) -> None:
+def _check_ranks_alike(task: Task, world: World) -> None:
     """Collective. The kernels may compile on one host and not on another."""
-    found = world.allgather((task.config.backend, task.why_this_backend))
-    names = [name for name, _ in found]
+    found = world.allgather((task.config.backend, task.why_this_backend, task.config.num_envs))
+    if len(sizes := sorted({size // task.config.shards for *_, size in found})) > 1:
+        raise AgreedUsageError(
+            f"The ranks' simulators differ in size, from {sizes[0]} to {sizes[-1]} environments. "
+            "Build each with the same number."
+        )
+    names = [name for name, *_ in found]
     if len(set(names)) > 1:
         rank = names.index("torch")
         raise AgreedUsageError(

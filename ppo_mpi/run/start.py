@@ -128,7 +128,7 @@ class RunStart:
             return AgentsTask(*arguments, self.chosen, self.origin)
         from ppo_mpi.tasks.tensors.task import SimulatorTask
 
-        return SimulatorTask(*arguments, given, self.chosen)
+        return SimulatorTask(*arguments, given, self.chosen, self.resharded)
 
     def prepare(self, folder: RunFolder, config: Config, iteration: int) -> None:
         """On rank 0: make the folder hold the run as it stood after `iteration`."""

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from ppo_mpi.base.messages import log
 from ppo_mpi.base.streams import stream
 from ppo_mpi.base.trees import on_host, tree_map
 from ppo_mpi.errors import UsageError
 from ppo_mpi.nets.backend import Actor
 from ppo_mpi.nets.network import ModelSpec
+from ppo_mpi.nets.torch_backend import seeded
 from ppo_mpi.parallel.world import Pulse, World
 from ppo_mpi.tasks.backends import choose_backend, make_backend
 from ppo_mpi.tasks.evaluation import OpenVideo, Result, Rules
@@ -36,9 +38,11 @@ class SimulatorEvaluator:
     def simulator(self) -> Iterator[Simulator]:
         """A new one, in which the policy can play."""
         rules, codecs = self.rules, self.spec.codecs
-        with closing(
-            Simulator(self.maker, rules.episodes, Seeds(rules.seed, rules.purpose))
-        ) as own:
+        # It seeds the GPU's generator, which training's simulators draw from too.
+        with (
+            seeded(0, self.maker.device),
+            closing(Simulator(self.maker, rules.episodes, Seeds(rules.seed, rules.purpose))) as own,
+        ):
             check_spaces(codecs, codecs_of(own, self.spec.config), self.maker.name)
             own.read(codecs)
             if rules.calls:
@@ -74,6 +78,12 @@ class SimulatorEvaluator:
                     if (number := int(numbers[env])) in batch:
                         results[number] = Result(
                             totals.item(env), lengths.item(env), bool(done[env])
+                        )
+                    if not done[env] and number + size in batch:
+                        log.warning(
+                            "An episode was cut off, and a simulator cannot reset one environment, "
+                            "so the rest of it counts as the next episode. Give the simulator as "
+                            f"many environments as episodes, {len(batch)}, or allow more steps."
                         )
                     numbers[env], totals[env], lengths[env] = number + size, 0, 0
         return [results[number] for number in batch]

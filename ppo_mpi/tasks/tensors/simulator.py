@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ppo_mpi.base.encoding import storable_copy
 from ppo_mpi.base.generators import Generators
-from ppo_mpi.base.trees import Tree, on_host, tree_map
+from ppo_mpi.base.trees import Tree, on_host, tree_items, tree_map
 from ppo_mpi.config.naming import load_named, name_of
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import TrainingError, UsageError
@@ -44,7 +44,7 @@ class Maker:
 
     def __init__(self, config: Config, device: torch.device) -> None:
         self.name, self._kwargs, env = name_of(config.env), config.env_kwargs, config.env
-        self.is_borrowed = isinstance(env, BuiltEnv)
+        self.is_borrowed, self.device = isinstance(env, BuiltEnv), device
         self._factory: Callable[..., Any]
         if isinstance(env, str) and env.startswith(MJLAB):
             task = env.removeprefix(MJLAB)
@@ -192,12 +192,15 @@ class Simulator:
         """Always from the same seed, so that what it draws as it is built comes back."""
         with self._seeded(seed := self._seeds.of(self._shard)):
             self.env = self._maker(count)
-        self.size, self.device = self.env.num_envs, torch.device(getattr(self.env, "device", "cpu"))
+        self.size = self.env.num_envs
         try:
             self._begin(seed + 1)
         except BaseException:
             self.close()
             raise
+        # MuJoCo Playground's names its device only when it was given one.
+        found = (leaf.device for _, leaf in tree_items(self._groups) if torch.is_tensor(leaf))
+        self.device = torch.device(getattr(self.env, "device", None) or next(found, "cpu"))
 
     def _seeded(self, seed: int) -> Generators:
         self._generators = Generators(seed)
@@ -265,9 +268,9 @@ def act(
     actor: Actor, obs: Tree, noise: Tensor | None, memory: Tensor | None, key: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """`Actor.act`, for tensors. On a CPU the network reads their own memory."""
-    if isinstance(actor, TorchBackend) and actor.device.type != "cpu":
-        return actor.act_on_device(obs, noise, memory, key)
     device = next(iter(obs.values())).device
+    if isinstance(actor, TorchBackend) and device.type != "cpu" and device == actor.device:
+        return actor.act_on_device(obs, noise, memory, key)
     acted = actor.act(on_host(obs), on_host(noise), on_host(memory), key)
     return tuple(tree_map(lambda array: torch.from_numpy(array).to(device), acted))
 

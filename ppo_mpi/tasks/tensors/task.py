@@ -10,6 +10,7 @@ from ppo_mpi.config.options import Config
 from ppo_mpi.config.plan import for_evaluation, is_held_out, plan_for
 from ppo_mpi.config.recipe import envs_in_simulators, fitted_to
 from ppo_mpi.config.resolve import check_sizes, implied_evaluations
+from ppo_mpi.config.schedule import batch_sizes_passed
 from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.rollout import Collector, Report, envs_of
 from ppo_mpi.learn.state import RunState
@@ -37,6 +38,7 @@ class SimulatorTask(ActorCriticTask):
         world: World,
         given: Collection[str] | None = None,
         chosen: Mapping[str, Any] = {},
+        resharded: bool = False,
     ) -> None:
         """A new run was `given` some options, and the recipe has `chosen` others."""
         super().__init__(config, state, world)
@@ -47,7 +49,7 @@ class SimulatorTask(ActorCriticTask):
         self._device = pick_device(config.device, world.host_rank)
         self._maker = Maker(config, self._device)
         try:
-            self._make_simulators(given, chosen)
+            self._make_simulators(given, chosen, resharded)
             if given is not None:
                 self._fit(given, chosen)
             self._build()
@@ -59,7 +61,9 @@ class SimulatorTask(ActorCriticTask):
         self.config = replace(self.config, **options)
         self._state.plan = plan_for(self.config)
 
-    def _make_simulators(self, given: Collection[str] | None, chosen: Mapping[str, Any]) -> None:
+    def _make_simulators(
+        self, given: Collection[str] | None, chosen: Mapping[str, Any], resharded: bool
+    ) -> None:
         is_free = {name: given is not None and name not in given for name in ("shards", "num_envs")}
         self._change(vector="tensors", **{"shards": self._world.size} if is_free["shards"] else {})
         if "num_envs" in chosen and "num_envs" not in self.config.schedule:
@@ -70,8 +74,15 @@ class SimulatorTask(ActorCriticTask):
             made = Simulator(self._maker, count, seeds, shard)
             self._simulators.append(made)
             self._check(made)
-        if is_free["num_envs"] and not self._maker.takes_size:
+        if self._maker.takes_size:
+            return
+        if is_free["num_envs"] or resharded:
             self._change(num_envs=config.shards * made.size)
+        elif given is None and made.size != count:
+            raise UsageError(
+                f"env={self._maker.name} has {made.size} environments, and the run's simulator "
+                f"had {count}. Build it with as many."
+            )
 
     def _check(self, made: Simulator) -> None:
         if sum(own.env is made.env for own in self._simulators) > 1:
@@ -102,12 +113,20 @@ class SimulatorTask(ActorCriticTask):
         has_choice = (
             "critic_keys" in given
             or config.critic_keys
+            or (config.warm_start and config.obs_keys and "obs_keys" not in given)  # inherited
             or config.networks in ("shared", "detached")
         )
         if "critic" in groups and "critic" not in self.config.obs_keys and not has_choice:
             self._change(critic_keys=("critic",))
         spaces = spaces_of([codecs_of(self._simulators[0], self.config)], False)
-        self._change(**fitted_to(spaces._replace(is_simulator=True), self.config, chosen))
+        fitted = fitted_to(spaces._replace(is_simulator=True), self.config, chosen)
+        # Under invariant scaling, a batch other than the reference would resize the simulators.
+        if config.batch_scaling == "invariant" and "batch_size" in fitted:
+            if "reference_batch_size" in given or batch_sizes_passed(config, 0):
+                del fitted["batch_size"]
+            else:
+                fitted["reference_batch_size"] = fitted["batch_size"]
+        self._change(**fitted)
         if config.device != "cpu" and "reduce" not in given:  # ordered sums cross the host
             self._change(reduce="native")
         self._change(**implied_evaluations(self.config, given))

@@ -182,11 +182,39 @@ def test_ranks_may_each_bring_a_built_simulator(comm, shared_path):
     assert len(set(comm.allgather(env.state.sum().item()))) == 3
 
 
-def test_a_built_simulator_is_scored_on_whole_episodes():
+@pytest.mark.mpi(min_size=3, max_size=3)
+def test_built_simulators_resume_on_another_number_of_ranks(comm, shared_path):
+    run = shared_path / "run"
+    if comm.rank == 0:
+        Trainer(Points(16), out=run, comm=False, **SHORT).fit(stop_in(2))
+    comm.Barrier()
+    trainer = Trainer(Points(16), resume=run, shards=3)
+    trainer.fit()
+    assert trainer.num_envs == 48
+    assert [row["num_envs"] for row in rows(run, "metrics")] == [16, 48]
+    comm.Barrier()
+    if comm.rank == 0:
+        Trainer(Points(16), resume=run, shards=1, total_steps=640, comm=False).fit()
+        assert [row["num_envs"] for row in rows(run, "metrics")] == [16, 48, 16]
+        with pytest.raises(UsageError, match="has 8 environments, and the run's simulator had 16"):
+            Trainer(Points(8), resume=run, total_steps=768, comm=False).fit()
+
+
+@pytest.mark.mpi(min_size=3, max_size=3)
+def test_built_simulators_of_unlike_sizes_are_refused(comm, shared_path):
+    with pytest.raises(UsageError, match="differ in size, from 8 to 24"):
+        Trainer(Points(8 + 8 * comm.rank), out=shared_path / "run", quiet=True).fit()
+
+
+def test_a_built_simulator_is_scored_on_whole_episodes(capsys):
     env = Stairs(2)
     Trainer(env, out="run", total_steps=10, quiet=True).fit()
     env.episode_length_buf[:] = torch.tensor([1, 0])
     assert evaluate_policy("run", 5, env=env)["returns"] == [6] * 5
+    assert evaluate_policy("run", 2, env=Stairs(2), max_steps=2)["returns"] == [3, 3]
+    assert "the rest of it counts" not in capsys.readouterr().err
+    evaluate_policy("run", 3, env=Stairs(2), max_steps=2)
+    assert "the rest of it counts" in capsys.readouterr().err
 
 
 def test_a_held_out_simulator_scores_the_run():
@@ -216,6 +244,13 @@ def test_the_groups_that_policy_and_critic_read(groups, given, keys):
     assert len(trainer.model.obs_mean) == sum(widths[name] for own in keys for name in own)
 
 
+def test_a_warm_start_keeps_a_critic_that_had_no_group_of_its_own():
+    Trainer(Points, critic_keys="none", out="first", **SHORT).fit(stop_in(1))
+    trainer = Trainer(Points, warm_start="first", **SHORT)
+    trainer.fit(stop_in(1))
+    assert trainer.critic_keys == ()
+
+
 def test_the_recipe_scales_with_the_environments():
     found = []
     for given in {}, {"num_envs": 4096}:
@@ -225,6 +260,25 @@ def test_the_recipe_scales_with_the_environments():
         names = "num_envs", "rollout_steps", "batch_size", "total_steps"
         found.append([getattr(trainer, name) for name in names])
     assert found == [[256, 16, 256, 1_536_000], [4096, 16, 4096, 24_576_000]]
+
+
+@pytest.mark.parametrize(
+    ("given", "sizes"),
+    [
+        ({}, (512, 512, 512)),
+        ({"reference_batch_size": 256}, (512, 256, 256)),
+        ({"batch_schedule": "0:256,100000:512"}, (512, 256, 256)),
+    ],
+)
+def test_the_recipes_batch_does_not_set_off_invariant_scaling(given, sizes):
+    trainer = Trainer(Points, num_envs=512, batch_scaling="invariant", quiet=True, **given)
+    trainer.fit(stop_in(1))
+    assert (trainer.num_envs, trainer.batch_size, trainer.reference_batch_size) == sizes
+
+
+def test_a_budget_under_one_step_of_a_built_simulator_is_refused():
+    with pytest.raises(UsageError, match=r"less than one step .*num_envs=512"):
+        Trainer(Points(512), total_steps=500).fit()
 
 
 class Broken(Points):
@@ -282,6 +336,34 @@ def test_a_simulator_on_another_device_is_refused_at_the_start():
             Trainer(partial(Points, device="cuda"), **SHORT).fit()
         with pytest.raises(UsageError, match="is on cpu, and rank 0 trains on cuda:0"):
             Trainer(Points, device="cuda", **SHORT).fit()
+
+
+def test_a_simulator_that_names_no_device_is_on_that_of_its_observations():
+    with simulated_gpu():
+        env = Points(16, "cuda")
+        del env.device
+        assert Trainer(env, device="cuda", **SHORT).fit()["env_steps"] == 512
+
+
+def test_a_run_on_a_gpu_may_be_scored_on_the_cpu():
+    with simulated_gpu():
+        trainer = Trainer(Points(16, "cuda"), eval_env=Points(4), device="cuda", **SHORT)
+        assert trainer.fit()["eval_return"] > 0
+
+
+def test_evaluations_leave_the_gpus_generator_where_training_had_it(monkeypatch):
+    generator, draws = torch.Generator(), []
+
+    def draw(rollout):
+        draws.append(torch.rand(1, generator=generator).item())
+        return {}
+
+    with simulated_gpu(), monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "default_generators", (generator,))
+        patch.setattr(torch.cuda, "manual_seed", generator.manual_seed)
+        options = SHORT | {"device": "cuda", "eval_every": 128, "extra_reward": draw}
+        Trainer(partial(Points, device="cuda"), **options).fit()
+    assert len(set(draws)) == len(draws) == 4
 
 
 def transfers(**options):
