@@ -126,6 +126,8 @@ def fitted_to(spaces: Spaces, config: Config, chosen: Mapping[str, Any]) -> dict
             options["schedule"] = read_value("schedule", {"gamma": curve})
     if spaces.is_simulator:
         options |= _for_simulators(config, chosen)
+        options |= {} if config.optimizer == "soap" else {"lr": options["lr"] / 2}
+        options |= {"lr": _FOR_IMAGES["lr"]} if spaces.has_images else {}
     if config.recurrent:
         options.pop("gae_lambda", None)
     if spaces.has_agents:

@@ -291,6 +291,8 @@ def _find_spec(env_id: str, other_names: list[str]) -> EnvSpec:
     versions = [s for s in gym.registry.values() if s.id.rpartition("-v")[0] == env_id]
     if versions:
         return max(versions, key=lambda spec: spec.version or 0)
+    if env_id.startswith("Mjlab-"):
+        raise UsageError(f"{env_id} is not Gymnasium's. Use --env {MJLAB}{env_id}.")
     if is_procgen(env_id):
         raise UsageError(f"{env_id} runs only in EnvPool. Use --vector envpool.")
     if "." in env_id and all(part.isidentifier() for part in env_id.split(".")):

@@ -26,7 +26,7 @@ from ppo_mpi.tasks.tensors.simulator import Simulator, act
 
 
 class Logged(dict[str, Any]):
-    """For each entry of `extras["log"]`, its sum and the count of steps that had it."""
+    """For each entry of `extras["log"]`, its sum and the count of steps at which it was a number."""
 
     def __add__(self, other: "Logged") -> "Logged":
         return Logged({name: self.get(name, 0) + other.get(name, 0) for name in self | other})
@@ -47,7 +47,7 @@ class _Steps:
 
     def note(self, extras: Mapping[str, Any], keys: tuple[str, ...], size: int) -> None:
         """In copies."""
-        for name, value in extras.get("log", {}).items():
+        for name, value in {**extras.get("log", {}), **extras.get("episode", {})}.items():
             if torch.is_tensor(value) and not value.is_cpu:
                 self.logs[name] += [value.float().mean()] if value.numel() else []
                 continue
@@ -121,9 +121,9 @@ class SimulatorCollector(EnvCollector):
         logp, value, reward, done, time_out = host["figures"].swapaxes(1, 2)
         if not (host["finite"].all() and np.isfinite(reward).all()):
             _raise_fault(simulator, played, played.actions)
-        logs = {name: own for name, own in host["logs"].items() if own}
+        logs = {n: np.array(own, float) for n, own in host["logs"].items()}
         self._logged = Logged(
-            {n: np.array([sum(map(float, own)), len(own)]) for n, own in logs.items()}
+            {n: np.array([np.nansum(own), np.sum(~np.isnan(own))]) for n, own in logs.items()}
         )
 
         truncated, valid = (done != 0) & (time_out != 0), np.zeros(done.shape, bool)

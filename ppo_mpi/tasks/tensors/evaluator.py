@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ppo_mpi.base.messages import log
 from ppo_mpi.base.streams import stream
 from ppo_mpi.base.trees import on_host, tree_map
 from ppo_mpi.errors import UsageError
@@ -80,10 +79,10 @@ class SimulatorEvaluator:
                             totals.item(env), lengths.item(env), bool(done[env])
                         )
                     if not done[env] and number + size in batch:
-                        log.warning(
-                            "An episode was cut off, and a simulator cannot reset one environment, "
-                            "so the rest of it counts as the next episode. Give the simulator as "
-                            f"many environments as episodes, {len(batch)}, or allow more steps."
+                        raise UsageError(
+                            f"An episode did not end in {rules.max_steps:,} steps, and a simulator "
+                            "cannot reset one environment for the next. Give it as many "
+                            f"environments as episodes, {len(batch)}, or allow more steps."
                         )
                     numbers[env], totals[env], lengths[env] = number + size, 0, 0
         return [results[number] for number in batch]

@@ -1,6 +1,7 @@
 """One shard's simulator: how it is made and seeded, what a step gives, and what can be saved."""
 
 import io
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
 from typing import Any, NamedTuple
@@ -49,6 +50,8 @@ class Maker:
         if isinstance(env, str) and env.startswith(MJLAB):
             task = env.removeprefix(MJLAB)
             self._factory = lambda num_envs, **more: mjlab.make(task, num_envs, str(device), **more)
+        elif isinstance(env, str) and not re.search("[:<]", env):
+            raise UsageError(f"env={env} is no simulator. Give mjlab:TASK or module:factory.")
         else:
             self._factory = load_named(env, "env")
         self.takes_size = "num_envs" in parameters_of(self._factory) - self._kwargs.keys()

@@ -183,7 +183,7 @@ class SimulatorTask(ActorCriticTask):
                 *self.config.info_keys,
                 *self.config.schedule,
             )
-            columns[f"log/{name}" if is_taken else name] = float(total / count)
+            columns[f"log/{name}" if is_taken else name] = float(total / count) if count else None
         return columns
 
     def close(self) -> None:

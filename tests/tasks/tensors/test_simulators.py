@@ -98,20 +98,20 @@ def test_hooks_get_each_step_though_the_simulator_uses_its_buffers_again():
 
 
 def test_episodes_are_staggered_and_those_that_this_cuts_short_are_not_reported():
-    ends = []
+    ends, falls = [], []
 
     def keep(rollout):
+        falls.append(rollout["terminated"].sum())
         ends.append(rollout["truncated"][::2])
         return {}
 
     options = SHORT | {"num_envs": 64, "total_steps": 512}
     Trainer(Stairs, out="run", extra_reward=keep, **options).fit()
     assert set(ends[0].argmax(axis=1)) == {0, 1, 2}
-    # Each of the 32 that fall ends 2 or 3 times, and so does each of the others, less its first.
+    (row,) = rows("run", "metrics")
+    # A first episode that ends before its third step has been cut short.
     cut = np.count_nonzero(ends[0].argmax(axis=1) < 2)
-    fallen = summary("run")["episodes"] - (ends[0].sum() - cut)
-    assert 64 <= fallen <= 96
-    assert summary("run")["episodes"] < ends[0].sum() + 96 - cut + 1
+    assert row["episodes"] == falls[0] + ends[0].sum() - cut
 
 
 FEATURES = [
@@ -206,15 +206,14 @@ def test_built_simulators_of_unlike_sizes_are_refused(comm, shared_path):
         Trainer(Points(8 + 8 * comm.rank), out=shared_path / "run", quiet=True).fit()
 
 
-def test_a_built_simulator_is_scored_on_whole_episodes(capsys):
+def test_a_built_simulator_is_scored_on_whole_episodes():
     env = Stairs(2)
     Trainer(env, out="run", total_steps=10, quiet=True).fit()
     env.episode_length_buf[:] = torch.tensor([1, 0])
     assert evaluate_policy("run", 5, env=env)["returns"] == [6] * 5
     assert evaluate_policy("run", 2, env=Stairs(2), max_steps=2)["returns"] == [3, 3]
-    assert "the rest of it counts" not in capsys.readouterr().err
-    evaluate_policy("run", 3, env=Stairs(2), max_steps=2)
-    assert "the rest of it counts" in capsys.readouterr().err
+    with pytest.raises(UsageError, match="cannot reset one environment"):
+        evaluate_policy("run", 3, env=Stairs(2), max_steps=2)
 
 
 def test_a_held_out_simulator_scores_the_run():
@@ -253,13 +252,13 @@ def test_a_warm_start_keeps_a_critic_that_had_no_group_of_its_own():
 
 def test_the_recipe_scales_with_the_environments():
     found = []
-    for given in {}, {"num_envs": 4096}:
+    for given in {}, {"num_envs": 4096, "optimizer": "adam"}:
         trainer = Trainer(Points, quiet=True, **given)
         trainer.stop()
         trainer.fit()
-        names = "num_envs", "rollout_steps", "batch_size", "total_steps"
+        names = "num_envs", "rollout_steps", "batch_size", "total_steps", "lr"
         found.append([getattr(trainer, name) for name in names])
-    assert found == [[256, 16, 256, 1_536_000], [4096, 16, 4096, 24_576_000]]
+    assert found == [[256, 16, 256, 1_536_000, 2e-3], [4096, 16, 4096, 24_576_000, 1e-3]]
 
 
 @pytest.mark.parametrize(
@@ -279,6 +278,18 @@ def test_the_recipes_batch_does_not_set_off_invariant_scaling(given, sizes):
 def test_a_budget_under_one_step_of_a_built_simulator_is_refused():
     with pytest.raises(UsageError, match=r"less than one step .*num_envs=512"):
         Trainer(Points(512), total_steps=500).fit()
+
+
+def test_a_logged_term_is_averaged_over_the_steps_at_which_it_is_a_number():
+    class Sparse(Points):
+        def step(self, actions):
+            *result, _ = super().step(actions)
+            late = self.common_step_counter if self.common_step_counter > 12 else torch.nan
+            return *result, {"episode": {"late": torch.tensor(late), "lr": 3}}
+
+    Trainer(Sparse, out="run", **SHORT).fit()
+    assert [row["late"] for row in rows("run", "metrics")] == [None, 14.5, 20.5, 28.5]
+    assert rows("run", "metrics")[0]["log/lr"] == 3
 
 
 class Broken(Points):
@@ -311,6 +322,8 @@ def test_a_value_that_is_not_finite_names_its_environment_among_4096():
         ({"env": Points(8), "shards": 2}, "is one simulator, and this rank has several"),
         ({"env": Points(16), "eval_every": 100}, "that takes making another"),
         ({"eval_env": Stairs}, "eval_env: obs_keys names the group 'actor'"),
+        ({"env": "Mjlab-Cartpole-Swingup"}, "mjlab:Mjlab-Cartpole-Swingup"),
+        ({"eval_env": "CartPole-v1"}, "eval_env=CartPole-v1 is no simulator"),
         ({"env": "mjlab:Mjlab-Cartpole-Swingup"}, "scripts/setup mjlab"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
