@@ -136,7 +136,8 @@ class Policy:
 
     def _check_critic_keys(self, observation: Any) -> None:
         space: Any = self._whole.observation.space
-        given = set(map(str, observation)) if isinstance(observation, Mapping) else set()
+        # A loop over a TensorDict itself would give its rows.
+        given = set(map(str, observation.keys())) if isinstance(observation, Mapping) else set()
         if missing := [key for key in self._config.critic_keys if key not in given]:
             central = f" {CENTRAL_KEY!r} is env.state(), or else all agents' observations joined."
             own = f" {OWN_KEY!r} is the agent's own."

@@ -26,7 +26,7 @@ from ppo_mpi.tasks.tensors.simulator import Simulator, act
 
 
 class Logged(dict[str, Any]):
-    """For each entry of `extras["log"]`, its sum and the count of steps at which it was a number."""
+    """For each entry of `extras["log"]`, the sum and the count of its numbers."""
 
     def __add__(self, other: "Logged") -> "Logged":
         return Logged({name: self.get(name, 0) + other.get(name, 0) for name in self | other})

@@ -1,6 +1,7 @@
 """An actor-critic in simulators: by default one for each rank, on that rank's device."""
 
 from collections.abc import Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -157,7 +158,8 @@ class SimulatorTask(ActorCriticTask):
                 "A built simulator cannot be combined with eval_every: that takes making another. "
                 "Pass one as --eval-env, or pass a function of num_envs as env."
             )
-        maker = Maker(for_evaluation(config), self._device)
+        with naming_eval_env(config) if is_held_out(config) else nullcontext():
+            maker = Maker(for_evaluation(config), self._device)
         self._evaluator = evaluator = SimulatorEvaluator(
             maker, spec, backend, self._rules, world.pulse
         )

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 from torch import nn
 
 from ppo_mpi import Trainer, UsageError, load_policy
@@ -58,7 +59,7 @@ def save(saved):
 )
 def test_the_run_starts_with_its_actions_values_and_noise(version, critic_reads, normalized):
     torch.manual_seed(0)
-    groups, std = Points(9).get_observations(), torch.tensor([0.3, 0.6])
+    groups, std = TensorDict(Points(9).get_observations(), [9]), torch.tensor([0.3, 0.6])
     actor = Network(2, 5, 2, normalized[0])
     critic = Network(groups[critic_reads].shape[1], 7, 1, normalized[1])
     save(checkpoint(version, actor, critic, std))
