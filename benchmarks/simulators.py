@@ -75,8 +75,10 @@ def train_ours(side: str, seed: int, points: int) -> None:
     def simulator(num_envs: int) -> Any:
         return metered(make(TASK, num_envs))
 
-    options = THEIR_SETTINGS if side == "their settings" else {}
-    sizes = {"vector": "tensors", "num_envs": ENVS, "total_steps": points * POINT}
+    options: dict[str, Any] = {"total_steps": points * POINT}
+    if side == "their settings":  # with a budget of steps, the KL aimed at would fall to 0
+        options = THEIR_SETTINGS | {"total_steps": None, "max_grad_steps": 5 * 4 * points}
+    sizes = {"vector": "tensors", "num_envs": ENVS}
     with tempfile.TemporaryDirectory() as folder:
         Trainer(simulator, seed=seed, out=f"{folder}/run", **sizes, **options).fit()
 
@@ -116,10 +118,11 @@ def curves() -> dict[str, np.ndarray]:
     return {side: np.array([r["returns"] for r in rows if r["side"] == side]) for side in SIDES}
 
 
-def rate(ranks: int) -> float:
-    """Env steps a second of the default recipe after its first iteration, with ENVS in all."""
+def rate(ranks: int, envs: int) -> float:
+    """Env steps a second of the default recipe after its first iteration, with `envs` in all."""
+    steps = max(TIMED_POINTS * POINT, 3 * 16 * envs)
     with tempfile.TemporaryDirectory() as folder:
-        flags = f"--env mjlab:{TASK} --num-envs {ENVS} --total-steps {TIMED_POINTS * POINT}"
+        flags = f"--env mjlab:{TASK} --num-envs {envs} --total-steps {steps}"
         command = f"mpirun -n {ranks} {sys.executable} -m ppo_mpi.train {flags} --quiet --out"
         subprocess.run([*command.split(), f"{folder}/run"], check=True, timeout=600)
         lines = Path(folder, "run", "metrics.jsonl").read_text().splitlines()
@@ -170,7 +173,9 @@ def main() -> None:
         print(f"\nCPU seconds outside the simulator, for {POINT:,} steps, and over rsl_rl's:")
         for side, own in zip(SIDES, np.array(rounds).T, strict=True):
             print(f"{side}: {median(own):.3f}, {with_range(list(own / np.array(rounds)[:, 0]))}")
-        print(f"2 ranks over 1: {with_range([rate(2) / rate(1) for _ in range(ROUNDS)])}")
+        for envs in ENVS, 4096:
+            ratios = [rate(2, envs) / rate(1, envs) for _ in range(ROUNDS)]
+            print(f"2 ranks over 1, with {envs:,} environments in all: {with_range(ratios)}")
 
 
 if __name__ == "__main__":
