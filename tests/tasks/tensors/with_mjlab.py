@@ -1,7 +1,6 @@
 """These need mjlab, and so a venv of their own and some minutes: `scripts/mjlab test`."""
 
 from dataclasses import asdict
-from statistics import fmean
 
 import onnxruntime
 import pytest
@@ -10,7 +9,6 @@ import torch
 from ppo_mpi import Trainer, UsageError, evaluate_policy, export, load_policy
 from ppo_mpi.tasks.tensors.mjlab import make
 from tests.support.jobs import ROOT, command
-from tests.support.runs import rows
 
 CARTPOLE, GO1 = "Mjlab-Cartpole-Swingup", "Mjlab-Velocity-Flat-Unitree-Go1"
 
@@ -50,14 +48,19 @@ def test_env_kwargs_change_the_task_and_wrong_names_are_refused():
 
 
 def test_go1_learns_on_two_ranks_resumes_on_one_and_is_exported():
-    flags = ["--env", f"mjlab:{GO1}", "--total-steps", "65536", "--out", "run"]
+    Trainer(f"mjlab:{GO1}").save_policy("start.safetensors")
+    flags = ["--env", f"mjlab:{GO1}", "--num-envs", "64", "--total-steps", "262144", "--out", "run"]
     # Without the tests' start-up file, which hides SciPy.
-    command("train", *flags, ranks=2, timeout=1800, env={"PYTHONPATH": str(ROOT)})
-    returns = [row["episode_return"] for row in rows("run", "metrics") if row["episodes"] >= 5]
-    print("returns", *(f"{value:.1f}" for value in returns))
-    assert returns[-1] > 2 * max(1, fmean(returns[:5]))
-    resumed = Trainer(resume="run", total_steps=67584).fit()
-    assert (resumed["env_steps"], resumed["ranks"], resumed["shards"]) == (67584, 1, 2)
+    command("train", *flags, ranks=2, timeout=3600, env={"PYTHONPATH": str(ROOT)})
+    # The first episodes to end in training are the falls, so its returns would rise by themselves.
+    before, after = (
+        evaluate_policy(path, 32, max_steps=200, stochastic=True)["interval"]
+        for path in ("start.safetensors", "run")
+    )
+    print(f"95% intervals of the return over 200 steps: {before}, and then {after}")
+    assert after[0] > before[1]
+    resumed = Trainer(resume="run", total_steps=264192).fit()
+    assert (resumed["env_steps"], resumed["ranks"], resumed["shards"]) == (264192, 1, 2)
     assert export.main(["run", "--onnx", "go1.onnx"]) == 0
     groups, session = make(GO1, 4).get_observations(), onnxruntime.InferenceSession("go1.onnx")
     (actions,) = session.run(None, {session.get_inputs()[0].name: groups["actor"].numpy()})
