@@ -131,10 +131,8 @@ class SimulatorCollector(EnvCollector):
         steps = {"obs": obs, "action": action}
         steps = on_host(steps) if self._is_on_host else steps
         steps |= {"logp": logp, "value": value, "reward": reward.astype(float)}
-        if info := {
-            k: a.astype(float) for k, a in host["info"].items() if self.config.step_info_keys
-        }:
-            steps["info"] = info
+        if self.config.step_info_keys:
+            steps["info"] = {key: array.astype(float) for key, array in host["info"].items()}
         # An episode's last observation is lost, so as in rsl_rl the one before stands in for it.
         ends = (done != 0 if self.config.has_rollout_hook else truncated).nonzero()
         memories = host["memories"]

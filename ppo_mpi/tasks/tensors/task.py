@@ -178,14 +178,10 @@ class SimulatorTask(ActorCriticTask):
         super().check_memory(plan)
 
     def end_iteration(self, report: Report) -> dict[str, Any]:
-        columns = {}
+        taken, columns = {*_OWN_COLUMNS, *self.config.info_keys, *self.config.schedule}, {}
         for key, (total, count) in sorted(report.extra.items()):
-            name = key.strip("/")
-            is_taken = name in _OWN_COLUMNS or name in (
-                *self.config.info_keys,
-                *self.config.schedule,
-            )
-            columns[f"log/{name}" if is_taken else name] = float(total / count) if count else None
+            name = f"log/{own}" if (own := key.strip("/")) in taken else own
+            columns[name] = float(total / count) if count else None
         return columns
 
     def close(self) -> None:
