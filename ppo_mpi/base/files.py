@@ -20,6 +20,7 @@ EPOCHS, METRICS, CHANGES, SAMPLES = (
     "samples.jsonl",
 )
 POLICY, BEST_POLICY = "policy.safetensors", "best_policy.safetensors"
+KEPT_BEST_POLICY = "best_policy_until_{}.safetensors"
 RESTARTS, PROVENANCE, CALLS = "restarts.jsonl", "provenance.jsonl", "calls.jsonl"
 # In the folder of a sweep's point that failed before it was a run: the options that it was given.
 NOT_STARTED = "not_started.json"
@@ -42,6 +43,11 @@ def holds_run(path: Path) -> bool:
     if (path / CONFIG).is_file() and ((path / GIVEN).is_file() or (path / SUMMARY).is_file()):
         return True
     return any((path / CHECKPOINTS).glob("[0-9]*/arrays.safetensors"))
+
+
+def kept_best_policies(run: Path) -> list[str]:
+    """The names of the best policies that were picked on earlier evaluation tasks."""
+    return sorted(path.name for path in run.glob(KEPT_BEST_POLICY.format("[0-9]*")))
 
 
 def read_text(path: str | Path) -> str:

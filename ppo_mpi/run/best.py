@@ -4,7 +4,7 @@ import hashlib
 import json
 from pathlib import Path
 
-from ppo_mpi.base.files import BEST_POLICY, write_whole
+from ppo_mpi.base.files import BEST_POLICY, KEPT_BEST_POLICY, write_whole
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.secrets import hidden
 from ppo_mpi.base.trees import tree_items
@@ -13,8 +13,6 @@ from ppo_mpi.config.naming import is_placeholder
 from ppo_mpi.config.options import Config
 from ppo_mpi.config.plan import is_held_out
 from ppo_mpi.run.fingerprint import fingerprint
-
-_KEPT = "best_policy_until_{}.safetensors"
 
 
 def held_out_digest(config: Config) -> str | None:
@@ -29,16 +27,11 @@ def held_out_digest(config: Config) -> str | None:
     return hashlib.sha256(json.dumps([named, code], sort_keys=True).encode()).hexdigest()[:16]
 
 
-def kept_best_policies(run: Path) -> list[str]:
-    """The names of the files that `keep_best_policy` has written."""
-    return sorted(path.name for path in run.glob(_KEPT.format("[0-9]*")))
-
-
 def keep_best_policy(run: Path, env_steps: int) -> None:
     """Copy it, since the first evaluation on the new task replaces it."""
     best = run / BEST_POLICY
     if best.exists():
-        kept = run / _KEPT.format(env_steps)
+        kept = run / KEPT_BEST_POLICY.format(env_steps)
         write_whole(kept, best.read_bytes())
         log.warning(
             "The evaluation task has changed, so the search for the best policy starts anew. "

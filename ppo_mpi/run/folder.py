@@ -33,6 +33,7 @@ from ppo_mpi.base.files import (
     SUMMARY,
     holds_run,
     json_line,
+    kept_best_policies,
     read_json,
     read_rows,
     write_json,
@@ -42,7 +43,6 @@ from ppo_mpi.base.files import (
 from ppo_mpi.base.messages import log
 from ppo_mpi.errors import UsageError, WriteError
 from ppo_mpi.parallel.process import CLOSED_IN_FORKS
-from ppo_mpi.run.best import kept_best_policies
 
 LOCK = ".lock"
 # A killed job's ranks take a moment to go, and `is_alive` holds the lock for an instant.

@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 
 from ppo_mpi.base import files
+from ppo_mpi.base.files import kept_best_policies
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.trees import tree_items
 from ppo_mpi.config.files import storable
 from ppo_mpi.config.options import OPTIONS, Config
 from ppo_mpi.errors import UsageError
-from ppo_mpi.run.best import kept_best_policies
 from ppo_mpi.tasks.policy_file import is_text_run
 
 # It is hidden, so commands that search for runs pass it by.
