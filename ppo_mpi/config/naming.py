@@ -112,7 +112,7 @@ def check_signature(
         own = signature.parameters
         hint = "".join(did_you_mean(key, own) for key in keywords if key not in own)
         raise UsageError(
-            f"{option}={name or name_of(function)} must take ({wanted}), but takes "
+            f"{option}={name or name_of(function)} is called with ({wanted}), but takes "
             f"({', '.join(own)}): {error}.{hint}"
             + " Its own arguments follow its name, as in 'module:name(eps=0.1)'."
             * bool(name)

@@ -60,14 +60,13 @@ _FOR_BODIES: dict[str, Any] = {
 }
 # Rewards there are dense, and a larger budget brings larger batches, not more of them.
 _FOR_SIMULATORS: dict[str, Any] = {
-    "lr": 2e-3,
     "epochs": 4,
     "gae_lambda": 0.95,
     "ent_coef": 0.005,
     "novelty": 0.0,
     "schedule": {},
 }
-_SIMULATOR_STEPS, _SIMULATOR_MINIBATCHES = 16, 16
+_SIMULATOR_STEPS, _SIMULATOR_MINIBATCHES, _SIMULATOR_LR = 16, 16, 2e-3
 _FEATURES_OF_A_BODY, _LONG_RUN = 10, 750_000
 
 
@@ -100,8 +99,7 @@ def recipe(given: Mapping[str, Any]) -> dict[str, Any]:
         chunks = max(2, math.ceil(options["rollout_steps"] / asked.chunk_steps))
         options |= {"rollout_steps": chunks * asked.chunk_steps, "gae_lambda": 0.9}
         options["recompute_advantages"] = False
-    if given.get("optimizer", "soap") != "soap":
-        options["lr"] = lr / 2
+    options["lr"] *= _lr_factor(given.get("optimizer", "soap"))
     if asked.has_rollout_hook or asked.warm_start or not given.get("normalize_obs", True):
         options["novelty"] = 0.0
     if asked.model or asked.small_images or asked.is_set("encoder"):
@@ -125,9 +123,8 @@ def fitted_to(spaces: Spaces, config: Config, chosen: Mapping[str, Any]) -> dict
             curve = {0: config.gamma, round(0.3 * budget): config.gamma, round(0.8 * budget): 0.997}
             options["schedule"] = read_value("schedule", {"gamma": curve})
     if spaces.is_simulator:
-        options |= _for_simulators(config, chosen)
-        options |= {} if config.optimizer == "soap" else {"lr": options["lr"] / 2}
-        options |= {"lr": _FOR_IMAGES["lr"]} if spaces.has_images else {}
+        lr = options.get("lr", _SIMULATOR_LR * _lr_factor(config.optimizer))
+        options |= _for_simulators(config, chosen) | {"lr": lr}
     if config.recurrent:
         options.pop("gae_lambda", None)
     if spaces.has_agents:
@@ -158,6 +155,10 @@ def _for_simulators(config: Config, chosen: Mapping[str, Any]) -> dict[str, Any]
     budget = max(Config.total_steps or 0, 6000 * config.num_envs)
     options = {"rollout_steps": steps, "batch_size": batch, "total_steps": budget}
     return _FOR_SIMULATORS | options
+
+
+def _lr_factor(optimizer: object) -> float:
+    return 1.0 if optimizer == "soap" else 0.5
 
 
 def _batch_to_hold(asked: Config, given: Mapping[str, Any]) -> float:

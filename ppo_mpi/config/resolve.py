@@ -146,12 +146,9 @@ def implied_evaluations(config: Config, given: Collection[str]) -> dict[str, Any
     """The `eval_every` that a held-out task brings: ten evaluations in a run with a budget."""
     if "eval_every" in given or not (config.eval_prompts or is_held_out(config)):
         return {}
-    if config.lm:
-        steps = (config.total_steps or 0) // 10
-    elif config.total_steps is None:
+    steps = (config.total_steps or 0) // 10
+    if config.total_steps is None and not config.lm:
         steps = 10 * config.num_envs * config.rollout_steps
-    else:  # a run may end up to num_envs − 1 steps short, and its end must still be evaluated
-        steps = (config.total_steps - config.num_envs + 1) // 10
     return {"eval_every": max(config.num_envs, steps)}
 
 

@@ -79,14 +79,17 @@ class RolloutView(Mapping[str, Any]):
                 f"[envs, steps] = {list(self._shape)}, or all [envs, steps, N]."
             )
         given = (self.gamma if gamma is None else gamma), gae_lambda
-        rates = [np.reshape(self.gae_lambda if x is None else x, (-1, 1)) for x in given]
+        rates = [np.asarray(self.gae_lambda if x is None else x) for x in given]
         rows = [array.reshape(shape[0] * shape[1], -1).T for array in arrays]
         for rate in rates:
-            if len(rate) not in (1, len(rows[0])) or not 0 <= rate.min() <= rate.max() <= 1:
+            if rate.size not in (1, len(rows[0])) or not 0 <= rate.min() <= rate.max() <= 1:
+                shown = rate.tolist() if rate.size <= 8 else f"an array of {list(rate.shape)}"
+                each = f", or one for each of the {len(rows[0])} columns" * (len(rows[0]) > 1)
                 raise UsageError(
-                    f"rollout.gae got {rate.ravel().tolist()} as gamma or gae_lambda. Give one "
-                    f"number from 0 to 1, or one for each of the {len(rows[0])} columns."
+                    f"rollout.gae got {shown} as gamma or gae_lambda. Give one number from 0 to "
+                    f"1{each}."
                 )
+        rates = [rate.reshape(-1, 1) for rate in rates]
         ends = [self._unpadded(steps[name]).ravel() for name in ("terminated", "cut")]
         found = generalized_advantages(*rows, *ends, *rates, steps.get("ratio"))  # type: ignore[call-arg]
         return found[0].T.reshape(shape), found[1].T.reshape(shape)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ppo_mpi.base.moments import NO_VARIANCE, Moments, pooled_moments, unit_free_scale
 from ppo_mpi.config.options import Config
-from ppo_mpi.config.plan import plan_values
+from ppo_mpi.config.plan import plan_values, steps_to_collect
 from ppo_mpi.errors import UsageError
 from ppo_mpi.nets.backend import Actor, Trainable
 from ppo_mpi.nets.user_modules import UserModules
@@ -254,10 +254,15 @@ class RunState:
         return f"{what.format(names)}. Check info_keys." if absent and is_due else None
 
     def passed_multiple_of(self, env_steps: int | None) -> bool:
-        """Whether the latest rollout took the run past a multiple of `env_steps`."""
+        """Whether the latest rollout took the run past a multiple of `env_steps`.
+
+        A run may end up to num_envs − 1 steps short of `total_steps`, and then counts as there.
+        """
         if not env_steps:
             return False
-        return self.env_steps // env_steps > self.env_steps_before_rollout // env_steps
+        is_last = not steps_to_collect(self.plan, self.env_steps)
+        reached = max(self.env_steps, self.plan.total_steps or 0) if is_last else self.env_steps
+        return reached // env_steps > self.env_steps_before_rollout // env_steps
 
 
 @dataclass(frozen=True)

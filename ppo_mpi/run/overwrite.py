@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 
 from ppo_mpi.base import files
-from ppo_mpi.base.files import kept_best_policies
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.trees import tree_items
 from ppo_mpi.config.files import storable
@@ -65,4 +64,4 @@ def move_aside(run: Path, config: Config) -> None:
 def _names(run: Path, config: Config) -> tuple[str, ...]:
     """Outside text runs, a folder named model is the user's."""
     models = (files.MODEL, files.BEST_MODEL) if config.lm or is_text_run(run) else ()
-    return *models, *kept_best_policies(run), *_OF_A_RUN
+    return *models, *files.kept_best_policies(run), *_OF_A_RUN

@@ -137,7 +137,7 @@ def test_explained_variance_is_that_of_all_shards_together():
         ("extra_reward", lambda r: {"x": None}, r"term 'x' is a NoneType.*\[2, 5\]"),
         ("extra_reward", lambda r: {"x": r["reward"] * np.nan}, r"term 'x' holds nan.*\[2, 5\]"),
         ("extra_reward", lambda r: {"episode_return": r["reward"]}, "cannot name a term"),
-        ("extra_reward", lambda r, more: {}, r"extra_reward=.* must take \(rollout\)"),
+        ("extra_reward", lambda r, more: {}, r"extra_reward=.* is called with \(rollout\)"),
         ("extra_reward", torch.nn.Identity, "Pass an instance"),
         ("advantages", lambda r: r["reward"], r"advantages returned a ndarray.*\[2, 5\]"),
         ("advantages", lambda r: (r["reward"], r["obs"]), r"target from advantages is \[2, 5, 4\]"),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ppo_mpi.base.secrets import hidden
 from ppo_mpi.base.streams import KEY_STRIDE, stream
-from ppo_mpi.config.naming import name_of
+from ppo_mpi.config.arguments import stored_name
 from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.nets.codecs import Observations
@@ -158,8 +158,8 @@ def stored_agents_evaluator(
         make, backends = GameFactory(config), SeparateBackends()
         with closing(first_game(make, Seeds(rules.seed, rules.purpose), config)) as game:
             roster, team = seated(game, stored, config, backends)
-            player = other.player(game, config.model, backends, opponent is None) if other else None
-        name = name_of(other.named) if other else None
+            player = other.player(game, config, backends, opponent is None) if other else None
+        name = stored_name(other.named) if other else None
         return AgentsEvaluator(config, make, roster, team, player, rules, world.pulse, [], name)
 
     evaluator = world.together(load)

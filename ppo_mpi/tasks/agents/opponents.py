@@ -107,13 +107,17 @@ class Opponent:
         return cls(named, StoredPolicy(tensors, state["policy"], Moments(), Moments(), origin))
 
     def player(
-        self, game: Game, model: Named | None, backends: SeparateBackends, always_samples: bool
+        self, game: Game, config: Config, backends: SeparateBackends, always_samples: bool
     ) -> Player:
-        """`model` is that of the run which it plays against."""
+        """`config` is that of the run which it plays against."""
         if not self.policy:
-            return RandomPlayer() if self.named == "random" else FunctionPlayer(self.named)
+            return (
+                RandomPlayer()
+                if self.named == "random"
+                else FunctionPlayer(self.named, config.seed)
+            )
         try:
-            roster, actors = seated(game, self.policy, self._config(model), backends)
+            roster, actors = seated(game, self.policy, self._config(config.model), backends)
         except UsageError as error:
             raise UsageError(f"The opponent {self.named} cannot play. {error}") from None
         return StoredPlayer(roster, actors, always_samples)

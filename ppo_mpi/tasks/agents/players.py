@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from ppo_mpi.base.generators import Generators
+from ppo_mpi.base.messages import log
 from ppo_mpi.base.trees import on_host
 from ppo_mpi.config.arguments import stored_name
 from ppo_mpi.config.binding import load_bound
@@ -112,13 +113,18 @@ class StoredPlayer:
 class FunctionPlayer:
     """function(observation, mask), whose moves are held to the game's space and mask."""
 
-    def __init__(self, named: Named) -> None:
+    def __init__(self, named: Named, seed: int) -> None:
         self._name = stored_name(named)
         with Generators(0):  # for what the user's modules draw as they are imported
-            self._choose = function = load_bound(named, "opponent")
+            self._choose = function = load_bound(named, "opponent", seed)
         # `Generators.share` looks for a module's own generators among the methods of a class.
         plain = getattr(function, "func", function)
         self._owners = getattr(plain, "__self__", plain), type("Owner", (), {"choose": plain})()
+        if hasattr(self._owners[0], "state_dict") and not hasattr(self._owners[0], "parameters"):
+            log.warning(
+                f"The state_dict of opponent={self._name} is not saved, since it serves many games "
+                "on each rank. For exact resumes, let its moves follow from its arguments alone."
+            )
 
     def move(self, turn: Turn) -> Moved:
         generators = Generators(int(turn.rng.integers(2**62)))

@@ -206,11 +206,11 @@ class AgentsTask(ActorCriticTask):
 
         def player(make: Callable[[int], Game]) -> Player:
             with closing(self._first_game(make)) as game:
-                return opponent.player(game, self.config.model, self._maker, always_samples=True)
+                return opponent.player(game, self.config, self._maker, always_samples=True)
 
         self._opponent, make = opponent, self._evaluator.make_game
         self._opponents.players[OPPONENT] = own = self._world.together(lambda: player(self._make))
-        if make is not self._make:
+        if make is not self._make or not opponent.policy:  # an object may have state of its own
             own = self._world.together(lambda: player(make))
         self._evaluator = replace(self._evaluator, opponent=own)
         if self._world.is_root:

@@ -47,12 +47,14 @@ class _Steps:
 
     def note(self, extras: Mapping[str, Any], keys: tuple[str, ...], size: int) -> None:
         """In copies."""
-        for name, value in {**extras.get("log", {}), **extras.get("episode", {})}.items():
+        entries = {**(extras.get("log") or {}), **(extras.get("episode") or {})}
+        for name, value in zip(map(str, entries), entries.values(), strict=True):
             if torch.is_tensor(value) and not value.is_cpu:
-                self.logs[name] += [value.float().mean()] if value.numel() else []
+                self.logs[name] += [value.float().nanmean()] if value.numel() else []
                 continue
             try:
                 values = np.asarray(on_host(value), float)
+                values = values[~np.isnan(values)]
                 self.logs[name] += [values.mean()] if values.size else []
             except (TypeError, ValueError):
                 log.warning(f"The simulator logs {name!r}, which is no number, and is left out.")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ppo_mpi.base.messages import log
 from ppo_mpi.base.streams import stream
 from ppo_mpi.base.trees import on_host, tree_map
 from ppo_mpi.errors import UsageError
@@ -49,13 +50,16 @@ class SimulatorEvaluator:
             yield own
 
     def play(self, batch: range) -> list[Result]:
-        """A simulator with fewer environments than episodes plays several in each."""
+        """A simulator with fewer environments than episodes plays several in each.
+
+        It cannot reset just one, so what is under way or was cut off runs on, uncounted.
+        """
         rules, key = self.rules, Seeds(self.rules.seed, self.rules.purpose).of(0)
         rng, results = stream(key, "played actions"), dict[int, Result]()
         with self.simulator() as simulator:
             size = simulator.size
-            # An episode that was under way has a number below 0, and does not count.
-            numbers = np.arange(size) - size * simulator.is_partial
+            numbers, counts = np.arange(size), ~simulator.is_partial
+            patience = max(rules.max_steps, simulator.longest_episode)
             totals, lengths = np.zeros(size), np.zeros(size, int)
 
             def placed(array: np.ndarray | None) -> Any:
@@ -73,18 +77,19 @@ class SimulatorEvaluator:
                 memory = None if memory is None else memory * (figures[1, :, None] == 0)
                 totals, lengths = totals + reward, lengths + 1
                 self.pulse.beats += 1
-                for env in ((done != 0) | (lengths >= rules.max_steps)).nonzero()[0].tolist():
-                    if (number := int(numbers[env])) in batch:
-                        results[number] = Result(
-                            totals.item(env), lengths.item(env), bool(done[env])
+                is_over = (done != 0) | (lengths >= np.where(counts, rules.max_steps, patience))
+                for env in (is_over & (numbers < len(batch))).nonzero()[0].tolist():
+                    if counts[env]:
+                        result = Result(totals.item(env), lengths.item(env), bool(done[env]))
+                        results[numbers.item(env)] = result
+                        numbers[env] += size
+                    elif not done[env]:
+                        log.warning(
+                            f"An episode has not ended in {patience:,} further steps, so the next "
+                            "that is scored begins where it stands. Give the simulator as many "
+                            f"environments as episodes, {len(batch)}, and a reset method."
                         )
-                    if not done[env] and number + size in batch:
-                        raise UsageError(
-                            f"An episode did not end in {rules.max_steps:,} steps, and a simulator "
-                            "cannot reset one environment for the next. Give it as many "
-                            f"environments as episodes, {len(batch)}, or allow more steps."
-                        )
-                    numbers[env], totals[env], lengths[env] = number + size, 0, 0
+                    counts[env], totals[env], lengths[env] = done[env] or not counts[env], 0, 0
         return [results[number] for number in batch]
 
     def figures(self, results: list[Result]) -> dict[str, Any]:

@@ -97,6 +97,11 @@ class Simulator:
     def action_space(self) -> spaces.Box:
         return spaces.Box(-np.inf, np.inf, (int(self.env.num_actions),))
 
+    @property
+    def longest_episode(self) -> int:
+        """0 if it does not say."""
+        return int(getattr(self.env, "max_episode_length", None) or 0)
+
     def read(self, codecs: Codecs, indices: Sequence[int] = (), stagger: bool = False) -> None:
         """`indices` are those of its environments in the run."""
         self.codecs, self.indices, self._stagger = codecs, list(indices), stagger
@@ -224,8 +229,7 @@ class Simulator:
         if fault := self.fault_in(self.obs):
             raise fault
         elapsed = getattr(self.env, "episode_length_buf", None)
-        limit = getattr(self.env, "max_episode_length", None)
-        if self._stagger and elapsed is not None and limit is not None:
+        if self._stagger and elapsed is not None and (limit := self.longest_episode):
             with self._generators, torch.inference_mode(elapsed.is_inference()):
                 elapsed.copy_(torch.rand(self.size, device=elapsed.device) * limit)
         # Whether an episode was under way, or counts as that, and so will not be seen whole.

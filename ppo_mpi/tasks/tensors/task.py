@@ -3,8 +3,11 @@
 from collections.abc import Collection, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from ppo_mpi.base.bundles import TORCH_CHECKPOINT, kind_of_file
+from ppo_mpi.base.messages import log
 from ppo_mpi.config.effects import check_effects, check_kind
 from ppo_mpi.config.naming import EPOCH_COLUMNS, METRIC_COLUMNS
 from ppo_mpi.config.options import Config
@@ -78,7 +81,9 @@ class SimulatorTask(ActorCriticTask):
         if self._maker.takes_size:
             return
         if is_free["num_envs"] or resharded:
-            self._change(num_envs=config.shards * made.size)
+            self._change(num_envs=(total := config.shards * made.size))
+            if resharded:
+                log.info(f"num_envs changes from {config.num_envs} to {total}, with the shards.")
         elif given is None and made.size != count:
             raise UsageError(
                 f"env={self._maker.name} has {made.size} environments, and the run's simulator "
@@ -111,10 +116,11 @@ class SimulatorTask(ActorCriticTask):
                     "that the policy reads with --obs-keys."
                 )
             self._change(obs_keys=tuple(own or groups))
+        # A run's own file says which it read, and rsl_rl's does not.
         has_choice = (
             "critic_keys" in given
             or config.critic_keys
-            or (config.warm_start and config.obs_keys and "obs_keys" not in given)  # inherited
+            or (config.warm_start and kind_of_file(Path(config.warm_start)) != TORCH_CHECKPOINT)
             or config.networks in ("shared", "detached")
         )
         if "critic" in groups and "critic" not in self.config.obs_keys and not has_choice:
@@ -178,10 +184,12 @@ class SimulatorTask(ActorCriticTask):
         super().check_memory(plan)
 
     def end_iteration(self, report: Report) -> dict[str, Any]:
-        taken, columns = {*_OWN_COLUMNS, *self.config.info_keys, *self.config.schedule}, {}
+        config, columns = self.config, {}
+        taken = {*_OWN_COLUMNS, *config.info_keys, *config.schedule, *(report.reward_terms or ())}
         for key, (total, count) in sorted(report.extra.items()):
-            name = f"log/{own}" if (own := key.strip("/")) in taken else own
-            columns[name] = float(total / count) if count else None
+            own = key.strip("/")
+            is_taken = own in taken or (config.advantages and own.startswith("mean_"))
+            columns[f"log/{own}" if is_taken else own] = float(total / count) if count else None
         return columns
 
     def close(self) -> None:

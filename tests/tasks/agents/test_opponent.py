@@ -67,6 +67,51 @@ def fickle(observation, mask):
     return [draw, -1.0] if mask is None else int(draw < 0.5)
 
 
+class Stubborn:
+    """It draws its first bid as it is built, and then counts up."""
+
+    def __init__(self, step=1):
+        self.next, self.step = random.randrange(10), step
+
+    def __call__(self, observation, mask):
+        self.next = (self.next + self.step) % 10
+        return self.next
+
+    def state_dict(self):
+        return {"next": self.next}
+
+
+def test_an_opponent_s_object_follows_the_seed_and_is_not_moved_by_evaluations(capsys):
+    def bids(**options):
+        seen = []
+        env = partial(Watched, seen)
+        tiny(None, env=env, opponent=f"{HERE}:Stubborn(step=0)", **options).fit()
+        return Counter(seen).most_common(1)[0][0]
+
+    class Watched(Bids):
+        def __init__(self, seen):
+            self.factor, self.seen = 1, seen
+
+        def step(self, actions):
+            self.seen += map(int, actions.values())
+            return super().step(actions)
+
+    assert len({bids(seed=seed) for seed in range(3)}) > 1
+    assert "state_dict of opponent" in capsys.readouterr().err
+    for out, every in ("a", None), ("b", 50):
+        options = {name: value for name, value in SMALL.items() if "eval" not in name}
+        tiny(out, env=Nim, opponent=f"{HERE}:Taker()", eval_every=every, **options).fit()
+    assert rows("a", "epochs") == rows("b", "epochs")
+
+
+class Taker:
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __call__(self, observation, mask):
+        return int(self.rng.choice(np.flatnonzero(mask)))
+
+
 def test_only_the_learner_s_moves_are_trained_on_and_counted_and_it_takes_both_seats():
     def keep(rollout):
         real = rollout["valid"]
@@ -209,7 +254,7 @@ def test_a_run_keeps_its_bits_over_rank_counts_and_a_resume_in_mid_game(kind, co
         ({"opponent": "randm"}, "randm does not exist. Give random, a run folder"),
         ({"opponent": f"{HERE}:bidd"}, "has no 'bidd'. Did you mean"),
         ({"opponent": f"{HERE}:bid(depth=2)"}, r"takes \(observation, mask, amount\).*'depth'"),
-        ({"opponent": lambda observation: 0}, r"must take \(observation, mask\)"),
+        ({"opponent": lambda observation: 0}, r"is called with \(observation, mask\)"),
         ({"opponent": Bids}, "Pass an instance"),
         ({"opponent": "random", "env": "CartPole-v1"}, "opponent is for a PettingZoo"),
         ({"opponent": "random", "env": lambda: Alone(Counting())}, "needs two agents"),

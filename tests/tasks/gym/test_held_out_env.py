@@ -103,6 +103,8 @@ def test_a_budget_gets_ten_evaluations_unless_eval_every_is_given():
     assert scores() == [None, 7] * 10
     trained("short", num_envs=16, rollout_steps=1, total_steps=330, **TRAINING, **SEVEN)
     assert [rows("short", "metrics")[-1][key] for key in ("env_steps", "eval_return")] == [320, 7]
+    trained("end", num_envs=16, total_steps=330, eval_every=330, **TRAINING, **SEVEN)
+    assert rows("end", "metrics")[-1]["eval_return"] == 7
     trained("b", eval_every=None, **TRAINING, **SEVEN)
     assert "eval_return" not in rows("b", "metrics")[0]
     assert evaluate_policy("b", 1)["returns"] == [7]

@@ -212,8 +212,38 @@ def test_a_built_simulator_is_scored_on_whole_episodes():
     env.episode_length_buf[:] = torch.tensor([1, 0])
     assert evaluate_policy("run", 5, env=env)["returns"] == [6] * 5
     assert evaluate_policy("run", 2, env=Stairs(2), max_steps=2)["returns"] == [3, 3]
-    with pytest.raises(UsageError, match="cannot reset one environment"):
-        evaluate_policy("run", 3, env=Stairs(2), max_steps=2)
+    assert evaluate_policy("run", 5, env=Stairs(2), max_steps=2)["returns"] == [3] * 5
+    env.episode_length_buf[:] = torch.tensor([1, 2])
+    assert evaluate_policy("run", 2, env=env, max_steps=1)["returns"] == [1, 1]
+
+
+def test_a_task_with_no_end_is_scored_in_stretches(capsys):
+    Trainer(Points, out="run", **SHORT).fit()
+    env = Points(2, drift=0)
+    env.max_episode_length, step = 0, env.step
+    env.step = lambda actions: (step(actions)[0], torch.ones(2), torch.zeros(2), {})
+    assert evaluate_policy("run", 5, env=env, max_steps=4)["returns"] == [4] * 5
+    assert capsys.readouterr().err.count("begins where it stands") == 1
+
+
+def test_logged_terms_keep_their_numbers_and_take_no_column_of_the_run():
+    env = Points(16)
+    logged, step = {"off": 99, 1: 2.0, "mean_x": 7, "some": torch.tensor([1, torch.nan])}, env.step
+    env.step = lambda actions: (*step(actions)[:3], {"log": logged, "episode": None})
+    hooks = {
+        "extra_reward": lambda r: {"off": 0 * r["reward"] + 0.5},
+        "advantages": lambda r: (r["reward"], r["reward"], {"x": 0 * r["reward"]}),
+    }
+    last = Trainer(env, **SHORT, **hooks).fit()
+    names = "off", "log/off", "1", "mean_x", "log/mean_x", "some"
+    assert [last[name] for name in names] == [0.5, 99, 2, 0, 7, 1]
+
+
+def test_a_warm_start_inherits_a_critic_without_its_group():
+    Trainer(Points, out="first", critic_keys=(), **SHORT).fit()
+    trainer = Trainer(Points, warm_start="first", obs_keys="actor", **SHORT)
+    trainer.fit()
+    assert trainer.critic_keys == ()
 
 
 def test_a_held_out_simulator_scores_the_run():
