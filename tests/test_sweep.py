@@ -182,6 +182,8 @@ def test_a_grid_over_arguments_keeps_the_others_from_flags_and_files():
     assert sweep.main(words) == 0
     with pytest.raises(UsageError, match="was started with extra_reward"):
         sweep.main([word.replace("(1, 2)", "(1, 3)") for word in words])
+    with pytest.raises(UsageError, match="was started with no info_keys"):
+        sweep.main([*words, "--info-keys", "cost"])
 
 
 def test_an_argument_is_laid_over_each_name_of_the_grid_and_the_rewards_that_have_it():

@@ -54,6 +54,12 @@ INCIDENTAL_OPTIONS = (
 )
 
 
+def incidental_to(options: dict[str, Any]) -> set[str]:
+    """`info_keys` are not incidental where they decide what a hook is given."""
+    has_hook = options.get("extra_reward") or options.get("advantages")
+    return set(INCIDENTAL_OPTIONS) - ({"info_keys"} if has_hook else set())
+
+
 def read_given(keywords: dict[str, Any]) -> dict[str, Any]:
     """Checked keywords, laid over the options of the file that they name."""
     if not (path := keywords.get("config")):

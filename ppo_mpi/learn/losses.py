@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ppo_mpi.base.messages import log
 from ppo_mpi.base.trees import Tree, tree_map
 from ppo_mpi.config.naming import check_term_names
 from ppo_mpi.config.options import Config
@@ -183,6 +184,7 @@ class Loss:
         for name, term in terms.items():
             found[name] = _checked(f"extra_loss term {name!r}", term, batch, outputs)
         if self._looks:
+            _warn_of_constants(replaced, outputs)
             self._refuse_strays(found, list(given.values()))
         return found
 
@@ -219,6 +221,16 @@ class _Derivatives(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
+def _warn_of_constants(replaced: dict[str, Tensor], outputs: Tree) -> None:
+    for option, term in replaced.items():
+        name = "logp" if option == "policy_loss" else "value"
+        if outputs[name].requires_grad and not term.requires_grad:
+            log.warning(
+                f"What {option} returns has no gradient, so it teaches nothing. Compute it from "
+                f"outputs[{name!r}], and not from the batch alone or from detached tensors."
+            )
+
+
 def _leaves_behind(term: Tensor, ends: Iterable[Tensor]) -> Iterator[Tensor]:
     waiting, seen = [term.grad_fn], {end.grad_fn for end in ends}
     while waiting:
@@ -238,7 +250,7 @@ def _checked(what: str, term: Any, batch: Tree, outputs: Tree) -> Tensor:
             f"sample, {list(shape)}. Leave the mean to the trainer."
         )
     # On a GPU this would wait. There the step is skipped, and several in a row name the term.
-    if term.is_cpu and not term.detach().sum().isfinite():
+    if term.is_cpu and not math.isfinite(term.detach().sum()):
         real = term[batch["valid"]] if "valid" in batch else term
         # A network that has diverged is not the hook's fault: such steps are skipped.
         given = outputs["logp"], outputs["value"], batch["advantage"], batch["target"]

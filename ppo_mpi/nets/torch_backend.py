@@ -19,6 +19,7 @@ from ppo_mpi.base.generators import Generators
 from ppo_mpi.base.streams import KEY_STRIDE, borrowed_global_generators, derived_seed
 from ppo_mpi.base.trees import Tree, tree_map
 from ppo_mpi.config.options import Config
+from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.losses import Loss
 from ppo_mpi.nets.actor_critic import ActorCritic, Assessor
 from ppo_mpi.nets.backend import (
@@ -160,11 +161,25 @@ class Autograd(Generic[M]):
         return False
 
     def state_dict(self) -> dict[str, Any]:
-        return self._edits.state_dict()
+        return self._edits.state_dict() | (
+            {"layout": self._shapes_by_name()} if self.generators else {}
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._refit(self._edits.load_state_dict(state))
         self.follow()
+        saved, present = state.get("layout", []), self._shapes_by_name()
+        for (name, shape), (own, own_shape) in zip(saved, present, strict=False):
+            # A name that has gone was changed, which is harmless.
+            if shape != own_shape or (name != own and name in self.trained):
+                raise UsageError(
+                    f"Where the checkpoint has {name}, of {shape}, the network now has {own}, of "
+                    f"{own_shape}. Resume with the run's own model, hooks and environment."
+                )
+
+    def _shapes_by_name(self) -> list[tuple[str, list[int]]]:
+        """Users' code may be edited between jobs, and the flat vector names nothing."""
+        return [(name, list(tensor.shape)) for name, tensor in self.trained.items()]
 
     def infer(self, rows: Tree, *names: str) -> dict[str, np.ndarray]:
         """Entries of the module's `assess`, for any number of rows."""

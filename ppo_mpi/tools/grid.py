@@ -21,7 +21,7 @@ from ppo_mpi.base.files import (
 )
 from ppo_mpi.base.messages import Console
 from ppo_mpi.config.arguments import CALLED_WITH, TABLES, Call, stored_name, with_argument
-from ppo_mpi.config.files import INCIDENTAL_OPTIONS, read_given, storable
+from ppo_mpi.config.files import incidental_to, read_given, storable
 from ppo_mpi.config.options import LIMITS, OPTIONS, Config
 from ppo_mpi.config.resolve import resolve
 from ppo_mpi.config.sharing import revealed, shareable, with_other_secrets
@@ -229,7 +229,7 @@ def _check_same_experiment(folder: Path, options: dict[str, Any]) -> None:
     there, here = storable(revealed(read_json(folder / GIVEN))), as_stored(options)
     there |= with_other_secrets(there, here)  # those that this account does not hold
     for name in OPTIONS:
-        may_change = name in (*INCIDENTAL_OPTIONS, *LIMITS)
+        may_change = name in (*incidental_to(here), *LIMITS)
         if there.get(name, ...) != here.get(name, ...) and not may_change:
             was, now = (f"{name}={o[name]!r}" if name in o else f"no {name}" for o in (there, here))
             raise UsageError(

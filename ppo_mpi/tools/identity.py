@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from ppo_mpi.base.files import CALLS, CHANGES, PROVENANCE, read_rows
 from ppo_mpi.base.private import are_unequal
-from ppo_mpi.config.files import INCIDENTAL_OPTIONS, storable
+from ppo_mpi.config.files import incidental_to, storable
 from ppo_mpi.config.options import LIMITS, LOCATION_OPTIONS, Config
 from ppo_mpi.run.changes import DERIVED_SOURCES
 
 Options = dict[str, Any]
-_OF_REPEATS = {"seed", *INCIDENTAL_OPTIONS, *LOCATION_OPTIONS}
+_OF_REPEATS = {"seed", *LOCATION_OPTIONS}
 _LABEL = re.compile(r"(?<=<secret-)[0-9a-f]+")
 _OF_EVALUATION = {"eval_episodes", "eval_max_steps", "eval_env", "eval_env_kwargs"}
 # With another value of one of these, a return measures something else.
@@ -45,9 +45,7 @@ class Identity:
     @classmethod
     def read(cls, run: Path, options: Options, iterations: int, evaluated: bool) -> "Identity":
         """`evaluated` if runs are scored by their evaluations, whose options then matter."""
-        ignored = _OF_REPEATS - (_OF_EVALUATION if evaluated else set())
-        if options.get("extra_reward") or options.get("advantages"):
-            ignored.remove("info_keys")  # they decide what those hooks are given
+        ignored = (_OF_REPEATS | incidental_to(options)) - (_OF_EVALUATION if evaluated else set())
         # A run that is older than an option has its default.
         settings = {k: v for k, v in storable(vars(Config()) | options).items() if k not in ignored}
         # When a limit moved matters only to a step size that decays towards it.
@@ -103,7 +101,8 @@ class Identity:
 
 def is_repeat(given: Options, other: Options) -> bool:
     """By the options that two runs were given."""
-    return all(given.get(n) == other.get(n) for n in {*given, *other} - _OF_REPEATS - LIMITS)
+    names = {*given, *other} - _OF_REPEATS - incidental_to(given) - LIMITS
+    return all(given.get(name) == other.get(name) for name in names)
 
 
 def _are_alike(fingerprint: str, other: str) -> bool:

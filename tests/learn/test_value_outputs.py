@@ -120,6 +120,14 @@ def test_a_value_loss_that_restates_the_built_in_one_gives_its_run(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+def test_a_value_loss_of_the_old_values_is_warned_of(backend, capsys):
+    for source, warnings in (1, 0), (0, 1):
+        hook = partial(lambda at, *both: (both[at]["value"] - both[0]["target"]).square(), source)
+        tiny(None, backend=backend, value_loss=hook).fit()
+        assert capsys.readouterr().err.count("value_loss returns has no gradient") == warnings
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("advantages", [three_discounts, by_fields])
 def test_several_targets_reach_a_value_loss_as_the_target_or_as_a_field(backend, advantages):
     options = {"backend": backend, "value_outputs": 3, "shards": 2, "total_steps": 256}
