@@ -82,7 +82,7 @@ def test_keywords_are_copies_of_the_other_columns_with_none_for_a_missing_cell()
         (lambda completions, tag: 0, "takes 'tag', but p.txt, line 1 has 'q'.*Did you mean tags"),
         (lambda texts, right_answer: 0, "name its completions"),
         (lambda solution_str, ground_truth: 0, "takes 'ground_truth'"),
-        (lambda texts: 0, r"is called with \(prompts, completions\)"),
+        (lambda texts: 0, r"must take \(prompts, completions\)"),
     ],
 )
 def test_a_function_that_cannot_be_called_is_refused_at_once(function, message):
