@@ -24,11 +24,11 @@ _MISFITS: dict[Kind, dict[Kind | None, str]] = {
 
 def check_kind(config: Config, kind: Kind) -> None:
     """An option for another kind of task cannot be allowed: parts of this one would read it."""
+    # pool_size, say, is read by nothing while self_play is off.
+    idle = config.inert_options() if kind == "one agent" else {}
     for name, option in OPTIONS.items():
         message = _MISFITS[kind].get(option.task)
-        # pool_size, say, is read by nothing while self_play is off.
-        is_idle = kind == "one agent" and name in config.inert_options()
-        if message and config.is_set(name) and not is_idle:
+        if message and config.is_set(name) and name not in idle:
             raise UsageError(message.format(name))
 
 

@@ -425,7 +425,7 @@ def transfers(**options):
 @pytest.mark.parametrize("options", [{}, {"optimizer": "adam"}, {"recurrent": "gru"}], ids=str)
 def test_on_a_gpu_no_step_waits_and_no_observation_leaves(options):
     few = transfers(rollout_steps=16, batch_size=512, **options)
-    waits, uploads = transfers(rollout_steps=32, batch_size=64, **options)
+    waits, uploads = transfers(rollout_steps=32, batch_size=256, **options)
     # One wait is for a copy of the best policy, and so comes only now and then.
     assert len(waits) <= min(len(few[0]) + 1, 10)
     assert len(uploads) == len(few[1])
