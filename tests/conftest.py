@@ -28,6 +28,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 # The test processes share the cores, where spinning thread pools would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # which has no such policy
 os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")  # and so would spinning ranks
 # Runs note their code and secrets there, which is no business of the developer's home.
 os.environ["XDG_STATE_HOME"] = os.path.join(tempfile.gettempdir(), f"ppo_mpi-tests-{os.getuid()}")
@@ -110,6 +111,13 @@ def in_scratch_folder(tmp_path, monkeypatch):
 def without_snapshots_by_the_clock(monkeypatch):
     """A run in this process leaves the same checkpoints on a slow machine as on a quick one."""
     monkeypatch.setattr("ppo_mpi.run.saving.LEAST_SECONDS", math.inf)
+
+
+@pytest.fixture(autouse=True)
+def with_a_short_trial_of_twins(request, monkeypatch):
+    """The whole one is a seventh of a tiny run, and the tests of compiled environments have it."""
+    if request.path.parent.name != "compiled":
+        monkeypatch.setattr("ppo_mpi.tasks.compiled.source._TRIAL_STATES", 4)
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces, wrappers
 from safetensors.numpy import load_file
 
@@ -145,6 +144,8 @@ def test_a_named_encoder_takes_the_images_that_flat_images_leaves(
 
 @pytest.mark.parametrize(("flat_images", "backend"), [(300, "fused"), (299, "torch")])
 def test_a_model_gets_an_image_within_flat_images_as_any_other_box(flat_images, backend):
+    import torch  # not at the top, where each of 8 ranks would import it for one test
+
     def model(observation_space, action_space):
         return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(300, 4))
 
@@ -263,6 +264,8 @@ def test_the_budget_can_be_lifted_live_and_on_a_resume():
 
 
 def test_a_model_that_may_look_its_inputs_up_gets_them_raw():
+    import torch
+
     def model(observation_space, action_space):
         return torch.nn.Linear(spaces.flatdim(observation_space), 4)
 
