@@ -19,7 +19,7 @@ from ppo_mpi.kernels.watch import Watch
 # Once the kernels equal an edited file again, or the option that you added has `fused=False`, put
 # its new digest here: `python -m ppo_mpi.kernels.edits` prints them.
 DIGESTS = {
-    "learn.losses": "bc933bfce2c0",
+    "learn.losses": "bc5a2b3b56e2",
     "nets.distributions": "7aaa36f1f656",
     "nets.actor_critic": "65609bb4cf86",
     "nets.layers": "156d0a12b618",

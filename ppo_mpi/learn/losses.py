@@ -224,7 +224,7 @@ class _Derivatives(TorchFunctionMode):
 def _warn_of_constants(replaced: dict[str, Tensor], outputs: Tree) -> None:
     for option, term in replaced.items():
         name = "logp" if option == "policy_loss" else "value"
-        if outputs[name].requires_grad and not term.requires_grad:
+        if outputs[name].requires_grad and not term.requires_grad and term.any():
             log.warning(
                 f"What {option} returns has no gradient, so it teaches nothing. Compute it from "
                 f"outputs[{name!r}], and not from the batch alone or from detached tensors."

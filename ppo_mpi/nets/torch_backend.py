@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ppo_mpi.base.generators import Generators
 from ppo_mpi.base.streams import KEY_STRIDE, borrowed_global_generators, derived_seed
 from ppo_mpi.base.trees import Tree, tree_map
-from ppo_mpi.config.options import Config
+from ppo_mpi.config.options import OPTIONS, Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.losses import Loss
 from ppo_mpi.nets.actor_critic import ActorCritic, Assessor
@@ -131,6 +131,8 @@ class Autograd(Generic[M]):
         self._bf16 = config.precision == "bf16"
         # Users' code may draw from any of the global generators.
         self.generators = Generators(0) if config.model or config.has_loss_hook else None
+        is_built_in = config.distribution in OPTIONS["distribution"].choices
+        self._has_users_weights = bool(self.generators) or not is_built_in
         # Whether the network itself may draw from torch's.
         self._always_draws = self._draws = bool(config.model) or not config.has_log_std
         # Hooks' parameters follow the network's in the flat vector.
@@ -161,17 +163,17 @@ class Autograd(Generic[M]):
         return False
 
     def state_dict(self) -> dict[str, Any]:
-        return self._edits.state_dict() | (
-            {"layout": self._shapes_by_name()} if self.generators else {}
-        )
+        layout = {"layout": self._shapes_by_name()} if self._has_users_weights else {}
+        return self._edits.state_dict() | layout
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._refit(self._edits.load_state_dict(state))
         self.follow()
         saved, present = state.get("layout", []), self._shapes_by_name()
+        # Other names are harmless: a layer with no weights renumbers all that follow it.
+        has_same_names = {name for name, _ in saved} == self.trained.keys()
         for (name, shape), (own, own_shape) in zip(saved, present, strict=False):
-            # A name that has gone was changed, which is harmless.
-            if shape != own_shape or (name != own and name in self.trained):
+            if shape != own_shape or (has_same_names and name != own):
                 raise UsageError(
                     f"Where the checkpoint has {name}, of {shape}, the network now has {own}, of "
                     f"{own_shape}. Resume with the run's own model, hooks and environment."

@@ -30,5 +30,5 @@ def test_layers_may_be_renamed_but_not_declared_in_another_order(backend):
     tiny("run", **options).fit(then_stop(lambda *_: None, 1))
     with pytest.raises(UsageError, match=r"checkpoint has .*a\.weight.* now has .*b\.weight"):
         Trainer(resume="run", model=model("ba")).fit()
-    Trainer(resume="run", model=model("cd")).fit()
+    Trainer(resume="run", model=model("bc")).fit()
     assert rows("run", "epochs") == rows("whole", "epochs")

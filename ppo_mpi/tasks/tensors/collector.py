@@ -47,8 +47,8 @@ class _Steps:
 
     def note(self, extras: Mapping[str, Any], keys: tuple[str, ...], size: int) -> None:
         """In copies."""
-        entries = {**(extras.get("log") or {}), **(extras.get("episode") or {})}
-        for name, value in zip(map(str, entries), entries.values(), strict=True):
+        parts = (part for key in ("log", "episode") if (part := extras.get(key)) is not None)
+        for name, value in {str(k): v for part in parts for k, v in part.items()}.items():
             if torch.is_tensor(value) and not value.is_cpu:
                 self.logs[name] += [value.float().nanmean()] if value.numel() else []
                 continue

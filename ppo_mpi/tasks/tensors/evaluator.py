@@ -11,6 +11,7 @@ import torch
 from ppo_mpi.base.messages import log
 from ppo_mpi.base.streams import stream
 from ppo_mpi.base.trees import on_host, tree_map
+from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.nets.backend import Actor
 from ppo_mpi.nets.network import ModelSpec
@@ -59,7 +60,8 @@ class SimulatorEvaluator:
         with self.simulator() as simulator:
             size = simulator.size
             numbers, counts = np.arange(size), ~simulator.is_partial
-            patience = max(rules.max_steps, simulator.longest_episode)
+            has_end = simulator.longest_episode <= Config.eval_max_steps
+            patience = max(rules.max_steps, int(simulator.longest_episode) if has_end else 0)
             totals, lengths = np.zeros(size), np.zeros(size, int)
 
             def placed(array: np.ndarray | None) -> Any:

@@ -98,9 +98,10 @@ class Simulator:
         return spaces.Box(-np.inf, np.inf, (int(self.env.num_actions),))
 
     @property
-    def longest_episode(self) -> int:
-        """0 if it does not say."""
-        return int(getattr(self.env, "max_episode_length", None) or 0)
+    def longest_episode(self) -> float:
+        """Its limit may be one for each environment, or be missing."""
+        limit = getattr(self.env, "max_episode_length", None)
+        return np.inf if limit is None else float(np.max(on_host(limit)))
 
     def read(self, codecs: Codecs, indices: Sequence[int] = (), stagger: bool = False) -> None:
         """`indices` are those of its environments in the run."""
@@ -229,7 +230,8 @@ class Simulator:
         if fault := self.fault_in(self.obs):
             raise fault
         elapsed = getattr(self.env, "episode_length_buf", None)
-        if self._stagger and elapsed is not None and (limit := self.longest_episode):
+        limit = getattr(self.env, "max_episode_length", None)
+        if self._stagger and elapsed is not None and limit is not None:
             with self._generators, torch.inference_mode(elapsed.is_inference()):
                 elapsed.copy_(torch.rand(self.size, device=elapsed.device) * limit)
         # Whether an episode was under way, or counts as that, and so will not be seen whole.

@@ -217,10 +217,17 @@ def test_a_built_simulator_is_scored_on_whole_episodes():
     assert evaluate_policy("run", 2, env=env, max_steps=1)["returns"] == [1, 1]
 
 
+def test_each_environment_may_have_a_time_limit_of_its_own():
+    env = Points(2, drift=0)
+    env.max_episode_length = torch.tensor([2, 3])
+    Trainer(env, out="run", total_steps=64, quiet=True).fit()
+    assert evaluate_policy("run", 4, env=env)["lengths"] == [2, 3, 2, 3]
+
+
 def test_a_task_with_no_end_is_scored_in_stretches(capsys):
     Trainer(Points, out="run", **SHORT).fit()
     env = Points(2, drift=0)
-    env.max_episode_length, step = 0, env.step
+    env.max_episode_length, step = 10**9, env.step
     env.step = lambda actions: (step(actions)[0], torch.ones(2), torch.zeros(2), {})
     assert evaluate_policy("run", 5, env=env, max_steps=4)["returns"] == [4] * 5
     assert capsys.readouterr().err.count("begins where it stands") == 1
