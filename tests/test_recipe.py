@@ -11,7 +11,8 @@ import pytest
 from gymnasium import spaces, wrappers
 from safetensors.numpy import load_file
 
-from ppo_mpi import Trainer, UsageError, evaluate_policy, load_policy
+import ppo_mpi
+from ppo_mpi import Trainer, UsageError, evaluate_policy
 from ppo_mpi.base.moments import Moments, unit_free_scale
 from ppo_mpi.config.options import OPTIONS
 from ppo_mpi.config.plan import plan_for
@@ -81,7 +82,7 @@ def test_a_small_image_gets_the_small_encoder_and_the_kernels(side, given, chose
     trainer.fit()
     is_small = "trunk.encoder.convolutions.0.weight" in load_file("run/policy.safetensors")
     assert (summary("run")["backend"], trainer.optimizer, is_small) == chosen
-    assert load_policy("run").predict(Screen(side).reset()[0]) in (0, 1)
+    assert ppo_mpi.load_policy("run").predict(Screen(side).reset()[0]) in (0, 1)
     assert short("again", partial(Screen, side), total_steps=64, warm_start="run").fit()[
         "env_steps"
     ]
@@ -112,7 +113,7 @@ def test_a_small_image_beside_a_large_one_keeps_its_own_encoder():
     encoder = trainer.model.trunk.encoder
     assert [layer.scale for layer in encoder.convolutions] == [1 / 255]
     assert encoder.image0[0].in_channels == 3
-    assert load_policy("run").predict(two_screens().reset()[0]) in (0, 1)
+    assert ppo_mpi.load_policy("run").predict(two_screens().reset()[0]) in (0, 1)
 
 
 NATURE, IMPALA = (32, 3, 8, 8), (16, 3, 3, 3)
@@ -139,7 +140,7 @@ def test_a_named_encoder_takes_the_images_that_flat_images_leaves(
     ] * small
     assert [shapes[n] for n in shapes if re.search(r"image\d.0.weight", n)] == others
     assert summary("run")["backend"] == ("torch" if others else "fused")
-    assert load_policy("run").predict(two_screens(36).reset()[0]) in (0, 1)
+    assert ppo_mpi.load_policy("run").predict(two_screens(36).reset()[0]) in (0, 1)
 
 
 @pytest.mark.parametrize(("flat_images", "backend"), [(300, "fused"), (299, "torch")])
