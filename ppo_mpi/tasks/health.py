@@ -102,7 +102,11 @@ def _plain_fault(seen: dict[str, Any], state: RunState) -> str | None:
     lengths_differ = len({episode[3] for episode in state.episodes.latest}) > 1
     may_teach = seen["low"] and (lengths_differ or state.may_be_pretrained or "risen_at" in seen)
     if seen["low"] == seen["high"] and not may_teach:
-        return _constant(seen)
+        return (
+            f"the reward has been constant, {seen['low']:zg} at every step. Check that step() "
+            "returns it. If it is only rare, reward partial progress, start some episodes near the "
+            "goal, or raise --novelty."
+        )
     longest = _USUAL_EPISODE if _is_last(state) else _LONG_EPISODE
     if not state.episodes.count and steps_each > longest:
         return (
@@ -126,14 +130,6 @@ def _fault(seen: dict[str, Any], state: RunState, actions: ActionCodec) -> str |
 
 def _is_last(state: RunState) -> bool:
     return state.env_steps + state.plan.num_envs > (state.plan.total_steps or math.inf)
-
-
-def _constant(seen: dict[str, Any]) -> str:
-    return (
-        f"the reward has been constant, {seen['low']:zg} at every step. Check that step() returns "
-        "it. If it is only rare, reward partial progress, start some episodes near the goal, or "
-        "raise --novelty."
-    )
 
 
 def _policy_fault(seen: dict[str, Any], actions: ActionCodec) -> str | None:
@@ -171,7 +167,11 @@ def _stall(seen: dict[str, Any], state: RunState) -> str | None:
     if seen["largest_kl"] < 1e-4 and state.grad_steps > 2 * state.iteration:
         return f"the policy hardly moves, by a KL of {seen['largest_kl']:.2g} at most. Raise --lr."
     if seen["low"] == seen["high"]:
-        return _constant(seen)
+        return (
+            f"every step pays {seen['low']:zg}, so only an episode's length can teach, and the "
+            "lengths have not improved. If the reward should vary, check that step() returns it. "
+            "Otherwise check that the observations show why episodes end, or raise --total-steps."
+        )
     if seen.get("explained_variance", 1) < 0.05:
         remedy = "Check that the observations show what the reward depends on"
         remedy += "." if plan.recurrent else "; if that lies in the past, use --recurrent gru."

@@ -54,6 +54,15 @@ class Idle(Target):
         return reward, False
 
 
+class Doomed(Target):
+    """Pays for each step alive, as CartPole does, but ends by chance."""
+
+    @staticmethod
+    def advance(state, action, params, rng):
+        state[0] = rng.uniform(-1, 1)
+        return 1.0, state[0] > 0.6
+
+
 NOISE = {"pay": 0.0, "noise": 1.0}
 PUSHED = {"env_kwargs": NOISE, "rollout_steps": 32}
 
@@ -79,6 +88,7 @@ def said(capsys, env=Target, callback=None, **options):
         ({"env_kwargs": {"shown": 0.0}}, "observations never vary"),
         ({"env": Endless}, "no episode has ended in 1,500 steps"),
         ({"env": Idle, "total_steps": 50_000, "vector": "auto"}, "the return is where it began"),
+        ({"env": Doomed}, "every step pays 1, so only an episode's length can teach"),
         ({"env_kwargs": NOISE}, "the critic explains nothing"),
         ({"env_kwargs": NOISE, "ent_coef": 100.0, "lr": 0.03}, "the entropy has grown"),
         ({"lr": 1.0, "lr_schedule": "constant", "kl_coef": 0.0}, "by a KL of"),
