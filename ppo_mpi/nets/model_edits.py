@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
+from ppo_mpi.base.messages import log
 from ppo_mpi.errors import UsageError
 from ppo_mpi.nets.flat import FlatWeights, Places
 
@@ -43,8 +44,14 @@ class ModelEdits:
         for key in state.get("masks", {}).keys() - self._masks().keys():
             path, _, name = key.rpartition(".")
             prune.custom_from_mask(layers[path], name, state["masks"][key].to(self._flat.device))
-        for name, holder, key in list(self._settings()) if "settings" in state else ():
-            holder[key] = state["settings"].get(name, holder[key])
+        settings = dict(state.get("settings", {}))
+        for name, holder, key in list(self._settings()) if settings else ():
+            holder[key] = settings.pop(name, holder[key])
+        if settings:
+            log.warning(
+                f"The run had changed {', '.join(settings)}, which the network does not have, so "
+                "that change is left out. If layers were renamed or renumbered, undo that."
+            )
         if self._first:  # they stay changes, even if the model was built with them this time
             self._first |= dict.fromkeys(self._first.keys() & state.get("settings", ()), ...)
         if not (trained := state.get("trained")):

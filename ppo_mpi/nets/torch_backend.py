@@ -4,6 +4,7 @@
 """
 
 import math
+import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -48,6 +49,7 @@ _ROWS_AT_ONCE, _ROWS_ON_A_GPU = 256, 2**15
 _MOST_ROWS, _MOST_PRODUCTS = 32, 2**20
 # The count of real steps is summed with the figures, under a name that no loss term can have.
 _WEIGHT = "samples"
+_NUMBER = re.compile(r"\b\d+\b")
 _DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.RReLU
 
 M = TypeVar("M", bound=Assessor)
@@ -170,10 +172,12 @@ class Autograd(Generic[M]):
         self._refit(self._edits.load_state_dict(state))
         self.follow()
         saved, present = state.get("layout", []), self._shapes_by_name()
-        # Other names are harmless: a layer with no weights renumbers all that follow it.
-        has_same_names = {name for name, _ in saved} == self.trained.keys()
+        kept = [name for name, _ in saved if name in self.trained]
+        is_in_order = kept == [name for name in self.trained if name in kept]
         for (name, shape), (own, own_shape) in zip(saved, present, strict=False):
-            if shape != own_shape or (has_same_names and name != own):
+            # A new name is harmless. So are new numbers, which any layer with no weights brings.
+            is_renumbered = is_in_order and _NUMBER.sub("", name) == _NUMBER.sub("", own)
+            if shape != own_shape or (name != own and name in kept and not is_renumbered):
                 raise UsageError(
                     f"Where the checkpoint has {name}, of {shape}, the network now has {own}, of "
                     f"{own_shape}. Resume with the run's own model, hooks and environment."

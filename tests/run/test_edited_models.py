@@ -28,7 +28,33 @@ def test_layers_may_be_renamed_but_not_declared_in_another_order(backend):
     options = {"env": "CartPole-v1", "backend": backend, "model": model("ab"), "total_steps": 256}
     tiny("whole", **options).fit()
     tiny("run", **options).fit(then_stop(lambda *_: None, 1))
-    with pytest.raises(UsageError, match=r"checkpoint has .*a\.weight.* now has .*b\.weight"):
-        Trainer(resume="run", model=model("ba")).fit()
-    Trainer(resume="run", model=model("bc")).fit()
+    for names in "ba", "ca":
+        with pytest.raises(UsageError, match=rf"has .*a\.weight.* now has .*{names[0]}\.weight"):
+            Trainer(resume="run", model=model(names)).fit()
+    Trainer(resume="run", model=model("cd")).fit()
     assert rows("run", "epochs") == rows("whole", "epochs")
+
+
+def padded(count):
+    return lambda *_: nn.Sequential(
+        *[nn.Identity()] * count, nn.Linear(4, 4), nn.LeakyReLU(), nn.Linear(4, 4)
+    )
+
+
+def test_layers_may_be_renumbered():
+    options = {"env": "CartPole-v1", "backend": "torch", "model": padded(0), "total_steps": 256}
+    tiny("whole", **options).fit()
+    tiny("run", **options).fit(then_stop(lambda *_: None, 1))
+    Trainer(resume="run", model=padded(2)).fit()
+    assert rows("run", "epochs") == rows("whole", "epochs")
+
+
+def test_a_setting_that_finds_no_layer_is_named(capsys):
+    def steepen(trainer, *_):
+        for layer in trainer.model.modules():
+            if isinstance(layer, nn.LeakyReLU):
+                layer.negative_slope = 0.9
+
+    tiny("run", env="CartPole-v1", backend="torch", model=padded(0)).fit(then_stop(steepen, 1))
+    Trainer(resume="run", model=padded(1)).fit()
+    assert "1.negative_slope, which the network does not have" in capsys.readouterr().err
