@@ -60,8 +60,8 @@ class SimulatorEvaluator:
         with self.simulator() as simulator:
             size = simulator.size
             numbers, counts = np.arange(size), ~simulator.is_partial
-            has_end = simulator.longest_episode <= Config.eval_max_steps
-            patience = max(rules.max_steps, int(simulator.longest_episode) if has_end else 0)
+            limits = simulator.time_limits
+            patience = np.where(limits <= Config.eval_max_steps, limits, 0).clip(rules.max_steps)
             totals, lengths = np.zeros(size), np.zeros(size, int)
 
             def placed(array: np.ndarray | None) -> Any:
@@ -87,9 +87,9 @@ class SimulatorEvaluator:
                         numbers[env] += size
                     elif not done[env]:
                         log.warning(
-                            f"An episode has not ended in {patience:,} further steps, so the next "
-                            "that is scored begins where it stands. Give the simulator as many "
-                            f"environments as episodes, {len(batch)}, and a reset method."
+                            f"An episode has not ended in {lengths[env]:,} further steps, so the "
+                            "next that is scored begins where it stands. Give the simulator as "
+                            f"many environments as episodes, {len(batch)}, and a reset method."
                         )
                     counts[env], totals[env], lengths[env] = done[env] or not counts[env], 0, 0
         return [results[number] for number in batch]

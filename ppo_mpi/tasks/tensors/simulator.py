@@ -98,10 +98,11 @@ class Simulator:
         return spaces.Box(-np.inf, np.inf, (int(self.env.num_actions),))
 
     @property
-    def longest_episode(self) -> float:
-        """Its limit may be one for each environment, or be missing."""
+    def time_limits(self) -> np.ndarray:
+        """Each environment's, in steps. Infinite where there is none."""
         limit = getattr(self.env, "max_episode_length", None)
-        return np.inf if limit is None else float(np.max(on_host(limit)))
+        limits = np.ravel(np.inf if limit is None else on_host(limit)).astype(float)
+        return np.broadcast_to(limits, self.size)
 
     def read(self, codecs: Codecs, indices: Sequence[int] = (), stagger: bool = False) -> None:
         """`indices` are those of its environments in the run."""
@@ -230,10 +231,10 @@ class Simulator:
         if fault := self.fault_in(self.obs):
             raise fault
         elapsed = getattr(self.env, "episode_length_buf", None)
-        limit = getattr(self.env, "max_episode_length", None)
-        if self._stagger and elapsed is not None and limit is not None:
+        if self._stagger and elapsed is not None and np.isfinite(self.time_limits).all():
+            limits = torch.from_numpy(self.time_limits.astype(np.float32)).to(elapsed.device)
             with self._generators, torch.inference_mode(elapsed.is_inference()):
-                elapsed.copy_(torch.rand(self.size, device=elapsed.device) * limit)
+                elapsed.copy_(torch.rand(self.size, device=elapsed.device) * limits)
         # Whether an episode was under way, or counts as that, and so will not be seen whole.
         self.is_partial = np.zeros(self.size, bool) if elapsed is None else on_host(elapsed) > 0
 

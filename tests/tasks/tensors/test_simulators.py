@@ -224,6 +224,22 @@ def test_each_environment_may_have_a_time_limit_of_its_own():
     assert evaluate_policy("run", 4, env=env)["lengths"] == [2, 3, 2, 3]
 
 
+@pytest.mark.parametrize("limits", [(3, [3, 3], torch.full((2, 1), 3)), (None, np.inf)])
+def test_forms_of_one_time_limit_train_alike(limits):
+    for number, limit in enumerate(limits):
+        env = Stairs(2)
+        env.max_episode_length = limit
+        Trainer(env, out=f"run{number}", total_steps=24, quiet=True).fit()
+        assert rows(f"run{number}", "epochs") == rows("run0", "epochs")
+
+
+def test_an_endless_environment_does_not_cut_short_the_wait_for_another():
+    Trainer(Stairs(2), out="run", total_steps=10, quiet=True).fit()
+    env = Stairs(2)
+    env.max_episode_length = torch.tensor([3, 10**9])
+    assert evaluate_policy("run", 4, env=env, max_steps=1)["returns"] == [1, 1, 1, 3]
+
+
 def test_a_task_with_no_end_is_scored_in_stretches(capsys):
     Trainer(Points, out="run", **SHORT).fit()
     env = Points(2, drift=0)
