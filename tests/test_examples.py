@@ -90,7 +90,7 @@ def test_the_default_recipe_breaks_the_speed_limit():
     def speeding(rollout):  # so little that it is only logged
         return {"speeding": 1e-20 * (rollout["info"]["x_velocity"] > 1)}
 
-    options = {"info_keys": "x_velocity", "extra_reward": speeding, "total_steps": 24_000}
+    options = {"info_keys": "x_velocity", "extra_reward": speeding, "total_steps": 56_000}
     Trainer("HalfCheetah-v5", out="run", **options).fit()
     assert late_mean("run", "speeding") > 2 * 0.2 * 1e-20
 

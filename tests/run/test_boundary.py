@@ -37,7 +37,7 @@ def test_the_kl_stop_follows_the_global_mean(comm, shared_path, monkeypatch, tar
 def test_every_library_has_one_compute_thread(shared_path):
     import numba
     import torch
-    from threadpoolctl import threadpool_info
+    from threadpoolctl import threadpool_info, threadpool_limits
 
     class Watching(Counting):
         def step(self, action):
@@ -49,7 +49,8 @@ def test_every_library_has_one_compute_thread(shared_path):
 
     seen = set()
     torch.set_num_threads(2)
-    tiny(shared_path / "run", env=Watching, total_steps=128).fit()
+    with threadpool_limits(2, user_api="blas"):
+        tiny(shared_path / "run", env=Watching, total_steps=128).fit()
     assert seen == {1}
     assert torch.get_num_threads() == 2
     torch.set_num_threads(1)
