@@ -49,7 +49,7 @@ _ROWS_AT_ONCE, _ROWS_ON_A_GPU = 256, 2**15
 _MOST_ROWS, _MOST_PRODUCTS = 32, 2**20
 # The count of real steps is summed with the figures, under a name that no loss term can have.
 _WEIGHT = "samples"
-_NUMBER = re.compile(r"\b\d+\b")
+_NUMBER = re.compile(r"[\d.]+")
 _DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.RReLU
 
 M = TypeVar("M", bound=Assessor)

@@ -41,11 +41,16 @@ def padded(count):
     )
 
 
-def test_layers_may_be_renumbered():
-    options = {"env": "CartPole-v1", "backend": "torch", "model": padded(0), "total_steps": 256}
+def numbered(first):
+    return lambda *spaces: Layers(*spaces, [f"fc{first}", f"fc{first + 1}"])
+
+
+@pytest.mark.parametrize("models", [(padded(0), padded(2)), (numbered(1), numbered(0))])
+def test_layers_may_be_renumbered(models):
+    options = {"env": "CartPole-v1", "backend": "torch", "model": models[0], "total_steps": 256}
     tiny("whole", **options).fit()
     tiny("run", **options).fit(then_stop(lambda *_: None, 1))
-    Trainer(resume="run", model=padded(2)).fit()
+    Trainer(resume="run", model=models[1]).fit()
     assert rows("run", "epochs") == rows("whole", "epochs")
 
 

@@ -233,6 +233,15 @@ def test_forms_of_one_time_limit_train_alike(limits):
         assert rows(f"run{number}", "epochs") == rows("run0", "epochs")
 
 
+def test_an_endless_environment_leaves_the_others_their_stagger():
+    env, clocks = Points(8), []
+    env.max_episode_length, step = torch.tensor([np.inf] + [1000] * 7), env.step
+    env.step = lambda actions: (clocks.append(env.episode_length_buf.tolist()), step(actions))[1]
+    Trainer(env, total_steps=64, quiet=True).fit()
+    assert clocks[0][0] == 0
+    assert len(set(clocks[0][1:])) > 3
+
+
 def test_an_endless_environment_does_not_cut_short_the_wait_for_another():
     Trainer(Stairs(2), out="run", total_steps=10, quiet=True).fit()
     env = Stairs(2)
