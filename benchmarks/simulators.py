@@ -22,6 +22,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from tabulate import tabulate
 
+from benchmarks.speed.measurement import steady_state
 from ppo_mpi.tools.interval import mean_interval
 
 TASK, ENVS, STEPS_A_POINT, EPISODE = "Mjlab-Cartpole-Swingup", 256, 32, 1000
@@ -126,8 +127,7 @@ def rate(ranks: int, envs: int) -> float:
         command = f"mpirun -n {ranks} {sys.executable} -m ppo_mpi.train {flags} --quiet --out"
         subprocess.run([*command.split(), f"{folder}/run"], check=True, timeout=600)
         lines = Path(folder, "run", "metrics.jsonl").read_text().splitlines()
-    first, last = json.loads(lines[0]), json.loads(lines[-1])
-    return float((last["env_steps"] - first["env_steps"]) / (last["seconds"] - first["seconds"]))
+    return steady_state(list(map(json.loads, lines)), 0.0, {}).rate
 
 
 def with_interval(values: np.ndarray) -> str:

@@ -293,6 +293,10 @@ class Config:
         return self.distribution in ("gaussian", "tanh")
 
     @property
+    def has_user_distribution(self) -> bool:
+        return self.distribution not in OPTIONS["distribution"].choices
+
+    @property
     def has_own_optimizer(self) -> bool:
         return self.optimizer not in ("adam", "soap")
 

@@ -28,7 +28,16 @@ from ppo_mpi.nets.backend import EVERY_TARGET, OWN_FIELDS
 # Early on the returns' deviation can be near 0; this bounds a reward that is divided by it.
 SCALED_REWARD_CLIP = 10.0
 # Every field of a rollout reaches the loss, but for these, which only the advantages read.
-_FOR_ADVANTAGES = {"reward", "next_value", "next_values", "terminated", "done", "cut", "ratio"}
+_FOR_ADVANTAGES = {
+    "reward",
+    "next_value",
+    "next_values",
+    "terminated",
+    "done",
+    "cut",
+    "ratio",
+    "info",
+}
 
 
 @dataclass(frozen=True)
@@ -169,7 +178,7 @@ def _group_estimates(
 def training_rows(rollout: Rollout) -> Tree:
     """The rollout tensordict: views with one step, or one sequence, in each row."""
     length = rollout.row_steps
-    unread = _FOR_ADVANTAGES | ({"info"} if length else {"info", "first", "valid"})
+    unread = _FOR_ADVANTAGES if length else _FOR_ADVANTAGES | {"first", "valid"}
     rows = {name: field for name, field in rollout.steps.items() if name not in unread}
     if length is None:
         return rows

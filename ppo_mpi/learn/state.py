@@ -232,6 +232,10 @@ class RunState:
         return bool(self.plan.warm_start or self.was_edited)
 
     @property
+    def out_of_env_steps(self) -> bool:
+        return not steps_to_collect(self.plan, self.env_steps)
+
+    @property
     def out_of_grad_steps(self) -> bool:
         limit = self.plan.max_grad_steps
         return limit is not None and self.grad_steps >= limit
@@ -260,8 +264,9 @@ class RunState:
         """
         if not env_steps:
             return False
-        is_last = not steps_to_collect(self.plan, self.env_steps)
-        reached = max(self.env_steps, self.plan.total_steps or 0) if is_last else self.env_steps
+        reached = self.env_steps
+        if self.out_of_env_steps:
+            reached = max(reached, self.plan.total_steps or 0)
         return reached // env_steps > self.env_steps_before_rollout // env_steps
 
 

@@ -116,11 +116,7 @@ class ModelSpec:
 
     @property
     def has_user_code(self) -> bool:
-        return bool(self.config.model) or self.has_user_distribution
-
-    @property
-    def has_user_distribution(self) -> bool:
-        return self.config.distribution not in OPTIONS["distribution"].choices
+        return bool(self.config.model) or self.config.has_user_distribution
 
     @cached_property
     def stored(self) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from ppo_mpi.base.generators import Generators
 from ppo_mpi.base.streams import KEY_STRIDE, borrowed_global_generators, derived_seed
 from ppo_mpi.base.trees import Tree, tree_map
-from ppo_mpi.config.options import OPTIONS, Config
+from ppo_mpi.config.options import Config
 from ppo_mpi.errors import UsageError
 from ppo_mpi.learn.losses import Loss
 from ppo_mpi.nets.actor_critic import ActorCritic, Assessor
@@ -133,8 +133,7 @@ class Autograd(Generic[M]):
         self._bf16 = config.precision == "bf16"
         # Users' code may draw from any of the global generators.
         self.generators = Generators(0) if config.model or config.has_loss_hook else None
-        is_built_in = config.distribution in OPTIONS["distribution"].choices
-        self._has_users_weights = bool(self.generators) or not is_built_in
+        self._has_users_weights = bool(self.generators) or config.has_user_distribution
         # Whether the network itself may draw from torch's.
         self._always_draws = self._draws = bool(config.model) or not config.has_log_std
         # Hooks' parameters follow the network's in the flat vector.

@@ -35,7 +35,7 @@ def choose_backend(spec: ModelSpec) -> tuple[str, str]:
 def _beyond_the_kernels(spec: ModelSpec) -> Iterator[str]:
     if spec.codecs.observation.images:
         yield "image observations"
-    if spec.has_user_distribution:
+    if spec.config.has_user_distribution:
         yield f"distribution={name_of(spec.config.distribution)}"
     for name, option in OPTIONS.items():
         if not option.fused and spec.config.is_set(name):

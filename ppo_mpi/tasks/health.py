@@ -107,7 +107,7 @@ def _plain_fault(seen: dict[str, Any], state: RunState) -> str | None:
             "returns it. If it is only rare, reward partial progress, start some episodes near the "
             "goal, or raise --novelty."
         )
-    longest = _USUAL_EPISODE if _is_last(state) else _LONG_EPISODE
+    longest = _USUAL_EPISODE if state.out_of_env_steps else _LONG_EPISODE
     if not state.episodes.count and steps_each > longest:
         return (
             f"no episode has ended in {steps_each:,} steps of each environment, so there is no "
@@ -126,10 +126,6 @@ def _fault(seen: dict[str, Any], state: RunState, actions: ActionCodec) -> str |
     ):
         return None
     return _policy_fault(seen, actions) or _stall(seen, state)
-
-
-def _is_last(state: RunState) -> bool:
-    return state.env_steps + state.plan.num_envs > (state.plan.total_steps or math.inf)
 
 
 def _policy_fault(seen: dict[str, Any], actions: ActionCodec) -> str | None:
@@ -160,7 +156,7 @@ def _policy_fault(seen: dict[str, Any], actions: ActionCodec) -> str | None:
 
 
 def _stall(seen: dict[str, Any], state: RunState) -> str | None:
-    plan, is_open = state.plan, seen["may_rise"] and not _is_last(state)
+    plan, is_open = state.plan, seen["may_rise"] and not state.out_of_env_steps
     if seen.get("has_learned") or is_open or state.env_steps < _STEPS_TO_EXPECT_PROGRESS / 5:
         return None
     # A KL is measured before its step, so with one step an iteration it is always 0.
@@ -177,7 +173,7 @@ def _stall(seen: dict[str, Any], state: RunState) -> str | None:
         remedy += "." if plan.recurrent else "; if that lies in the past, use --recurrent gru."
         remedy += "" if plan.normalize_reward else " For large rewards, set --normalize-reward."
         return f"the critic explains nothing of the returns' variance. {remedy}"
-    if _is_last(state) and state.env_steps >= _STEPS_TO_EXPECT_PROGRESS:
+    if state.out_of_env_steps and state.env_steps >= _STEPS_TO_EXPECT_PROGRESS:
         return (
             "the return is where it began, with no sign of a fault. Check that the actions "
             "affect the reward. Then raise --total-steps, or --gamma if rewards come late."

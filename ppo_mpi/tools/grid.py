@@ -228,9 +228,9 @@ def _check_same_experiment(folder: Path, options: dict[str, Any]) -> None:
         return
     there, here = storable(revealed(read_json(folder / GIVEN))), as_stored(options)
     there |= with_other_secrets(there, here)  # those that this account does not hold
+    may_change = incidental_to(here) | LIMITS
     for name in OPTIONS:
-        may_change = name in (*incidental_to(here), *LIMITS)
-        if there.get(name, ...) != here.get(name, ...) and not may_change:
+        if there.get(name, ...) != here.get(name, ...) and name not in may_change:
             was, now = (f"{name}={o[name]!r}" if name in o else f"no {name}" for o in (there, here))
             raise UsageError(
                 f"{folder} was started with {was}, and this sweep gives {now}. "

@@ -231,8 +231,8 @@ class Simulator:
         if fault := self.fault_in(self.obs):
             raise fault
         elapsed = getattr(self.env, "episode_length_buf", None)
-        if self._stagger and elapsed is not None and np.isfinite(self.time_limits).any():
-            finite = np.nan_to_num(self.time_limits, posinf=0).astype(np.float32)
+        if self._stagger and elapsed is not None and np.isfinite(each := self.time_limits).any():
+            finite = np.nan_to_num(each, posinf=0).astype(np.float32)
             limits = torch.from_numpy(finite).to(elapsed.device)
             with self._generators, torch.inference_mode(elapsed.is_inference()):
                 elapsed.copy_(torch.rand(self.size, device=elapsed.device) * limits)
